@@ -1,0 +1,1 @@
+"""What both frameworks share, in NumPy alone: recipes, histories, the referee, checkpoints."""

@@ -1,0 +1,1 @@
+"""Checkpoint folders on disk. Nothing here runs code from a file or needs a framework."""

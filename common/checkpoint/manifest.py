@@ -1,0 +1,109 @@
+"""The JSON manifest that every checkpoint of ours has, native or portable."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path, PurePosixPath
+
+from sameloss.common.errors import CheckpointError
+from sameloss.common.layout import Layout
+from sameloss.common.recipe import Recipe
+
+FORMAT = 1
+NAME = "manifest.json"
+PORTABLE = "portable"
+EXTRA = "extra"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`kind` is `portable`, or the native format. `framework` and `layout` say who saved it."""
+
+    kind: str
+    framework: str
+    layout: Layout
+    recipe: Recipe
+    step: int
+    consumed_samples: int
+    schedule: dict[str, int]
+    scaler: dict[str, float] | None = None
+    files: dict[str, dict[str, int | str]] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, **asdict(self)}
+        text = json.dumps({**content, "sha256": _digest(content)}, indent=1)
+        (folder / NAME).write_text(text + "\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / NAME
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        try:
+            content = json.loads(path.read_bytes())
+            version = content["format"]
+            if version > FORMAT:
+                raise CheckpointError(
+                    f"{path} has format {version}, and this sameloss reads up to {FORMAT}: upgrade it"
+                )
+            if content.pop("sha256") != _digest(content):
+                raise CheckpointError(f"{path} fails its own checksum")
+            content["layout"] = Layout(**content["layout"])
+            content["recipe"] = Recipe.from_dict(content["recipe"])
+            manifest = cls(**{each.name: content[each.name] for each in fields(cls)})
+            for name, entry in manifest.files.items():
+                if name.startswith("/") or ".." in PurePosixPath(name).parts:
+                    raise ValueError(f"{name} is outside the checkpoint")
+                int(entry["bytes"]), str(entry["sha256"])
+        except CheckpointError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            reason = f"no {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(f"{path} is no sameloss manifest ({reason})") from None
+        return manifest
+
+    def check_sizes(self, folder: Path) -> None:
+        for name, entry in self.files.items():
+            path = folder / name
+            if not path.is_file():
+                raise CheckpointError(f"{path} is missing")
+            if (size := path.stat().st_size) != entry["bytes"]:
+                how = "truncated" if size < int(entry["bytes"]) else "too long"
+                raise CheckpointError(f"{path} is {how}: {size} bytes, not {entry['bytes']}")
+
+    def verify(self, folder: Path) -> None:
+        self.check_sizes(folder)
+        for name, entry in self.files.items():
+            if checksum(folder / name) != entry["sha256"]:
+                raise CheckpointError(f"{folder / name} fails its checksum")
+
+    def extra_files(self, folder: Path) -> dict[str, Path]:
+        prefix = f"{EXTRA}/"
+        return {n.removeprefix(prefix): folder / n for n in self.files if n.startswith(prefix)}
+
+
+def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def list_files(
+    folder: Path, known: dict[str, str] | None = None
+) -> dict[str, dict[str, int | str]]:
+    """The size and checksum of each file. `known` has the checksums that need no computing."""
+    paths = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
+    return {
+        name: {"bytes": path.stat().st_size, "sha256": (known or {}).get(name) or checksum(path)}
+        for name, path in paths.items()
+    }
+
+
+def _digest(content: object) -> str:
+    """Of the content and not the text, so that a change of line ends or indent does no harm."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

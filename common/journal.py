@@ -1,0 +1,124 @@
+"""How a history gets from the ranks to the judge.
+
+Each rank appends events to its own file and uses no collective to do so. The nth event is of the
+same kind on every rank, so the files merge line by line.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.history import History, Loading, Snapshot, Step
+from sameloss.common.layout import Layout
+from sameloss.common.shards import Region, Shard
+
+Event = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._events = folder / f"rank-{rank}.jsonl"
+        self._values = folder / f"rank-{rank}.values"
+
+    def record(self, kind: str, shards: Iterable[Shard] = (), **fields: object) -> None:
+        index = []
+        with self._values.open("ab") as file:
+            for key, region, values in shards:
+                index.append([key, values.dtype.str, file.tell(), *vars(region).values()])
+                file.write(values.tobytes())
+        with self._events.open("a") as file:
+            file.write(json.dumps({"kind": kind, "shards": index, **fields}) + "\n")
+
+
+def read_history(folder: Path, layout: Layout) -> History:
+    """The events that all ranks finished writing."""
+    history = History()
+    journals = [_events(folder, rank) for rank in range(layout.world)]
+    for events in zip(*journals, strict=False):
+        first = events[0]
+        kind, step = first["kind"], first.get("step", 0)
+        if kind == "step":
+            history.steps.append(_step(events, layout, history))
+        elif kind == "snapshot":
+            shards: dict[str, list[tuple[int, Shard]]] = {}
+            for rank, event in enumerate(events):
+                for shard in event["shards"]:
+                    shards.setdefault(shard.key, []).append((rank, shard))
+            history.snapshots.append(Snapshot(first["moment"], step, layout, shards, first["tag"]))
+        elif kind == "save":
+            history.saves.append(step)
+        elif kind == "load":
+            damage = tuple(first["damage"])
+            history.loads.append(Loading(first["tag"], step, damage, first["extra"]))
+        elif kind == "logits":
+            parts = _by_replica(events, layout, history, "shards")
+            history.logits.append((step, np.concatenate([part[0].values for part in parts])))
+        elif kind == "tokens":
+            for part in _by_replica(events, layout, history, "tokens"):
+                history.tokens.append((step, *part))
+        elif kind == "facts":
+            history.facts |= first["facts"]
+            history.cpu_seconds += sum(event["cpu_seconds"] for event in events)
+        elif kind == "call":
+            history.calls += 1
+            history.complaints += dict.fromkeys(e["complaint"] for e in events if e["complaint"])
+    return history
+
+
+def _events(folder: Path, rank: int) -> list[Event]:
+    path = folder / f"rank-{rank}.jsonl"
+    if not path.exists():
+        return []
+    raw = path.with_suffix(".values").read_bytes()
+    # What follows the last newline is a line that a kill cut short.
+    events = [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+    for event in events:
+        shards = []
+        for key, dtype, start, whole, offset, box, flat, transposed in event["shards"]:
+            flat = tuple(flat) if flat else None
+            region = Region(tuple(whole), tuple(offset), tuple(box), flat, transposed)
+            values = np.frombuffer(raw, dtype, region.size, start).reshape(region.shape)
+            shards.append(Shard(key, region, values))
+        event["shards"] = shards
+    return events
+
+
+def _step(events: tuple[Event, ...], layout: Layout, history: History) -> Step:
+    first = events[0]
+    losses = _by_replica(events, layout, history, "loss")
+    samples = [i for ids in _by_replica(events, layout, history, "samples") for i in ids]
+    if len({event["rate"] for event in events}) > 1:
+        history.complaints.append(f"The ranks use different rates at step {first['step']}.")
+    # Replicas of a shard report it under one name, so each counts once.
+    squares = {name: value for event in events for name, value in event["squares"].items()}
+    norm = math.sqrt(math.fsum(squares.values())) if squares else None
+    marks = {key: mark for event in events for key, mark in event["marks"].items()}
+    loss = sum(losses) / len(losses)
+    return Step(first["step"], loss, first["rate"], norm, tuple(samples), marks, len(history.loads))
+
+
+def _by_replica(
+    events: tuple[Event, ...], layout: Layout, history: History, name: str
+) -> list[Any]:
+    """Each data-parallel replica's value, from those of its ranks that have one."""
+
+    def bits(value: Any) -> object:
+        return value[0].values.tobytes() if name == "shards" else repr(value)
+
+    values: dict[int, Any] = {}
+    for rank, event in enumerate(events):
+        if event[name] is not None and event[name] != []:
+            known = values.setdefault(layout.position(rank).replica, event[name])
+            if bits(known) != bits(event[name]):
+                what = event["kind"] if name == "shards" else name
+                history.complaints.append(
+                    f"At step {event['step']}, {layout.describe(rank)} disagrees with the rest of "
+                    f"its replica on the {what}."
+                )
+    return [values[replica] for replica in range(layout.dp)]

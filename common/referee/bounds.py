@@ -1,0 +1,183 @@
+"""The referee: true values from float64, and bounds from the size of rounding.
+
+The recipe runs twice, in float64 and in its working precision. The gap between the two is what
+rounding alone does to each value, and the bound is `MULTIPLE` times that gap.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from sameloss.common import state
+from sameloss.common.arrays import Array, Tensors, largest
+from sameloss.common.data import Batch, Sampler
+from sameloss.common.errors import require
+from sameloss.common.generation import continuations, greedy
+from sameloss.common.recipe import Recipe
+from sameloss.common.referee.model import TYPES, Network, cross_entropy
+from sameloss.common.referee.training import Progress, Training
+from sameloss.common.transformer import initial_weights
+
+MULTIPLE = 16
+
+
+class Bounded(NamedTuple):
+    """A true value, and how far each element may be from it."""
+
+    value: Array
+    bound: Array | float
+
+
+@dataclass(frozen=True)
+class Truth:
+    """A step as it should have gone, and the state after it."""
+
+    loss: Bounded
+    rate: float
+    samples: tuple[int, ...]
+    gradients: dict[str, Bounded]
+    gradient_norm: Bounded
+    state: dict[str, Bounded]
+
+
+class Referee:
+    """What a recipe without dropout must give. Steps count from 1."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
+        self.recipe = recipe
+        self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)
+        self._epsilon = float(ml_dtypes.finfo(TYPES[recipe.precision]).eps)
+        self._loss_rounding = 0.0
+        self._magnified: Tensors = {}
+        self._start = self._bounded_state()
+        self._truths: list[Truth] = []
+
+    def initial_weights(self) -> Tensors:
+        return initial_weights(self.recipe.model, self.recipe.seed)
+
+    def batch(self, step: int) -> Batch:
+        sampler = Sampler(self.recipe)
+        sampler.seek((step - 1) * self.recipe.data.batch)
+        return sampler.next_batch()
+
+    def losses(self, steps: int) -> list[float]:
+        return [float(self.truth(step).loss.value) for step in range(1, steps + 1)]
+
+    def loss_bounds(self, steps: int) -> list[float]:
+        return [float(self.truth(step).loss.bound) for step in range(1, steps + 1)]
+
+    def truth(self, step: int) -> Truth:
+        while len(self._truths) < step:
+            self._truths.append(self._advance())
+        return self._truths[step - 1]
+
+    def state(self, step: int) -> dict[str, Bounded]:
+        return self.truth(step).state if step else self._start
+
+    def held_out_logits(self, step: int) -> Bounded:
+        batch = Sampler(self.recipe).held_out
+        exact = self._network(step, "fp64").logits(batch)
+        # Weights that are off by their own rounding move the logits too.
+        shaken = self._network(step, self.recipe.precision, shaken=True).logits(batch)
+        return self._bounded(exact, shaken, self._epsilon)
+
+    def continuations(self, step: int, prompt: int) -> list[list[int]]:
+        network = self._network(step, "fp64")
+
+        def next_logits(tokens: list[int]) -> Array:
+            row = np.array([tokens])
+            return np.asarray(network.logits(Batch(row[:, 0], row, row))[0, -1])
+
+        def generate(tokens: list[int], end: int | None) -> list[int]:
+            return greedy(next_logits, tokens, self.recipe.model.length, end)
+
+        return continuations(generate, self.recipe, prompt)
+
+    def _network(self, step: int, precision: str, shaken: bool = False) -> Network:
+        weights, random = {}, np.random.RandomState(step)
+        for name in self._exact.weights:
+            value, bound = self.state(step)[state.parameter_key(name)]
+            shake = random.uniform(-1, 1, value.shape) * bound / MULTIPLE
+            weights[name] = value + shake if shaken else value
+        return Network(self.recipe.model, weights, precision)
+
+    def _advance(self) -> Truth:
+        exact, working = self._exact.step(), self._working.step()
+        require(
+            np.isfinite(working.loss) and exact.gradients.keys() == working.gradients.keys(),
+            f"this recipe overflows {self.recipe.precision} at step {self._exact.done}, so "
+            "no bound can be derived",
+        )
+        # One number can round well by luck, so the loss takes the worst gap so far. The loss
+        # itself is computed in fp32 in every precision.
+        floor = np.finfo(np.float32).eps * abs(exact.loss)
+        gap = max(abs(exact.loss - working.loss), float(floor))
+        self._loss_rounding = max(self._loss_rounding, gap)
+        gradients = {
+            state.gradient_key(name): self._bounded(grad, working.gradients[name], self._epsilon)
+            for name, grad in exact.gradients.items()
+        }
+        self._follow_rounding(exact, working)
+        norm = np.sqrt(sum(np.sum(value**2) for value, _ in gradients.values()))
+        # No norm can move by more than the norm of the change.
+        gaps = (np.sum((g - working.gradients[name]) ** 2) for name, g in exact.gradients.items())
+        return Truth(
+            Bounded(np.array(exact.loss), MULTIPLE * self._loss_rounding),
+            exact.rate,
+            exact.samples,
+            gradients,
+            Bounded(np.array(norm), MULTIPLE * float(np.sqrt(sum(gaps)))),
+            self._bounded_state(),
+        )
+
+    def _follow_rounding(self, exact: Progress, working: Progress) -> None:
+        """Add up, element by element, how far the gradient's rounding can move a weight.
+
+        Adam divides by the gradient's size. Where the true gradient is about zero, as for the key
+        bias, that turns rounding into whole steps. Only those elements get the wider bound.
+        """
+        if not self.recipe.optimizer.counts_steps:
+            return
+        for name, grad in exact.gradients.items():
+            noise = np.sqrt(np.mean((grad - working.gradients[name]) ** 2)) * exact.clip_factor
+            moved = exact.rate * np.minimum(1, noise / self._exact.denominator(name))
+            key = state.parameter_key(name)
+            self._magnified[key] = self._magnified.get(key, 0) + moved
+
+    def _bounded_state(self) -> dict[str, Bounded]:
+        working, bounded = self._working.state(), {}
+        for key, value in self._exact.state().items():
+            if value.ndim == 0:  # counts and the loss scale have no rounding
+                bounded[key] = Bounded(value, 0.0)
+            else:
+                epsilon = float(np.finfo(np.float32).eps)
+                bounded[key] = self._bounded(value, working[key], epsilon, self._magnified.get(key))
+        return bounded
+
+    @staticmethod
+    def _bounded(
+        exact: Array, working: Array, epsilon: float, magnified: Array | None = None
+    ) -> Bounded:
+        gap, floor = np.abs(exact - working), epsilon * largest(exact)
+        if magnified is None:
+            return Bounded(exact, MULTIPLE * max(largest(gap), floor))
+        unexplained = largest(np.maximum(gap - magnified, 0))
+        return Bounded(exact, MULTIPLE * (max(unexplained, floor) + magnified))
+
+
+def held_out_loss(recipe: Recipe, logits: Array) -> float:
+    return float(cross_entropy(logits.astype(np.float64), Sampler(recipe).held_out.labels))
+
+
+def referee_for(recipe: Recipe) -> Referee:
+    """A referee shared by all recipes that differ only in how the work is split."""
+    return _shared(replace(recipe, recompute=False, data=replace(recipe.data, micro_batch=1)))
+
+
+_shared = functools.lru_cache(maxsize=12)(Referee)

@@ -1,0 +1,1 @@
+"""The PaddlePaddle backend and its cases."""

@@ -1,0 +1,118 @@
+"""Which part of each canonical tensor this rank holds.
+
+It is worked out from the live objects, apart from the checkpoint code that it helps to judge.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from sameloss.common import state, transformer
+from sameloss.common.arrays import Array
+from sameloss.common.recipe import Recipe
+from sameloss.common.shards import Region, Shard
+from sameloss.paddle_cases import model, naming
+from sameloss.suite.worker.place import Place
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A live tensor. Its first elements are `region`, and the rest, if any, is padding."""
+
+    region: Region
+    tensor: Tensor
+
+    def read(self) -> Array:
+        values = self.tensor.astype("float32").numpy().reshape(-1)
+        return np.asarray(values[: self.region.size].reshape(self.region.shape))
+
+    def write(self, values: Array) -> None:
+        padded = np.zeros(self.tensor.shape, np.float32)
+        padded.reshape(-1)[: values.size] = values.reshape(-1)
+        with paddle.no_grad():  # in place: under sharding the tensor is a view of a buffer
+            paddle.assign(paddle.to_tensor(padded).astype(self.tensor.dtype), self.tensor)
+
+
+class Holdings:
+    def __init__(self, layers: nn.Layer, place: Place, recipe: Recipe) -> None:
+        self.place, self.spec = place, recipe.optimizer
+        self.parameters = {
+            prefix + name: parameter
+            for prefix, layer in model.canonical_layers(layers)
+            for name, parameter in layer.named_parameters()
+        }
+        self._names = {parameter.name: name for name, parameter in self.parameters.items()}
+        shapes, self._regions = transformer.parameter_shapes(recipe.model), {}
+        for name, parameter in self.parameters.items():
+            turned = transformer.is_linear_weight(name)  # Paddle's matrices are [in, out]
+            region = Region.all_of(shapes[name][::-1] if turned else shapes[name], turned)
+            if parameter.is_distributed:
+                region = region.chunk(parameter.split_axis, place.position.shard, place.layout.tp)
+            self._regions[name] = region
+
+    def weight(self, name: str) -> Holding:
+        """Stage 3 keeps a flat slice of each parameter, in `fw_storage`."""
+        parameter, region = self.parameters[name], self._regions[name]
+        if not hasattr(parameter, "fw_storage"):
+            return Holding(region, parameter)
+        size, replica = parameter.fw_storage.shape[0], self.place.position.replica
+        start, stop = (min(edge * size, region.size) for edge in (replica, replica + 1))
+        return Holding(replace(region, flat=(start, stop)), parameter.fw_storage)
+
+    def accumulators(self, inner: Any, name: str) -> dict[str, Holding]:
+        """The optimizer's state for a parameter, by Paddle's names. None if another rank has it."""
+        weight, found = self.weight(name), {}
+        owner = weight.tensor.name
+        if (master := getattr(inner, "_master_weights", {}).get(owner)) is not None:
+            found[naming.MASTER], owner = replace(weight, tensor=master), master.name
+        for accumulator, tensors in inner._accumulators.items():
+            if owner in tensors:
+                region = Region.all_of([1]) if accumulator in naming.POWERS else weight.region
+                found[accumulator] = Holding(region, tensors[owner])
+        return found
+
+    def shards(self, inner: Any) -> Iterator[Shard]:
+        for name in self.parameters:
+            held = self.accumulators(inner, name)
+            tensors = {
+                state.optimizer_key(name, s): held.get(naming.ACCUMULATORS[s])
+                for s in self.spec.moments
+            }
+            # In mixed precision the master is the parameter, and only its owner has it.
+            if naming.MASTER in held or self.weight(name).tensor.dtype == paddle.float32:
+                tensors[state.parameter_key(name)] = held.get(naming.MASTER) or self.weight(name)
+            yield from (
+                Shard(key, each.region, each.read()) for key, each in tensors.items() if each
+            )
+            if naming.POWERS[0] in held:
+                powers = [held[power].tensor.item() for power in naming.POWERS]
+                steps = naming.steps_of(powers, self.spec.betas)
+                yield Shard.whole(state.optimizer_key(name, "step"), steps)
+
+    def restore(self, inner: Any, saved: Mapping[str, Array]) -> None:
+        keys = set(saved)
+        for name in self.parameters:
+            held = self.accumulators(inner, name)
+            targets = [
+                (state.parameter_key(name), each)
+                for each in (self.weight(name), held.get(naming.MASTER))
+            ]
+            targets += [
+                (state.optimizer_key(name, s), held.get(a)) for s, a in naming.ACCUMULATORS.items()
+            ]
+            for key, target in targets:
+                if target and key in keys:
+                    target.write(target.region.cut(saved[key]))
+            if (key := state.optimizer_key(name, "step")) in keys and naming.POWERS[0] in held:
+                for power, beta in zip(naming.POWERS, self.spec.betas, strict=True):
+                    held[power].write(naming.power_after(int(saved[key]), beta))
+
+    def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
+        for parameter, gradient in pairs:
+            name = self._names[parameter.name.removeprefix("slice@")]
+            region = self.weight(name).region
+            yield Shard(state.gradient_key(name), region, Holding(region, gradient).read())

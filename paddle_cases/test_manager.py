@@ -1,0 +1,8 @@
+from sameloss.paddle_cases.backend import BACKEND
+from sameloss.suite.scenarios import manager
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestManager(ScenarioTest):
+    framework = "paddle"
+    scenarios = manager.scenarios(BACKEND)

@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import optimizers
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestOptimizers(ScenarioTest):
+    framework = "paddle"
+    scenarios = optimizers.SCENARIOS

@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import pipeline
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestPipeline(ScenarioTest):
+    framework = "paddle"
+    scenarios = pipeline.SCENARIOS

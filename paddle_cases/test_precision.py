@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import precision
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestPrecision(ScenarioTest):
+    framework = "paddle"
+    scenarios = precision.SCENARIOS

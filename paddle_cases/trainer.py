@@ -1,0 +1,179 @@
+"""Training, evaluation and generation in PaddlePaddle."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from sameloss.common import state
+from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.data import Batch
+from sameloss.common.generation import greedy
+from sameloss.common.phase import Save
+from sameloss.common.recipe import LossScale, Recipe
+from sameloss.common.shards import Shard
+from sameloss.paddle_cases import checkpoint, device, model, optimizer
+from sameloss.paddle_cases.holdings import Holdings
+from sameloss.paddle_cases.parallel import Parallel
+from sameloss.suite.worker.place import Place
+from sameloss.suite.worker.trainer import Saving, Stepped
+
+TYPES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+class Trainer:
+    """`inner` is Paddle's plain optimizer, and `optimizer` is fleet's wrapper around it."""
+
+    def __init__(self, place: Place, recipe: Recipe, random_seed: int) -> None:
+        self.place, self.recipe = place, recipe
+        self.parallel = Parallel(place, recipe)
+        if recipe.precision in TYPES:
+            paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
+        self.holdings = Holdings(self.parallel.layers, place, recipe)
+        self.scheduler = optimizer.build_scheduler(recipe.schedule)
+        self.inner = optimizer.build_optimizer(self.holdings.parameters, recipe, self.scheduler)
+        self._gradients: list[Shard] = []
+        self._observe_gradients()
+        scaler = None
+        if recipe.precision == "fp16":
+            scaler = paddle.amp.GradScaler(
+                True, LossScale.INITIAL, LossScale.GROWTH, LossScale.BACKOFF, LossScale.INTERVAL, 1
+            )
+        self.model, self.optimizer, self.scaler = self.parallel.wrap(self.inner, scaler)
+        optimizer.allocate_state(self.inner, self._owned_parameters())
+        sharder = getattr(self.optimizer, "_inner_opt", self.model)
+        self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
+        paddle.seed(random_seed)
+
+    def _observe_gradients(self) -> None:
+        """`train_batch` reduces, clips, steps and clears in one call, so look in on the way."""
+        apply = self.inner._apply_optimize
+
+        def observed(*arguments: Any, params_grads: list[Any], **options: Any) -> Any:
+            self._gradients = list(self.holdings.gradients(params_grads))
+            return apply(*arguments, params_grads=params_grads, **options)
+
+        self.inner._apply_optimize = observed
+
+    def _owned_parameters(self) -> list[Tensor]:
+        """Those whose optimizer state this rank keeps."""
+        if self.place.layout.sharding == "stage3":
+            self.model.init_optimizer_for_slice_param()
+        if self.place.layout.sharding == "stage2":
+            owners, replica = self.optimizer.param2rank, self.place.position.replica
+            return [each for each in self.inner._parameter_list if owners[each.name] == replica]
+        return list(self.inner._parameter_list)
+
+    def train(self, batch: Batch) -> Stepped:
+        self.model.train()
+        rate, self._gradients = self.inner.get_lr(), []
+        if self.place.layout.pp > 1:
+            with self._precision():
+                loss = self.model.train_batch(
+                    self._inputs(batch), self.optimizer, self.scheduler, self.scaler
+                ).item()
+        else:
+            loss = self._accumulate_and_step(batch)
+        finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
+        skipped = self.scaler and self.parallel.anyone(not finite)
+        return Stepped(loss, rate, [] if skipped else self._gradients)
+
+    def _accumulate_and_step(self, batch: Batch) -> float:
+        count, total = self.parallel.micro_batches, 0.0
+        for index in range(count):
+            flow, labels = self._inputs(batch.share(index, count))
+            waits = isinstance(self.model, paddle.DataParallel) and index < count - 1
+            with self.model.no_sync() if waits else nullcontext():
+                with self._precision():
+                    loss = model.cross_entropy(self.model(flow), labels)
+                (self.scaler.scale(loss / count) if self.scaler else loss / count).backward()
+            total += loss.item()
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.optimizer.step()
+        self.optimizer.clear_grad()
+        self.scheduler.step()
+        return total / count
+
+    def _precision(self) -> AbstractContextManager[None]:
+        if self.recipe.precision not in TYPES:
+            return nullcontext()
+        context: AbstractContextManager[None] = paddle.amp.auto_cast(
+            level="O2", dtype=TYPES[self.recipe.precision]
+        )
+        return context
+
+    def _inputs(self, batch: Batch) -> list[Any]:
+        flow = paddle.to_tensor(batch.tokens)
+        if batch.mask is not None:
+            flow = (flow, paddle.to_tensor(batch.positions), paddle.to_tensor(batch.mask))
+        return [flow, paddle.to_tensor(batch.labels)]
+
+    def evaluate(self, batch: Batch) -> Array | None:
+        layout = self.place.layout
+        self.model.eval()
+        with paddle.no_grad(), self._precision():
+            if layout.pp == 1:
+                logits = self.model(self._inputs(batch)[0])
+            else:
+                outputs = self.model.eval_batch(self._inputs(batch), compute_loss=False)
+                if self.place.position.stage < layout.pp - 1:
+                    return None
+                logits = paddle.concat(outputs)
+        return np.asarray(logits.astype("float32").numpy())
+
+    def generate(self, prompt: list[int], end: int | None) -> list[int]:
+        def next_logits(tokens: list[int]) -> Array:
+            return np.asarray(
+                self.model(paddle.to_tensor([tokens]))[0, -1].astype("float32").numpy()
+            )
+
+        self.model.eval()
+        with paddle.no_grad(), self._precision():
+            return greedy(next_logits, prompt, self.recipe.model.length, end, self.parallel.anyone)
+
+    def tensors(self) -> list[Shard]:
+        return list(self.holdings.shards(self.inner))
+
+    def scalars(self) -> dict[str, float]:
+        found = {state.SCHEDULER_STEP: self.scheduler.last_epoch}
+        if self.scaler:
+            scaler = self.scaler.state_dict()
+            found |= {state.SCALE: scaler["scale"].item(), state.GOOD_STEPS: scaler["incr_count"]}
+        return found
+
+    def random_state(self) -> bytes:
+        return device.random_state(self.place)
+
+    def restore(self, saved: Mapping[str, Array]) -> None:
+        self.holdings.restore(self.inner, saved)
+        if state.SCHEDULER_STEP in saved:
+            rebuilt = optimizer.build_scheduler(
+                self.recipe.schedule, int(saved[state.SCHEDULER_STEP])
+            )
+            self.scheduler.set_state_dict(rebuilt.state_dict())
+        if state.SCALE in saved:
+            scale = np.array([saved[state.SCALE]], np.float32)
+            values = {"scale": scale, "incr_count": int(saved[state.GOOD_STEPS])}
+            self.scaler.load_state_dict(self.scaler.state_dict() | values)
+
+    def save(self, folder: Path, request: Save) -> Saving:
+        return checkpoint.save(self, folder, request)
+
+    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+        checkpoint.load(self, folder, manifest, weights_only)
+
+    def barrier(self) -> None:
+        if self.place.layout.world > 1:
+            dist.barrier()
+
+
+build = Trainer

@@ -1,0 +1,39 @@
+"""Preparing fleet's process groups: NCCL on GPUs, and gloo through the bridge on CPU."""
+
+import os
+import socket
+
+from sameloss.paddle_cases import device
+from sameloss.paddle_cases.bridge import answers, groups
+from sameloss.suite.worker.place import Place, reserve_port
+
+ON_CPU = "gloo with the CPU bridge"
+
+_reserved: list[socket.socket] = []
+
+
+def join(place: Place) -> str:
+    """Set what `fleet.init` reads. The caller chooses the strategy, and so calls that itself."""
+    if place.rank == 0:
+        _reserved.append(reserve_port(place.address))
+        place.publish("master", "{}:{}".format(*_reserved[0].getsockname()))
+    master = place.receive("master")
+    # Only the master's port is used. The other endpoints serve to count the ranks.
+    endpoints = [master, *(f"{master.partition(':')[0]}:{n}" for n in range(1, place.layout.world))]
+    for inherited in ("MASTER_ADDR", "MASTER_PORT"):
+        os.environ.pop(inherited, None)
+    os.environ.update(
+        PADDLE_TRAINER_ID=str(place.rank),
+        PADDLE_TRAINERS_NUM=str(place.layout.world),
+        PADDLE_CURRENT_ENDPOINT=endpoints[place.rank],
+        PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
+        PADDLE_MASTER=master,
+        PADDLE_DISTRI_BACKEND="gloo" if place.gpu is None else "nccl",
+        FLAGS_selected_gpus=str(place.gpu or 0),
+    )
+    device.prepare(place)
+    if place.gpu is not None:
+        return "nccl"
+    groups.install(place)
+    answers.install(place)
+    return ON_CPU

@@ -1,0 +1,1 @@
+"""Scenarios, and all that it takes to run, judge and report them."""

@@ -1,0 +1,64 @@
+"""Options that several commands share."""
+
+import argparse
+import difflib
+import re
+from pathlib import Path
+
+from sameloss.common.errors import UsageError, require
+from sameloss.suite import catalogue
+from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.launch.job import LAUNCHERS
+from sameloss.suite.scenario import Case
+from sameloss.suite.settings import DEVICES, TIERS, Settings, word
+
+MAX_SHARDS = 1000
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-k", dest="patterns", action="append", default=[], metavar="PATTERN",
+        help="only ids that contain PATTERN, or match it if it has a *; may be repeated")  # fmt: skip
+    add("--tier", type=word, choices=TIERS, help="default: full, which includes quick")
+    add("--framework", type=word, choices=FRAMEWORKS, help="only cases that need no other")
+    add("--shard", type=_shard, metavar="I/N", help="only part I of N, counted from 1")
+
+
+def add_interpreters(parser: argparse.ArgumentParser) -> None:
+    for name in FRAMEWORKS:
+        parser.add_argument(f"--{name}-python", metavar="PATH", help=f"the Python that has {name}")
+
+
+def add_execution(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=word, choices=DEVICES, help="default: auto, GPUs where there are enough")
+    add("--out", type=Path, metavar="DIR", help="where the results go (default: results)")
+    add("--seed", type=int, metavar="N", help="in place of each recipe's own seed")
+    add("--jobs", type=int, metavar="N", help="phases at a time (default: as many as fit)")
+    add("--timeout", type=float, metavar="SECONDS", help="for each phase (default: 300)")
+    add("--launcher", type=word, choices=LAUNCHERS, help="how ranks start (default: fork)")
+    add_interpreters(parser)
+
+
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    return Settings.from_environment(**vars(arguments))
+
+
+def selected_cases(arguments: argparse.Namespace, settings: Settings) -> list[Case]:
+    for pattern in arguments.patterns:
+        if not catalogue.select([pattern]):
+            words = {part for case in catalogue.all_cases() for part in case.id.split(".")}
+            words |= {part.removeprefix("test_") for part in words}
+            near = difflib.get_close_matches(pattern.strip("*").split(".")[-1], sorted(words), 1)
+            hint = f"did you mean {near[0]}?" if near else "`sameloss list` shows them all"
+            raise UsageError(f"no case matches {pattern!r}: {hint}")
+    cases = catalogue.select(arguments.patterns, settings.tier, settings.framework)
+    require(cases, f"no case that matches is in the {settings.tier} tier of that framework")
+    return catalogue.shard(cases, *arguments.shard) if arguments.shard else cases
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS:
+        raise argparse.ArgumentTypeError(f"write I/N with 1 <= I <= N <= {MAX_SHARDS}, as in 2/4")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,60 @@
+"""From a native checkpoint of ours to a portable one, without starting its layout."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from sameloss.common.checkpoint import portable
+from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
+from sameloss.common.checkpoint.store import LATEST, Store
+from sameloss.common.errors import CheckpointError
+from sameloss.suite.backend import backend_for
+
+
+def locate(path: Path) -> Path:
+    """The checkpoint at `path`, or the one that its `latest` names."""
+    if not path.is_dir():
+        raise CheckpointError(f"{path} {'is no folder' if path.exists() else 'does not exist'}")
+    if not any(path.iterdir()):
+        raise CheckpointError(f"{path} is empty")
+    if (path / LATEST).is_file():
+        return Store(path).latest()
+    if not (path / NAME).exists() and (inside := sorted(path.glob(f"[!.]*/{NAME}"))):
+        raise CheckpointError(f"{path} has no '{LATEST}': name one, such as {inside[0].parent}")
+    return path
+
+
+def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
+    source = locate(source)
+    manifest = Manifest.read(source)
+    target = target.resolve()
+    _require_free(source.resolve(), target, overwrite)
+    manifest.check_sizes(source)
+    # Hashing releases the GIL, so the source is verified while it is converted. The target is
+    # put in place only if that went well.
+    with ThreadPoolExecutor(1) as background, portable.writing(target) as folder:
+        verified = background.submit(manifest.verify, source)
+        try:
+            if manifest.kind == PORTABLE:
+                tensor = portable.read(source, manifest).__getitem__
+            else:
+                stored = (
+                    backend_for(manifest.framework).module("reader").canonical(source, manifest)
+                )
+                shapes = {key: tensor.shape for key, tensor in stored.items()}
+                portable.require_shapes(source, manifest.recipe, shapes)
+                tensor = lambda key: stored[key].read()  # noqa: E731
+            portable.write(folder, manifest, tensor, manifest.extra_files(source))
+        finally:
+            verified.result()  # a wrong checksum explains any other failure best
+    return manifest
+
+
+def _require_free(source: Path, target: Path, overwrite: bool) -> None:
+    if source.is_relative_to(target) or target.is_relative_to(source):
+        raise CheckpointError(f"the target {target} overlaps the source {source}")
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    if not overwrite:
+        raise CheckpointError(f"{target} exists: choose another target, or pass --force")
+    if not (target / portable.FILES["parameters"]).is_file() or not (target / NAME).is_file():
+        raise CheckpointError(f"{target} is no portable checkpoint, so even --force leaves it")

@@ -1,0 +1,1 @@
+"""Pure functions from histories to a verdict."""

@@ -1,0 +1,159 @@
+"""A scenario's verdict, from the histories of its phases."""
+
+from collections.abc import Iterator, Mapping
+
+from sameloss.common.history import History, Step
+from sameloss.common.phase import Call, FillDisk, Kill, Phase, Train
+from sameloss.common.referee.bounds import MULTIPLE, referee_for
+from sameloss.common.state import spoken, tensor_shapes
+from sameloss.suite.backend import backend_for
+from sameloss.suite.judge.departures import Departures
+from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
+from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
+from sameloss.suite.judge.verdict import Verdict
+from sameloss.suite.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
+
+Histories = Mapping[Phase, History]
+
+
+def judge(scenario: Scenario, histories: Histories) -> Verdict:
+    """The first problem that the checks find, and then the diagnosis. More would be consequences."""
+    verdict = Verdict()
+    refusing = [c.actual for c in scenario.checks if isinstance(c, ResumesFrom) and c.step is None]
+    problems = [
+        problem
+        for phase in scenario.phases
+        for problem in _unsound(phase, histories[phase], phase in refusing)
+    ]
+    inferred: list[str] = []
+    for check in scenario.checks:
+        if isinstance(check, ResumesFrom):
+            problems += _resumes_from(check, histories[check.actual])
+        elif isinstance(check, Identical | Close | MatchesReferee):
+            departures = Departures(_standard(check, histories, verdict), verdict)
+            found = list(_compare(check, histories, departures))
+            if found and not problems:
+                with_tensors = (each for each in departures.found if each.differences)
+                first = min(with_tensors, key=lambda each: each.order, default=None)
+                verdict.differences = list(first.differences) if first else []
+                inferred = infer_lost(_resumed(check.actual, histories, departures))
+            problems += found
+    problems += [problem for phase in scenario.phases for problem in _drift(histories[phase])]
+    verdict.problems = problems[:1]
+
+    diagnoses = (check_checkpoints(phase, histories) for phase in scenario.phases)
+    if diagnosis := next((each for each in diagnoses if each.problems), None):
+        verdict.problems += diagnosis.problems
+        verdict.lost, verdict.differences = diagnosis.lost, diagnosis.differences
+    elif inferred:
+        verdict.lost = inferred
+        verdict.problems.append(
+            f"Not restored: {', '.join(inferred)}. It looks right just after loading, but goes "
+            "another way from there."
+        )
+    return verdict
+
+
+def _standard(
+    check: Identical | Close | MatchesReferee, histories: Histories, verdict: Verdict
+) -> Standard:
+    if isinstance(check, MatchesReferee):
+        return TheReferee(referee_for(check.actual.recipe))
+    expected = histories[check.expected]
+    bounds: Standard | None = None
+    if isinstance(check, Close):
+        bounds = TheReferee(referee_for(check.actual.recipe))
+    elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
+        bounds = spread
+        verdict.notes.append(
+            f"This device does not repeat itself: two identical runs differ by {spread.loss:.2g} "
+            f"in the loss, so the bound is {MULTIPLE} times their spread."
+        )
+    uninterrupted = check.actual.after and not check.expected.after
+    name = "the uninterrupted run" if uninterrupted else f"the run in {check.expected.label}"
+    if check.expected == check.actual:
+        name = "its own first pass"
+    return AnotherRun(name, [histories[life] for life in check.expected.lives], bounds)
+
+
+def _compare(
+    check: Identical | Close | MatchesReferee, histories: Histories, departures: Departures
+) -> Iterator[str]:
+    standard = departures.standard.name
+    for life in check.actual.lives:
+        departures.compared = 0  # the last life must be compared in something
+        departures.follow(life, histories[life])
+        first = departures.first()
+        if first and isinstance(check, MatchesReferee):
+            yield (
+                f"{life.label.capitalize()} leaves the referee at step {first.step}, first in "
+                f"{first.part}: {first.text}."
+            )
+        elif first:
+            first = departures.first("the forward pass") or first
+            who = "The resumed run" if histories[life].loads else "The run"
+            yield f"{who} ({life.label}) leaves {standard} at step {first.step}: {first.text}."
+        if first:
+            return
+    if not departures.compared:
+        yield f"{check.actual.label} recorded nothing that could be compared with {standard}."
+    elif not isinstance(check, MatchesReferee) and check.actual.has(Train):
+        ours, theirs = (histories[phase].steps for phase in (check.actual, check.expected))
+        ends = [steps[-1].number if steps else 0 for steps in (ours, theirs)]
+        if ends[0] != ends[1]:
+            yield f"The run ({check.actual.label}) ends at step {ends[0]}, and {standard} at {ends[1]}."
+
+
+def _resumed(phase: Phase, histories: Histories, departures: Departures) -> list[tuple[Step, Step]]:
+    """The compared steps that came after a load, if all that came before one agree."""
+    after = {id(step) for life in phase.lives for step in histories[life].steps if step.loads}
+    first = departures.first()
+    before = [step.number for step, _ in departures.pairs if id(step) not in after]
+    pairs = [pair for pair in departures.pairs if id(pair[0]) in after]
+    return pairs if first and pairs and (first.step >= pairs[0][0].number or not before) else []
+
+
+def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
+    def told(step: int | None) -> str:
+        return "refuse" if step is None else f"take the checkpoint of step {step}"
+
+    if not history.loads:
+        yield f"{check.actual.label} never loaded."
+        return
+    load = history.loads[-1]
+    step, damage = load.step if load.tag else None, "; ".join(load.damage)
+    if step != check.step:
+        yield f"The load chose to {told(step)}, but should {told(check.step)}. {damage}".strip()
+    elif check.damage not in damage:
+        yield f"The load did not name the damage ({check.damage}): it said {damage or 'nothing'}."
+
+
+def _unsound(phase: Phase, history: History, may_refuse: bool) -> Iterator[str]:
+    """Whether the phase did what it was told to do."""
+    yield from history.complaints
+    for load in history.loads:
+        if load.tag is None and not may_refuse:
+            yield f"The load found no whole checkpoint: {'; '.join(load.damage)}."
+    if may_refuse or phase.has(Kill) or phase.has(FillDisk):
+        return
+    steps = sum(action.steps for action in phase.actions if isinstance(action, Train))
+    calls = sum(isinstance(action, Call) for action in phase.actions)
+    if (len(history.steps), history.calls) != (steps, calls):
+        yield f"{phase.label} recorded {len(history.steps)} of {steps} steps and {history.calls} of {calls} calls."
+    if not phase.trains:
+        return
+    backend, layout = backend_for(phase.framework), phase.layout
+    asked = {"schedule": backend.schedules[layout.schedule].runs} if layout.pp > 1 else {}
+    asked |= {"sharding": backend.shardings[layout.sharding].runs} if layout.sharding else {}
+    for fact, wanted in asked.items():
+        if history.facts.get(fact) != wanted:
+            yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."
+    for snapshot in history.at("end"):
+        for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
+            yield f"No rank of {phase.label} holds all of {spoken(key)}."
+
+
+def _drift(history: History) -> Iterator[str]:
+    for snapshot in history.snapshots:
+        for text in snapshot.disagreements.values():
+            yield f"At step {snapshot.step}, {text}."

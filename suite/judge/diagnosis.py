@@ -1,0 +1,89 @@
+"""Which state a resume lost.
+
+The state just after a load is compared with the state just before its save. No step lies in
+between, so what differs there is a cause and never a consequence. If all of it came back, the
+first step that differs has to tell.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from sameloss.common.history import History, Snapshot, Step
+from sameloss.common.phase import Load, Phase, Save
+from sameloss.common.referee.bounds import Bounded
+from sameloss.common.state import KINDS, kind_of
+from sameloss.suite.judge.departures import same_rate
+from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
+from sameloss.suite.judge.verdict import Verdict
+
+
+def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdict:
+    """The first save of this phase that changes the state, or load that does not restore it."""
+    verdict, history = Verdict(), histories[phase]
+    saves = {s.tag: s for life in phase.lives[:-1] for s in histories[life].at("saving")}
+    requests = iter(action for action in phase.actions if isinstance(action, Load))
+    for index, snapshot in enumerate(history.snapshots):
+        if snapshot.moment == "saving":
+            saves[snapshot.tag] = snapshot
+        elif snapshot.moment == "saved":
+            _name(verdict, snapshot, exactly(saves[snapshot.tag]), "Changed by saving:", "saving")
+        elif snapshot.moment == "loaded":
+            weights_only = next(requests).weights_only
+            if snapshot.tag not in saves:
+                continue  # a checkpoint from outside this scenario
+            expected = exactly(saves[snapshot.tag])
+            if weights_only:
+                weights = {key: expected[key] for key in expected if kind_of(key) == "parameters"}
+                expected = exactly(history.snapshots[index - 1]) | weights
+            _name(verdict, snapshot, expected, "Not restored:", "loading")
+        if verdict.problems:
+            return verdict
+    _check_extra(phase, histories, verdict)
+    return verdict
+
+
+def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> list[str]:
+    """From the first (actual, expected) steps that differ in what goes into a step."""
+    for step, right in pairs:
+        keys = step.marks.keys() & right.marks.keys()
+        kinds = {kind_of(key) for key in keys if step.marks[key] != right.marks[key]}
+        kinds |= {"data"} if step.samples != right.samples else set()
+        kinds |= set() if same_rate(step, right) else {"scheduler"}
+        if lost := [kind for kind in ("data", "scheduler", "rng", "scaler") if kind in kinds]:
+            return lost
+    return []
+
+
+def restored_line(lost: list[str], present: Iterable[str]) -> list[str]:
+    kinds = set(present)
+    restored = [kind for kind in KINDS if kind in kinds and kind not in lost]
+    return [f"{'Restored:':<14}{', '.join(restored)}"] if restored else []
+
+
+def _name(
+    verdict: Verdict, snapshot: Snapshot, expected: dict[str, Bounded], label: str, event: str
+) -> None:
+    by_kind: dict[str, list[Comparison]] = {}
+    for each in compare_snapshot(snapshot, expected):
+        by_kind.setdefault(kind_of(each.difference.key), []).append(each)
+    verdict.lost = [kind for kind in KINDS if kind in by_kind]
+    for kind in verdict.lost:
+        verdict.differences += [each.difference for each in by_kind[kind]]
+        verdict.problems.append(
+            f"{label} {kind}. After {event} at step {snapshot.step}, {and_more(by_kind[kind])}."
+        )
+    if verdict.lost and event == "loading":
+        verdict.problems += restored_line(verdict.lost, map(kind_of, expected))
+
+
+def _check_extra(phase: Phase, histories: Mapping[Phase, History], verdict: Verdict) -> None:
+    saved = {}
+    for life in phase.lives:
+        requests = (action for action in life.actions if isinstance(action, Save))
+        for request, step in zip(requests, histories[life].saves, strict=False):
+            saved[request.tag or f"step-{step}"] = dict(request.extra)
+    for load in histories[phase].loads:
+        if load.tag in saved and load.extra != saved[load.tag]:
+            names = sorted({name for name, _ in load.extra.items() ^ saved[load.tag].items()})
+            verdict.problems.append(
+                f"The user's own {', '.join(names)} did not come back unchanged."
+            )

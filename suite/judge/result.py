@@ -1,0 +1,72 @@
+"""A case's result, from how its phases ended and what they recorded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sameloss.common.history import History
+from sameloss.common.phase import Phase
+from sameloss.suite.judge.checks import judge
+from sameloss.suite.launch import processes
+from sameloss.suite.launch.pool import Ran
+from sameloss.suite.report.results import Curve, Result
+from sameloss.suite.scenario import Case
+
+MAX_DIFFERENCES = 200
+LOG_LINES_GREEN, LOG_LINES_RED = 5, 200
+
+
+def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str) -> Result:
+    every = [*runs, *twins]
+    transports = {ran.history.facts.get("transport", "") for ran in every}
+    result = Result(
+        case.id,
+        "pass",
+        round(math.fsum(ran.seconds for ran in every), 2),
+        device=device,
+        transport=", ".join(sorted(transports - {""})),
+        curves=tuple(curve(ran.phase.label, ran.history) for ran in runs if ran.history.steps),
+        repeat=case.repeat,
+    )
+    if astray := next((ran for ran in every if not ran.as_planned), None):
+        status, message = astray.outcome
+        if status == "done":
+            status, message = "fail", "It ran to its end, although it should have been stopped."
+        if status != "skip":
+            message = f"Phase {every.index(astray) + 1} ({astray.phase.label}): {message}"
+        result = replace(result, status=status, message=message)
+    else:
+        histories: dict[Phase, History] = {ran.phase: ran.history for ran in runs}
+        for twin in twins:
+            histories[twin.phase] = replace(histories[twin.phase], twin=twin.history)
+        verdict = judge(case.scenario, histories)
+        result = replace(
+            result,
+            status="fail" if verdict.problems else "pass",
+            message="\n".join(verdict.problems),
+            lost=tuple(verdict.lost),
+            notes=tuple(dict.fromkeys(verdict.notes)),
+            closest=verdict.closest,
+            differences=tuple(verdict.differences[:MAX_DIFFERENCES]),
+            gaps=tuple(dict.fromkeys(verdict.gaps)),
+        )
+    return replace(result, logs=_logs(every, LOG_LINES_RED if result.red else LOG_LINES_GREEN))
+
+
+def curve(label: str, history: History) -> Curve:
+    steps, losses = zip(*((step.number, step.loss) for step in history.steps), strict=True)
+    loads = tuple(load.step for load in history.loads if load.tag)
+    return Curve(label, steps, losses, tuple(history.saves), loads)
+
+
+def folder_name(number: int, phase: Phase) -> str:
+    return f"{number}-{phase.label.replace(' ', '-')}"
+
+
+def _logs(runs: Sequence[Ran], lines: int) -> dict[str, str]:
+    return {
+        f"{folder_name(number, ran.phase)}/{log.name}": text
+        for number, ran in enumerate(runs, 1)
+        for log in sorted(ran.folder.glob("*.log"), key=lambda log: (len(log.name), log))
+        if (text := processes.tail(log, lines))
+    }

@@ -1,0 +1,136 @@
+"""What a history is held against: the referee, or another run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from sameloss.common.arrays import Array, largest
+from sameloss.common.history import History, Snapshot, Step
+from sameloss.common.referee.bounds import MULTIPLE, Bounded, Referee
+
+STATE_MOMENTS = ("saving", "stepped", "end")
+
+
+@dataclass(frozen=True)
+class Expected:
+    step: Step
+    loss_bound: float = 0.0
+    norm_bound: float = 0.0
+
+
+class Standard(Protocol):
+    """Each method gives None where it has nothing to say, or where `record` is its own."""
+
+    name: str
+
+    def step(self, record: Step) -> Expected | None: ...
+
+    def snapshot(self, record: Snapshot) -> Mapping[str, Bounded] | None: ...
+
+    def logits(self, step: int, record: Array) -> Bounded | None: ...
+
+    def tokens(self, step: int, prompt: int, record: list[list[int]]) -> list[list[int]] | None: ...
+
+
+class TheReferee:
+    name = "the referee"
+
+    def __init__(self, referee: Referee) -> None:
+        self._referee = referee
+
+    def step(self, record: Step) -> Expected:
+        truth = self._referee.truth(record.number)
+        norm = float(truth.gradient_norm.value) if truth.gradients else None
+        step = Step(record.number, float(truth.loss.value), truth.rate, norm, truth.samples)
+        return Expected(step, float(truth.loss.bound), float(truth.gradient_norm.bound))
+
+    def snapshot(self, record: Snapshot) -> Mapping[str, Bounded]:
+        if record.moment == "gradient":
+            return self._referee.truth(record.step).gradients
+        return self._referee.state(record.step)
+
+    def logits(self, step: int, record: Array) -> Bounded:
+        return self._referee.held_out_logits(step)
+
+    def tokens(self, step: int, prompt: int, record: list[list[int]]) -> list[list[int]]:
+        return self._referee.continuations(step, prompt)
+
+
+class AnotherRun:
+    """The first thing that a run recorded at each step, with the bounds of `within` if given."""
+
+    def __init__(self, name: str, lives: Sequence[History], within: Standard | None = None) -> None:
+        self.name, self._within = name, within
+        self._steps = {s.number: s for life in lives[::-1] for s in life.steps[::-1]}
+        self._snapshots = {
+            (snapshot.moment == "gradient", snapshot.step): snapshot
+            for life in lives[::-1]
+            for snapshot in life.at("gradient", *STATE_MOMENTS)[::-1]
+        }
+        self._logits = {step: x for life in lives[::-1] for step, x in life.logits[::-1]}
+        self._tokens = {(s, p): x for life in lives[::-1] for s, p, x in life.tokens[::-1]}
+
+    def step(self, record: Step) -> Expected | None:
+        own = self._steps.get(record.number)
+        if own is None or own is record:
+            return None
+        bounds = self._within and self._within.step(own)
+        return Expected(own, bounds.loss_bound, bounds.norm_bound) if bounds else Expected(own)
+
+    def snapshot(self, record: Snapshot) -> Mapping[str, Bounded] | None:
+        own = self._snapshots.get((record.moment == "gradient", record.step))
+        if own is None or own is record:
+            return None
+        bounds = (self._within and self._within.snapshot(own)) or {}
+        return {
+            key: Bounded(value, bounds[key].bound if key in bounds else 0.0)
+            for key, value in own.tensors.items()
+        }
+
+    def logits(self, step: int, record: Array) -> Bounded | None:
+        own = self._logits.get(step)
+        if own is None or own is record:
+            return None
+        bounds = self._within and self._within.logits(step, own)
+        return Bounded(own, bounds.bound if bounds else 0.0)
+
+    def tokens(self, step: int, prompt: int, record: list[list[int]]) -> list[list[int]] | None:
+        own = self._tokens.get((step, prompt))
+        return None if own is record else own
+
+
+class Spread(AnotherRun):
+    """Bounds from a run's twin. They are zero where the device repeated itself."""
+
+    def __init__(self, history: History, twin: History) -> None:
+        super().__init__("its twin", [twin])
+        pairs = list(zip(history.steps, twin.steps, strict=True))
+        self.loss = max((abs(a.loss - b.loss) for a, b in pairs), default=0.0)
+        norms = (abs((a.gradient_norm or 0) - (b.gradient_norm or 0)) for a, b in pairs)
+        self.norm = max(norms, default=0.0)
+        # Gradients show a spread that two losses can hide by rounding alike.
+        if self.norm or self.loss:
+            self.loss = max(self.loss, *(float(np.spacing(np.float32(a.loss))) for a, _ in pairs))
+
+    def step(self, record: Step) -> Expected:
+        return Expected(record, MULTIPLE * self.loss, MULTIPLE * self.norm)
+
+    def snapshot(self, record: Snapshot) -> Mapping[str, Bounded]:
+        twin = super().snapshot(record) or {}
+        return {
+            key: self._apart(value, twin[key].value)
+            for key, value in record.tensors.items()
+            if key in twin and value.ndim and value.dtype.kind == "f"
+        }
+
+    def logits(self, step: int, record: Array) -> Bounded | None:
+        twin = super().logits(step, record)
+        return twin and self._apart(record, twin.value)
+
+    def _apart(self, value: Array, twin: Array) -> Bounded:
+        floor = float(np.finfo(np.float32).eps) * largest(value) if self.loss else 0.0
+        return Bounded(value, MULTIPLE * max(largest(value - twin), floor))

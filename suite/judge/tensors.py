@@ -1,0 +1,82 @@
+"""Comparing what the ranks hold with what they should hold, shard by shard."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+from sameloss.common.assertions import describe_gap
+from sameloss.common.history import Snapshot
+from sameloss.common.referee.bounds import Bounded
+from sameloss.common.state import kind_of, spoken
+from sameloss.suite.report.results import Difference
+
+
+class Comparison(NamedTuple):
+    """The worst element of one tensor. `how` completes a sentence about it, if it is too far."""
+
+    difference: Difference
+    how: str = ""
+
+    def __str__(self) -> str:
+        where = f" ({self.difference.where})" if self.difference.where else ""
+        return f"{spoken(self.difference.key)} {self.how}{where}"
+
+
+def exactly(snapshot: Snapshot) -> dict[str, Bounded]:
+    return {key: Bounded(value, 0.0) for key, value in snapshot.tensors.items()}
+
+
+def compare_snapshot(snapshot: Snapshot, expected: Mapping[str, Bounded]) -> list[Comparison]:
+    """One comparison for each expected tensor that is not identical."""
+    found = []
+    for key, (value, bound) in expected.items():
+        whole = snapshot.tensors.get(key)
+        if whole is None or whole.shape != value.shape:
+            how = "is missing, or a shard of it is" if whole is None else f"has shape {whole.shape}"
+            how = "differs" if whole is not None and kind_of(key) == "rng" else how
+            found.append(Comparison(Difference(key, snapshot.step, math.inf, 0.0), how))
+            continue
+        parts = [("", whole, value, bound)]
+        if not np.array_equal(whole, value) or key in snapshot.disagreements:
+            parts = [
+                (
+                    snapshot.layout.describe(rank),
+                    values,
+                    region.cut(value),
+                    region.cut(bound) if isinstance(bound, np.ndarray) else bound,
+                )
+                for rank, (_, region, values) in snapshot.shards[key]
+                if values.size
+            ]
+        elif np.isfinite(whole).all():
+            continue
+        compared = (compare_values(key, snapshot.step, *part) for part in parts)
+        found.append(max(compared, key=lambda each: each.difference.ratio))
+    return found
+
+
+def compare_values(
+    key: str, step: int, where: str, actual: Array, expected: Array, bound: Array | float
+) -> Comparison:
+    if actual.shape != expected.shape:
+        return Comparison(Difference(key, step, math.inf, 0.0, where), f"has shape {actual.shape}")
+    with np.errstate(all="ignore"):
+        gap = np.abs(actual.astype(np.float64) - expected)
+        worst = int(np.argmax(gap / (bound + 1e-300)))  # argmax takes a NaN for the largest
+    allowed = float(bound.flat[worst] if isinstance(bound, np.ndarray) else bound)
+    difference = Difference(key, step, float(gap.flat[worst]), allowed, where)
+    if difference.ratio <= 1:
+        return Comparison(difference)
+    if kind_of(key) == "rng":
+        return Comparison(difference, "differs")
+    if actual.ndim and not actual.any():
+        return Comparison(difference, "is all zeros")
+    values = describe_gap(float(actual.flat[worst]), float(expected.flat[worst]), allowed)
+    return Comparison(difference, f"{'has an element of' if actual.ndim else 'is'} {values}")
+
+
+def and_more(comparisons: list[Comparison]) -> str:
+    return f"{comparisons[0]}" + (f", and {len(comparisons) - 1} more" if comparisons[1:] else "")

@@ -1,0 +1,50 @@
+"""What the runner hands to a phase's processes, and what it gets back. Both go by file."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from sameloss.common.phase import Phase
+
+LAUNCHERS = ("fork", "stock", "slurm")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`gpus` are the ids to use, none on CPU. `plant` is a `module:function` that breaks a rank."""
+
+    phase: Phase
+    launcher: str
+    timeout: float
+    gpus: tuple[str, ...] = ()
+    plant: str | None = None
+
+    def write(self, folder: Path) -> None:
+        (folder / "job.pickle").write_bytes(pickle.dumps(self, protocol=4))
+
+    @staticmethod
+    def read(folder: Path) -> Job:
+        # The runner wrote this file moments ago, in a folder that only its user can open.
+        job: Job = pickle.loads((folder / "job.pickle").read_bytes())
+        return job
+
+
+class Outcome(NamedTuple):
+    """How a phase ended: `done`, `skip`, `error`, `timeout` or `crash`."""
+
+    status: str
+    message: str = ""
+
+    def write(self, folder: Path) -> None:
+        (folder / "outcome.json").write_text(json.dumps(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Outcome:
+        try:
+            return cls(*json.loads((folder / "outcome.json").read_text()))
+        except (OSError, ValueError):
+            return cls("crash", "The process that watches the ranks was killed.")

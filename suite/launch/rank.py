@@ -1,0 +1,88 @@
+"""A rank's process. Other launchers than `fork` start it as `python -m ... FOLDER [RANK]`.
+
+A rank tells how it ended in `rank-N.end`, and then waits to be killed. If it left at once, its
+peers would fail too, and the cause would be lost among them.
+"""
+
+import faulthandler
+import json
+import os
+import pkgutil
+import signal
+import sys
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from sameloss.suite.backend import backend_for
+from sameloss.suite.launch import processes
+from sameloss.suite.launch.job import Job
+from sameloss.suite.worker.place import Place, write_whole
+
+
+def run_rank(folder: Path, job: Job, rank: int) -> None:
+    processes.redirect_output(folder / f"rank-{rank}.log")
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # gloo's I/O thread spins while the main thread holds a lock. Under the default policy it
+    # pre-empts that thread, and each collective then wastes a whole time slice.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    faulthandler.enable()
+    with (folder / f"rank-{rank}.stack").open("w") as stack:
+        left = float((folder / "deadline").read_text()) - time.time()
+        faulthandler.dump_traceback_later(max(left, 0.01), file=stack)
+        try:
+            status, message = _live(folder, job, rank)
+        except BaseException as error:  # DCP's CheckpointException is no Exception
+            status, message = "error", _summary(error)
+            traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        write_whole(folder / f"rank-{rank}.end", json.dumps([time.time(), status, message]))
+        faulthandler.cancel_dump_traceback_later()
+    while True:
+        signal.pause()
+
+
+def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
+    from sameloss.suite.worker.life import live, missing_api
+
+    if missing := missing_api(job.phase):
+        return "skip", f"{missing} is not in this installation"
+    if job.plant:
+        pkgutil.resolve_name(job.plant)()
+    on_slurm = job.launcher == "slurm"
+    gpu = (0 if on_slurm else rank) if job.gpus else None  # Slurm shows each task its own GPU
+    spans_hosts = on_slurm and int(os.environ["SLURM_STEP_NUM_NODES"]) > 1
+    if not spans_hosts:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    live(job.phase, Place(rank, job.phase.layout, folder, gpu, spans_hosts))
+    return "done", ""
+
+
+def _summary(error: BaseException) -> str:
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    shown = lines if len(lines) <= 8 else [*lines[:3], "...", *lines[-4:]]
+    return "\n".join([*shown, f"(in {frame.name}, {frame.filename}:{frame.lineno})"])
+
+
+def report_exit(folder: Path, rank: int, status: int) -> None:
+    write_whole(folder / f"rank-{rank}.exit", str(os.waitstatus_to_exitcode(status)))
+
+
+def main() -> None:
+    """The rank runs as a child, so that its exit is told the same way under every launcher."""
+    folder = Path(sys.argv[1])
+    job = Job.read(folder)
+    stock = backend_for(job.phase.framework).rank_variable
+    variable = "SLURM_PROCID" if job.launcher == "slurm" else stock
+    rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ[variable])
+    child = processes.fork(lambda: run_rank(folder, job, rank))
+    report_exit(folder, rank, os.waitpid(child, 0)[1])
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""One process for each phase: it starts the ranks, watches them, and ends them all."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from sameloss.suite.backend import backend_for
+from sameloss.suite.launch import processes, rank, slurm
+from sameloss.suite.launch.job import Job, Outcome
+
+POLL = 0.02
+GRACE = 0.5  # for a death to show, when a peer that lost its connection has raised first
+STACK_WAIT = 3.0
+
+
+class Supervisor:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.job = folder, Job.read(folder)
+        self.ranks = range(self.job.phase.layout.world)
+        self.forked: dict[int, int] = {}
+        self.launchers: set[int] = set()
+        self.launcher_exit: int | None = None
+
+    def run(self) -> None:
+        processes.adopt_orphans()
+        processes.redirect_output(self.folder / "launcher.log")
+        os.chdir(self.folder)
+        (self.folder / "rendezvous").mkdir()
+        (self.folder / "deadline").write_text(str(time.time() + self.job.timeout))
+        try:
+            self._start()
+            outcome = self._watch(time.monotonic() + self.job.timeout)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if self.job.launcher == "slurm":
+                slurm.cancel(self.launchers)
+            processes.end_descendants()
+        outcome.write(self.folder)
+
+    def _start(self) -> None:
+        job, world = self.job, len(self.ranks)
+        script = ["-m", rank.__name__, str(self.folder)]
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)}
+        if job.launcher == "slurm":
+            self._launch(*slurm.step(world, bool(job.gpus), [sys.executable, *script]))
+        elif job.launcher == "stock":
+            backend = backend_for(job.phase.framework)
+            arguments, environment = backend.stock_launcher(world, self.folder, bool(job.gpus))
+            command = [sys.executable, *arguments, rank.__file__, str(self.folder)]
+            self._launch(command, visible | environment)
+        elif job.gpus:
+            # Importing a CUDA build can start the driver, which does not survive a fork. So the
+            # warm process sees no GPU, and a GPU rank starts afresh.
+            for number in self.ranks:
+                self._launch([sys.executable, *script, str(number)], visible)
+        else:
+            for number in self.ranks:
+                self.forked[processes.fork(partial(rank.run_rank, self.folder, job, number))] = (
+                    number
+                )
+
+    def _launch(self, command: list[str], environment: dict[str, str]) -> None:
+        start = partial(os.execvpe, command[0], command, {**os.environ, **environment})
+        self.launchers.add(processes.fork(start, orphaned=signal.SIGTERM))
+
+    def _watch(self, deadline: float) -> Outcome:
+        while time.monotonic() < deadline:
+            self._reap()
+            ends = self._ends()
+            if self._exits() or self.launcher_exit is not None:
+                return self._cause()
+            if any(status != "done" for _, status, _ in ends.values()):
+                self._wait_until(
+                    lambda: len(self._ends()) == len(self.ranks) or self._exits(), GRACE
+                )
+                return self._cause()
+            if len(ends) == len(self.ranks):
+                return Outcome("done")
+            time.sleep(POLL)
+        return self._timeout()
+
+    def _cause(self) -> Outcome:
+        describe = self.job.phase.layout.describe
+        if exits := self._exits():
+            # A peer that loses its connection inside C++ aborts, so any other death came first.
+            number = min(exits, key=lambda each: exits[each] == -signal.SIGABRT)
+            status = "crash" if exits[number] < 0 else "error"
+            log = processes.tail(self.folder / f"rank-{number}.log")
+            how = processes.describe_exit(exits[number])
+            return Outcome(status, f"The process of {describe(number)} {how}.\n{log}".strip())
+        failed = {number: end for number, end in self._ends().items() if end[1] != "done"}
+        if self.launcher_exit is not None or not failed:
+            how = processes.describe_exit(self.launcher_exit or 0)
+            log = processes.tail(self.folder / "launcher.log")
+            started = any(name.endswith(".stack") for name in os.listdir(self.folder))
+            message = f"The {self.job.launcher} launcher {how} before the ranks were done.\n{log}"
+            return Outcome("crash" if started else "error", message.strip())
+        number = min(failed, key=failed.__getitem__)
+        _, status, message = failed[number]
+        return Outcome(
+            status, f"On {describe(number)}: {message}" if status == "error" else message
+        )
+
+    def _timeout(self) -> Outcome:
+        def stacks() -> dict[int, str]:
+            paths = {number: self.folder / f"rank-{number}.stack" for number in self.ranks}
+            found = {n: path.read_text() if path.exists() else "" for n, path in paths.items()}
+            return found | dict.fromkeys(self._ends(), "had finished")
+
+        self._wait_until(lambda: all(stacks().values()), STACK_WAIT)
+        time.sleep(POLL * 5)  # a stack is written in many small pieces
+        lines = [f"The phase did not end within {self.job.timeout:g} s."]
+        for number, stack in stacks().items():
+            frames = [
+                line for line in stack.splitlines() if line and not line.startswith("Timeout")
+            ]
+            lines.append(f"{self.job.phase.layout.describe(number).capitalize()}:")
+            lines += [f"  {frame}" for frame in frames or ["had not started"]]
+        return Outcome("timeout", "\n".join(lines))
+
+    def _wait_until(self, condition: Callable[[], object], limit: float) -> None:
+        deadline = time.monotonic() + limit
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(POLL)
+            self._reap()
+
+    def _reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self.forked:
+                    rank.report_exit(self.folder, self.forked[pid], status)
+                elif pid in self.launchers:
+                    self.launchers.remove(pid)
+                    self.launcher_exit = os.waitstatus_to_exitcode(status)
+
+    def _reports(self, suffix: str) -> dict[int, str]:
+        names = set(os.listdir(self.folder))
+        paths = {number: f"rank-{number}.{suffix}" for number in self.ranks}
+        return {n: (self.folder / name).read_text() for n, name in paths.items() if name in names}
+
+    def _ends(self) -> dict[int, tuple[float, str, str]]:
+        return {number: json.loads(text) for number, text in self._reports("end").items()}
+
+    def _exits(self) -> dict[int, int]:
+        return {number: int(text) for number, text in self._reports("exit").items()}

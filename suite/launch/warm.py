@@ -1,0 +1,139 @@
+"""The warm process: it imports one framework once, and forks a supervisor for each phase.
+
+It reads folders from standard input and writes each back when its phase is over. When the input
+closes, as it does however the runner dies, it ends all its descendants and removes the scratch
+folder.
+"""
+
+import gc
+import importlib.util
+import json
+import os
+import platform
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from sameloss.suite.backend import backend_for
+from sameloss.suite.launch import processes
+
+GPU_QUERY_SECONDS = 120
+
+
+def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
+    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
+        return {"missing": f"{framework} is not installed for {sys.executable}"}
+    try:
+        importlib.import_module(framework)
+        device = backend_for(framework).module("device")
+        found = {"version": device.version(), "python": platform.python_version()}
+        if device.built_for_gpu():
+            found |= {"gpu_build": True, "gpus": _gpu_names(framework, visible_gpus)}
+        device.warm_up()
+        found["cpu_transport"] = backend_for(framework).module("transport").ON_CPU
+        importlib.import_module("sameloss.suite.worker.life")
+    except BaseException:
+        reason = "\n".join(traceback.format_exc().splitlines()[-6:])
+        return {"broken": f"{framework} is installed but fails to import:\n{reason}"}
+    # The collector would copy every page of the framework into each rank.
+    gc.freeze()
+    return found
+
+
+def _gpu_names(framework: str, visible: str | None) -> list[str]:
+    """Asked in another process, since this one must never touch a GPU."""
+    if visible == "":
+        return []
+    environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
+    if visible is not None:
+        environment["CUDA_VISIBLE_DEVICES"] = visible
+    code = f"import json, sameloss.{framework}_cases.device as d; print(json.dumps(d.gpu_names()))"
+    answer = subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, text=True, timeout=GPU_QUERY_SECONDS
+    )
+    return list(json.loads(answer.splitlines()[-1]))
+
+
+def serve(requests: int, replies: int) -> None:
+    from sameloss.suite.launch.supervisor import Supervisor
+
+    def supervise(folder: str, alive: int) -> None:
+        for descriptor in (requests, replies, alive, *running):
+            os.close(descriptor)
+        Supervisor(Path(folder)).run()
+
+    # A pipe that a supervisor and its forked ranks hold open turns readable once all are gone.
+    running: dict[int, tuple[int, str]] = {}
+    unread = b""
+    while True:
+        for ready in select.select([requests, *running], [], [])[0]:
+            if ready != requests:
+                pid, folder = running.pop(ready)
+                os.close(ready)
+                os.waitpid(pid, 0)
+                _send(replies, folder)
+            elif chunk := os.read(requests, 1 << 16):
+                *lines, unread = (unread + chunk).split(b"\n")
+                for folder in map(json.loads, lines):
+                    alive, held = os.pipe()
+                    pid = processes.fork(partial(supervise, folder, alive), signal.SIGTERM)
+                    running[alive] = pid, folder
+                    os.close(held)
+            else:
+                for pid, _ in running.values():
+                    os.kill(pid, signal.SIGTERM)
+                for pid, _ in running.values():
+                    os.waitpid(pid, 0)
+                return
+
+
+def _send(replies: int, message: object) -> None:
+    os.write(replies, json.dumps(message).encode() + b"\n")
+
+
+def main() -> None:
+    framework, scratch, visible_gpus = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    requests, replies = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    processes.adopt_orphans()
+    me = os.getpid()
+
+    def leave(*_: object) -> None:
+        sys.exit(1)
+
+    def await_runner() -> None:
+        """Even an import that hangs must not outlive the runner."""
+        os.close(replies)
+        hang_up = select.poll()
+        hang_up.register(requests, 0)
+        hang_up.poll()
+        if os.getppid() == me:
+            os.kill(me, signal.SIGKILL)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+    try:
+        guard = processes.fork(await_runner, orphaned=signal.SIGCONT)
+        found = warm_up(framework, visible_gpus)
+        os.kill(guard, signal.SIGKILL)
+        os.waitpid(guard, 0)
+        signal.signal(signal.SIGTERM, leave)  # after the import: Paddle installs its own handler
+        with suppress(BrokenPipeError):
+            _send(replies, found)
+            serve(requests, replies)
+        processes.end_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+    except BaseException:
+        traceback.print_exc()
+        processes.end_descendants()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

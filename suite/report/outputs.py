@@ -1,0 +1,51 @@
+"""The files that a run leaves in its output folder."""
+
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sameloss.common.errors import UsageError
+from sameloss.suite.report.results import Run
+
+DEFAULT_OUT = Path("results")
+
+
+@contextmanager
+def claimed(out: Path | None) -> Iterator[Path]:
+    """An output folder that no other run is using: `out`, or `results`, `results-2` and so on."""
+    for number in itertools.count(1):
+        folder = out or Path(f"{DEFAULT_OUT}{f'-{number}' * (number > 1)}")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            reason = "it is a file" if folder.is_file() else error.strerror
+            raise UsageError(f"cannot write to {folder} ({reason}): choose another --out") from None
+        if not os.access(folder, os.W_OK):
+            raise UsageError(f"cannot write to {folder}: choose another --out")
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            if _take(lock):
+                yield folder
+                return
+        finally:
+            os.close(lock)
+        if out:
+            raise UsageError(f"another run is writing to {out}: choose another --out")
+
+
+def _take(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # some network file systems cannot lock a folder
+    return True
+
+
+def write_outputs(run: Run, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    run.write(folder)

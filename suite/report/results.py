@@ -1,0 +1,127 @@
+"""The results of a run, as `results.json` holds them. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+NAME = "results.json"
+GREEN = ("pass", "known", "fixed")
+RED = ("fail", "error", "timeout", "crash")
+STATUSES = (*GREEN, "skip", *RED)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The losses of one phase, and the steps after which it saved and loaded."""
+
+    label: str
+    steps: tuple[int, ...]
+    losses: tuple[float, ...]
+    saves: tuple[int, ...] = ()
+    loads: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """How far one comparison's losses are apart at each step. A bound of 0 means identical."""
+
+    label: str
+    steps: tuple[int, ...]
+    gaps: tuple[float, ...]
+    bounds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The element of some value that is furthest from where it should be, for its bound."""
+
+    key: str
+    step: int
+    gap: float
+    bound: float
+    where: str = ""
+
+    @property
+    def ratio(self) -> float:
+        if self.gap == 0:
+            return 0.0
+        return self.gap / self.bound if self.bound and math.isfinite(self.gap) else math.inf
+
+
+@dataclass(frozen=True)
+class Result:
+    """`closest` came nearest to its bound. `logs` has the end of each rank's output, by name."""
+
+    id: str
+    status: str
+    seconds: float = 0.0
+    message: str = ""
+    lost: tuple[str, ...] = ()
+    device: str = ""
+    transport: str = ""
+    notes: tuple[str, ...] = ()
+    closest: Difference | None = None
+    differences: tuple[Difference, ...] = ()
+    curves: tuple[Curve, ...] = ()
+    gaps: tuple[Gaps, ...] = ()
+    logs: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    repeat: str = ""
+
+    @property
+    def red(self) -> bool:
+        return self.status in RED
+
+    @property
+    def explanation(self) -> str:
+        """The message, with where to look and how to see it again."""
+        extras = (("Logs:", self.folder), ("Repeat:", self.repeat if self.red else ""))
+        lines = [f"{label:<14}{text}" for label, text in extras if text]
+        return "\n".join(line for line in (self.message, *self.notes, *lines) if line)
+
+
+@dataclass
+class Run:
+    """`unfinished` lists the cases that an interruption left without a result."""
+
+    environment: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+    shard: tuple[int, int] | None = None
+    unfinished: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(result.status for result in self.results)
+
+    @property
+    def summary(self) -> str:
+        counts = self.counts
+        passed, failed = (sum(counts[status] for status in group) for group in (GREEN, RED))
+        return f"{passed} passed, {failed} failed, {counts['skip']} skipped"
+
+    @property
+    def exit_status(self) -> int:
+        if self.unfinished or any(result.red for result in self.results):
+            return 1
+        return 0 if any(result.status in GREEN for result in self.results) else 2
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f".{NAME}.new"
+        draft.write_text(json.dumps(_finite({"format": FORMAT, **asdict(self)}), indent=1) + "\n")
+        draft.rename(folder / NAME)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are stored as null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,211 @@
+"""Runs cases: chooses their device, hands their phases to the pool, and has them judged."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import sameloss
+from sameloss.common.errors import UsageError, require
+from sameloss.suite.backend import backend_for
+from sameloss.suite.launch import slurm
+from sameloss.suite.launch.installation import Installation
+from sameloss.suite.launch.pool import Pool, Ran, Task
+from sameloss.suite.report.outputs import DEFAULT_OUT
+from sameloss.suite.report.results import Result
+from sameloss.suite.scenario import Case, Identical
+from sameloss.suite.settings import Settings
+
+
+@dataclass(frozen=True)
+class _Started:
+    case: Case
+    device: str
+    notes: tuple[str, ...]
+    futures: dict[Task, Future[Ran]]
+
+
+class Runner:
+    """Use it in a `with` block. The files of what failed, or of all, are kept under `out`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        frameworks: Iterable[str],
+        out: Path | None,
+        keep_all: bool = False,
+    ) -> None:
+        require(sys.platform == "linux", "the cases run on Linux only")
+        self.settings, self.out, self.keep_all = settings, out, keep_all
+        self.cpu_seconds = 0.0
+        pythons = {framework: settings.python(framework) for framework in frameworks}
+        shared = None
+        if settings.launcher == "slurm":
+            slurm.require_allocation()
+            shared = (out or settings.out or DEFAULT_OUT).resolve()  # every node must see it
+            shared.mkdir(parents=True, exist_ok=True)
+        self._scratch = Path(tempfile.mkdtemp(prefix="sameloss-", dir=shared)).resolve()
+        self._started: dict[str, _Started | Result] = {}
+        self.installations: dict[str, Installation] = {}
+        self._pool = Pool(settings, self.installations, self._scratch)
+        try:
+            (self._scratch / "lib").mkdir()
+            (self._scratch / "lib" / "sameloss").symlink_to(
+                Path(sameloss.__file__).resolve().parent
+            )
+            for framework, python in pythons.items():
+                self._install(framework, python)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Runner:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+        for installation in self.installations.values():
+            installation.hang_up()
+        for installation in self.installations.values():
+            installation.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def require_what_was_asked_for(self) -> None:
+        """A framework or a GPU that the user named must be there."""
+        for framework, installation in self.installations.items():
+            if framework == self.settings.framework or self.settings.chosen_python(framework):
+                require(not installation.findings.missing, installation.findings.missing)
+        require(
+            self.settings.device != "gpu" or any(i.gpu_ids for i in self.installations.values()),
+            "--device gpu, but no framework sees a GPU: `sameloss doctor` says why",
+        )
+
+    def environment(self) -> dict[str, str]:
+        found = {"sameloss": sameloss.__version__, "python": platform.python_version()}
+        found["platform"] = f"{platform.system()} {platform.machine()}"
+        for framework, installation in self.installations.items():
+            findings = installation.findings
+            found[framework] = findings.version or ("missing" if findings.missing else "broken")
+            if findings.python not in ("", found["python"]):
+                found[f"{framework} python"] = findings.python
+            if findings.gpus:
+                found[f"{framework} gpus"] = ", ".join(findings.gpus)
+        found["launcher"] = self.settings.launcher
+        found["seed"] = "default" if self.settings.seed is None else str(self.settings.seed)
+        return found
+
+    def run(self, cases: Iterable[Case]) -> Iterator[Result]:
+        """Results as they come. The widest cases start first, so that none is left to run alone."""
+        # Imported here, while the frameworks load: the referee takes a moment.
+        import sameloss.suite.judge.result  # noqa: F401
+
+        waiting = sorted(cases, key=lambda case: -max(p.layout.world for p in case.scenario.phases))
+        for case in waiting:
+            self.start(case)
+        while waiting:
+            pending = {case.id: self._pending(case) for case in waiting}
+            ready = [case for case in waiting if not pending[case.id]]
+            waiting = [case for case in waiting if pending[case.id]]
+            yield from map(self.result, ready)
+            if not ready:
+                wait({f for futures in pending.values() for f in futures}, None, FIRST_COMPLETED)
+
+    def start(self, case: Case) -> None:
+        if case.id in self._started:
+            return
+        case = replace(case, scenario=case.scenario.bound(seed=self.settings.seed))
+        device, notes = self.choose_device(case)
+        if isinstance(device, Result):
+            self._started[case.id] = device
+            return
+        tasks = [Task(phase, device, case.plant) for phase in case.scenario.phases]
+        if device == "gpu":
+            exact = (c.expected for c in case.scenario.checks if isinstance(c, Identical))
+            tasks += [Task(phase, device, case.plant, twin=True) for phase in dict.fromkeys(exact)]
+        futures = {task: self._pool.submit(task) for task in tasks}
+        self._started[case.id] = _Started(case, device, notes, futures)
+
+    def result(self, case: Case) -> Result:
+        from sameloss.suite.judge.result import result_of
+
+        self.start(case)
+        started = self._started.pop(case.id)
+        if isinstance(started, Result):
+            return started
+        self._pool.hurry(list(started.futures))
+        ran = {task: future.result() for task, future in started.futures.items()}
+        runs, twins = ([ran[t] for t in ran if t.twin == twin] for twin in (False, True))
+        try:
+            result = result_of(started.case, runs, twins, started.device)
+        except UsageError as error:
+            result = Result(case.id, "error", message=f"It cannot be judged: {error}")
+        result = replace(result, notes=(*started.notes, *result.notes))
+        if self.out:
+            result = _keep(result, [*runs, *twins], self.out, self.keep_all)
+        for task in ran:
+            if self._pool.release(task):
+                self.cpu_seconds += ran[task].history.cpu_seconds
+        return result
+
+    def _install(self, framework: str, python: str) -> Installation:
+        wants_gpus = self.settings.device != "cpu"
+        try:
+            self.installations[framework] = Installation(
+                framework, python, self._scratch, wants_gpus
+            )
+        except OSError as error:
+            raise UsageError(f"{python} cannot be run: {error.strerror}") from None
+        return self.installations[framework]
+
+    def _pending(self, case: Case) -> list[Future[Ran]]:
+        started = self._started[case.id]
+        futures = () if isinstance(started, Result) else started.futures.values()
+        return [future for future in futures if not future.done()]
+
+    def choose_device(self, case: Case) -> tuple[str | Result, tuple[str, ...]]:
+        """The kind of device and what to say about it, or the result of a case that cannot run."""
+        for name in case.frameworks:
+            known = self.installations.get(name) or self._install(name, self.settings.python(name))
+            if known.findings.broken:
+                return Result(case.id, "error", message=known.findings.broken), ()
+        for name in case.frameworks:
+            if missing := self.installations[name].findings.missing:
+                return Result(case.id, "skip", message=missing), ()
+        phases = case.scenario.phases
+        counts = [
+            (p.layout.world, len(self._pool.gpu_ids(p.framework)), p.framework) for p in phases
+        ]
+        need, have, name = max(counts, key=lambda count: count[0] - count[1])
+        shortage = f"it needs {need} GPU{'s' * (need > 1)}, and {name} sees {have}"
+        device = "gpu" if need <= have else "cpu"
+        if device == "cpu" and self.settings.device == "gpu":
+            return Result(case.id, "skip", message=shortage), ()
+        for phase in phases:
+            if obstacle := backend_for(phase.framework).obstacle(phase, device):
+                return Result(case.id, "skip", message=obstacle), ()
+        passed_over = device == "cpu" and any(count[1] for count in counts)
+        return device, (f"Ran on CPU: {shortage}.",) if passed_over else ()
+
+
+def _keep(result: Result, runs: list[Ran], out: Path, always: bool) -> Result:
+    """Copy the logs, histories and checkpoints of a failure, in place of an earlier run's."""
+    from sameloss.suite.judge.result import folder_name
+
+    folder = out / result.id
+    shutil.rmtree(folder, ignore_errors=True)
+    if not result.red and not always:
+        return result
+    transient = shutil.ignore_patterns("rendezvous", "deadline", "job.pickle", "*.end", "*.exit")
+    for number, ran in enumerate(runs, 1):
+        if ran.folder.exists():
+            shutil.copytree(ran.folder, folder / folder_name(number, ran.phase), True, transient)
+    return replace(result, folder=f"{folder}/")

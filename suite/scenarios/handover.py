@@ -1,0 +1,46 @@
+"""From one framework to the other, through the portable checkpoint."""
+
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Convert, Load, Phase, Save
+from sameloss.common.recipe import Recipe
+from sameloss.suite.scenario import Identical, Scenario
+from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
+
+_DIRECTIONS = (("torch", "paddle"), ("paddle", "torch"))
+_PAIRS = (("1_1_1", "1_1_1"), ("1_2_1", "2_1_1"), ("2_2_1", "1_2_2"))
+_QWEN2 = REFEREED.with_model(family="qwen2", queries_per_key=2, layers=2)
+
+
+def _handed_over(
+    giver: str, first: str, taker: str, second: str, recipe: Recipe = REFEREED
+) -> Phase:
+    return resumed(source(Layout.parse(first), recipe, giver), Layout.parse(second), True, taker)
+
+
+def _there_and_back(home: str, away: str) -> Scenario:
+    """No training in between, so the way back must lead on to the very same numbers."""
+    first = source(Layout(2, 2, 1), REFEREED, home)
+    visit = Phase(Layout(1, 2, 2), REFEREED, (Convert(), Load(), Save("away")), first, away)
+    back = resumed(visit, first.layout, True, home)
+    return Scenario(f"{home}_to_{away}_and_back", (Identical(back, first),))
+
+
+SCENARIOS = (
+    *(
+        Scenario(
+            f"{giver}_{first}_to_{taker}_{second}",
+            goes_on(_handed_over(giver, first, taker, second)),
+            "quick" if first == "1_1_1" else "full",
+        )
+        for giver, taker in _DIRECTIONS
+        for first, second in _PAIRS
+    ),
+    *(
+        Scenario(
+            f"qwen2_{giver}_to_{taker}",
+            goes_on(_handed_over(giver, "2_1_1", taker, "1_2_1", _QWEN2)),
+        )
+        for giver, taker in _DIRECTIONS
+    ),
+    *(_there_and_back(*direction) for direction in _DIRECTIONS),
+)

@@ -1,0 +1,41 @@
+"""Each optimizer matches the referee and resumes."""
+
+from dataclasses import replace
+
+from sameloss.common.layout import Layout
+from sameloss.common.recipe import Optimizer, Schedule
+from sameloss.suite.scenario import Scenario
+from sameloss.suite.scenarios.patterns import (
+    DEMANDING,
+    goes_on,
+    matches_and_resumes,
+    resumed,
+    source,
+)
+
+RECIPES = {
+    "momentum": replace(
+        DEMANDING, optimizer=Optimizer("sgd", momentum=0.9), schedule=Schedule(rate=0.1)
+    ),
+    "adam": replace(DEMANDING, optimizer=Optimizer("adam")),
+    "adamw": DEMANDING,
+    "lamb": replace(DEMANDING, optimizer=Optimizer("lamb")),
+}
+
+SCENARIOS = (
+    *(
+        Scenario(name, matches_and_resumes(Layout(pp=2), recipe))
+        for name, recipe in RECIPES.items()
+    ),
+    Scenario(
+        "momentum_through_convert",
+        goes_on(
+            resumed(source(Layout(pp=2), RECIPES["momentum"].without_dropout()), Layout(), True)
+        ),
+    ),
+    # LAMB's trust ratio needs the norms of whole tensors, which no rank has here.
+    Scenario(
+        "lamb_tp2_to_tp4",
+        goes_on(resumed(source(Layout(tp=2), RECIPES["lamb"].without_dropout()), Layout(tp=4))),
+    ),
+)

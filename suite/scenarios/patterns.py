@@ -1,0 +1,42 @@
+"""The arrangements of phases that many scenarios share."""
+
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Convert, Load, Phase, Save, Train
+from sameloss.common.recipe import Recipe
+from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee
+
+DEMANDING = Recipe()
+REFEREED = DEMANDING.without_dropout()
+
+# An epoch has three steps, so the save is in mid-epoch and the resumed run starts a new one.
+BEFORE, AFTER = 2, 3
+
+
+def source(layout: Layout, recipe: Recipe, framework: str | None = None) -> Phase:
+    """Saves on its way, and so serves as both the first life and the uninterrupted run."""
+    actions = (Train(BEFORE), Save(reshardable=True), Train(AFTER))
+    return Phase(layout, recipe, actions, framework=framework)
+
+
+def resumed(
+    first: Phase, layout: Layout | None = None, portable: bool = False, framework: str | None = None
+) -> Phase:
+    actions = (*[Convert()] * portable, Load(), Train(AFTER))
+    return Phase(layout or first.layout, first.recipe, actions, first, framework or first.framework)
+
+
+def goes_on(target: Phase) -> tuple[Check, ...]:
+    """It follows its source and the referee: bit for bit where nothing about the job changed."""
+    first = target.lives[0]
+    same = (first.layout, first.framework) == (target.layout, target.framework)
+    return (Identical if same else Close)(target, first), MatchesReferee(target)
+
+
+def resumes_exactly(layout: Layout, recipe: Recipe) -> Check:
+    first = source(layout, recipe)
+    return Identical(resumed(first), first)
+
+
+def matches_and_resumes(layout: Layout, recipe: Recipe) -> tuple[Check, ...]:
+    """Against the referee without dropout, and through a resume with it."""
+    return MatchesReferee(source(layout, recipe.without_dropout())), resumes_exactly(layout, recipe)

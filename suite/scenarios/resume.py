@@ -1,0 +1,53 @@
+"""The demanding recipe, dropout on, against a run that never saves: bit for bit."""
+
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Action, Load, Phase, Save, Train
+from sameloss.common.recipe import Recipe
+from sameloss.suite.scenario import Identical, Scenario
+from sameloss.suite.scenarios.patterns import DEMANDING
+
+STEPS = 8  # of three in an epoch
+TWO_STAGES, FOUR_STAGES = Layout(pp=2), Layout(pp=4)
+
+
+def uninterrupted(layout: Layout = TWO_STAGES, recipe: Recipe = DEMANDING) -> Phase:
+    return Phase(layout, recipe, (Train(STEPS),))
+
+
+def _interrupted(
+    *stops: int, layout: Layout = TWO_STAGES, recipe: Recipe = DEMANDING
+) -> tuple[Identical]:
+    life, done = None, 0
+    for stop in (*stops, STEPS):
+        actions: list[Action] = [Load()] if life else []
+        actions += [Train(stop - done)] if stop > done else []
+        actions += [Save()] if stop < STEPS else []
+        life, done = Phase(layout, recipe, tuple(actions), after=life), stop
+    assert life
+    return (Identical(life, uninterrupted(layout, recipe)),)
+
+
+def _saving(*actions: Action) -> tuple[Identical]:
+    return (Identical(Phase(TWO_STAGES, DEMANDING, actions), uninterrupted()),)
+
+
+SCENARIOS = (
+    Scenario("before_first_step", _interrupted(0), "quick"),
+    Scenario("mid_epoch", _interrupted(4), "quick"),
+    Scenario("epoch_end", _interrupted(3), "quick"),
+    Scenario("twice", _interrupted(1, 5), "quick"),
+    Scenario("four_stages", _interrupted(4, layout=FOUR_STAGES), "quick"),
+    Scenario("uneven_stages", _interrupted(4, recipe=DEMANDING.with_model(layers=5)), "quick"),
+    Scenario(
+        "uneven_four_stages",
+        _interrupted(4, layout=FOUR_STAGES, recipe=DEMANDING.with_model(layers=6)),
+    ),
+    Scenario("one_process", _interrupted(4, layout=Layout())),
+    Scenario("all_three_parallelisms", _interrupted(4, layout=Layout(2, 2, 2))),
+    Scenario(
+        "saving_changes_nothing",
+        _saving(Save(), Train(3), Save(), Train(1), Save(), Train(4)),
+        "quick",
+    ),
+    Scenario("live_objects", _saving(Train(4), Save(), Train(3), Load(), Train(4))),
+)

@@ -1,0 +1,34 @@
+"""Every pipeline schedule of a framework. The judge checks which class really ran."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sameloss.common.layout import Layout
+from sameloss.common.recipe import Data, Recipe
+from sameloss.suite.backend import Backend
+from sameloss.suite.scenario import Scenario
+from sameloss.suite.scenarios.patterns import (
+    DEMANDING,
+    goes_on,
+    matches_and_resumes,
+    resumed,
+    source,
+)
+
+
+def _smallest(backend: Backend, name: str) -> tuple[Layout, Recipe]:
+    schedule = backend.schedules[name]
+    layout = Layout(pp=schedule.stages, schedule=name)
+    if schedule.stages == 2:
+        return layout, DEMANDING
+    batch = 2 * schedule.stages * schedule.micro_batches_per_stage
+    recipe = DEMANDING.with_model(layers=schedule.stages * schedule.chunks)
+    return layout, replace(recipe, data=Data(samples=3 * batch, batch=batch))
+
+
+def scenarios(backend: Backend) -> Iterator[Scenario]:
+    for name in backend.schedules:
+        yield Scenario(name, matches_and_resumes(*_smallest(backend, name)))
+    layout, recipe = _smallest(backend, "interleaved")
+    plain = resumed(source(layout, recipe.without_dropout()), Layout(pp=layout.pp))
+    yield Scenario("interleaved_to_plain", goes_on(plain))

@@ -1,0 +1,90 @@
+"""How a run is set up. Each option of `sameloss run` is also a variable, such as SAMELOSS_TIER."""
+
+from __future__ import annotations
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.errors import UsageError, require, require_choice
+from sameloss.common.recipe import MAX_SEED
+from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.launch.job import LAUNCHERS
+
+TIERS = ("quick", "full")
+DEVICES = ("auto", "cpu", "gpu")
+
+
+def word(text: str) -> str:
+    return text.strip().lower()
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "tier": word,
+    "framework": word,
+    "device": word,
+    "launcher": word,
+    "out": Path,
+    "seed": int,
+    "jobs": int,
+    "timeout": float,
+    "expectations": Path,
+    "torch_python": str,
+    "paddle_python": str,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    tier: str = "full"
+    framework: str | None = None
+    device: str = "auto"
+    launcher: str = "fork"
+    out: Path | None = None
+    seed: int | None = None
+    jobs: int | None = None
+    timeout: float = 300.0
+    expectations: Path | None = None
+    torch_python: str | None = None
+    paddle_python: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("the tier", self.tier, TIERS)
+        require_choice("the device", self.device, DEVICES)
+        require_choice("the launcher", self.launcher, LAUNCHERS)
+        require_choice("the framework", self.framework or FRAMEWORKS[0], FRAMEWORKS)
+        require(0 <= (self.seed or 0) <= MAX_SEED, f"the seed must be from 0 to {MAX_SEED}")
+        require(self.jobs is None or self.jobs > 0, "the number of jobs must be 1 or more")
+        require(0 < self.timeout < math.inf, "the timeout must be a number of seconds above 0")
+        require(self.timeout <= 1e7, "the timeout must be at most 1e7 seconds")
+
+    @classmethod
+    def from_environment(cls, **given: Any) -> Settings:
+        """What is `given`, and not None, goes before the variables."""
+        values = {name: given.get(name) for name in _READERS}
+        for name, read in _READERS.items():
+            variable = f"SAMELOSS_{name.upper()}"
+            if values[name] is None and (text := os.environ.get(variable, "").strip()):
+                try:
+                    values[name] = read(text)
+                    cls(**{name: values[name]})
+                except UsageError as error:
+                    raise UsageError(f"{variable}: {error}") from None
+                except ValueError:
+                    raise UsageError(f"{variable} must be a number, not {text!r}") from None
+        return cls(**{name: value for name, value in values.items() if value is not None})
+
+    def chosen_python(self, framework: str) -> str | None:
+        chosen: str | None = getattr(self, f"{framework}_python")
+        return chosen
+
+    def python(self, framework: str) -> str:
+        chosen = self.chosen_python(framework) or sys.executable
+        found = shutil.which(os.path.expanduser(chosen))
+        require(found, f"--{framework}-python: {chosen} is no program that can be run")
+        return os.path.abspath(str(found))  # not resolved: a virtual environment's is a link

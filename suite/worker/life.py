@@ -1,0 +1,54 @@
+"""A rank's life, from joining its peers to its last action."""
+
+import pkgutil
+import time
+
+from sameloss.common.journal import Journal
+from sameloss.common.phase import Call, Phase
+from sameloss.suite.backend import backend_for
+from sameloss.suite.worker.loop import Loop, Refused
+from sameloss.suite.worker.place import Place
+
+
+def missing_api(phase: Phase) -> str | None:
+    """The first thing that the phase needs and this interpreter lacks."""
+    needs = backend_for(phase.framework).needs(phase) if phase.trains else []
+    needs += [name for call in phase.actions if isinstance(call, Call) for name in call.needs]
+    for name in needs:
+        try:
+            pkgutil.resolve_name(name)
+        except AttributeError:
+            return name
+        except ModuleNotFoundError as error:
+            if not f"{name}.".startswith(f"{error.name}."):
+                raise  # it is there, but broken
+            return name
+    return None
+
+
+def live(phase: Phase, place: Place) -> None:
+    journal = Journal(place.folder, place.rank)
+    facts = {"transport": backend_for(phase.framework).module("transport").join(place)}
+    loop = Loop(phase, place, journal) if phase.trains else None
+    journal.record("facts", facts=facts, cpu_seconds=0)
+    started = time.process_time()
+    try:
+        for action in phase.actions:
+            if isinstance(action, Call):
+                journal.record("call", complaint=_call(action, place))
+            elif loop:
+                loop.run(action)
+        if loop:
+            loop.finish()
+    except Refused:
+        pass
+    spent = time.process_time() - started
+    journal.record("facts", facts=loop.trainer.facts if loop else {}, cpu_seconds=spent)
+
+
+def _call(call: Call, place: Place) -> str | None:
+    try:
+        pkgutil.resolve_name(call.function)(place, *call.arguments)
+    except AssertionError as error:
+        return str(error) or f"{call.function} failed an assertion"
+    return None

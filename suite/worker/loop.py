@@ -1,0 +1,232 @@
+"""The one loop that runs a phase's actions, for both frameworks."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sameloss.common import state
+from sameloss.common.checkpoint import portable
+from sameloss.common.checkpoint.manifest import EXTRA, PORTABLE, Manifest
+from sameloss.common.checkpoint.store import Store, aside
+from sameloss.common.data import Sampler
+from sameloss.common.errors import CheckpointError, require
+from sameloss.common.generation import continuations
+from sameloss.common.journal import Journal
+from sameloss.common.phase import (
+    Action,
+    Convert,
+    Damage,
+    Evaluate,
+    FillDisk,
+    Generate,
+    Kill,
+    Load,
+    Phase,
+    Save,
+    Train,
+)
+from sameloss.common.shards import Shard
+from sameloss.common.transformer import initial_weights, parameter_shapes
+from sameloss.suite.backend import backend_for
+from sameloss.suite.convert import convert
+from sameloss.suite.worker import sabotage
+from sameloss.suite.worker.place import Place
+from sameloss.suite.worker.trainer import Saving, Trainer
+
+CONVERTED = ".portable"
+
+
+class Refused(Exception):
+    """No whole checkpoint was found, so the job must not train."""
+
+
+class Pending(NamedTuple):
+    tag: str
+    manifest: Manifest
+    saving: Saving
+    keep: int | None
+
+
+class Loop:
+    def __init__(self, phase: Phase, place: Place, journal: Journal) -> None:
+        self.phase, self.recipe, self.place, self.journal = phase, phase.recipe, place, journal
+        self.sampler, self.store = Sampler(phase.recipe), Store(place.folder / "checkpoints")
+        self.step = self.loads = 0
+        self.trained = False
+        self.pending: Pending | None = None
+        # A life that starts by loading starts from other weights and other generator states, so
+        # only the checkpoint can carry state across.
+        life = len(phase.lives) if phase.resumes else 0
+        _, stage, replica = place.position  # tensor-parallel peers must draw the same masks
+        random_seed = zlib.crc32(f"{self.recipe.seed} {life} {stage} {replica}".encode()) >> 1
+        build = backend_for(phase.framework).module("trainer").build
+        self.trainer: Trainer = build(place, self.recipe, random_seed)
+        weights = initial_weights(self.recipe.model, self.recipe.seed + life)
+        self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
+
+    def run(self, action: Action) -> None:
+        if isinstance(action, Save | Load | Convert | Damage):
+            self.commit()
+        match action:
+            case Train(steps):
+                for _ in range(steps):
+                    self.train()
+            case Save():
+                self.save(action)
+            case Load():
+                self.load(action)
+            case Convert():
+                self.convert()
+            case Evaluate():
+                self.evaluate()
+            case Generate(prompts):
+                self.generate(prompts)
+            case Kill(at):
+                self.trainer.barrier()
+                sabotage.kill(at, self.place)
+            case FillDisk():
+                sabotage.fill_disk(self.place)
+            case Damage(how, tag):
+                if self.place.rank == 0:
+                    sabotage.damage(how, self.store, tag)
+                self.trainer.barrier()
+
+    def finish(self) -> None:
+        self.commit()
+        self.snapshot("end")
+        self.trainer.barrier()
+
+    def train(self) -> None:
+        batch = self.sampler.next_batch().share(self.place.position.replica, self.phase.layout.dp)
+        loss, rate, gradients = self.trainer.train(batch)
+        self.step += 1
+        squares = {
+            f"{key}{region.offset}{region.flat}": float(np.square(values, dtype=np.float64).sum())
+            for key, region, values in gradients
+        }
+        marks = {key: repr(value) for key, value in self.trainer.scalars().items()}
+        if self.recipe.model.dropout:
+            marks[self._random_key] = f"{zlib.crc32(self.trainer.random_state()):08x}"
+        fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": marks}
+        self.journal.record("step", (), step=self.step, squares=squares, **fields)
+        if self.phase.watch == "steps" or (self.phase.watch == "state" and not self.trained):
+            self.journal.record("snapshot", gradients, moment="gradient", step=self.step, tag="")
+        if self.phase.watch == "steps":
+            self.snapshot("stepped")
+        self.trained = True
+
+    def save(self, request: Save) -> None:
+        tag = request.tag or f"step-{self.step}"
+        folder = aside(self.store.root / tag)
+        self.snapshot("saving", tag)
+        if self.place.rank == 0:
+            self.store.begin(tag)
+            for name, text in request.extra:
+                (folder / EXTRA).mkdir(exist_ok=True)
+                (folder / EXTRA / name).write_bytes(text.encode())
+        self.trainer.barrier()
+        saving = self.trainer.save(folder, request)
+        self.pending = Pending(tag, self.manifest(saving.kind), saving, request.keep)
+        self.snapshot("saved", tag)
+        self.journal.record("save", step=self.step)
+        if not request.background:
+            self.commit()
+
+    def manifest(self, kind: str) -> Manifest:
+        scalars = self.trainer.scalars()
+        schedule = {"step": int(scalars.pop(state.SCHEDULER_STEP))}
+        scaler = {key.removeprefix("scaler/"): value for key, value in scalars.items()} or None
+        job = (str(self.phase.framework), self.phase.layout, self.recipe)
+        return Manifest(kind, *job, self.step, self.sampler.consumed, schedule, scaler)
+
+    def commit(self) -> None:
+        """Once every rank's files are written, make the pending checkpoint the latest."""
+        if self.pending is None:
+            return
+        (tag, manifest, saving, keep), self.pending = self.pending, None
+        saving.wait()
+        self.trainer.barrier()
+        if self.place.rank == 0:
+            self.store.commit(tag, manifest)
+            if keep:
+                self.store.prune(keep)
+        self.trainer.barrier()
+
+    def convert(self) -> None:
+        if self.place.rank == 0:
+            source = self.store.latest()
+            convert(source, source.with_name(source.name + CONVERTED))
+            self.store.point_at(source.name + CONVERTED)
+        self.trainer.barrier()
+
+    def load(self, request: Load) -> None:
+        if self.trained:
+            self.snapshot("end")
+        folder, damage = self.choose(request.tag)
+        if folder is None:
+            self.journal.record("load", step=self.step, tag=None, damage=damage, extra={})
+            raise Refused
+        manifest, tag = Manifest.read(folder), folder.name.removesuffix(CONVERTED)
+        if parameter_shapes(manifest.recipe.model) != parameter_shapes(self.recipe.model):
+            raise CheckpointError(f"{folder} holds another model: {manifest.recipe.model}")
+        if request.weights_only:
+            self.snapshot("loading", tag)
+        if manifest.kind == PORTABLE:
+            saved = portable.read(folder, manifest)
+            if request.weights_only:
+                saved = {key: saved[key] for key in saved if state.kind_of(key) == "parameters"}
+            self.trainer.restore(saved)
+        else:
+            require(
+                manifest.framework == self.phase.framework,
+                f"{manifest.framework} saved {folder.name}: put Convert() before Load()",
+            )
+            self.trainer.load(folder, manifest, request.weights_only)
+        self.step = manifest.step
+        if not request.weights_only:
+            self.sampler.seek(manifest.consumed_samples)
+        extra = {n: path.read_bytes().decode() for n, path in manifest.extra_files(folder).items()}
+        self.journal.record("load", step=self.step, tag=tag, damage=damage, extra=extra)
+        self.snapshot("loaded", tag)
+
+    def choose(self, tag: str | None) -> tuple[Path | None, list[str]]:
+        """Rank 0 verifies and chooses for all."""
+        self.loads += 1
+        if self.place.rank == 0:
+            found, damage = self.store.find(tag)
+            damage = [line.replace(f"{self.store.root}/", "") for line in damage]
+            self.place.publish(f"load-{self.loads}", json.dumps([found and str(found), damage]))
+        name, damage = json.loads(self.place.receive(f"load-{self.loads}"))
+        return Path(name) if name else None, damage
+
+    def evaluate(self) -> None:
+        batch = self.sampler.held_out.share(self.place.position.replica, self.phase.layout.dp)
+        logits = self.trainer.evaluate(batch)
+        shards = [] if logits is None else [Shard.whole("logits", logits)]
+        self.journal.record("logits", shards, step=self.step)
+
+    def generate(self, prompts: int) -> None:
+        replicas = self.phase.layout.dp
+        for first in range(0, prompts, replicas):
+            number = first + self.place.position.replica
+            tokens = continuations(self.trainer.generate, self.recipe, number)
+            self.journal.record("tokens", step=self.step, tokens=[number, tokens])
+
+    def snapshot(self, moment: str, tag: str = "") -> None:
+        if self.phase.watch == "losses":
+            return
+        scalars = {**self.trainer.scalars(), state.CONSUMED: self.sampler.consumed}
+        shards = [*self.trainer.tensors(), *(Shard.whole(*item) for item in scalars.items())]
+        if self.recipe.model.dropout:  # without dropout nothing draws from the generators
+            random_state = np.frombuffer(self.trainer.random_state(), np.uint8)
+            shards.append(Shard.whole(self._random_key, random_state))
+        self.journal.record("snapshot", shards, moment=moment, step=self.step, tag=tag)
+
+    @property
+    def _random_key(self) -> str:
+        return f"rng/state of rank {self.place.rank}"

@@ -1,0 +1,82 @@
+"""Real kills, a full disk and damaged files, for the crash scenarios.
+
+Audit hooks find the moment to strike, so the code that saves has no test hooks of its own.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.checkpoint import manifest
+from sameloss.common.checkpoint.store import LATEST, Store
+from sameloss.common.errors import require_choice
+from sameloss.suite.worker.place import Place
+
+Moment = Callable[[str, tuple[Any, ...]], bool]
+
+
+def _writes(event: str, arguments: tuple[Any, ...]) -> bool:
+    return event == "open" and ".partial/" in str(arguments[0]) and bool(arguments[2] & os.O_WRONLY)
+
+
+# Each moment is just before the thing that it names.
+MOMENTS: dict[str, Moment] = {
+    "shards": _writes,
+    "manifest": lambda event, args: _writes(event, args) and str(args[0]).endswith(manifest.NAME),
+    "rename": lambda event, args: event == "os.rename" and str(args[0]).endswith(".partial"),
+    "latest": lambda event, args: event == "os.rename" and str(args[1]).endswith(LATEST),
+    "prune": lambda event, _: event == "shutil.rmtree",
+}
+DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
+
+
+def kill(at: str, place: Place) -> None:
+    """Any rank writes shards, so the last one dies there. Rank 0 does the rest of a save."""
+    require_choice("Kill.at", at, ("now", *MOMENTS))
+    if place.rank != (place.layout.world - 1 if at in ("now", "shards") else 0):
+        return
+
+    def strike(event: str, arguments: tuple[Any, ...]) -> None:
+        if at == "now" or MOMENTS[at](event, arguments):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if at == "now":
+        strike("", ())
+    sys.addaudithook(strike)
+
+
+def fill_disk(place: Place) -> None:
+    """The last rank's next checkpoint files lead to /dev/full, where writes fail with ENOSPC."""
+
+    def redirect(event: str, arguments: tuple[Any, ...]) -> None:
+        if _writes(event, arguments) and not os.path.lexists(arguments[0]):
+            os.symlink("/dev/full", arguments[0])
+
+    if place.rank == place.layout.world - 1:
+        sys.addaudithook(redirect)
+
+
+def damage(how: str, store: Store, tag: str | None) -> None:
+    require_choice("Damage.how", how, DAMAGES)
+    folder = store.root / tag if tag else store.latest()
+    shard = max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: (p.stat().st_size, p))
+    content = bytearray(shard.read_bytes())
+    if how == "dangling_latest":
+        _replace(store.root / LATEST, b"step-404\n")
+    elif how == "no_manifest":
+        (folder / manifest.NAME).unlink()
+    elif how == "missing":
+        shard.unlink()
+    elif how == "truncated":
+        _replace(shard, content[: len(content) // 2])
+    else:
+        content[len(content) // 2] ^= 1
+        _replace(shard, content)
+
+
+def _replace(path: Path, content: bytes | bytearray) -> None:
+    path.unlink()  # the file is a hard link that other phases share
+    path.write_bytes(content)

@@ -1,0 +1,1 @@
+"""The PyTorch backend and its cases."""

@@ -1,0 +1,94 @@
+"""Saving and loading through the distributed checkpoint (DCP)."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as dsd
+
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.phase import Save
+from sameloss.suite.worker.trainer import Saving
+from sameloss.torch_cases import device
+
+if TYPE_CHECKING:
+    from sameloss.torch_cases.trainer import Trainer
+
+# Unflattened, the optimizer's groups are keyed by position and collide across stages.
+OPTIONS = dsd.StateDictOptions(flatten_optimizer_state_dict=True)
+
+
+def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
+    state = collect(trainer)
+    if not request.background:
+        dcp.save(state, checkpoint_id=folder)
+        return Saving("dcp")
+    # A group of its own, since the background thread's collectives run beside training's.
+    group = dist.new_group(backend="gloo")
+    return Saving("dcp", dcp.async_save(state, checkpoint_id=folder, process_group=group).result)
+
+
+def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+    state = {"model": collect_model(trainer)} if weights_only else collect(trainer)
+    if str(manifest.layout) != str(trainer.place.layout):
+        state.pop("rng", None)  # a generator belongs to its rank
+    dcp.load(state, checkpoint_id=folder)
+    load_model(trainer, state["model"])
+    if weights_only:
+        return
+    load_optimizer(trainer, state.get("optimizer", {}))
+    load_scheduler(trainer, state["scheduler"].state)
+    load_scaler(trainer, state["scaler"].state)
+    if "rng" in state:
+        device.set_random_state(trainer.place, state["rng"][str(trainer.place.rank)])
+
+
+class Whole:
+    """Keeps DCP from taking a small dictionary apart, which it cannot always put back."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+
+def collect(trainer: Trainer) -> dict[str, Any]:
+    """Layers keep their global numbers, so the stages' dictionaries merge without clashes."""
+    optimizer_state = {}
+    for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
+        optimizer_state |= dsd.get_optimizer_state_dict(stage, optimizer, options=OPTIONS)
+    return {
+        "model": collect_model(trainer),
+        "optimizer": optimizer_state,
+        "scheduler": Whole(trainer.schedulers[0].state_dict()),
+        "scaler": Whole(trainer.scaler.state_dict()),
+        "rng": {str(trainer.place.rank): device.random_state(trainer.place)},
+    }
+
+
+def collect_model(trainer: Trainer) -> dict[str, Any]:
+    return {k: v for stage in trainer.stages for k, v in dsd.get_model_state_dict(stage).items()}
+
+
+def load_model(trainer: Trainer, saved: dict[str, Any]) -> None:
+    for stage in trainer.stages:
+        own = {name: saved[name] for name in dsd.get_model_state_dict(stage)}
+        dsd.set_model_state_dict(stage, own)
+
+
+def load_optimizer(trainer: Trainer, saved: dict[str, Any]) -> None:
+    for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
+        # An optimizer keeps the tensors that it is given, and two stages here may share a name.
+        own = copy.deepcopy(saved) if len(trainer.stages) > 1 else saved
+        dsd.set_optimizer_state_dict(stage, optimizer, own, options=OPTIONS)
+
+
+def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
+    for scheduler in trainer.schedulers:
+        scheduler.load_state_dict(copy.deepcopy(saved))
+
+
+def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
+    trainer.scaler.load_state_dict(saved)

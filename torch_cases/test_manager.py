@@ -1,0 +1,8 @@
+from sameloss.suite.scenarios import manager
+from sameloss.suite.testcase import ScenarioTest
+from sameloss.torch_cases.backend import BACKEND
+
+
+class TestManager(ScenarioTest):
+    framework = "torch"
+    scenarios = manager.scenarios(BACKEND)

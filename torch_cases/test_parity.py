@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import parity
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestParity(ScenarioTest):
+    framework = "torch"
+    scenarios = parity.SCENARIOS

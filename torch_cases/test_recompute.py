@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import recompute
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestRecompute(ScenarioTest):
+    framework = "torch"
+    scenarios = recompute.SCENARIOS

@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import resize
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestResize(ScenarioTest):
+    framework = "torch"
+    scenarios = resize.SCENARIOS

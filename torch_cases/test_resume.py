@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import resume
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestResume(ScenarioTest):
+    framework = "torch"
+    scenarios = resume.SCENARIOS

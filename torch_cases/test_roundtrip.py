@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import roundtrip
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestRoundtrip(ScenarioTest):
+    framework = "torch"
+    scenarios = roundtrip.SCENARIOS

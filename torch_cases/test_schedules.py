@@ -1,0 +1,8 @@
+from sameloss.suite.scenarios import schedules
+from sameloss.suite.testcase import ScenarioTest
+from sameloss.torch_cases.backend import BACKEND
+
+
+class TestSchedules(ScenarioTest):
+    framework = "torch"
+    scenarios = schedules.scenarios(BACKEND)
