@@ -64,13 +64,17 @@ def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool)
     small = paddle.load(str(folder / f"rank-{trainer.place.rank if same_ranks else 0}.pdstates"))
     load_scheduler(trainer, small["scheduler"])
     if trainer.scaler:
-        trainer.scaler.load_state_dict(small["scaler"])
+        load_scaler(trainer, small["scaler"])
     if same_ranks:  # a generator belongs to its rank
         load_random_state(small["rng"])
 
 
 def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
     trainer.scheduler.set_state_dict(saved)
+
+
+def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
+    trainer.scaler.load_state_dict(saved)
 
 
 def load_random_state(saved: list[Any]) -> None:

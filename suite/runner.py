@@ -79,10 +79,11 @@ class Runner:
             installation.wait()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def require_what_was_asked_for(self) -> None:
+    def require_what_was_asked_for(self, all_frameworks: bool = False) -> None:
         """A framework or a GPU that the user named must be there."""
         for framework, installation in self.installations.items():
-            if framework == self.settings.framework or self.settings.chosen_python(framework):
+            named = framework == self.settings.framework or self.settings.chosen_python(framework)
+            if named or all_frameworks:
                 require(not installation.findings.missing, installation.findings.missing)
         require(
             self.settings.device != "gpu" or any(i.gpu_ids for i in self.installations.values()),
@@ -127,7 +128,7 @@ class Runner:
         if isinstance(device, Result):
             self._started[case.id] = device
             return
-        tasks = [Task(phase, device, case.plant) for phase in case.scenario.phases]
+        tasks = [Task(phase, device, case.plant, case.timeout) for phase in case.scenario.phases]
         if device == "gpu":
             exact = (c.expected for c in case.scenario.checks if isinstance(c, Identical))
             tasks += [Task(phase, device, case.plant, twin=True) for phase in dict.fromkeys(exact)]

@@ -109,6 +109,7 @@ class Case:
     scenario: Scenario
     plant: str | None = None
     repeat: str = ""
+    timeout: float | None = None  # in place of the run's own
 
     @property
     def frameworks(self) -> list[str]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from sameloss.common import state
 from sameloss.common.recipe import Optimizer
 from sameloss.common.shards import Region, Shard
-from sameloss.torch_cases.optimizer import SLOTS
+from sameloss.torch_cases.optimizer import SLOTS, empty_state
 from sameloss.torch_cases.parallel import local
 
 
@@ -44,11 +44,10 @@ class _Part(NamedTuple):
 def holdings(stage: nn.Module, optimizer: optim.Optimizer, spec: Optimizer) -> Iterator[Holding]:
     for name, parameter, region, pick in _parts(stage):
         yield Holding(state.parameter_key(name), region, pick(parameter))
-        slots = optimizer.state.get(parameter, {})
+        slots = optimizer.state.get(parameter) or empty_state(parameter, spec)
         for slot in spec.moments:
-            if SLOTS[slot] in slots:
-                yield Holding(state.optimizer_key(name, slot), region, pick(slots[SLOTS[slot]]))
-        if "step" in slots:
+            yield Holding(state.optimizer_key(name, slot), region, pick(slots[SLOTS[slot]]))
+        if spec.counts_steps:
             yield Holding(state.optimizer_key(name, "step"), Region.all_of(()), slots["step"])
 
 

@@ -11,9 +11,11 @@ from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
 
 from sameloss.common.recipe import Optimizer, Schedule
+from sameloss.common.state import optimizer_key
 from sameloss.common.transformer import EMBEDDING
 from sameloss.torch_cases.parallel import Parallel, local
 
+SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum": "momentum_buffer"}
 
 
@@ -54,12 +56,26 @@ def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Opt
     # DCP fills an optimizer that has no state by taking a step, which Adam then counts. State
     # that exists from the start keeps it from doing so.
     for parameter in stage.parameters():
-        state = {SLOTS[slot]: torch.zeros_like(parameter) for slot in spec.moments}
-        if spec.counts_steps:
-            state["step"] = torch.tensor(0.0)
-        if state:
+        if state := empty_state(parameter, spec):
             optimizer.state[parameter] = state
     return optimizer
+
+
+def empty_state(parameter: Tensor, spec: Optimizer) -> dict[str, Tensor]:
+    """What an optimizer that has no state for a parameter would start from."""
+    state = {SLOTS[slot]: torch.zeros_like(parameter) for slot in spec.moments}
+    return state | {"step": torch.tensor(0.0)} if spec.counts_steps else state
+
+
+def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict[str, object]:
+    """Each parameter's hyperparameters, which a checkpoint holds along with the moments."""
+    names = {parameter: name for stage in stages for name, parameter in stage.named_parameters()}
+    return {
+        optimizer_key(names[parameter], "settings"): [group.get(each) for each in SETTINGS]
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
 
 
 def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -> Any:

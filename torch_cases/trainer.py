@@ -68,7 +68,7 @@ class Trainer:
             scheduler.step()
         self.scaler.update()
         loss = sum(loss.item() for loss in losses) / len(losses) / scale if losses else None
-        return Stepped(loss, rate, gradients)
+        return Stepped(loss, rate, gradients, optimizer.settings(self.stages, self.optimizers))
 
     def _forward_and_backward(self, batch: Batch) -> list[Tensor]:
         losses: list[Tensor] = []

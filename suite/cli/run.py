@@ -36,6 +36,7 @@ def execute(
     settings: Settings,
     shard: tuple[int, int] | None = None,
     keep_all: bool = False,
+    asked: bool = False,
 ) -> int:
     """Run the cases with live progress, and write the results even if that is interrupted."""
     started = time.monotonic()
@@ -48,7 +49,7 @@ def execute(
             Terminal(len(cases)) as terminal,
         ):
             try:
-                runner.require_what_was_asked_for()
+                runner.require_what_was_asked_for(all_frameworks=asked)
                 run.environment = runner.environment()
                 terminal.say(", ".join(f"{key} {value}" for key, value in run.environment.items()))
                 for result in runner.run(cases):

@@ -48,7 +48,9 @@ def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> list[str]:
         kinds = {kind_of(key) for key in keys if step.marks[key] != right.marks[key]}
         kinds |= {"data"} if step.samples != right.samples else set()
         kinds |= set() if same_rate(step, right) else {"scheduler"}
-        if lost := [kind for kind in ("data", "scheduler", "rng", "scaler") if kind in kinds]:
+        if lost := [
+            kind for kind in ("data", "scheduler", "rng", "scaler", "optimizer") if kind in kinds
+        ]:
             return lost
     return []
 

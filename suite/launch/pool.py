@@ -35,6 +35,7 @@ class Task:
     phase: Phase
     device: str = "cpu"
     plant: str | None = None
+    timeout: float | None = None
     twin: bool = False
 
     @property
@@ -180,7 +181,8 @@ class Pool:
                 source.folder / checkpoints.name, checkpoints, True, copy_function=_link
             )
         checkpoints.mkdir(exist_ok=True)
-        job = Job(task.phase, self._settings.launcher, self._settings.timeout, gpus, task.plant)
+        timeout = task.timeout or self._settings.timeout
+        job = Job(task.phase, self._settings.launcher, timeout, gpus, task.plant)
         return self._installations[str(task.phase.framework)].run(job, entry.folder)
 
 

@@ -51,7 +51,10 @@ def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     if missing := missing_api(job.phase):
         return "skip", f"{missing} is not in this installation"
     if job.plant:
-        pkgutil.resolve_name(job.plant)()
+        try:
+            pkgutil.resolve_name(job.plant)(job.phase)
+        except (ImportError, AttributeError) as error:
+            return "skip", f"the fault could not be planted: {error}"
     on_slurm = job.launcher == "slurm"
     gpu = (0 if on_slurm else rank) if job.gpus else None  # Slurm shows each task its own GPU
     spans_hosts = on_slurm and int(os.environ["SLURM_STEP_NUM_NODES"]) > 1

@@ -17,7 +17,7 @@ PAIRS = (
     ("1_1_8", "2_2_2"),
 )
 # Sizes that divide nothing, and so many ranks that their files sort wrongly as text.
-ODD_PAIRS = (("1_3_1", "4_1_1"), ("1_1_12", "1_3_1"), ("3_1_1", "1_2_3"))
+ODD_PAIRS = (("1_3_1", "4_1_1"), ("1_1_12", "1_3_1"), ("3_1_1", "1_2_3"), ("11_1_1", "1_1_1"))
 
 
 def _pair(first: str, second: str) -> Scenario:

@@ -103,13 +103,13 @@ class Loop:
 
     def train(self) -> None:
         batch = self.sampler.next_batch().share(self.place.position.replica, self.phase.layout.dp)
-        loss, rate, gradients = self.trainer.train(batch)
+        loss, rate, gradients, settings = self.trainer.train(batch)
         self.step += 1
         squares = {
             f"{key}{region.offset}{region.flat}": float(np.square(values, dtype=np.float64).sum())
             for key, region, values in gradients
         }
-        marks = {key: repr(value) for key, value in self.trainer.scalars().items()}
+        marks = {key: repr(value) for key, value in {**self.trainer.scalars(), **settings}.items()}
         if self.recipe.model.dropout:
             marks[self._random_key] = f"{zlib.crc32(self.trainer.random_state()):08x}"
         fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": marks}

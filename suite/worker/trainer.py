@@ -12,11 +12,15 @@ from sameloss.common.shards import Shard
 
 
 class Stepped(NamedTuple):
-    """`loss` is None off the last stage. The gradients are this rank's, from before clipping."""
+    """`loss` is None off the last stage. The gradients are this rank's, from before clipping.
+
+    `settings` are the optimizer's hyperparameters that a load can overwrite, by canonical key.
+    """
 
     loss: float | None
     rate: float
     gradients: list[Shard]
+    settings: Mapping[str, object] = {}
 
 
 class Saving(NamedTuple):

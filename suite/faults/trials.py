@@ -1,0 +1,80 @@
+"""Each fault in each framework, and what became of it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sameloss.suite.backend import backend_for
+from sameloss.suite.catalogue import all_cases
+from sameloss.suite.faults.catalogue import KINDS, Fault
+from sameloss.suite.report.results import Result
+from sameloss.suite.scenario import Case
+from sameloss.suite.scenarios import pipeline
+
+# A fault may hang its ranks. This long counts as a hang, going by the same case without it.
+HANG_FACTOR, HANG_SECONDS = 4, 20.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    kind: str
+    fault: Fault
+    framework: str
+    control: Case
+
+    @property
+    def id(self) -> str:
+        return f"{self.framework}.{self.fault.name}"
+
+    def planted(self, clean_seconds: float) -> Case:
+        hangs = self.kind == "generation hangs"
+        timeout = HANG_SECONDS + HANG_FACTOR * clean_seconds if hangs else None
+        plant = self.fault.plant(self.framework)
+        return Case(
+            self.id, self.control.scenario, plant, f"sameloss selftest -k {self.id}", timeout
+        )
+
+    def upstream(self) -> Case:
+        """The usual test: two stages, plain SGD, and a reload into the live objects."""
+        scenario = pipeline.SCENARIOS[0].bound(self.framework)
+        return Case(f"{self.id}.upstream", scenario, self.fault.plant(self.framework))
+
+    def caught(self, result: Result) -> bool:
+        """An error in the fault's own code does not count."""
+        return result.red and not re.search(r"\(in .*faults(\.py|/)", result.message)
+
+    def named(self, result: Result) -> bool:
+        return self.fault.lost is None or result.lost == self.fault.lost
+
+    def judged(self, result: Result) -> Result:
+        """As a result of the selftest, which is green if the case went red in the right way."""
+        if not self.caught(result):
+            return replace(result, status="fail", message=f"Not caught. {result.message}".strip())
+        if not self.named(result):
+            wanted = ", ".join(self.fault.lost or ["nothing"])
+            return replace(
+                result, status="fail", message=f"Should name {wanted}.\n{result.message}"
+            )
+        return replace(result, status="pass", folder="")
+
+
+def trials(tier: str) -> Iterator[Trial]:
+    cases = {case.id: case for case in all_cases()}
+    for kind, faults in KINDS.items():
+        for fault in faults[:1] if tier == "quick" else faults:
+            for framework in fault.frameworks:
+                sharding = backend_for(framework).full_sharding
+                control = cases[fault.case.format(framework=framework, full_sharding=sharding)]
+                yield Trial(kind, fault, framework, control)
+
+
+def upstream_catches(result: Result) -> bool:
+    """It would fail if a rank did, or if `allclose` failed on the repeated losses."""
+    if result.status not in ("pass", "fail"):
+        return result.red
+    losses = result.curves[0].losses
+    return not np.allclose(losses[-5:], losses[-10:-5])
