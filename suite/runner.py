@@ -13,6 +13,7 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
+from sameloss.suite import expectations
 from sameloss.suite.backend import backend_for
 from sameloss.suite.launch import slurm
 from sameloss.suite.launch.installation import Installation
@@ -44,6 +45,7 @@ class Runner:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
         self.cpu_seconds = 0.0
+        self._expectations = expectations.load(settings.expectations)
         pythons = {framework: settings.python(framework) for framework in frameworks}
         shared = None
         if settings.launcher == "slurm":
@@ -150,6 +152,8 @@ class Runner:
         except UsageError as error:
             result = Result(case.id, "error", message=f"It cannot be judged: {error}")
         result = replace(result, notes=(*started.notes, *result.notes))
+        versions = {name: self.installations[name].findings.version for name in case.frameworks}
+        result = expectations.reconcile(self._expectations, case, result, versions)
         if self.out:
             result = _keep(result, [*runs, *twins], self.out, self.keep_all)
         for task in ran:

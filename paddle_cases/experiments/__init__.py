@@ -1,0 +1,1 @@
+"""Functions that cases call in their ranks, to try Paddle without our trainer."""

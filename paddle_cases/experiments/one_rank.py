@@ -1,0 +1,89 @@
+"""Findings that one rank shows. A control comes first, where one tells the cause."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn, optimizer
+
+from sameloss.suite.scenarios.known import expect
+from sameloss.suite.worker.place import Place
+
+
+def float_of_one_element(_place: Place) -> None:
+    """NumPy 2.4 refuses what it has warned of since 1.25, so the warning counts as the fault."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Conversion of an array with ndim > 0")
+        expect("float() of a tensor of shape [1]", float(paddle.full([1], 2.5)), 2.5)
+
+
+def optimizer_of_a_rebuilt_model(_place: Place) -> None:
+    def job(steps: int, saved: dict[str, Any] | None = None) -> Any:
+        model = nn.Linear(2, 1, bias_attr=False)
+        adam = optimizer.Adam(parameters=model.parameters())
+        if saved:
+            adam.set_state_dict(saved)
+        for _ in range(steps):
+            model(paddle.ones([1, 2])).sum().backward()
+            adam.step()
+            adam.clear_grad()
+        return adam.state_dict()
+
+    def moments(state: dict[str, Any]) -> list[list[float]]:
+        return [value.tolist() for key, value in state.items() if "moment1" in key]
+
+    numbered_from_zero = paddle.utils.unique_name.guard
+    whole = moments(job(3))
+    with numbered_from_zero():
+        saved = job(2)
+    with numbered_from_zero():
+        expect("Moments of a model that has its old names", moments(job(1, saved)), whole)
+    with numbered_from_zero():
+        saved = job(2)
+        expect("Moments of a model that is built a second time", moments(job(1, saved)), whole)
+
+
+def cosine_from_last_epoch(_place: Place) -> None:
+    stepped = optimizer.lr.CosineAnnealingDecay(0.1, T_max=10)
+    built = optimizer.lr.CosineAnnealingDecay(0.1, T_max=10, last_epoch=3)
+    while stepped.last_epoch < built.last_epoch:
+        stepped.step()
+    expect("Rate of a schedule built with last_epoch=3", round(built(), 4), round(stepped(), 4))
+
+
+def clip_spans_parameter_groups(_place: Place) -> None:
+    def step_length(grouped: bool) -> float:
+        weights = [paddle.create_parameter([1], "float32", is_bias=True) for _ in range(2)]
+        parameters = [{"params": [weight]} for weight in weights] if grouped else weights
+        sgd = optimizer.SGD(1.0, parameters, grad_clip=nn.ClipGradByGlobalNorm(1.0))
+        (3 * weights[0] + 4 * weights[1]).sum().backward()
+        sgd.step()
+        return round(math.hypot(*(weight.item() for weight in weights)), 4)
+
+    expect("Length of a step clipped to 1, in one group", step_length(False), 1)
+    expect("Length of a step clipped to 1, in two groups", step_length(True), 1)
+
+
+def adam_counts_steps_as_a_power(_place: Place) -> None:
+    """The power is a product in fp32. Each factor and each product rounds by half an epsilon."""
+    beta, steps = 0.999, 100
+    weight = paddle.create_parameter([1], "float32")
+    adam = optimizer.Adam(beta2=beta, parameters=[weight])
+    weight.sum().backward()
+    for _ in range(steps):
+        adam.step()
+    (power,) = (value.item() for key, value in adam.state_dict().items() if "beta2_pow" in key)
+    gap, bound = abs(power / beta ** (steps + 1) - 1), (steps + 1) * np.finfo(np.float32).eps
+    print(f"After {steps} steps the power of beta2 is off by {gap:.2g}, bound {bound:.2g}")
+    expect("Exponent of beta2 after 100 steps", round(math.log(power, beta)), steps + 1)
+    expect(f"A relative gap of {gap:.2g} is within {bound:.2g}", gap <= bound, True)
+
+
+def padding_row_is_zeros(_place: Place) -> None:
+    table = nn.Embedding(2, 2, padding_idx=0)
+    table.set_state_dict({"weight": paddle.to_tensor([[1.0, 2.0], [3.0, 4.0]])})
+    expect("The table after loading", table.weight.tolist(), [[1, 2], [3, 4]])
+    rows = table(paddle.arange(2))
+    expect("Rows of a table whose row 0 is padding", rows.tolist(), [[0, 0], [3, 4]])

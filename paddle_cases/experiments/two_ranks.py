@@ -1,0 +1,127 @@
+"""Findings in fleet and its collectives. A control comes first, where one tells the cause."""
+
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor, nn, optimizer
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+
+from sameloss.suite.scenarios.known import expect
+from sameloss.suite.worker.place import Place
+
+
+class Scale(nn.Layer):
+    """One weight, which starts at 1."""
+
+    def __init__(self, dtype: str = "float32") -> None:
+        super().__init__()
+        one = nn.initializer.Constant(1.0)
+        self.weight = self.create_parameter([1], dtype=dtype, default_initializer=one)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+def start_fleet(place: Place, **pipeline: bool) -> None:
+    layout, strategy = place.layout, fleet.DistributedStrategy()
+    degrees = {"mp_degree": layout.tp, "pp_degree": layout.pp, "dp_degree": layout.dp}
+    strategy.hybrid_configs = {**degrees, "pp_configs": pipeline}
+    strategy.pipeline_configs = {
+        "accumulate_steps": 1,
+        "micro_batch_size": 1,
+        "enable_partial_send_recv": place.gpu is not None,  # gloo has no partial sends
+    }
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
+
+
+def pipeline_of(layers: list[LayerDesc], **options: bool) -> PipelineLayer:
+    topology = fleet.get_hybrid_communicate_group().topology()
+    return PipelineLayer(layers, topology=topology, loss_fn=lambda y, _: y.sum(), **options)
+
+
+def train_once(layers: nn.Layer, x: Tensor, clip: Any = None) -> Tensor:
+    """One step of SGD at rate 1 on the sum of the outputs. Returns the loss."""
+    sgd = fleet.distributed_optimizer(optimizer.SGD(1.0, layers.parameters(), grad_clip=clip))
+    model = fleet.distributed_model(layers)
+    if hasattr(model, "train_batch"):
+        return model.train_batch([x, x], sgd)
+    loss = model(x).sum()
+    loss.backward()
+    sgd.step()
+    return loss
+
+
+def distance_moved(layers: nn.Layer) -> float:
+    (weight,) = layers.parameters()
+    return round(1 - float(weight.item()), 4)
+
+
+def one_stage_averages_gradients(place: Place) -> None:
+    start_fleet(place)
+    for layers in (Scale(), pipeline_of([LayerDesc(Scale)])):
+        train_once(layers, paddle.full([1, 1], 1.0 + 2 * place.rank))
+        steps: list[Tensor] = []
+        dist.all_gather(steps, paddle.full([1], distance_moved(layers)))
+        what = f"Steps of two replicas of a {type(layers).__name__} with gradients 1 and 3"
+        expect(what, [step.item() for step in steps], [2, 2])
+
+
+def fp16_all_reduce(place: Place) -> None:
+    start_fleet(place)
+    for dtype in ("float32", "float16"):
+        value = paddle.full([1], 1 + place.rank, dtype)
+        dist.all_reduce(value)
+        expect(f"Sum of 1 and 2 in {dtype}", value.numpy().item(), 3)
+
+
+def float64_loss_in_a_pipeline(place: Place) -> None:
+    start_fleet(place)
+    for dtype in ("float32", "float64"):
+        layers = pipeline_of([LayerDesc(Scale, dtype), LayerDesc(Scale, dtype)])
+        loss = train_once(layers, paddle.full([1, 1], 3, dtype))
+        expect(f"The {dtype} loss on stage {place.rank}", loss.numpy().item(), 3)
+
+
+def clip_counts_tied_weights_once(place: Place) -> None:
+    start_fleet(place)
+    for marked in (True, False):
+        layers = pipeline_of([SharedLayerDesc("tied", Scale) for _ in range(2)])
+        if marked:
+            layers.shared_layers["tied"].weight.is_firstly_shared = place.rank == 0
+        train_once(layers, paddle.ones([1, 1]), nn.ClipGradByGlobalNorm(1.0))
+        what = "a tied weight that is marked by hand" if marked else "a tied weight"
+        expect(f"Length of a step clipped to 1, of {what}", distance_moved(layers), 1)
+
+
+def lamb_takes_whole_norms(place: Place) -> None:
+    """The weight is [3, 4] and LAMB's direction [1, 1], so the trust ratio is 5 / sqrt(2)."""
+
+    def step(layer: nn.Layer, start: list[float], wrap: Any) -> list[float]:
+        layer.weight.set_value(paddle.to_tensor([start]))
+        lamb = wrap(optimizer.Lamb(0.2, 0.0, parameters=layer.parameters(), always_adapt=True))
+        layer(paddle.ones([1, 1])).sum().backward()
+        lamb.step()
+        return [round(a - b, 4) for a, b in zip(start, layer.weight.tolist()[0], strict=True)]
+
+    start_fleet(place)
+    whole = step(nn.Linear(1, 2, bias_attr=False), [3.0, 4.0], lambda lamb: lamb)
+    expect("LAMB's steps for a whole weight", whole, [0.7071, 0.7071])
+    split = meta_parallel.ColumnParallelLinear(1, 2, has_bias=False, gather_output=False)
+    steps: list[float] = []
+    dist.all_gather_object(steps, *step(split, [3.0 + place.rank], fleet.distributed_optimizer))
+    expect("LAMB's steps for a weight that is split over two ranks", steps, whole)
+
+
+def dualpipe_v_saves(place: Place) -> None:
+    start_fleet(place, use_dualpipev=True)
+    saved, loaded = (pipeline_of([LayerDesc(Scale)] * 4, use_dualpipev=True) for _ in range(2))
+    values = [2.0 + place.rank, 5.0 - place.rank]
+    for weight, value in zip(saved.parameters(), values, strict=True):
+        weight.set_value(paddle.full([1], value))
+    saved.save_state_dict(str(place.folder / "checkpoints"))
+    dist.barrier()
+    loaded.set_state_dir(str(place.folder / "checkpoints"))
+    expect("Weights after a save and a load", [w.item() for w in loaded.parameters()], values)

@@ -1,0 +1,30 @@
+from sameloss.common.layout import Layout
+from sameloss.suite.scenarios.known import reproduction
+from sameloss.suite.testcase import ScenarioTest
+
+ONE_RANK = "sameloss.paddle_cases.experiments.one_rank"
+TWO_RANKS = "sameloss.paddle_cases.experiments.two_ranks"
+
+
+class TestKnown(ScenarioTest):
+    framework = "paddle"
+    scenarios = (
+        # This module came with NumPy 1.25. An older NumPy has nothing against the conversion.
+        reproduction(ONE_RANK, "float_of_one_element", needs=("numpy.dtypes",)),
+        reproduction(ONE_RANK, "optimizer_of_a_rebuilt_model"),
+        reproduction(ONE_RANK, "cosine_from_last_epoch"),
+        reproduction(ONE_RANK, "clip_spans_parameter_groups"),
+        reproduction(ONE_RANK, "adam_counts_steps_as_a_power"),
+        reproduction(ONE_RANK, "padding_row_is_zeros"),
+        reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
+        reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
+        reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),
+        reproduction(TWO_RANKS, "clip_counts_tied_weights_once", Layout(pp=2)),
+        reproduction(TWO_RANKS, "lamb_takes_whole_norms", Layout(tp=2)),
+        reproduction(
+            TWO_RANKS,
+            "dualpipe_v_saves",
+            Layout(pp=2, schedule="dualpipe_v"),
+            needs=("paddle.distributed.fleet.meta_parallel.DualPipeVParallel",),
+        ),
+    )

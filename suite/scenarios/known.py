@@ -1,0 +1,23 @@
+"""Small reproductions that use a framework alone, without our trainers. See docs/findings.md."""
+
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Call, Phase
+from sameloss.common.recipe import Recipe
+from sameloss.suite.scenario import Holds, Scenario
+
+
+def reproduction(
+    module: str, function: str, layout: Layout | None = None, needs: tuple[str, ...] = ()
+) -> Scenario:
+    call = Call(f"{module}:{function}", needs=needs)
+    return Scenario(function, (Holds(Phase(layout or Layout(), Recipe(), (call,))),))
+
+
+def expect(what: str, got: object, right: object) -> None:
+    """Unlike `assert`, it shows both values and still checks under `python -O`.
+
+    Reproductions round a float to four places: their figures are of order 1 and come of a few
+    fp32 operations, and each fault changes the first or second digit.
+    """
+    if got != right:
+        raise AssertionError(f"{what}: {got}, expected {right}.")

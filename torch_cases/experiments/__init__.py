@@ -1,0 +1,1 @@
+"""Functions that cases call in their ranks, to try PyTorch without our trainer."""
