@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from sameloss.common.errors import UsageError
 from sameloss.suite.report.results import Run
 
 DEFAULT_OUT = Path("results")
+PAGE = "report.html"
 
 
 @contextmanager
@@ -47,5 +49,18 @@ def _take(lock: int) -> bool:
 
 
 def write_outputs(run: Run, folder: Path) -> None:
+    # Imported here, so that they do not hold up the start of a run.
+    from sameloss.suite.report import junit, markdown, page
+
     folder.mkdir(parents=True, exist_ok=True)
     run.write(folder)
+    junit.write_junit(run, folder / "junit")
+    (folder / PAGE).write_text(page.render(run), encoding="utf-8")
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(path, "a", encoding="utf-8") as file:
+                file.write(markdown.summary(run))
+        except OSError as error:  # as in a container that has the variable but not the file
+            print(
+                f"sameloss: cannot write the summary to {path}: {error.strerror}", file=sys.stderr
+            )

@@ -1,16 +1,17 @@
-"""The results of a run, as `results.json` holds them. See docs/formats.md."""
+"""The results of a run, as `results.json` holds them. See docs/reports.md."""
 
 from __future__ import annotations
 
 import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
 FORMAT = 1
 NAME = "results.json"
+MAX_SHARDS = 1000
 GREEN = ("pass", "known", "fixed")
 RED = ("fail", "error", "timeout", "crash")
 STATUSES = (*GREEN, "skip", *RED)
@@ -88,13 +89,33 @@ class Result:
 
 @dataclass
 class Run:
-    """`unfinished` lists the cases that an interruption left without a result."""
+    """`unfinished` lists the cases that an interruption left without a result.
+
+    A part of a split has its `shard`. A merged run has `merged_shards`, one for each such part.
+    """
 
     environment: dict[str, str]
     results: list[Result] = field(default_factory=list)
     shard: tuple[int, int] | None = None
     unfinished: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    merged_shards: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def missing_shards(self) -> list[tuple[int, int]]:
+        """Two selections may be split alike, so every index is due as often as any other."""
+        held = Counter(self.merged_shards)
+        due = {count: times for (_, count), times in reversed(held.most_common())}
+        return [
+            (index, count)
+            for count in sorted(due)
+            for index in range(1, count + 1)
+            if held[index, count] < due[count]
+        ]
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.unfinished or self.missing_shards)
 
     @property
     def counts(self) -> Counter[str]:
@@ -108,20 +129,22 @@ class Run:
 
     @property
     def exit_status(self) -> int:
-        if self.unfinished or any(result.red for result in self.results):
+        if self.incomplete or any(result.red for result in self.results):
             return 1
         return 0 if any(result.status in GREEN for result in self.results) else 2
 
     def write(self, folder: Path) -> None:
         draft = folder / f".{NAME}.new"
-        draft.write_text(json.dumps(_finite({"format": FORMAT, **asdict(self)}), indent=1) + "\n")
+        draft.write_text(json.dumps({"format": FORMAT, **as_json(self)}, indent=1) + "\n")
         draft.rename(folder / NAME)
 
 
-def _finite(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are stored as null."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return [as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    return as_json(vars(value)) if is_dataclass(value) else value

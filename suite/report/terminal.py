@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import textwrap
-from collections import Counter
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from sameloss.suite.report import sentences
 from sameloss.suite.report.results import Result, Run
+from sameloss.suite.report.text import one_line, printable
 
 COLOURS = {"pass": "green", "known": "cyan", "fixed": "magenta", "skip": "yellow"}
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """As in `sameloss run | head`. It counts as an interruption, so results are written."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise KeyboardInterrupt
+
+
 class Terminal:
-    def __init__(self, total: int) -> None:
-        self._console = Console(soft_wrap=True, highlight=False, markup=False, emoji=False)
+    """In a `with` block on a real terminal, it also shows progress towards `total` results."""
+
+    def __init__(self, total: int = 0) -> None:
+        self._console = _Console(
+            # By itself, rich would keep bold and dim.
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+            soft_wrap=True,
+        )
         self._progress = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -24,7 +40,8 @@ class Terminal:
             console=self._console,
             transient=True,
             refresh_per_second=2,
-            disable=not self._console.is_terminal,
+            # FORCE_COLOR asks for colours in a log, not for a bar that is drawn again and again.
+            disable=not (self._console.is_interactive and self._console.file.isatty()),
         )
         self._task = self._progress.add_task("", total=total)
 
@@ -38,41 +55,37 @@ class Terminal:
             self._progress.stop()
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(text, style))
+        self._print((text, style))
 
     def show(self, result: Result) -> None:
-        line = Text.assemble(_badge(result), f" {result.id}")
         remark = result.message if result.status == "skip" else f"{result.seconds:.1f} s"
-        line.append(f"  ({'; '.join([remark, *([] if result.red else result.notes)])})", "dim")
-        self._console.print(line)
+        remarks = one_line("; ".join([remark, *([] if result.red else result.notes)]))
+        self._print(*_heading(result), (f"  ({remarks})", "dim"))
         self._progress.advance(self._task)
 
     def sum_up(self, run: Run) -> None:
         for result in run.results:
             if result.red or result.status == "fixed":
-                self._console.print(Text.assemble("\n", _badge(result), f" {result.id}"))
-                self.say(textwrap.indent(result.explanation, "  "))
+                self._print(("\n", ""), *_heading(result))
+                self.say(textwrap.indent(printable(result.explanation), "  "))
         self.say("")
-        ran = [result for result in run.results if result.device and result.status != "skip"]
-        for (device, transport), count in Counter((r.device, r.transport) for r in ran).items():
-            self.say(f"{count} on {device.upper()}" + (f" over {transport}" if transport else ""))
-        weighed = [(r.closest, r.id) for r in ran if r.closest and r.status == "pass"]
-        if weighed:
-            closest, case = max(weighed, key=lambda pair: pair[0].ratio)
-            self.say(
-                f"Nearest to a bound: gap {closest.gap:.2g}, bound {closest.bound:.2g} "
-                f"({closest.key}, step {closest.step}, {case})"
-            )
-        if known := run.counts["known"] + run.counts["fixed"]:
-            self.say(
-                f"Of those passed, {known - run.counts['fixed']} are known failures and {run.counts['fixed']} fixed"
-            )
-        if run.unfinished:
-            self.say(f"Interrupted: {len(run.unfinished)} did not finish", "red")
+        for line in sentences.remarks(run):
+            self.say(one_line(line))
+        for line in sentences.absences(run):
+            self.say(line, "red")
 
     def close_with(self, run: Run) -> None:
         self.say(run.summary, "bold green" if run.exit_status == 0 else "bold red")
 
+    def _print(self, *pieces: tuple[str, str]) -> None:
+        line, encoding = Text(), self._console.encoding
+        for text, style in pieces:
+            line.append(
+                printable(text).encode(encoding, "backslashreplace").decode(encoding), style
+            )
+        self._console.print(line)
 
-def _badge(result: Result) -> Text:
-    return Text(f"{result.status.upper():<5}", COLOURS.get(result.status, "bold red"))
+
+def _heading(result: Result) -> list[tuple[str, str]]:
+    badge = f"{result.status.upper():<5}", COLOURS.get(result.status, "bold red")
+    return [badge, (f" {one_line(result.id)}", "")]

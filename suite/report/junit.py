@@ -1,0 +1,92 @@
+"""JUnit XML: the results are replayed through unittest-xml-reporting, one file for each class."""
+
+import io
+import re
+import unittest
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from xmlrunner import XMLTestRunner
+from xmlrunner.result import _TestInfo, _XMLTestResult
+
+from sameloss.suite.report.results import Result, Run
+from sameloss.suite.report.text import first_line, one_line, printable
+
+# The library writes these, and the schemas of Jenkins' xUnit plugin or of Surefire refuse them.
+UNCOMMON = {
+    "testsuite": ("file", "timestamp"),
+    "testcase": ("file", "line", "timestamp"),
+    "skipped": ("type",),
+}
+
+
+def write_junit(run: Run, folder: Path) -> None:
+    """What never ran is written as an error, so that a CI system shows an incomplete run red."""
+    absent = [Result(case, "error", message="The run was interrupted.") for case in run.unfinished]
+    absent += [
+        Result(f"shards.{index}_of_{count}", "error", message=f"Shard {index}/{count} is missing.")
+        for index, count in run.missing_shards
+    ]
+    suite: Any = unittest.TestSuite(map(_Replay, [*run.results, *absent]))
+    suite.properties = {one_line(key): one_line(value) for key, value in run.environment.items()}
+    xml = io.BytesIO()
+    resultclass = partial(_XMLTestResult, infoclass=_Recorded)
+    XMLTestRunner(xml, "", stream=io.StringIO(), resultclass=resultclass).run(suite)
+
+    folder.mkdir(exist_ok=True)
+    for earlier in folder.glob("TEST-*.xml"):
+        earlier.unlink()
+    for testsuite in ElementTree.fromstring(xml.getvalue()):
+        for element in testsuite.iter():
+            for name in UNCOMMON.get(element.tag, ()):
+                element.attrib.pop(name, None)
+        path = folder / f"TEST-{testsuite.get('name')}.xml"
+        ElementTree.ElementTree(testsuite).write(path, "UTF-8", xml_declaration=True)
+
+
+class _Replay(unittest.TestCase):
+    """Stands for a case that has already run."""
+
+    def __init__(self, case: Result) -> None:
+        super().__init__()
+        self.case = case
+
+    def id(self) -> str:
+        name = one_line(self.case.id)
+        return name if re.match(r"[^ .]+\.[^ ]", name) else f"sameloss.{name}"
+
+    def run(self, result: Any = None) -> None:
+        result.startTest(self)
+        problem = (Exception, Exception(first_line(self.case.message)), None)
+        if self.case.status == "skip":
+            result.addSkip(self, one_line(self.case.message))
+        elif self.case.status == "fail":
+            result.addFailure(self, problem)
+        elif self.case.red:
+            result.addError(self, problem)
+        else:
+            result.addSuccess(self)
+        result.stopTest(self)
+
+
+class _Recorded(_TestInfo):  # type: ignore[misc]
+    """Gives the library the time and output of the real run, in place of the replay's."""
+
+    def __init__(self, result: Any, test: _Replay, *outcome: Any) -> None:
+        super().__init__(result, test, *outcome)
+        case = test.case
+        # It also names the file.
+        self.test_name = re.sub(r"[^\w.-]", "_", test.id().split()[0], flags=re.ASCII)
+        self.test_name = self.test_name.rpartition(".")[0][:200]
+        self.elapsed_time = case.seconds
+        self.test_exception_name = case.status
+        self.test_exception_info = printable(case.explanation) if case.red else ""
+        output = [f"--- {name} ---\n{log}" for name, log in case.logs.items()]
+        if not case.red and (case.explanation or case.status != "pass"):
+            output.insert(0, f"{case.status}: {case.explanation}")
+        self.stdout = printable("\n".join(output))
+
+    def test_finished(self) -> None:
+        pass

@@ -1,0 +1,38 @@
+"""A run in Markdown, for the summary page of a GitHub Actions job."""
+
+import re
+
+from sameloss.suite.report import sentences
+from sameloss.suite.report.results import Run
+from sameloss.suite.report.text import one_line, printable
+
+# GitHub drops a summary of more than 1 MiB.
+MAX_CASES, MAX_CHARACTERS = 50, 4000
+
+
+def summary(run: Run) -> str:
+    mark = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[run.exit_status]
+    blocks = [f"## {mark} sameloss: {sentences.headline(run)}", f"**{run.summary}**"]
+    blocks += [f"**{line}**" for line in sentences.absences(run)]
+    facts = [", ".join(f"{key} {value}" for key, value in run.environment.items())]
+    blocks.append(_fenced("\n".join(map(one_line, filter(None, facts + sentences.remarks(run))))))
+    # Skips are told only where they are all that there is to tell.
+    told = ("skip",) if run.exit_status == 2 else ("fixed",)
+    cases = [result for result in run.results if result.red]
+    cases += [result for result in run.results if result.status in told]
+    for result in cases[:MAX_CASES]:
+        blocks.append(
+            _fenced(f"{result.status.upper()} {one_line(result.id)}\n{result.explanation}")
+        )
+    if len(cases) > MAX_CASES:
+        blocks.append(f"And {len(cases) - MAX_CASES:,} more: see `report.html`.")
+    return "\n\n".join(filter(None, blocks)) + "\n\n"
+
+
+def _fenced(text: str) -> str:
+    """Nothing is markup inside a fence that is longer than any of the text's own."""
+    text = printable(text).strip()
+    if len(text) > MAX_CHARACTERS:  # a traceback ends with its cause
+        text = f"{text[: MAX_CHARACTERS // 2]}\n[...]\n{text[-MAX_CHARACTERS // 2 :]}"
+    fence = "`" * (1 + max([2, *map(len, re.findall("`+", text))]))
+    return f"{fence}text\n{text}\n{fence}" if text else ""

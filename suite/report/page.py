@@ -1,0 +1,57 @@
+"""`report.html`: one file that opens offline. Its template, style and scripts are in `assets`."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from sameloss.suite.report import sentences
+from sameloss.suite.report.overview import arrange
+from sameloss.suite.report.results import RED, STATUSES, Run, as_json
+from sameloss.suite.report.text import first_line, printable
+
+ASSETS = Path(__file__).with_name("assets")
+MARKS = {"pass": "✓", "known": "K", "fixed": "F", "skip": "/"}
+MARKS |= {"fail": "✕", "error": "!", "timeout": "T", "crash": "C"}
+
+
+def render(run: Run) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(ASSETS),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["first_line"] = first_line
+    grid, matrices = arrange(run.results)
+    cases = json.dumps(_printable(as_json(run.results)), separators=(",", ":"))
+    return templates.get_template("page.html").render(
+        run=run,
+        sentences=sentences,
+        counts={status: run.counts[status] for status in STATUSES if run.counts[status]},
+        marks=MARKS,
+        red=RED,
+        grid=grid,
+        matrices=matrices,
+        # With no "<" in it, no text can end the element that holds it.
+        cases=Markup(cases.replace("<", "\\u003c")),
+        plotly=Markup(_plotly() if any(r.curves or r.gaps for r in run.results) else ""),
+    )
+
+
+def _plotly() -> str:
+    """The file that `plotly.offline` would give, which may import all of IPython to do so."""
+    return (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(key): _printable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_printable(item) for item in value]
+    return printable(value) if isinstance(value, str) else value

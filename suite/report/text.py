@@ -1,0 +1,27 @@
+"""Text from ranks and from files, made fit to show."""
+
+import re
+
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*[mK]")
+# Controls but for tab and newline, marks that reorder a line, and what XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def printable(text: str) -> str:
+    """Colour codes are dropped, and any other control character is spelled out."""
+    text = re.sub(r"\r\n?", "\n", _COLOUR_CODE.sub("", text))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
+def first_line(text: str) -> str:
+    return one_line(printable(text).strip().partition("\n")[0])
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
