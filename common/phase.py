@@ -120,7 +120,7 @@ class Phase:
     watch: str = "state"
 
     def __post_init__(self) -> None:
-        if isinstance(spelled := vars(self)["layout"], str):
+        if isinstance(spelled := vars(self)["layout"], str):  # as in "2_2_1"
             object.__setattr__(self, "layout", Layout.parse(spelled))
         object.__setattr__(self, "actions", tuple(self.actions))
         require(self.actions, "a phase needs at least one action")

@@ -8,7 +8,12 @@ import paddle
 from sameloss.suite.worker.place import Place
 
 # What a rank would otherwise import for itself, some of it only on first use.
-WARM_MODULES = ("paddle.distributed.fleet", "sameloss.paddle_cases.trainer")
+WARM_MODULES = (
+    "paddle.distributed.auto_parallel.fully_shard_fusion",
+    "paddle.distributed.fleet",
+    "paddle.optimizer.fusion_utils",
+    "sameloss.paddle_cases.trainer",
+)
 
 
 def version() -> str:

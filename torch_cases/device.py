@@ -11,9 +11,12 @@ from sameloss.suite.worker.place import Place
 WARM_MODULES = (
     "torch._dynamo",
     "torch.distributed.checkpoint",
+    "torch.distributed.checkpoint._fsspec_filesystem",
     "torch.distributed.fsdp",
     "torch.distributed.pipelining",
     "torch.distributed.tensor.parallel",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization.config",
     "sameloss.torch_cases.trainer",
 )
 

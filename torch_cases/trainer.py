@@ -116,11 +116,14 @@ class Trainer:
         )
 
     def evaluate(self, batch: Batch) -> Array | None:
-        tokens, _, extras = self._inputs(batch)
+        tokens, labels, extras = self._inputs(batch)
         for stage in self.stages:
             stage.eval()
         with torch.no_grad():
-            logits = (self.schedule.eval if self.schedule else self.stages[0])(*tokens, **extras)
+            if self.schedule:
+                logits = self.schedule.eval(*tokens, target=labels, **extras)
+            else:
+                logits = self.stages[0](*tokens, **extras)
         self._reshard()
         return None if logits is None else logits.float().numpy(force=True)
 

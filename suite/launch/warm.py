@@ -43,6 +43,7 @@ def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
         return {"broken": f"{framework} is installed but fails to import:\n{reason}"}
     # The collector would copy every page of the framework into each rank.
     gc.freeze()
+    gc.set_threshold(50_000)
     return found
 
 

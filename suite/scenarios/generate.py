@@ -11,7 +11,7 @@ from sameloss.suite.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 from sameloss.suite.scenarios.sharded import suited
 
-RECIPE = replace(REFEREED.with_model(layers=2, length=30), data=Data(samples=12, batch=4))
+RECIPE = replace(REFEREED.with_model(length=30), data=Data(samples=12, batch=4))
 
 
 def scenarios(backend: Backend) -> Iterator[Scenario]:

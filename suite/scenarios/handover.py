@@ -8,7 +8,7 @@ from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
 
 _DIRECTIONS = (("torch", "paddle"), ("paddle", "torch"))
 _PAIRS = (("1_1_1", "1_1_1"), ("1_2_1", "2_1_1"), ("2_2_1", "1_2_2"))
-_QWEN2 = REFEREED.with_model(family="qwen2", queries_per_key=2, layers=2)
+_QWEN2 = REFEREED.with_model(family="qwen2", queries_per_key=2)
 
 
 def _handed_over(

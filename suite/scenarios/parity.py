@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from sameloss.common.layout import Layout
 from sameloss.common.phase import Phase, Train
-from sameloss.common.recipe import Recipe
 from sameloss.suite.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 
 
-def _watched(layout: Layout, recipe: Recipe = REFEREED) -> Phase:
-    return Phase(layout, recipe, (Train(8),), watch="steps")
+def _watched(layout: Layout, layers: int = 4) -> Phase:
+    return Phase(layout, REFEREED.with_model(layers=layers), (Train(8),), watch="steps")
 
 
 _QUICK = {
@@ -19,7 +18,7 @@ _QUICK = {
     "four_stages": _watched(Layout(pp=4)),
 }
 _FULL = {
-    "uneven_stages": _watched(Layout(pp=2), REFEREED.with_model(layers=5)),
+    "uneven_stages": _watched(Layout(pp=2), layers=5),
     "tensor_parallel": _watched(Layout(tp=2)),
     "data_parallel": _watched(Layout(dp=2)),
 }

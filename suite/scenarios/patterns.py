@@ -5,7 +5,8 @@ from sameloss.common.phase import Convert, Load, Phase, Save, Train
 from sameloss.common.recipe import Recipe
 from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee
 
-DEMANDING = Recipe()
+# Time goes with the number of tensors, and two layers are enough to have two stages.
+DEMANDING = Recipe().with_model(layers=2)
 REFEREED = DEMANDING.without_dropout()
 
 # An epoch has three steps, so the save is in mid-epoch and the resumed run starts a new one.

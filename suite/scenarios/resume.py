@@ -36,8 +36,12 @@ SCENARIOS = (
     Scenario("mid_epoch", _interrupted(4), "quick"),
     Scenario("epoch_end", _interrupted(3), "quick"),
     Scenario("twice", _interrupted(1, 5), "quick"),
-    Scenario("four_stages", _interrupted(4, layout=FOUR_STAGES), "quick"),
-    Scenario("uneven_stages", _interrupted(4, recipe=DEMANDING.with_model(layers=5)), "quick"),
+    Scenario(
+        "four_stages",
+        _interrupted(4, layout=FOUR_STAGES, recipe=DEMANDING.with_model(layers=4)),
+        "quick",
+    ),
+    Scenario("uneven_stages", _interrupted(4, recipe=DEMANDING.with_model(layers=3)), "quick"),
     Scenario(
         "uneven_four_stages",
         _interrupted(4, layout=FOUR_STAGES, recipe=DEMANDING.with_model(layers=6)),

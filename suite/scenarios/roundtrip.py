@@ -9,7 +9,7 @@ from sameloss.suite.scenario import Check, Identical, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 
 RECIPE = replace(
-    REFEREED.with_model(layers=2),
+    REFEREED,
     optimizer=Optimizer("adam", betas=(0.9, 0.95), weight_decay=0.1),
     schedule=Schedule("cosine", after=5, total=24),
     clip=1.0,

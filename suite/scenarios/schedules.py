@@ -19,9 +19,7 @@ from sameloss.suite.scenarios.patterns import (
 def _smallest(backend: Backend, name: str) -> tuple[Layout, Recipe]:
     schedule = backend.schedules[name]
     layout = Layout(pp=schedule.stages, schedule=name)
-    if schedule.stages == 2:
-        return layout, DEMANDING
-    batch = 2 * schedule.stages * schedule.micro_batches_per_stage
+    batch = 2 * schedule.stages * (2 if schedule.stages == 2 else schedule.micro_batches_per_stage)
     recipe = DEMANDING.with_model(layers=schedule.stages * schedule.chunks)
     return layout, replace(recipe, data=Data(samples=3 * batch, batch=batch))
 

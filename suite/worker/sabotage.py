@@ -28,7 +28,7 @@ MOMENTS: dict[str, Moment] = {
     "manifest": lambda event, args: _writes(event, args) and str(args[0]).endswith(manifest.NAME),
     "rename": lambda event, args: event == "os.rename" and str(args[0]).endswith(".partial"),
     "latest": lambda event, args: event == "os.rename" and str(args[1]).endswith(LATEST),
-    "prune": lambda event, _: event == "shutil.rmtree",
+    "prune": lambda event, args: event == "shutil.rmtree" and str(args[0]).endswith(".partial"),
 }
 DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 
