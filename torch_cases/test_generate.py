@@ -1,3 +1,7 @@
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Call, Phase
+from sameloss.common.recipe import Recipe
+from sameloss.suite.scenario import Holds, Scenario
 from sameloss.suite.scenarios import generate
 from sameloss.suite.testcase import ScenarioTest
 from sameloss.torch_cases.backend import BACKEND
@@ -6,3 +10,17 @@ from sameloss.torch_cases.backend import BACKEND
 class TestGenerate(ScenarioTest):
     framework = "torch"
     scenarios = generate.scenarios(BACKEND)
+
+
+def through_transformers(sharding: str) -> Scenario:
+    def life(function: str, after: Phase | None = None) -> Phase:
+        name = f"sameloss.torch_cases.experiments.generation:{function}"
+        call = Call(name, (sharding,), needs=("transformers",))
+        return Phase(Layout(dp=2), Recipe(), (call,), after)
+
+    return Scenario(sharding, (Holds(life("load_and_generate", life("generate_and_save"))),))
+
+
+class TestTransformersGenerate(ScenarioTest):
+    framework = "torch"
+    scenarios = (through_transformers("fsdp1"), through_transformers("fsdp2"))
