@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import unittest
 
+    from sameloss import probe
     from sameloss.common.assertions import (
         assert_close_losses,
         assert_matches_referee,
@@ -50,6 +51,7 @@ __all__ = [
     "assert_close_losses",
     "assert_matches_referee",
     "assert_same_losses",
+    "probe",
 ]
 
 _HOMES = (  # the cheapest to import first
@@ -64,6 +66,8 @@ _HOMES = (  # the cheapest to import first
 
 
 def __getattr__(name: str) -> Any:
+    if name == "probe":
+        return importlib.import_module("sameloss.probe")
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := importlib.import_module(f"sameloss.{home}"), name):

@@ -1,0 +1,48 @@
+"""The one line that lets `sameloss check` watch a trainer. See docs/check.md.
+
+Outside `check` it does nothing and imports nothing, so it can stay in production code.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, SupportsInt
+
+__all__ = ["lightning_callback", "step", "transformers_callback"]
+
+_PLAN = os.environ.get("SAMELOSS_PROBE")
+
+
+def step(
+    step: SupportsInt,
+    loss: object,
+    *,
+    model: object = None,
+    optimizer: object = None,
+    scheduler: object = None,
+    batch: object = None,
+    scaler: object = None,
+) -> None:
+    """Call it on every rank after each update. `loss` is None on a stage that has none.
+
+    `step` counts updates over the whole training, across epochs and resumes. The more of the
+    rest it is given, the more the diagnosis can name.
+    """
+    if _PLAN:
+        from sameloss.suite.check.inside.recorder import record
+
+        record(_PLAN, step, loss, model, optimizer, scheduler, batch, scaler)
+
+
+def transformers_callback() -> Any:
+    """For `transformers.Trainer(callbacks=[...])`: it calls `step` after each update."""
+    from sameloss.suite.check.inside.for_transformers import Probe, TrainerCallback
+
+    return Probe(step) if _PLAN else TrainerCallback()
+
+
+def lightning_callback() -> Any:
+    """For `lightning.Trainer(callbacks=[...])`: it calls `step` after each update."""
+    from sameloss.suite.check.inside.for_lightning import Callback, Probe
+
+    return Probe(step) if _PLAN else Callback()

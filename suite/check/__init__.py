@@ -1,0 +1,1 @@
+"""`sameloss check`: histories from a trainer of the user's own, and the verdict on them."""

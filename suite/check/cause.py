@@ -1,0 +1,173 @@
+"""Which state a resume lost, from the first step that differs.
+
+The probe sees state only after a step, when one loss has already spoilt much else. So the cause is
+read from what differs together with what does not: equal losses clear all that goes into the
+forward pass, and equal moments clear the gradient.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sameloss.common.assertions import within
+from sameloss.common.history import Step
+from sameloss.common.state import SCALE, kind_of
+from sameloss.suite.check import marks
+from sameloss.suite.check.yardstick import differing, moving
+
+
+class Cause(NamedTuple):
+    """`kind` is empty where the probe saw too little to name one."""
+
+    kind: str
+    why: str
+
+
+class Evidence:
+    """`pairs` are (resumed, uninterrupted) steps, from the resume to the first that differs."""
+
+    def __init__(
+        self, pairs: Sequence[tuple[Step, Step]], reference: Sequence[Step], rtol: float, ranks: int
+    ) -> None:
+        self._pairs, self._reference, self._ranks = pairs, reference, ranks
+        self._step, self._right = pairs[-1]
+        self._off = differing(self._step, self._right)
+        self._moving = moving(reference)
+        self._same_loss = within(self._step.loss, self._right.loss, rtol * abs(self._right.loss))
+
+    def causes(self) -> list[Cause]:
+        """The likeliest first."""
+        if shifted := self._shifted():
+            return [shifted]
+        rate, count = self._named(marks.RATES), self._named(*marks.COUNTS, marks.SETTINGS)
+        place = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
+        data = self._blame("data", self._named(marks.BATCH, marks.ELEMENTS))
+        scaler = self._blame("scaler", self._named(SCALE))
+        # Another scale skips other steps, and with them the optimizer's count.
+        optimizer = [] if scaler else self._blame("optimizer", count)
+        scheduler = self._blame("scheduler", rate + place if rate else [])
+        if self._same_loss and not data:
+            ahead, optimizer = scaler, optimizer or ([] if scaler else self._moments())
+            if not (scaler or optimizer or scheduler):
+                return self._still() or self._unseen_update(place)
+            behind = self._still()
+        else:
+            ahead, behind = (data + self._generators() + scaler or self._forward(count + rate)), []
+        # Torch keeps the rate in the optimizer, and many schedulers compute the next one from it.
+        if optimizer and not place and self._sees_schedule():
+            scheduler = []
+        return ahead + scheduler + optimizer + behind
+
+    def _forward(self, others: list[str]) -> list[Cause]:
+        """The loss differs, but not the batch, nor a generator that was drawn from."""
+        if len(self._pairs) == 1:
+            if still := self._still(buffers=False):
+                return still
+            if not self._has(marks.BATCH, marks.ELEMENTS):
+                return [Cause("", "It is the data or the parameters: give the probe `batch=`.")]
+            why = (
+                "The first loss differs on the same batch and random state. If the weights are "
+                "loaded, look for state that the probe cannot see, such as a generator object."
+            )
+            return [Cause("parameters", why)]
+        if any(kind_of(key) == "parameters" for key in self._right.marks):
+            hint = "" if self._has(marks.BATCH) else " It may be the data: give the probe `batch=`."
+            return [Cause("", f"All that the probe sees was right until this step.{hint}")]
+        if others:
+            return []
+        if len(self._pairs) == 2 and self._has(marks.RATES):
+            why = "The first loss and the rate are right, and the loss after that update is not."
+            return [Cause("optimizer", why)]
+        why = (
+            "The first loss is right, so the parameters came back. To learn more, give the probe "
+            "`model=`, `optimizer=`, `scheduler=` and `batch=`."
+        )
+        return [Cause("", why)]
+
+    def _moments(self) -> list[Cause]:
+        """The forward pass was the same, and an optimizer's moments do not depend on the rate."""
+        slots = [k for k in self._off if kind_of(k) == "optimizer" and "/master@" not in k]
+        found = self._blame("optimizer", slots)
+        # With the count restored, noise added to the gradient is likelier than lost moments.
+        return self._generators() + found if found and self._has(*marks.COUNTS) else found
+
+    def _unseen_update(self, place: list[str]) -> list[Cause]:
+        """The same loss, moments and next rate, and yet other parameters."""
+        if not self._has(marks.RATES):
+            why = "It is the optimizer or the scheduler: give the probe `optimizer=`."
+            return [Cause("", f"The loss is right and the update is not. {why}")]
+        if found := self._blame("scheduler", place) or self._generators():
+            return found
+        why = "The same loss and moments gave other parameters"
+        if any(marks.name_of(key) == marks.RATES for key in self._moving):
+            return [Cause("scheduler", f"{why}: the update used another rate, or master weights.")]
+        return [Cause("optimizer", f"{why}: look at its settings and master weights.")]
+
+    def _still(self, buffers: bool = True) -> list[Cause]:
+        """Weights that no update touches differ only if they were not loaded."""
+        keys = [
+            key
+            for key in self._off
+            if kind_of(key) == "parameters"
+            and (key not in self._moving or (buffers and marks.BUFFER in key))
+        ]
+        return self._blame("parameters", keys)
+
+    def _generators(self) -> list[Cause]:
+        """Those that differ and were drawn from in this step."""
+        guilty = self._drawn(*self._pairs[-1])
+        if not any(map(marks.is_tensor, self._right.marks)):
+            # The last update may be to blame, so clear those that have differed without harm.
+            guilty -= {key for pair in self._pairs[:-1] for key in self._drawn(*pair)}
+        return self._blame("rng", sorted(guilty), ", and this step drew from it")
+
+    def _drawn(self, step: Step, right: Step) -> set[str]:
+        earlier = [each for each in self._reference if each.number < right.number][-1:]
+        changed = moving([*earlier, right])
+        return {key for key in differing(step, right) if kind_of(key) == "rng" and key in changed}
+
+    def _shifted(self) -> Cause | None:
+        """Every counter has the value that belongs to another step."""
+        if self._same_loss or len(self._pairs) > 1:
+            return None
+        clocks = [
+            key
+            for key in self._moving
+            if kind_of(key) in ("scheduler", "rng") or marks.name_of(key) in marks.COUNTS
+        ]
+        if len({kind_of(key) for key in clocks if key in self._off}) < 2:
+            return None
+        for other in self._reference[1:]:  # the first step's values are those of lost state
+            if all(self._step.marks.get(key) == other.marks.get(key) for key in clocks):
+                why = (
+                    f"What it calls step {self._step.number} has the counters of step "
+                    f"{other.number}: it goes on from the wrong step."
+                )
+                return Cause("data", why)
+        return None
+
+    def _sees_schedule(self) -> bool:
+        names = map(marks.name_of, self._right.marks)
+        return any(kind_of(name) == "scheduler" and name != marks.RATES for name in names)
+
+    def _has(self, *names: str) -> bool:
+        return any(marks.name_of(key) in names for key in self._right.marks)
+
+    def _named(self, *names: str) -> list[str]:
+        return [key for name in names for key in self._off if marks.name_of(key) == name]
+
+    def _blame(self, kind: str, keys: list[str], remark: str = "") -> list[Cause]:
+        if not keys:
+            return []
+        text = told(keys, self._step, self._right, self._ranks)
+        return [Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")]
+
+
+def told(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
+    """The first of these marks, with its values if it is a counter."""
+    key = keys[0]
+    text, others = marks.described(key, ranks), sum(map(marks.is_tensor, keys[1:]))
+    if marks.is_tensor(key):
+        return f"{text} and {others} more differ" if others else f"{text} differs"
+    if kind_of(key) in ("data", "rng") or marks.name_of(key) == marks.SETTINGS:
+        return f"{text} differs"
+    return f"{text} is {step.marks.get(key, 'missing')}, expected {right.marks.get(key, 'none')}"

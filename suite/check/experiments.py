@@ -1,0 +1,176 @@
+"""The runs that `check` makes, and the result that they come to."""
+
+import shlex
+import shutil
+import textwrap
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sameloss.common.errors import UsageError
+from sameloss.common.history import Loading
+from sameloss.suite.check import keeper
+from sameloss.suite.check.against import judge_against
+from sameloss.suite.check.journal import Life, Plan, read_life, sources
+from sameloss.suite.check.resume import judge_resume
+from sameloss.suite.check.yardstick import CannotTell, measure, span
+from sameloss.suite.judge.result import LOG_LINES_GREEN, LOG_LINES_RED, curve
+from sameloss.suite.judge.verdict import Verdict
+from sameloss.suite.launch import processes
+from sameloss.suite.report.results import Result
+
+Command = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    """`stops` rise, and are empty with `against`. `steps` is the last step of any run."""
+
+    command: Command
+    stops: tuple[int, ...]
+    steps: int
+    timeout: float
+    rtol: float | None = None
+    resume_with: Command = ()
+    against: Command = ()
+
+    @property
+    def id(self) -> str:
+        return "check.against" if self.against else "check.resume"
+
+    @property
+    def repeat(self) -> str:
+        options = [("--stop-at", stop) for stop in self.stops] + [("--steps", self.steps)]
+        words = [str(word) for option in options for word in option]
+        words += [] if self.rtol is None else ["--rtol", str(self.rtol)]
+        for name, other in (("--resume-with", self.resume_with), ("--against", self.against)):
+            words += [name, shlex.join(other)] if other else []
+        return shlex.join(["sameloss", "check", *words, "--", *self.command])
+
+
+class Broken(Exception):
+    """The command did not do its part."""
+
+    def __init__(self, message: str, status: str = "error") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Experiments:
+    """Each life has a folder for its log and journals, and each experiment one for `{dir}`."""
+
+    def __init__(self, request: Request, out: Path, say: Callable[[str], None]) -> None:
+        self._request, self._say = request, say
+        self._folder = out / request.id
+        self._lives: list[Life] = []
+        self._logs: list[Path] = []
+
+    def result(self) -> Result:
+        """A check that cannot tell is a `skip`. The folders stay unless it passes."""
+        started, request = time.monotonic(), self._request
+        if self._folder.exists():
+            shutil.rmtree(self._folder)  # an old checkpoint in it would be resumed from
+        result = Result(request.id, "pass", repeat=request.repeat)
+        try:
+            verdict = self._against() if request.against else self._resume()
+            result = replace(
+                result,
+                status="fail" if verdict.problems else "pass",
+                message="\n".join(verdict.problems) or self._agreement(verdict),
+                lost=tuple(verdict.lost),
+                notes=tuple(verdict.notes),
+                closest=verdict.closest,
+                gaps=tuple(verdict.gaps),
+            )
+        except CannotTell as doubt:
+            result = replace(result, status="skip", message=str(doubt))
+        except Broken as broken:
+            result = replace(result, status=broken.status, message=str(broken))
+        passed = result.status == "pass"
+        lines = LOG_LINES_GREEN if passed else LOG_LINES_RED
+        logs = {f"{log.parent.name}/{log.name}": processes.tail(log, lines) for log in self._logs}
+        if passed:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return replace(
+            result,
+            seconds=round(time.monotonic() - started, 2),
+            curves=tuple(curve(life.label, life.history) for life in self._lives if life.steps),
+            logs={name: text for name, text in logs.items() if text},
+            folder="" if passed else str(self._folder),
+        )
+
+    def _baseline(self) -> tuple[Life, Life]:
+        request = self._request
+        reference = self._live("uninterrupted", request.command, "first", request.steps)
+        self._require_steps(reference, max(request.stops, default=None))
+        twin = self._live("repeated", request.command, "second", request.steps)
+        measure(reference, [twin], request.rtol)  # so as to give up before the other runs
+        return reference, twin
+
+    def _resume(self) -> Verdict:
+        request = self._request
+        reference, twin = self._baseline()
+        lives = [self._live("interrupted", request.command, "resumed", request.stops[0])]
+        for number, halt in enumerate([*request.stops[1:], request.steps], 1):
+            if not lives[-1].halted and len(lives) > 1:
+                break  # it ended early, which the verdict will say
+            label = f"resumed {number}" if request.stops[1:] else "resumed"
+            life = self._live(label, request.resume_with or request.command, "resumed", halt)
+            if earlier := [n for n in reference.numbers if life.steps and n < life.numbers[0]]:
+                life.history.loads.append(Loading("its own", earlier[-1]))
+            lives.append(life)
+        return judge_resume(reference, twin, lives, request.rtol, bool(request.resume_with))
+
+    def _against(self) -> Verdict:
+        reference, twin = self._baseline()
+        other = self._live("other command", self._request.against, "other", self._request.steps)
+        self._require_steps(other, None)
+        return judge_against(reference, twin, other, self._request.rtol)
+
+    def _live(self, label: str, command: Command, experiment: str, halt: int) -> Life:
+        root = self._folder.absolute()
+        plan = Plan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
+        own = root / "dirs" / experiment
+        own.mkdir(parents=True, exist_ok=True)
+        self._logs.append(plan.folder / keeper.LOG)
+        try:
+            status = keeper.run(command, own, plan, self._request.timeout)
+        except TimeoutError:
+            found = sources(plan.folder)
+            late = [source.rank for source in found if not source.halted]
+            who = f" on ranks {late}" if len(late) < len(found) else ""
+            what = f"reach step {halt}{who}" if found else "call the probe"
+            problem = f"did not {what} within {self._request.timeout:g} s (--timeout)"
+            raise self._broken(label, problem, "timeout") from None
+        if status:
+            raise self._broken(label, processes.describe_exit(status))
+        try:
+            life = read_life(label, plan.folder, halted=status is None)
+        except UsageError as error:
+            raise self._broken(label, str(error)) from None
+        self._lives.append(life)
+        killed = life.halted and halt != self._request.steps
+        self._say(f"{label:<15}{span(life.numbers)}{', killed' * killed}")
+        return life
+
+    def _require_steps(self, life: Life, stop: int | None) -> None:
+        if not life.steps:
+            problem = "never called the probe: add `probe.step(step, loss=loss)` after each update"
+            raise self._broken(life.label, problem)
+        if stop is not None and life.numbers[-1] < stop:
+            problem = f"ended at step {life.numbers[-1]}, before --stop-at {stop}"
+            raise self._broken(life.label, problem)
+
+    def _broken(self, label: str, problem: str, status: str = "error") -> Broken:
+        output = textwrap.indent(processes.tail(self._logs[-1], 30), "  ")
+        ending = f" Its last output:\n{output}" if output else ""
+        return Broken(f"The command ({label}) {problem}.{ending}", status)
+
+    @staticmethod
+    def _agreement(verdict: Verdict) -> str:
+        steps = " and ".join(span(gaps.steps) for gaps in verdict.gaps)
+        if not verdict.closest:
+            return f"The same, bit for bit, in {steps}."
+        largest = max(max(gaps.gaps) for gaps in verdict.gaps)
+        return f"The same within the bound in {steps}: the largest gap is {largest:.2g}."

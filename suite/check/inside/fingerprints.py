@@ -1,0 +1,68 @@
+"""Fingerprints of tensors, at about the speed at which memory can be read."""
+
+import ctypes
+import hashlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+
+PIECE = 1 << 21  # elements: the most that is copied at once, from a GPU or out of strides
+_WORDS = 2048
+_KEYS = np.frombuffer(hashlib.shake_128(b"sameloss").digest(8 * _WORDS), np.uint64) | np.uint64(1)
+_MIXER = _KEYS[0]
+
+
+def digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+def fingerprint(arrays: Iterable[Array]) -> str:
+    """Of flat arrays of unsigned integers.
+
+    A real hash is several times slower than memory. So each block is first folded into one word,
+    by a sum with odd weights: a change in any one word always changes it.
+    """
+    state = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        raw = array.view(np.uint8)
+        # In such a sum, two flips of a word's top bit cancel. That is a float64's sign.
+        if array.itemsize < 8 and len(raw) >= 1024:
+            words = raw[: len(raw) // 8 * 8].view(np.uint64)
+            whole = len(words) // _WORDS * _WORDS
+            state.update(np.einsum("ij,j->i", words[:whole].reshape(-1, _WORDS), _KEYS).tobytes())
+            state.update(np.dot(words[whole:], _KEYS[: len(words) - whole]).tobytes())
+            raw = raw[8 * len(words) :]
+        state.update(raw.data)
+    return state.hexdigest()
+
+
+def unordered(array: Array) -> int:
+    """A sum that depends on which elements there are, and not on their order or grouping."""
+    mixed = array.astype(np.uint64) * _MIXER
+    return int((mixed ^ (mixed >> np.uint64(29))).sum())
+
+
+def pieces(tensor: Any) -> Iterator[Any]:
+    """Slices in order, cut by shape alone, so that neither strides nor the device matter."""
+    size = math.prod(tensor.shape)
+    if 0 < size <= PIECE:
+        yield tensor
+    elif size and (rows := PIECE * tensor.shape[0] // size):
+        yield from (tensor[start : start + rows] for start in range(0, tensor.shape[0], rows))
+    elif size:
+        for row in range(tensor.shape[0]):
+            yield from pieces(tensor[row])
+
+
+def memory_of(tensor: Any) -> Array:
+    """A view of a dense tensor on the CPU, good while the tensor lives.
+
+    `numpy()` will not do: Paddle's copies, and Torch's forbids FSDP to resize the storage.
+    """
+    width = tensor.element_size()
+    memory = (ctypes.c_char * (math.prod(tensor.shape) * width)).from_address(tensor.data_ptr())
+    return np.frombuffer(memory, f"u{min(width, 8)}")
