@@ -66,7 +66,8 @@ class Holdings:
     def accumulators(self, inner: Any, name: str) -> dict[str, Holding]:
         """The optimizer's state for a parameter, by Paddle's names. None if another rank has it."""
         weight, found = self.weight(name), {}
-        owner = weight.tensor.name
+        parameter = self.parameters[name]
+        owner = parameter.name if weight.tensor is parameter else f"slice@{parameter.name}"
         if (master := getattr(inner, "_master_weights", {}).get(owner)) is not None:
             found[naming.MASTER], owner = replace(weight, tensor=master), master.name
         for accumulator, tensors in inner._accumulators.items():

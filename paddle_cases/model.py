@@ -47,13 +47,12 @@ def linear(name: str, inputs: int, outputs: int, biased: bool, shards: int) -> n
 
 
 def unpack(flow: Flow) -> tuple[Tensor, Tensor, Tensor | None]:
-    if isinstance(flow, tuple | list):
-        return flow[0], flow[1], flow[2]
-    return flow, paddle.arange(flow.shape[1]).unsqueeze(0), None
+    x, *extras = flow if isinstance(flow, tuple | list) else [flow]  # DualPipeV passes [tensor]
+    return (x, extras[0], extras[1]) if extras else (x, paddle.arange(x.shape[1])[None], None)
 
 
 def repack(x: Tensor, flow: Flow) -> Flow:
-    return (x, *flow[1:]) if isinstance(flow, tuple | list) else x
+    return (x, *flow[1:]) if isinstance(flow, tuple | list) and flow[1:] else x
 
 
 class Embedding(nn.Layer):
@@ -192,7 +191,8 @@ class Closing(nn.Layer):
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.astype("float32").flatten(0, 1), labels.flatten())
+    wide = unpack(logits)[0].astype("float32")
+    return functional.cross_entropy(wide.flatten(0, 1), labels.flatten())
 
 
 def canonical_layers(root: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:

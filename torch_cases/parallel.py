@@ -54,6 +54,8 @@ class Parallel:
 
     def sum_tied_gradients(self) -> None:
         """The first and the last stage each have a copy of the embedding, and half its gradient."""
+        if self.layout.pp == 1:
+            return
         halves = [
             local(stage.embed.weight.grad) for stage in self.stages if hasattr(stage, "embed")
         ]

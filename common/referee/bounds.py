@@ -55,6 +55,7 @@ class Referee:
         self._epsilon = float(ml_dtypes.finfo(TYPES[recipe.precision]).eps)
         self._loss_rounding = 0.0
         self._magnified: Tensors = {}
+        self._inherited: dict[str, float] = {}
         self._start = self._bounded_state()
         self._truths: list[Truth] = []
 
@@ -119,10 +120,7 @@ class Referee:
         floor = np.finfo(np.float32).eps * abs(exact.loss)
         gap = max(abs(exact.loss - working.loss), float(floor))
         self._loss_rounding = max(self._loss_rounding, gap)
-        gradients = {
-            state.gradient_key(name): self._bounded(grad, working.gradients[name], self._epsilon)
-            for name, grad in exact.gradients.items()
-        }
+        gradients = self._bounded_gradients(exact.gradients, working.gradients)
         self._follow_rounding(exact, working)
         norm = np.sqrt(sum(np.sum(value**2) for value, _ in gradients.values()))
         # No norm can move by more than the norm of the change.
@@ -135,6 +133,23 @@ class Referee:
             Bounded(np.array(norm), MULTIPLE * float(np.sqrt(sum(gaps)))),
             self._bounded_state(),
         )
+
+    def _bounded_gradients(self, exact: Tensors, working: Tensors) -> dict[str, Bounded]:
+        """A small tensor can round well by luck too, so none counts as better than the median."""
+        relative = {
+            name: largest(grad - working[name]) / (largest(grad) or 1.0)
+            for name, grad in exact.items()
+        }
+        floor = max(self._epsilon, float(np.median([*relative.values()] or [0])))
+        for name, own in relative.items():
+            # A moment inherits the rounding of its gradients, and a square doubles it.
+            for slot in self.recipe.optimizer.moments:
+                key, power = state.optimizer_key(name, slot), 2 if slot == "exp_avg_sq" else 1
+                self._inherited[key] = max(self._inherited.get(key, 0), power * max(own, floor))
+        return {
+            state.gradient_key(name): self._bounded(grad, working[name], floor)
+            for name, grad in exact.items()
+        }
 
     def _follow_rounding(self, exact: Progress, working: Progress) -> None:
         """Add up, element by element, how far the gradient's rounding can move a weight.
@@ -156,7 +171,7 @@ class Referee:
             if value.ndim == 0:  # counts and the loss scale have no rounding
                 bounded[key] = Bounded(value, 0.0)
             else:
-                epsilon = float(np.finfo(np.float32).eps)
+                epsilon = self._inherited.get(key, float(np.finfo(np.float32).eps))
                 bounded[key] = self._bounded(value, working[key], epsilon, self._magnified.get(key))
         return bounded
 

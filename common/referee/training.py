@@ -57,7 +57,10 @@ class Training:
         factor = 1.0
         if self.recipe.clip and gradients:
             norm = np.sqrt(sum(np.sum(grad * grad) for grad in gradients.values()))
-            factor = min(1.0, float(self.recipe.clip / (norm + CLIP_EPSILON)))
+            # The frameworks guard this division in three different ways. The working run takes
+            # the furthest from the truth, so that the bounds allow for all of them.
+            guard = 0.0 if self.precision == "fp64" else CLIP_EPSILON
+            factor = float(self.recipe.clip / (max(norm, self.recipe.clip) + guard))
         self.updates += bool(gradients)
         for name, grad in gradients.items():
             self.weights[name] = self._updated(name, grad * factor, rate)

@@ -31,6 +31,10 @@ def install(place: Place) -> None:
         paddle.distributed.ParallelEnv._device_id = 0
     # The flex checkpoint moves each shard "to the device" before it passes it on.
     patch("paddle:Tensor.cuda", lambda _: lambda tensor, *_, **__: tensor)
+    # From a GPU this is a real copy. Sharding frees the original afterwards, and a background
+    # save lets training go on changing it.
+    patch("paddle:Tensor.cpu", lambda _: lambda tensor: tensor.detach().clone())
+    patch("paddle.device:synchronize", lambda _: lambda *_: None)
     if place.layout.tp > 1:
         patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
     if place.layout.schedule == "dualpipe_v":
@@ -71,5 +75,3 @@ def _answer_for_group_sharding() -> None:
     for module in ("group_sharded_utils", "group_sharded_storage"):
         patch(f"{SHARDING}.{module}:device_guard", stay)
     patch(f"{SHARDING}.group_sharded_storage:cvt_to_device", lambda _: lambda tensor, *_: tensor)
-    # A copy to the CPU is a real copy on a GPU, and the code frees the original afterwards.
-    patch("paddle:Tensor.cpu", lambda _: lambda tensor: tensor.detach().clone())
