@@ -84,7 +84,7 @@ class Result:
         """The message, with where to look and how to see it again."""
         extras = (("Logs:", self.folder), ("Repeat:", self.repeat if self.red else ""))
         lines = [f"{label:<14}{text}" for label, text in extras if text]
-        return "\n".join(line for line in (self.message, *self.notes, *lines) if line)
+        return "\n".join(filter(None, dict.fromkeys((self.message, *self.notes, *lines))))
 
 
 @dataclass

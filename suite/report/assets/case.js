@@ -44,9 +44,14 @@ function facts(result) {
 }
 
 function diagnosis({ status, message, notes }) {
-  const texts = [message, ...notes].filter(Boolean);
-  const paragraph = (text) => element(text.includes("\n  ") ? "pre" : "p", "", ...linked(text));
-  return texts.length && element("div", `callout ${status}`, ...texts.map(paragraph));
+  const texts = [...new Set([message, ...notes])].filter(Boolean);
+  // Indented lines are a traceback, or something else that must keep its shape.
+  const blocks = texts.flatMap((text) =>
+    text.includes("\n  ")
+      ? element("pre", "", ...linked(text))
+      : text.split("\n").map((line) => element("p", "", ...linked(line))),
+  );
+  return blocks.length && element("div", `callout ${status}`, ...blocks);
 }
 
 function chart(title, figure) {
@@ -61,11 +66,11 @@ function chart(title, figure) {
   return section(title, target, element("div", "legend", ...keys));
 }
 
-function gapChart(comparisons) {
+function gapChart(comparisons, curves) {
   const gaps = comparisons.flatMap((each) => each.gaps);
   const bounds = comparisons.flatMap((each) => each.bounds);
   if ([...gaps, ...bounds].some((value) => value !== 0)) {
-    return chart("Gap in the loss, against its bound", gapFigure(comparisons));
+    return chart("Gap in the loss, against its bound", gapFigure(comparisons, curves));
   }
   const count = `The gap is 0 in all ${gaps.length} losses compared`;
   const labels = [...new Set(comparisons.map((each) => each.label))];
@@ -78,17 +83,21 @@ function gapChart(comparisons) {
 
 function charts({ curves, gaps }) {
   const compared = gaps.filter((each) => each.steps.length);
-  const both = [curves.length && chart("Loss", lossFigure(curves)), compared.length && gapChart(compared)];
-  return both.some(Boolean) && element("div", "charts", ...both.filter(Boolean));
+  const drawn = [
+    curves.length && chart("Loss", lossFigure(curves)),
+    compared.length && gapChart(compared, curves),
+  ].filter(Boolean);
+  return drawn.length && element("div", "charts", ...drawn);
 }
 
 function tensors(differences) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   const rows = differences.map((each) => {
-    const bound = each.bound === 0 ? "identical" : brief(each.bound);
-    return row("td", [each.key, each.step, brief(each.gap), bound, share(each), each.where]);
+    const times = share(each) && ` (${share(each)} the bound)`;
+    const bound = each.bound === 0 ? "must be 0" : brief(each.bound);
+    return row("td", [each.key, each.step, brief(each.gap) + times, bound, each.where]);
   });
-  const head = element("thead", "", row("th", ["state", "step", "gap", "bound", "", "where"]));
+  const head = element("thead", "", row("th", ["state", "step", "gap", "bound", "where"]));
   const table = element("table", "", head, element("tbody", "", ...rows));
   return rows.length && section(`State that differs (${rows.length})`, element("div", "tensors", table));
 }
@@ -119,8 +128,8 @@ function showCase(article, result) {
     facts(result),
     diagnosis(result),
     charts(result),
-    tensors(result.differences),
     command("Repeat it", result.repeat),
+    tensors(result.differences),
     command("Its logs, histories and checkpoints", result.folder),
     logs(result),
   ];

@@ -8,19 +8,18 @@ const SHAPES = [
 const MAX_MARKERS = 60;
 
 const token = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
-// Plotly reads tags in names.
-const inert = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
 
-function series(number, label, steps, values) {
+function series(number, label, steps, values, dash = "solid") {
   const colours = token("series").split(/\s+/);
   const colour = colours[number % colours.length];
   const [symbol, sign] = SHAPES[number % SHAPES.length];
   const trace = {
     ...broken(steps, values),
-    name: inert(label),
+    // Plotly would read tags in a label, so labels go only in our own legend.
+    hovertemplate: "%{y:.9g}<extra></extra>",
     mode: steps.length > MAX_MARKERS ? "lines" : "lines+markers",
-    line: { color: colour, width: number ? 1.6 : 2.6, dash: number ? "dash" : "solid" },
-    marker: { symbol, size: number % 2 ? 7 : 11 + number, line: { width: number % 2 ? 0 : 1.6 } },
+    line: { color: colour, width: 1.8, dash },
+    marker: { symbol, size: number % 2 ? 7 : 10 + (number % SHAPES.length), line: { width: number % 2 ? 0 : 1.6 } },
   };
   return { trace, key: { sign, colour, label } };
 }
@@ -54,9 +53,9 @@ function notFinite(lines, name) {
 function lossFigure(curves) {
   const [saves, loads] = ["saves", "loads"].map((name) => curves.flatMap((curve) => curve[name]));
   const parts = [
-    ...curves.map((curve, number) => {
-      const label = curve.label + (curve.loads.length ? ", resumed" : "");
-      return series(number, label, curve.steps, curve.losses);
+    ...curves.map(({ label, steps, losses, loads }, number) => {
+      const span = steps.length > 1 ? `, steps ${steps[0]}–${steps.at(-1)}` : "";
+      return series(number, label + span, steps, losses, loads.length ? "6px,4px" : "solid");
     }),
     ...events(saves, 1, "triangle-down", "▼", "saved", token("soft")),
     ...events(loads, 0, "triangle-up", "▲", "resumed", token("ink")),
@@ -66,11 +65,37 @@ function lossFigure(curves) {
     type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, layer: "below",
     line: { color: token("soft"), width: 1, dash: "dot" },
   }));
-  return { parts, shapes, yaxis: { hoverformat: ".9g" } };
+  return { parts, shapes };
+}
+
+// A phase's first comparison looks like its curve, and any other like no curve.
+function stylesOf(comparisons, curves) {
+  const taken = new Set();
+  let spare = curves.length;
+  return comparisons.map(({ label, steps }) => {
+    const own = curves.findIndex(
+      (curve) => label.startsWith(`${curve.label} against `) && curve.steps[0] === steps[0],
+    );
+    const number = own < 0 || taken.has(own) ? spare++ : own;
+    taken.add(number);
+    return number;
+  });
+}
+
+// Comparisons mostly share their bound, which is then drawn once.
+function distinctBounds(comparisons) {
+  const drawn = new Set();
+  const longestFirst = [...comparisons].sort((a, b) => b.steps.length - a.steps.length);
+  return longestFirst.filter(({ steps, bounds }) => {
+    const before = drawn.size;
+    steps.forEach((step, at) => drawn.add(`${step} ${bounds[at]}`));
+    return drawn.size > before;
+  });
 }
 
 // A log scale has no zero, so zero gets a line of its own below the smallest value.
-function gapFigure(comparisons) {
+function gapFigure(comparisons, curves) {
+  const styles = stylesOf(comparisons, curves);
   const all = comparisons.flatMap((each) => [...each.gaps, ...each.bounds]);
   const powers = all.filter((value) => value > 0).map(Math.log10);
   const low = Math.floor(powers.length ? powers.reduce((a, b) => Math.min(a, b)) : -8);
@@ -78,16 +103,22 @@ function gapFigure(comparisons) {
   const stride = Math.ceil((high - low) / 6);
   const zero = 10 ** (low - stride);
   const lifted = (values) => values.map((value) => (value === 0 ? zero : value));
-  const told = (steps, values) => broken(steps, values.map(brief)).y;
+  const told = (steps, values) => ({
+    text: broken(steps, values.map(brief)).y,
+    hovertemplate: "%{text}<extra></extra>",
+  });
 
-  const parts = comparisons.flatMap(({ label, steps, gaps, bounds }, number) => {
-    const gap = series(number, label, steps, lifted(gaps));
-    Object.assign(gap.trace, { text: told(steps, gaps), hovertemplate: "%{text}" });
-    const bound = {
-      ...broken(steps, lifted(bounds)), text: told(steps, bounds), hovertemplate: "%{text}",
-      name: "bound", mode: "lines", line: { color: token("ink"), width: 1.4, dash: "dot" },
-    };
-    return [{ trace: bound }, gap];
+  const parts = distinctBounds(comparisons).map(({ steps, bounds }) => ({
+    trace: {
+      ...broken(steps, lifted(bounds)), ...told(steps, bounds),
+      name: "bound", mode: steps.length > 1 ? "lines" : "markers",
+      line: { color: token("ink"), width: 1.6, dash: "dot" },
+      marker: { symbol: "line-ew-open", size: 40 },
+    },
+  }));
+  comparisons.forEach(({ label, steps, gaps }, number) => {
+    parts.push(series(styles[number], label, steps, lifted(gaps)));
+    Object.assign(parts.at(-1).trace, told(steps, gaps));
   });
   const exact = comparisons.every((each) => each.bounds.every((bound) => bound === 0));
   parts.push({ key: { sign: "┈┈", colour: token("ink"), label: exact ? "bound: must be 0" : "bound" } });
@@ -95,7 +126,9 @@ function gapFigure(comparisons) {
 
   const hasZero = all.includes(0);
   const ticks = hasZero ? [[zero, "0"]] : [];
-  for (let power = low; power <= high; power += stride) ticks.push([10 ** power, `1e${power}`]);
+  for (let power = low; power <= high; power += stride) {
+    ticks.push([10 ** power, power ? `1e${power}` : "1"]);
+  }
   const yaxis = {
     type: "log",
     range: [low - stride * (hasZero ? 1.4 : 0.3), high + stride * 0.3],
@@ -116,8 +149,8 @@ function draw(target, { parts, shapes, yaxis }) {
   const axis = { gridcolor: token("line"), zeroline: false, automargin: true };
   const layout = {
     shapes,
-    xaxis: { ...axis, title: { text: "step", standoff: 6 }, showgrid: false, dtick: last <= 14 ? 1 : null },
-    yaxis: { ...axis, ...yaxis },
+    xaxis: { ...axis, title: { text: "step", standoff: 6, font: { size: 12 } }, showgrid: false, dtick: last <= 14 ? 1 : null },
+    yaxis: { ...axis, ticksuffix: " ", ...yaxis },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     margin: { l: 40, r: 8, t: 8, b: 36 },
     font: { family: "system-ui, sans-serif", size: 11.5, color: token("soft") },
@@ -125,7 +158,7 @@ function draw(target, { parts, shapes, yaxis }) {
     plot_bgcolor: token("card"),
     showlegend: false,
     hovermode: "x unified",
-    hoverlabel: { namelength: -1, bordercolor: token("line"), font: { color: token("ink") } },
+    hoverlabel: { bordercolor: token("line"), font: { color: token("ink") } },
   };
   return Plotly.newPlot(target, traces, layout, { responsive: true, displayModeBar: false });
 }
