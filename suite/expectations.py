@@ -70,7 +70,9 @@ def reconcile(
         return noted("fixed", *(f"Expected to fail ({e.place}): {e.reason}" for e in fitting))
     for each in fitting:
         if each.status == result.status and (found := each.message.search(result.message)):
-            return noted("known", " ".join(found[0].split()), f"{each.reason} {each.link}".strip())
+            # The line in which the match starts has the figures.
+            line = result.message.split("\n")[result.message.count("\n", 0, found.start())]
+            return noted("known", " ".join(filter(None, (line.strip(), each.reason, each.link))))
     others = (f"{e.status} with `{e.message.pattern}` ({e.place})" for e in fitting)
     return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
 
@@ -111,7 +113,10 @@ def read(path: Path, cases: Sequence[Case]) -> list[Expectation]:
     version, entries = content.get("format"), content.get("expectation", [])
     for key in sorted(content.keys() - {"format", "expectation"}):
         raise UsageError(f"{place(key)}: {_unknown('key', key, ('format', 'expectation'))}")
-    require(type(version) is int, f"{place('format')}: the file must start with format = {FORMAT}")
+    require(
+        type(version) is int,
+        f"{place('format')}: the file must start with format = {FORMAT}, without quotes",
+    )
     require(version == FORMAT, f"{place('format')}: this sameloss reads format {FORMAT} only")
     require(
         isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries),
