@@ -60,7 +60,9 @@ class Snapshot:
                 continue
             ranks = [r for r, s in held if s.region.cut(whole).tobytes() != s.values.tobytes()]
             if ranks:
-                other = next((rank for rank, _ in held if rank not in ranks), ranks[0])
+                region = next(shard.region for rank, shard in held if rank == ranks[0])
+                twins = (r for r, shard in held if shard.region == region and r not in ranks)
+                other = next(twins, held[-1][0])
                 places = f"{self.layout.describe(other)} and {self.layout.describe(ranks[0])}"
                 found[key] = f"the copies of {spoken(key)} on {places} differ"
         return found

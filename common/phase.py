@@ -50,7 +50,7 @@ class Convert:
 
 @dataclass(frozen=True)
 class Load:
-    """Load the latest whole checkpoint, or the one that `tag` names (a tag or a full path)."""
+    """Load the latest whole checkpoint, or `tag`: a name, or a portable checkpoint's full path."""
 
     tag: str | None = None
     weights_only: bool = False

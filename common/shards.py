@@ -60,7 +60,7 @@ class Region:
 
     def _view(self, canonical: Array) -> Array:
         edges = [slice(at, at + size) for at, size in zip(self.offset, self.box, strict=True)]
-        return (canonical.T if self.transposed else canonical)[(*edges, ...)]
+        return (canonical.T if self.transposed else canonical)[tuple(edges) or ...]
 
 
 class Shard(NamedTuple):

@@ -89,11 +89,7 @@ def save_fleet(trainer: Trainer, folder: Path) -> None:
     optimizer_state.pop("LR_Scheduler")  # saved once, for both formats
     paddle.save(optimizer_state, str(folder / f"{stem}.pdopt"))
     for name in trainer.holdings.parameters:
-        held = {
-            None: trainer.holdings.weight(name),
-            **trainer.holdings.accumulators(trainer.inner, name),
-        }
-        for accumulator, each in held.items():
+        for accumulator, each in trainer.holdings.of(trainer.inner, name).items():
             index[each.tensor.name] = {
                 "key": naming.flex_key(name, accumulator),
                 **asdict(each.region),
@@ -128,7 +124,7 @@ def load_flex(trainer: Trainer, folder: Path, weights_only: bool) -> None:
 
 def flex_state(trainer: Trainer, weights_only: bool) -> dict[str, tuple[Any, Holding]]:
     """Each tensor as the flex checkpoint describes it, under a name that no layout changes."""
-    described = {}
+    described: dict[str, Any] = {}
     if trainer.place.layout.sharding != "stage3":  # whose layers hold no data between steps
         for prefix, layer in model.canonical_layers(trainer.parallel.layers):
             described |= layer.sharded_state_dict(prefix)
@@ -136,11 +132,7 @@ def flex_state(trainer: Trainer, weights_only: bool) -> dict[str, tuple[Any, Hol
             described |= trainer.inner.sharded_state_dict(described)
     found = {}
     for name in trainer.holdings.parameters:
-        held = {
-            None: trainer.holdings.weight(name),
-            **trainer.holdings.accumulators(trainer.inner, name),
-        }
-        for accumulator, each in held.items():
+        for accumulator, each in trainer.holdings.of(trainer.inner, name).items():
             if each.region.size and (not weights_only or accumulator in (None, naming.MASTER)):
                 key = naming.flex_key(name, accumulator)
                 weight = described.get(key)

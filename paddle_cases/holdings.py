@@ -76,6 +76,10 @@ class Holdings:
                 found[accumulator] = Holding(region, tensors[owner])
         return found
 
+    def of(self, inner: Any, name: str) -> dict[str | None, Holding]:
+        """The parameter itself, under None, and its accumulators."""
+        return dict([(None, self.weight(name)), *self.accumulators(inner, name).items()])
+
     def shards(self, inner: Any) -> Iterator[Shard]:
         for name in self.parameters:
             held = self.accumulators(inner, name)

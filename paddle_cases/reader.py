@@ -117,7 +117,8 @@ def _read_fleet(folder: Path) -> Contents:
             for name in index["files"]:
                 for own_name, load in _arrays(folder / Path(name).name, by_own_name=True).items():
                     entry = index["tensors"][own_name]
-                    region = Region(*(tuple(entry[field]) for field in ("whole", "offset", "box")))
+                    whole, offset, box = (tuple(entry[part]) for part in ("whole", "offset", "box"))
+                    region = Region(whole, offset, box)
                     trimmed = partial(
                         lambda load, size: load().reshape(-1)[:size], load, region.size
                     )

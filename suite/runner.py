@@ -189,8 +189,8 @@ class Runner:
         counts = [
             (p.layout.world, len(self._pool.gpu_ids(p.framework)), p.framework) for p in phases
         ]
-        need, have, name = max(counts, key=lambda count: count[0] - count[1])
-        shortage = f"it needs {need} GPU{'s' * (need > 1)}, and {name} sees {have}"
+        need, have, short = max(counts, key=lambda count: count[0] - count[1])
+        shortage = f"it needs {need} GPU{'s' * (need > 1)}, and {short} sees {have}"
         device = "gpu" if need <= have else "cpu"
         if device == "cpu" and self.settings.device == "gpu":
             return Result(case.id, "skip", message=shortage), ()

@@ -35,7 +35,7 @@ class MatchesReferee:
 
 @dataclass(frozen=True)
 class ResumesFrom:
-    """Its last load takes the checkpoint of `step`, or refuses if that is None, and names `damage`."""
+    """Its last load names `damage`, and takes the checkpoint of `step` or, if None, refuses."""
 
     actual: Phase
     step: int | None

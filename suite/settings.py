@@ -66,7 +66,7 @@ class Settings:
     @classmethod
     def from_environment(cls, **given: Any) -> Settings:
         """What is `given`, and not None, goes before the variables."""
-        values = {name: given.get(name) for name in _READERS}
+        values: dict[str, Any] = {name: given.get(name) for name in _READERS}
         for name, read in _READERS.items():
             variable = f"SAMELOSS_{name.upper()}"
             if values[name] is None and (text := os.environ.get(variable, "").strip()):

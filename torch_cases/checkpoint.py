@@ -33,7 +33,7 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
 
 
 def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-    state = {"model": collect_model(trainer)} if weights_only else collect(trainer)
+    state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
     if str(manifest.layout) != str(trainer.place.layout):
         state.pop("rng", None)  # a generator belongs to its rank
     dcp.load(state, checkpoint_id=folder)
@@ -56,7 +56,7 @@ class Whole:
 
 def collect(trainer: Trainer) -> dict[str, Any]:
     """Layers keep their global numbers, so the stages' dictionaries merge without clashes."""
-    optimizer_state = {}
+    optimizer_state: dict[str, Any] = {}
     for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
         optimizer_state |= dsd.get_optimizer_state_dict(stage, optimizer, options=OPTIONS)
     return {

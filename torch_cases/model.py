@@ -107,9 +107,9 @@ class Stage(nn.Module):
         device = self.embed.weight.device
 
         def next_logits(tokens: list[int]) -> Array:
-            return (
-                self.forward(torch.tensor([tokens], device=device))[0, -1].float().numpy(force=True)
-            )
+            logits = self.forward(torch.tensor([tokens], device=device))
+            last: Array = logits[0, -1].float().numpy(force=True)
+            return last
 
         return greedy(next_logits, prompt, self.model.length, end, anyone)
 

@@ -46,7 +46,7 @@ class Manifest:
             version = content["format"]
             if version > FORMAT:
                 raise CheckpointError(
-                    f"{path} has format {version}, and this sameloss reads up to {FORMAT}: upgrade it"
+                    f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
                 )
             if content.pop("sha256") != _digest(content):
                 raise CheckpointError(f"{path} fails its own checksum")

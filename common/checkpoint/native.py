@@ -31,7 +31,7 @@ class StoredTensor:
 
 @dataclass(frozen=True)
 class Contents:
-    """Tensors under the checkpoint's own names, and the names of the entries that are no tensors."""
+    """Tensors under the checkpoint's own names, and the names of its other entries."""
 
     kind: str
     tensors: dict[str, StoredTensor]

@@ -102,7 +102,7 @@ class Store:
         return None, damage
 
     def prune(self, keep: int) -> None:
-        """Remove what is older than the last `keep` whole checkpoints. Damaged ones do not count."""
+        """Remove all before the last `keep` whole checkpoints. Damaged ones do not count."""
         for folder in list(self._candidates([])):
             if keep == 0:
                 folder.rename(aside(folder))

@@ -10,7 +10,6 @@ import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from sameloss.common import state
@@ -19,11 +18,12 @@ from sameloss.common.data import Batch, Sampler
 from sameloss.common.errors import require
 from sameloss.common.generation import continuations, greedy
 from sameloss.common.recipe import Recipe
-from sameloss.common.referee.model import TYPES, Network, cross_entropy
+from sameloss.common.referee.model import Network, cross_entropy
 from sameloss.common.referee.training import Progress, Training
 from sameloss.common.transformer import initial_weights
 
 MULTIPLE = 16
+EPSILONS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 
 
 class Bounded(NamedTuple):
@@ -52,7 +52,7 @@ class Referee:
         require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
         self.recipe = recipe
         self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)
-        self._epsilon = float(ml_dtypes.finfo(TYPES[recipe.precision]).eps)
+        self._epsilon = EPSILONS[recipe.precision]
         self._loss_rounding = 0.0
         self._magnified: Tensors = {}
         self._inherited: dict[str, float] = {}
@@ -117,8 +117,7 @@ class Referee:
         )
         # One number can round well by luck, so the loss takes the worst gap so far. The loss
         # itself is computed in fp32 in every precision.
-        floor = np.finfo(np.float32).eps * abs(exact.loss)
-        gap = max(abs(exact.loss - working.loss), float(floor))
+        gap = max(abs(exact.loss - working.loss), EPSILONS["fp32"] * abs(exact.loss))
         self._loss_rounding = max(self._loss_rounding, gap)
         gradients = self._bounded_gradients(exact.gradients, working.gradients)
         self._follow_rounding(exact, working)
@@ -171,7 +170,7 @@ class Referee:
             if value.ndim == 0:  # counts and the loss scale have no rounding
                 bounded[key] = Bounded(value, 0.0)
             else:
-                epsilon = self._inherited.get(key, float(np.finfo(np.float32).eps))
+                epsilon = self._inherited.get(key, EPSILONS["fp32"])
                 bounded[key] = self._bounded(value, working[key], epsilon, self._magnified.get(key))
         return bounded
 

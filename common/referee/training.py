@@ -1,6 +1,7 @@
 """Training in NumPy, one step at a time, in a chosen precision."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from autograd import value_and_grad
@@ -30,7 +31,7 @@ class Training:
     def __init__(self, recipe: Recipe, precision: str) -> None:
         self.recipe, self.precision = recipe, precision
         # Master weights, moments and hyperparameters all have this type, as in Paddle's kernels.
-        self.real = np.float64 if precision == "fp64" else np.float32
+        self.real: Any = np.float64 if precision == "fp64" else np.float32
         start = initial_weights(recipe.model, recipe.seed)
         self.weights: Tensors = {name: values.astype(self.real) for name, values in start.items()}
         self.moments: dict[str, Tensors] = {

@@ -18,7 +18,7 @@ MAX_SHARDS = 1000
 def add_selection(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-k", dest="patterns", action="append", default=[], metavar="PATTERN",
-        help="only ids that contain PATTERN, or match it if it has a *; may be repeated")  # fmt: skip
+        help="only ids that contain it, or match it if it has a *; may be repeated")  # fmt: skip
     add("--tier", type=word, choices=TIERS, help="default: full, which includes quick")
     add("--framework", type=word, choices=FRAMEWORKS, help="only cases that need no other")
     add("--shard", type=_shard, metavar="I/N", help="only part I of N, counted from 1")

@@ -28,9 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("target", metavar="DST", help="who goes on, such as paddle:1_2_1")
     for size in SIZES:
         default = getattr(REFEREED.model, size)
-        add(
-            f"--{size}", type=int, metavar="N", help=f"default: {default}, or what the layouts need"
-        )
+        add(f"--{size}", type=int, metavar="N", help=f"default: {default}, or what fits")
     add("--steps", type=int, default=5, metavar="N", help="in all (default: 5)")
     add("--save-at", type=int, metavar="N", help="default: after half of the steps")
     add("--keep", action="store_true", help="keep the checkpoints under --out even if it passes")

@@ -51,8 +51,15 @@ KINDS = {
         Fault("shuffle_forgets_its_epoch", RESUME, ("data",)),
     ),
     "Torch and Paddle differ": (
-        Fault("square_matrices_not_transposed", HANDOVER.format("paddle", "torch"), TENSORS, ("torch",)),
-        Fault("beta_power_one_short", HANDOVER.format("torch", "paddle"), ("optimizer",), ("paddle",)),
+        Fault(
+            "square_matrices_not_transposed",
+            HANDOVER.format("paddle", "torch"),
+            TENSORS,
+            ("torch",),
+        ),
+        Fault(
+            "beta_power_one_short", HANDOVER.format("torch", "paddle"), ("optimizer",), ("paddle",)
+        ),
         Fault("gelu_of_the_other_kind", _case("parity", "one_process")),
         Fault("decay_reaches_every_vector", _case("parity", "one_process")),
     ),
@@ -61,7 +68,11 @@ KINDS = {
         Fault("optimizer_keys_collide", RESUME, ("optimizer",)),
     ),
     "partial or async checkpoint": (
-        Fault("background_save_sees_the_next_step", _case("crash", "background_save"), (*TENSORS, "scheduler", "rng")),
+        Fault(
+            "background_save_sees_the_next_step",
+            _case("crash", "background_save"),
+            (*TENSORS, "scheduler", "rng"),
+        ),
         Fault("newest_folder_taken_unchecked", _case("crash", "killed_before_shards")),
         Fault("checksums_not_verified", _case("crash", "flipped_bit"), None),
         Fault("pruning_counts_damaged_ones", _case("crash", "keeping_two_spares_the_whole_one")),
@@ -89,22 +100,30 @@ KINDS = {
     ),
     "Adam's step count": (
         Fault("step_count_reset", RESUME, ("optimizer",)),
-        Fault("step_count_advanced_by_saving", _case("resume", "before_first_step"), ("optimizer",)),
+        Fault(
+            "step_count_advanced_by_saving", _case("resume", "before_first_step"), ("optimizer",)
+        ),
     ),
     "pipeline split": (
         Fault("leftover_layer_dropped", _case("parity", "uneven_stages")),
         Fault("layers_loaded_by_local_number", RESUME, ("parameters",)),
     ),
     "shard order": (
-        Fault("shards_sorted_as_text", "{framework}_cases.test_reshard.TestOddLayouts.test_11_1_1_to_1_1_1", TENSORS),
+        Fault(
+            "shards_sorted_as_text",
+            "{framework}_cases.test_reshard.TestOddLayouts.test_11_1_1_to_1_1_1",
+            TENSORS,
+        ),
     ),
     "loss scaler": (
         Fault("scaler_growth_reset_by_loading", _case("precision", "fp16"), ("scaler",)),
         Fault("scaler_not_restored", _case("precision", "fp16_pipeline"), ("scaler",)),
     ),
-    "generation hangs": (Fault("ranks_stop_generating_alone", _case("generate", "{full_sharding}")),),
+    "generation hangs": (
+        Fault("ranks_stop_generating_alone", _case("generate", "{full_sharding}")),
+    ),
     "the second resume": (
         Fault("position_counted_from_the_restart", _case("resume", "twice"), ("data",)),
         Fault("scheduler_saved_as_it_was_loaded", _case("resume", "twice"), ("scheduler",)),
     ),
-}  # fmt: skip
+}

@@ -17,7 +17,7 @@ Histories = Mapping[Phase, History]
 
 
 def judge(scenario: Scenario, histories: Histories) -> Verdict:
-    """The first problem that the checks find, and then the diagnosis. More would be consequences."""
+    """The first problem that the checks find, then the diagnosis. More would be consequences."""
     verdict = Verdict()
     refusing = [c.actual for c in scenario.checks if isinstance(c, ResumesFrom) and c.step is None]
     problems = [
@@ -101,7 +101,7 @@ def _compare(
         ours, theirs = (histories[phase].steps for phase in (check.actual, check.expected))
         ends = [steps[-1].number if steps else 0 for steps in (ours, theirs)]
         if ends[0] != ends[1]:
-            yield f"The run ({check.actual.label}) ends at step {ends[0]}, and {standard} at {ends[1]}."
+            yield f"The run ends at step {ends[0]}, and {standard} at step {ends[1]}."
 
 
 def _resumed(phase: Phase, histories: Histories, departures: Departures) -> list[tuple[Step, Step]]:
@@ -139,7 +139,8 @@ def _unsound(phase: Phase, history: History, may_refuse: bool) -> Iterator[str]:
     steps = sum(action.steps for action in phase.actions if isinstance(action, Train))
     calls = sum(isinstance(action, Call) for action in phase.actions)
     if (len(history.steps), history.calls) != (steps, calls):
-        yield f"{phase.label} recorded {len(history.steps)} of {steps} steps and {history.calls} of {calls} calls."
+        done = f"{len(history.steps)} of {steps} steps and {history.calls} of {calls} calls"
+        yield f"{phase.label} recorded {done}."
     if not phase.trains:
         return
     backend, layout = backend_for(phase.framework), phase.layout

@@ -15,6 +15,8 @@ from sameloss.suite.judge.departures import same_rate
 from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
 from sameloss.suite.judge.verdict import Verdict
 
+INPUTS_OF_A_STEP: tuple[str, ...] = ("data", "scheduler", "rng", "scaler", "optimizer")
+
 
 def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdict:
     """The first save of this phase that changes the state, or load that does not restore it."""
@@ -48,9 +50,7 @@ def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> list[str]:
         kinds = {kind_of(key) for key in keys if step.marks[key] != right.marks[key]}
         kinds |= {"data"} if step.samples != right.samples else set()
         kinds |= set() if same_rate(step, right) else {"scheduler"}
-        if lost := [
-            kind for kind in ("data", "scheduler", "rng", "scaler", "optimizer") if kind in kinds
-        ]:
+        if lost := [kind for kind in INPUTS_OF_A_STEP if kind in kinds]:
             return lost
     return []
 

@@ -19,7 +19,7 @@ class Verdict:
     closest: Difference | None = None
 
     def weigh(self, difference: Difference) -> bool:
-        """Keep it if it is the nearest to a bound so far. Returns whether it is within its bound."""
+        """Keep it if it is the nearest to a bound so far, and say whether it is within it."""
         if difference.bound and (not self.closest or difference.ratio > self.closest.ratio):
             self.closest = difference
         return difference.ratio <= 1

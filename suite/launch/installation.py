@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Findings:
     python: str = ""
     cpu_transport: str = ""
     gpu_build: bool = False
-    gpus: tuple[str, ...] = ()
+    gpus: Sequence[str] = ()
     missing: str = ""
     broken: str = ""
 
@@ -107,7 +108,7 @@ class Installation:
         with self._process.stdout as replies, suppress(ValueError):
             for reply in map(json.loads, replies):
                 if isinstance(reply, dict):
-                    self._settle(Findings(**reply | {"gpus": tuple(reply.get("gpus", ()))}))
+                    self._settle(Findings(**reply))
                 else:
                     self._waiting.pop(reply).set_result(None)
         self._settle(Findings(broken=self._last_words()))

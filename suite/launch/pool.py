@@ -40,7 +40,7 @@ class Task:
 
     @property
     def source(self) -> Task | None:
-        return self.phase.after and replace(self, phase=self.phase.after, twin=False)
+        return replace(self, phase=self.phase.after, twin=False) if self.phase.after else None
 
 
 @dataclass
@@ -90,7 +90,7 @@ class Pool:
         with self._lock:
             if task not in self._entries:
                 self._count += 1
-                source = task.source and self._entries[task.source].future
+                source = self._entries[task.source].future if task.source else None
                 self._entries[task] = _Entry(self._scratch / f"phase-{self._count}", source)
                 self._queue.append((task, self._entries[task]))
                 self._dispatch()

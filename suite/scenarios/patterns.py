@@ -22,7 +22,7 @@ def source(layout: Layout, recipe: Recipe, framework: str | None = None) -> Phas
 def resumed(
     first: Phase, layout: Layout | None = None, portable: bool = False, framework: str | None = None
 ) -> Phase:
-    actions = (*[Convert()] * portable, Load(), Train(AFTER))
+    actions = (Convert(), Load(), Train(AFTER)) if portable else (Load(), Train(AFTER))
     return Phase(layout or first.layout, first.recipe, actions, first, framework or first.framework)
 
 

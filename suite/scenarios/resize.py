@@ -16,7 +16,7 @@ EXTRA = (("client_state.json", '{"run": "r\u00e9sum\u00e9 <1>", "best_loss": 4.2
 
 
 def _saver(tp: int) -> Phase:
-    """The named checkpoint is not the latest, so a load that ignores the name gets other weights."""
+    """The named checkpoint is not the latest, so ignoring the name gives other weights."""
     tagged = (Train(1), Save("best", reshardable=True, extra=EXTRA), Evaluate())
     return Phase(
         Layout(tp), RECIPE, (*tagged, Train(1), Save(reshardable=True, extra=EXTRA), Evaluate())

@@ -186,6 +186,8 @@ class Loop:
                 manifest.framework == self.phase.framework,
                 f"{manifest.framework} saved {folder.name}: put Convert() before Load()",
             )
+            # The frameworks unpickle what they load, so they get only what this run saved.
+            require(folder.parent == self.store.root, f"{folder} must be converted first")
             self.trainer.load(folder, manifest, request.weights_only)
         self.step = manifest.step
         if not request.weights_only:

@@ -1,0 +1,83 @@
+"""Functions that the tests have real ranks run."""
+
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+
+def wait_for_ever():
+    while True:
+        time.sleep(1)
+
+
+def misbehave(place, how):
+    """Rank 1 goes wrong, while rank 0 waits for it."""
+    if place.rank == 1 and how == "raise":
+        raise RuntimeError("the <second> rank gives up")
+    if place.rank == 1 and how == "segfault":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if place.rank == 1 and how == "exit":
+        os._exit(0)
+    wait_for_ever()
+
+
+def die_in_a_collective(place):
+    import torch.distributed as dist
+
+    if place.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    dist.barrier()
+
+
+def hang_with_a_daemon(place, folder):
+    """Leaves a grandchild in a session of its own, as `torchrun` and data loaders do."""
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
+    (Path(folder) / f"hanging-{place.rank}").touch()
+    wait_for_ever()
+
+
+def assert_only_loopback(place):
+    listening = [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening or place.rank, "rank 0 listens nowhere, so this shows nothing"
+    for each in listening:
+        with socket.socket(fileno=os.dup(each.fd)) as listener:
+            device = listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
+        confined = ipaddress.ip_address(each.laddr.ip).is_loopback or device.startswith(b"lo")
+        assert confined, f"{each.laddr} takes callers from other hosts"
+
+
+def assert_not_imported(place, module):
+    assert module not in sys.modules
+
+
+def save_plain_dcp(place):
+    import torch
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    table = distribute_tensor(
+        torch.arange(35.0).reshape(7, 5), init_device_mesh("cpu", (2,)), [Shard(0)]
+    )
+    state = {"table": table, "half": torch.ones(3, dtype=torch.bfloat16), "epoch": 3}
+    state |= {"turned": torch.arange(6.0).reshape(2, 3).T, "nothing": torch.zeros(0, 2)}
+    dcp.save(state, checkpoint_id=place.folder / "checkpoints" / "plain")
+
+
+def save_plain_flex(place):
+    import paddle
+    import paddle.distributed as dist
+
+    dist.init_parallel_env()
+    rows = paddle.arange(35, dtype="float32").reshape([7, 5])[4 * place.rank : 4 * place.rank + 4]
+    table = dist.ShardedWeight("table", rows.clone(), rows.shape, (7, 5), (4 * place.rank, 0))
+    state = {"table": table, "nested": {"half": paddle.ones([3]).astype("bfloat16")}}
+    dist.save_state_dict(state, str(place.folder / "checkpoints" / "plain"))
+    dist.barrier()

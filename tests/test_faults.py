@@ -1,0 +1,49 @@
+"""Real cases go red, and name the state, when it is not restored. `selftest` plants the rest."""
+
+from dataclasses import replace
+
+import pytest
+
+from sameloss.suite.faults.catalogue import KINDS
+from sameloss.suite.faults.trials import trials
+from sameloss.suite.report.results import Result
+
+TRIALS = {trial.id: trial for trial in trials("full")}
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.parametrize(
+    ("fault", "lost"),
+    [
+        ("optimizer_silently_empty", "optimizer"),
+        ("scheduler_not_restored", "scheduler"),
+        ("generator_not_restored", "rng"),
+        ("data_starts_over", "data"),
+    ],
+)
+def test_a_resume_that_loses_state_is_red(runner, framework, fault, lost):
+    result = runner.result(TRIALS[f"{framework}.{fault}"].planted(0))
+    assert (result.status, result.lost) == ("fail", (lost,))
+    assert "leaves the uninterrupted run at step" in result.message
+    assert f"Not restored: {lost}." in result.message
+    assert "(stage 0, rank 0)" in result.message
+
+
+def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
+    trial = TRIALS["torch.gelu_of_the_other_kind"]
+    unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.faults:no_such_fault")
+    assert trial.judged(runner.result(unplanted)).status == "fail"
+    raised = Result("x", "error", message="TypeError\n(in hook, /sameloss/torch_cases/faults.py:3)")
+    assert trial.judged(raised).status == "fail"
+
+
+def test_the_selftest_is_red_for_a_miss_or_a_wrong_name():
+    trial = TRIALS["torch.data_starts_over"]
+    assert trial.judged(Result("x", "fail", lost=("data",))).status == "pass"
+    assert trial.judged(Result("x", "fail", lost=("data", "rng"))).status == "fail"
+    assert trial.judged(Result("x", "pass")).status == "fail"
+
+
+def test_the_quick_tier_has_every_kind():
+    assert len(KINDS) == 17
+    assert {trial.kind for trial in trials("quick")} == set(KINDS)

@@ -1,0 +1,174 @@
+"""Ranks that go wrong, runners that are killed, and launchers that must agree."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from sameloss import Layout, Load, Phase, Save, Scenario, Train
+from sameloss.common.journal import read_history
+from sameloss.common.phase import Call
+from sameloss.suite.catalogue import select
+from sameloss.suite.runner import Runner
+from sameloss.suite.scenario import Case, Holds
+from sameloss.suite.scenarios.patterns import DEMANDING
+from sameloss.suite.settings import Settings
+
+TWO = Layout(pp=2)
+
+
+def calling(function, *arguments, framework="torch", before=(), needs=()):
+    actions = (*before, Call(f"in_ranks:{function}", arguments, needs))
+    scenario = Scenario("call", [Holds(Phase(TWO, DEMANDING, actions))]).bound(framework)
+    return Case(f"{framework}.{function}", scenario)
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.parametrize(
+    ("how", "status", "told"),
+    [
+        ("raise", "error", "On stage 1, rank 1: RuntimeError: the <second> rank gives up"),
+        ("segfault", "crash", "stage 1, rank 1 was killed by SIGSEGV"),
+        ("exit", "error", "stage 1, rank 1 exited with status 0"),
+    ],
+)
+def test_one_rank_takes_its_waiting_peer_with_it(runner, framework, how, status, told):
+    result = runner.result(calling("misbehave", how, framework=framework))
+    assert result.status == status  # and so not a timeout
+    assert told in result.message
+
+
+def test_the_death_is_reported_and_not_the_peer_that_trips_over_it(runner):
+    result = runner.result(calling("die_in_a_collective"))
+    assert result.status == "crash"
+    assert "rank 1 was killed by SIGKILL" in result.message
+
+
+def test_a_hang_gives_every_ranks_stack(runner):
+    result = runner.result(replace(calling("misbehave", "hang"), timeout=8))
+    assert result.status == "timeout"
+    assert result.message.count("in wait_for_ever") == 2
+    assert "Stage 1, rank 1:" in result.message
+
+
+def test_an_api_that_is_not_there_is_a_skip_that_names_it(runner):
+    result = runner.result(calling("misbehave", "raise", needs=("torch.distributed.no_such_api",)))
+    assert (result.status, result.message.split()[0]) == ("skip", "torch.distributed.no_such_api")
+
+
+@pytest.mark.parametrize(("framework", "other"), [("torch", "paddle"), ("paddle", "torch")])
+def test_ranks_keep_to_loopback_and_to_their_own_framework(runner, framework, other):
+    before = (Train(1), Save(), Load(), Call("in_ranks:assert_not_imported", (other,)))
+    result = runner.result(calling("assert_only_loopback", framework=framework, before=before))
+    assert (result.status, result.message) == ("pass", "")
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_fork_and_stock_give_identical_histories(runner, tmp_path, framework):
+    (case,) = select([f"*{framework}_cases.test_resume.TestResume.test_live_objects"])
+    phase = case.scenario.phases[0]
+    case = replace(
+        case, scenario=replace(case.scenario, checks=[type(case.scenario.checks[0])(phase, phase)])
+    )
+    with Runner(Settings(device="cpu", launcher="stock"), [framework], tmp_path, True) as stock:
+        results = [runner.result(case), stock.result(case)]
+    assert [(result.status, result.message) for result in results] == [("pass", "")] * 2
+    forked, launched = (
+        read_history(next((out / case.id).glob("1-*")), TWO) for out in (runner.out, tmp_path)
+    )
+    assert forked.steps == launched.steps
+    assert len(forked.snapshots) == len(launched.snapshots) > 0
+    for ours, theirs in zip(forked.snapshots, launched.snapshots, strict=True):
+        assert {k: v.tobytes() for k, v in ours.tensors.items()} == {
+            k: v.tobytes() for k, v in theirs.tensors.items()
+        }
+
+
+HANGING_RUN = """
+import sys
+from sameloss.suite import catalogue
+from sameloss.suite.cli.main import main
+from test_launcher import calling
+
+catalogue.all_cases = lambda: [calling("hang_with_a_daemon", sys.argv[1], framework="paddle")]
+sys.exit(main(["run", "--launcher", sys.argv[2], "--out", "out"]))
+"""
+
+
+def marked(mark):
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+def eventually(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize(
+    ("ending", "launcher", "moment"),
+    [
+        (signal.SIGINT, "fork", "training"),
+        (signal.SIGTERM, "fork", "training"),
+        (signal.SIGKILL, "fork", "training"),
+        (signal.SIGKILL, "fork", "importing"),
+        (signal.SIGKILL, "stock", "training"),
+    ],
+)
+def test_nothing_outlives_the_runner(tmp_path, ending, launcher, moment):
+    scratch = tmp_path / "scratch space"
+    scratch.mkdir()
+    process = subprocess.Popen(
+        [sys.executable, "-c", HANGING_RUN, tmp_path, launcher],
+        cwd=tmp_path,
+        env={**os.environ, "MARK": str(tmp_path), "TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        if moment == "training":
+            eventually(lambda: len(list(tmp_path.glob("hanging-*"))) == 2 or process.poll())
+        else:
+            eventually(lambda: len(marked(str(tmp_path))) > 2 or process.poll())
+        assert process.poll() is None
+        process.send_signal(ending)
+        assert process.wait(120) == (-ending if ending == signal.SIGKILL else 1)
+        eventually(lambda: not marked(str(tmp_path)), 60)
+    finally:
+        for leftover in marked(str(tmp_path)):
+            leftover.kill()
+    assert not list(scratch.iterdir())
+    assert (tmp_path / "out/results.json").exists() == (ending != signal.SIGKILL)
+
+
+def test_two_runs_at_once_do_not_collide(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "sameloss",
+        "run",
+        "--framework",
+        "paddle",
+        "-k",
+        "TestPipeline",
+    ]
+    runs = [
+        subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) for _ in "ab"
+    ]
+    outputs = [run.communicate(timeout=600)[0] for run in runs]
+    assert [output.splitlines()[-1] for output in outputs] == ["2 passed, 0 failed, 0 skipped"] * 2
+    assert sorted(path.parent.name for path in tmp_path.glob("*/results.json")) == [
+        "results",
+        "results-2",
+    ]

@@ -1,0 +1,105 @@
+"""Layouts, recipes, phases and data."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sameloss import (
+    Data,
+    Identical,
+    Layout,
+    Load,
+    MatchesReferee,
+    Model,
+    Phase,
+    Recipe,
+    Save,
+    Scenario,
+    Train,
+)
+from sameloss.common.data import Sampler
+from sameloss.common.errors import UsageError
+from sameloss.common.layout import split_layers
+from sameloss.common.sizing import fit
+
+layouts = st.builds(Layout, st.integers(1, 12), st.integers(1, 6), st.integers(1, 12))
+
+
+@pytest.mark.parametrize("text", ["", "2_2", "2x2x1", "0_1_1", "-1_1_1", "1_1_1_1", "99_99_99"])
+def test_nonsense_is_no_layout(text):
+    with pytest.raises(UsageError, match="layout"):
+        Layout.parse(text)
+
+
+@given(layouts)
+def test_every_rank_has_a_place_of_its_own(layout):
+    assert Layout.parse(str(layout)) == layout
+    assert len({layout.position(rank) for rank in range(layout.world)}) == layout.world
+
+
+@given(layouts, layouts)
+def test_a_recipe_can_be_fitted_to_any_two_layouts(first, second):
+    recipe = fit(Recipe(), first, second)
+    assert all(Phase(layout, recipe, [Train(1)]).trains for layout in (first, second))
+    assert fit(recipe, first, second) == recipe
+
+
+@given(st.integers(1, 8), st.integers(0, 20))
+def test_no_layer_is_lost_between_stages(parts, more):
+    split = split_layers(parts + more, parts)
+    assert [layer for part in split for layer in part] == list(range(parts + more))
+    assert max(map(len, split)) - min(map(len, split)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Phase(Layout(tp=3), Recipe(), [Train(1)]), "does not divide 4 key heads"),
+        (lambda: Phase(Layout(pp=5), Recipe(), [Train(1)]), "4 layers cannot fill 5 stages"),
+        (lambda: Phase(Layout(dp=3), Recipe(), [Train(1)]), "batch of 8"),
+        (lambda: Phase(Layout(), Recipe(), [Train]), "is no action"),
+        (lambda: Phase(Layout(), Recipe(), [Train(5000)]), "limit of 1000"),
+        (lambda: Model(hidden=30), "do not divide"),
+        (lambda: Train(0), "from 1 up"),
+        (lambda: Save("../elsewhere"), "no plain file name"),
+        (lambda: Scenario("empty", []), "no check"),
+        (lambda: Scenario("a", [MatchesReferee(Phase(Layout(), Recipe(), [Train(1)]))]), "dropout"),
+    ],
+)
+def test_the_impossible_is_refused_with_its_reason(make, reason):
+    with pytest.raises(UsageError, match=reason):
+        make()
+
+
+def test_a_recipe_survives_its_dictionary():
+    assert Recipe.from_dict(asdict(Recipe(seed=3))) == Recipe(seed=3)
+
+
+def test_binding_reaches_every_life():
+    first = Phase("1_2_1", Recipe(), [Train(1), Save(), Train(1)])
+    scenario = Scenario(
+        "a", [Identical(Phase("1_2_1", Recipe(), [Load(), Train(1)], first), first)]
+    )
+    phases = scenario.bound("paddle", seed=7).phases
+    assert [(phase.framework, phase.recipe.seed) for phase in phases] == [("paddle", 7)] * 2
+
+
+def test_each_epoch_has_every_sample_in_a_new_order():
+    sampler = Sampler(replace(Recipe(), data=Data(samples=20, batch=8)))
+    stream = np.concatenate([sampler.next_batch().ids for _ in range(5)]).tolist()
+    assert sorted(stream[:20]) == sorted(stream[20:]) == list(range(20))
+    assert stream[:20] != stream[20:]
+
+
+@given(st.integers(0, 9), st.sampled_from([1, 2, 4, 8]))
+def test_a_batch_depends_on_its_position_alone(step, replicas):
+    walked, sought = Sampler(Recipe()), Sampler(Recipe())
+    for _ in range(step):
+        walked.next_batch()
+    sought.seek(walked.consumed)
+    batch = sought.next_batch()
+    shares = [batch.share(index, replicas).tokens for index in range(replicas)]
+    np.testing.assert_array_equal(np.concatenate(shares), walked.next_batch().tokens)
