@@ -159,7 +159,7 @@ def _text_of(path: Path) -> str:
         raise UsageError(f"{path}:{line}: this is not UTF-8: save the file as UTF-8") from None
 
 
-def _value(key: str, value: object) -> object:
+def _value(key: str, value: object) -> Any:
     if key == "versions":
         return _versions(value)
     require(key in _READERS, _unknown("key", key, [*_READERS, "versions"]))
