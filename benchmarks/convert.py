@@ -72,7 +72,8 @@ def main():
                 copy, _ = measure("copy", source, f"{folder}/out")
                 largest = 16 * recipe.model.hidden**2 / 1e6
                 print(
-                    f"{kind:6} {size:8.0f} {largest:18.1f} {seconds:10.2f} {copy:7.2f} {seconds / copy:6.2f} {peak:8.0f}",
+                    f"{kind:6} {size:8.0f} {largest:18.1f} {seconds:10.2f} {copy:7.2f}",
+                    f"{seconds / copy:6.2f} {peak:8.0f}",
                     flush=True,
                 )
 

@@ -51,7 +51,8 @@ def main():
         if values:
             print(f"{min(values):19.2f} {max(values):7.2f}  {name}")
     print(
-        f"{alarms} false alarms in {runs} runs; {missed} of {len(planted) * arguments.seeds} faults missed"
+        f"{alarms} false alarms in {runs} runs;",
+        f"{missed} of {len(planted) * arguments.seeds} faults missed",
     )
 
 

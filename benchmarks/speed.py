@@ -110,9 +110,8 @@ def main():
     if not arguments.no_stock:
         stock, _ = run(cases, launcher="stock", jobs=1)
         seconds = sum(result.seconds for result in stock.results)
-        print(
-            f"stock    {seconds:6.1f} s   stock / default {seconds / ours.seconds:.1f}   ({stock.summary})"
-        )
+        print(f"stock    {seconds:6.1f} s   stock / default {seconds / ours.seconds:.1f}")
+        print(stock.summary)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The suite's own cases, found in the same test modules that unittest discovers."""
 
 import importlib
+import itertools
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+from sameloss.common.phase import Phase
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.scenario import Case
 from sameloss.suite.testcase import ScenarioTest, selects
@@ -37,27 +39,29 @@ def select(
 
 
 def shard(cases: Sequence[Case], index: int, count: int) -> list[Case]:
-    """Part `index` of `count`, from 1. Cases that share a phase stay together while parts can
-    still be even; a group that outweighs a whole part is cut up."""
-    groups: list[list[Case]] = []
-    for case in cases:
-        own = set(case.scenario.phases)
-        joined = [g for g in groups if any(own.intersection(c.scenario.phases) for c in g)]
-        groups = [g for g in groups if g not in joined] + [[*(c for g in joined for c in g), case]]
-    fair = _weight(cases) / count
-    pieces: list[list[Case]] = []
+    """Part `index` of `count`, from 1. Cases that share a phase stay together, unless their group
+    outweighs a whole part."""
+    numbers: dict[Phase, int] = {}
+    needs = [{numbers.setdefault(p, len(numbers)) for p in case.scenario.phases} for case in cases]
+    ranks = [phase.layout.world for phase in numbers]
+
+    def weight(members: Iterable[int]) -> int:
+        """Time goes with the number of ranks that are started."""
+        return sum(ranks[phase] for phase in {p for member in members for p in needs[member]})
+
+    groups: list[list[int]] = []
+    for member, own in enumerate(needs):
+        joined = [group for group in groups if any(own & needs[other] for other in group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append(sorted([member, *itertools.chain(*joined)]))
+    pieces: list[list[int]] = []
     for group in groups:
         pieces.append([])
-        for case in sorted(group, key=cases.index):
-            if pieces[-1] and _weight([*pieces[-1], case]) > fair:
+        for member in group:
+            if pieces[-1] and weight([*pieces[-1], member]) > sum(ranks) / count:
                 pieces.append([])
-            pieces[-1].append(case)
-    parts: list[list[Case]] = [[] for _ in range(count)]
-    for piece in sorted(pieces, key=lambda piece: -_weight(piece)):
-        min(parts, key=_weight).extend(piece)
-    return [case for case in cases if case in parts[index - 1]]
-
-
-def _weight(cases: Sequence[Case]) -> int:
-    """Time goes with the number of ranks that are started."""
-    return sum(phase.layout.world for phase in {p for case in cases for p in case.scenario.phases})
+            pieces[-1].append(member)
+    parts: list[list[int]] = [[] for _ in range(count)]
+    for piece in sorted(pieces, key=weight, reverse=True):
+        min(parts, key=weight).extend(piece)
+    return [cases[member] for member in sorted(parts[index - 1])]

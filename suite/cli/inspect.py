@@ -30,7 +30,5 @@ def main(arguments: argparse.Namespace) -> int:
         print(f"Integrity: whole. All {len(manifest.files)} files match their checksums.")
     else:
         print("Step: unknown. sameloss did not save it, so it has no manifest and no checksums.")
-        print(
-            "Integrity: the structure is complete. The contents cannot be verified: no checksums."
-        )
+        print("Integrity: the structure is complete. The contents cannot be verified.")
     return 0

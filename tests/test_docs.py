@@ -1,0 +1,114 @@
+"""The docs against the product: their tables, links, commands and examples."""
+
+import argparse
+import importlib
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+
+import pytest
+
+import sameloss
+from sameloss import Data, Generate, Layout, Optimizer, Phase, Recipe, Save, Train
+from sameloss.suite import catalogue
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SCENARIOS, COMMANDS = (PAGES[ROOT / f"docs/{name}.md"] for name in ("scenarios", "commands"))
+ROOMY = Recipe(data=Data(batch=48), optimizer=Optimizer(decay_vectors=True)).with_model(layers=6)
+
+
+def features():
+    def phase(layout=Layout(), action=Train(1), **changes):  # noqa: B008
+        return Phase(layout, replace(ROOMY, **changes), [action])
+
+    yield "tensor, pipeline and data parallelism together", phase(Layout(2, 2, 2))
+    for backend in map(backend_for, FRAMEWORKS):
+        for name in backend.schedules:
+            yield f"schedule `{name}`", phase(Layout(pp=3, schedule=name))
+        for name, sharding in backend.shardings.items():
+            yield f"sharding `{name}`", phase(Layout(dp=2, sharding=name))
+            if sharding.hybrid:
+                yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 2, sharding=name))
+    for name in ("bf16", "fp16"):
+        yield f"precision `{name}`", phase(precision=name)
+    yield "recomputation", phase(recompute=True)
+    yield "LAMB under tensor parallelism", phase(Layout(2), optimizer=Optimizer("lamb"))
+    yield "background save", phase(action=Save(background=True))
+    yield "generation, without a pipeline", phase(Layout(2), Generate())
+
+
+def test_the_feature_table_is_what_the_backends_declare():
+    rows = re.findall(r"^\| (.+?) \| ((?:(?:yes|no) \| ?){4})$", SCENARIOS, re.MULTILINE)
+    columns = [(backend_for(name), device) for name in FRAMEWORKS for device in ("cpu", "gpu")]
+    assert {feature: re.findall(r"\w+", cells) for feature, cells in rows} == {
+        feature: ["no" if backend.obstacle(phase, device) else "yes" for backend, device in columns]
+        for feature, phase in features()
+    }
+
+
+def test_every_family_of_cases_is_described():
+    families = {case.id.split(".")[1] for case in catalogue.all_cases()}
+    assert set(re.findall(r"^\| `(test_\w+)`", SCENARIOS, re.MULTILINE)) == families
+
+
+@pytest.mark.parametrize("name", sameloss.__all__)
+def test_the_public_api_is_listed_with_its_fields_in_order(name):
+    value = getattr(sameloss, name)
+    arguments = (
+        f"({', '.join(field.name for field in fields(value))})" if is_dataclass(value) else ""
+    )
+    assert f"`{name}{arguments}" in COMMANDS
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        linked = (page.parent / target).resolve() if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[linked], re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[ROOT / "README.md"]
+
+
+def blocks(text, language):
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_every_command_that_is_shown_parses_and_finds_its_cases():
+    shown = [
+        re.split(r" +#| [>|] ", line)[0]
+        for text in PAGES.values()
+        for block in blocks(text, "(?:sh|console)")
+        for line in re.findall(r"^(?:\$ )?sameloss (.*)", block.replace("\\\n", " "), re.MULTILINE)
+        if "$" not in line
+    ]
+    assert len(shown) > 10
+    for name, *words in map(shlex.split, shown):
+        parser = argparse.ArgumentParser()
+        importlib.import_module(f"sameloss.suite.cli.{name}").configure(parser)
+        arguments = parser.parse_args(words)
+        if name == "run":
+            assert catalogue.select(arguments.patterns), words
+
+
+def test_the_hand_over_commands_run(tmp_path):
+    (block,) = (each for each in blocks(COMMANDS, "sh") if "reshard" in each)
+    script = f'sameloss() {{ {shlex.quote(sys.executable)} -m sameloss "$@"; }}\n{block}'
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Integrity: whole") == 2
+
+
+def test_the_scenario_of_ones_own_passes(python, tmp_path):
+    (tmp_path / "test_mine.py").write_text(blocks(SCENARIOS, "python")[0])
+    done = python("-m", "unittest", cwd=tmp_path)
+    assert re.search(r"Ran 1 test .*\n\nOK\n", done.stderr), done.stderr
+    assert not (tmp_path / "results").exists()
