@@ -31,7 +31,7 @@ setup(
         "parameterized>=0.9",
         "plotly>=5",
         "psutil>=5.9",
-        "rich>=13",
+        "rich>=13.8",
         "tomli>=2; python_version < '3.11'",
         "unittest-xml-reporting>=3.2",
     ],

@@ -61,7 +61,9 @@ def test_what_is_not_finite_is_stored_as_null_and_still_fails_its_bound(tmp_path
 
 def test_the_minimal_form_with_unknown_keys(tmp_path):
     document = with_result(seconds=3, lost=["rng"], message=None, later={"key": 1})
-    run = read_run(saved(tmp_path, {**document, "environment": {"seed": 7}, "later": []}))
+    run = read_run(
+        saved(tmp_path, {**document, "format": 1.0, "environment": {"seed": 7}, "x": []})
+    )
     assert run == Run({"seed": "7"}, [Result("a", "pass", 3.0, lost=("rng",))])
 
 
@@ -80,7 +82,7 @@ def test_as_windows_saves_it(tmp_path, encoding):
         pytest.param(b"[" * 200_000, "damaged or is not JSON", id="deep"),
         ([1, 2], "not a results file"),
         ({"results": []}, "not a results file"),
-        ({"format": True, "results": []}, "not a results file"),
+        ({"format": "pt", "results": []}, "format must be a whole number"),
         ({"format": 1, "step": 4}, "not a results file"),
         ({"format": 2}, "format 2, newer than 1: upgrade"),
         ({"format": 1, "results": [{"id": "a"}]}, r"results\[0\].status is missing"),
@@ -89,7 +91,7 @@ def test_as_windows_saves_it(tmp_path, encoding):
         (with_result(status="ok\n\x1b[2J"), "status is .*not one of pass"),
         (with_result(id=" "), "id is empty"),
         (with_result(seconds="3"), 'seconds must be a number, not "3"'),
-        (with_result(seconds=-1), "time of -1.0 seconds"),
+        (with_result(seconds=-1), "seconds must be a time from 0 up"),
         (with_result(lost="rng"), "lost must be a list"),
         (with_result(curves=[{"label": "a", "steps": [1], "losses": []}]), "lacks a value"),
     ],

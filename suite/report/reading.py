@@ -47,10 +47,10 @@ def _document(file: Path) -> Any:
 
 
 def _run(document: Any) -> Run:
-    version = document.get("format") if isinstance(document, dict) else None
     foreign = "it is not a results file of sameloss, which has `format` and `results`"
-    if type(version) is not int or version < 1:
-        raise UsageError(foreign)
+    require(isinstance(document, dict) and "format" in document, foreign)
+    version = _convert(document["format"], int, "format")
+    require(version >= 1, foreign)
     require(version <= FORMAT, f"it has format {version}, newer than {FORMAT}: upgrade sameloss")
     require(document.get("results") is not None, foreign)
     environment = document.get("environment") or {}
@@ -69,8 +69,8 @@ def _run(document: Any) -> Run:
         lengths = [{len(curve.steps), len(curve.losses)} for curve in result.curves]
         lengths += [{len(each.steps), len(each.gaps), len(each.bounds)} for each in result.gaps]
         require(all(len(each) == 1 for each in lengths), f"{where} lacks a value for some step")
-    for timed in (run, *run.results):
-        require(0 <= timed.seconds < math.inf, f"a time of {timed.seconds} seconds cannot be")
+    for seconds in (run.seconds, *(result.seconds for result in run.results)):
+        require(0 <= seconds < math.inf, f"seconds must be a time from 0 up, not {seconds}")
     return run
 
 
@@ -80,6 +80,8 @@ def _convert(value: Any, kind: Any, where: str) -> Any:
             return math.nan
         if kind is float and type(value) is int and abs(value) < 1e300:
             return float(value)
+        if kind is int and type(value) is float and value.is_integer():
+            return int(value)
         if type(value) is not kind:
             raise UsageError(f"{where} must be {_NAMES[kind]}, not {json.dumps(value):.40}")
         return value

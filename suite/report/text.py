@@ -11,6 +11,8 @@ _UNPRINTABLE = re.compile(
 
 def printable(text: str) -> str:
     """Colour codes are dropped, and any other control character is spelled out."""
+    if text.replace("\n", "").isprintable():  # nearly always, and far quicker to tell
+        return text
     text = re.sub(r"\r\n?", "\n", _COLOUR_CODE.sub("", text))
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 

@@ -9,7 +9,7 @@ const MAX_MARKERS = 60;
 
 const token = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
-function series(number, label, steps, values, dash = "solid") {
+function series(number, label, steps, values) {
   const colours = token("series").split(/\s+/);
   const colour = colours[number % colours.length];
   const [symbol, sign] = SHAPES[number % SHAPES.length];
@@ -18,7 +18,7 @@ function series(number, label, steps, values, dash = "solid") {
     // Plotly would read tags in a label, so labels go only in our own legend.
     hovertemplate: "%{y:.9g}<extra></extra>",
     mode: steps.length > MAX_MARKERS ? "lines" : "lines+markers",
-    line: { color: colour, width: 1.8, dash },
+    line: { color: colour, width: number ? 1.6 : 2.4, dash: number ? "6px,5px" : "solid" },
     marker: { symbol, size: number % 2 ? 7 : 10 + (number % SHAPES.length), line: { width: number % 2 ? 0 : 1.6 } },
   };
   return { trace, key: { sign, colour, label } };
@@ -53,9 +53,9 @@ function notFinite(lines, name) {
 function lossFigure(curves) {
   const [saves, loads] = ["saves", "loads"].map((name) => curves.flatMap((curve) => curve[name]));
   const parts = [
-    ...curves.map(({ label, steps, losses, loads }, number) => {
+    ...curves.map(({ label, steps, losses }, number) => {
       const span = steps.length > 1 ? `, steps ${steps[0]}–${steps.at(-1)}` : "";
-      return series(number, label + span, steps, losses, loads.length ? "6px,4px" : "solid");
+      return series(number, label + span, steps, losses);
     }),
     ...events(saves, 1, "triangle-down", "▼", "saved", token("soft")),
     ...events(loads, 0, "triangle-up", "▲", "resumed", token("ink")),
