@@ -1,7 +1,8 @@
 """A Lightning trainer that resumes exactly.
 
 Lightning saves neither the random state nor a plain DataLoader's place in an epoch. So this module
-saves the random state itself, and checkpoints are taken at the end of an epoch.
+saves the random state itself, and checkpoints are taken at the end of an epoch. It counts
+epochs: under `max_steps`, Lightning 2.6 resumes with a stray epoch of one batch.
 
 sameloss check -- python examples/trainers/lightning_trainer.py {dir}
 """
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from sameloss import probe
 
-STEPS = 100
+EPOCHS, STEPS = 25, 100
 folder = Path(sys.argv[1])
 
 
@@ -44,7 +45,7 @@ class Regression(lightning.LightningModule):
 lightning.seed_everything(0)
 samples = TensorDataset(torch.randn(32, 16), torch.randn(32, 1))
 trainer = lightning.Trainer(
-    max_steps=STEPS,
+    max_epochs=EPOCHS,
     accumulate_grad_batches=2,
     callbacks=[ModelCheckpoint(folder, save_last=True), probe.lightning_callback()],
     accelerator="cpu",

@@ -14,6 +14,8 @@ from sameloss.common.state import SCALE, kind_of
 from sameloss.suite.check import marks
 from sameloss.suite.check.yardstick import differing, moving
 
+_DATA = (marks.BATCH, marks.ELEMENTS)
+
 
 class Cause(NamedTuple):
     """`kind` is empty where the probe saw too little to name one."""
@@ -40,29 +42,32 @@ class Evidence:
             return [shifted]
         rate, count = self._named(marks.RATES), self._named(*marks.COUNTS, marks.SETTINGS)
         place = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
-        data = self._blame("data", self._named(marks.BATCH, marks.ELEMENTS))
+        data = self._blame("data", self._named(*_DATA))
         scaler = self._blame("scaler", self._named(SCALE))
-        # Another scale skips other steps, and with them the optimizer's count.
-        optimizer = [] if scaler else self._blame("optimizer", count)
+        if scaler:  # under which it may have skipped this update, and so not counted it
+            before = self._before(self._right).marks
+            count = [key for key in count if self._step.marks.get(key) != before.get(key)]
+        optimizer = self._blame("optimizer", count)
         scheduler = self._blame("scheduler", rate + place if rate else [])
-        if self._same_loss and not data:
-            ahead, optimizer = scaler, optimizer or ([] if scaler else self._moments())
-            if not (scaler or optimizer or scheduler):
-                return self._still() or self._unseen_update(place)
-            behind = self._still()
-        else:
-            ahead, behind = (data + self._generators() + scaler or self._forward(count + rate)), []
         # Torch keeps the rate in the optimizer, and many schedulers compute the next one from it.
-        if optimizer and not place and self._sees_schedule():
-            scheduler = []
-        return ahead + scheduler + optimizer + behind
+        in_place = not place and self._sees_schedule()
+        if data or not self._same_loss:
+            ahead = data + self._generators() + scaler or self._forward(count + rate)
+            return ahead + ([] if optimizer and in_place else scheduler) + optimizer
+        moments = [] if optimizer or scaler else self._moments()
+        # With the count restored, noise added to the gradient is likelier than lost moments.
+        if moments and self._has(*marks.COUNTS) and (generators := self._generators()):
+            return generators + scheduler + moments
+        optimizer += moments
+        found = scaler + ([] if optimizer and in_place else scheduler) + optimizer + self._still()
+        return found or self._unseen_update(place)
 
     def _forward(self, others: list[str]) -> list[Cause]:
         """The loss differs, but not the batch, nor a generator that was drawn from."""
         if len(self._pairs) == 1:
             if still := self._still(buffers=False):
                 return still
-            if not self._has(marks.BATCH, marks.ELEMENTS):
+            if not self._has(*_DATA):
                 return [Cause("", "It is the data or the parameters: give the probe `batch=`.")]
             why = (
                 "The first loss differs on the same batch and random state. If the weights are "
@@ -74,8 +79,8 @@ class Evidence:
             return [Cause("", f"All that the probe sees was right until this step.{hint}")]
         if others:
             return []
-        if len(self._pairs) == 2 and self._has(marks.RATES):
-            why = "The first loss and the rate are right, and the loss after that update is not."
+        if self._has(marks.RATES) and (len(self._pairs) == 2 or self._has(*_DATA)):
+            why = "The first loss and the rate are right, and the loss after an update is not."
             return [Cause("optimizer", why)]
         why = (
             "The first loss is right, so the parameters came back. To learn more, give the probe "
@@ -86,9 +91,7 @@ class Evidence:
     def _moments(self) -> list[Cause]:
         """The forward pass was the same, and an optimizer's moments do not depend on the rate."""
         slots = [k for k in self._off if kind_of(k) == "optimizer" and "/master@" not in k]
-        found = self._blame("optimizer", slots)
-        # With the count restored, noise added to the gradient is likelier than lost moments.
-        return self._generators() + found if found and self._has(*marks.COUNTS) else found
+        return self._blame("optimizer", slots)
 
     def _unseen_update(self, place: list[str]) -> list[Cause]:
         """The same loss, moments and next rate, and yet other parameters."""
@@ -121,9 +124,12 @@ class Evidence:
         return self._blame("rng", sorted(guilty), ", and this step drew from it")
 
     def _drawn(self, step: Step, right: Step) -> set[str]:
-        earlier = [each for each in self._reference if each.number < right.number][-1:]
-        changed = moving([*earlier, right])
+        changed = differing(self._before(right), right)
         return {key for key in differing(step, right) if kind_of(key) == "rng" and key in changed}
+
+    def _before(self, right: Step) -> Step:
+        """There is one, since a life that starts at the first step has not resumed."""
+        return [each for each in self._reference if each.number < right.number][-1]
 
     def _shifted(self) -> Cause | None:
         """Every counter has the value that belongs to another step."""

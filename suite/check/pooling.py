@@ -38,7 +38,9 @@ def _pool(step: Step) -> Step:
             values.setdefault(name, set()).update(mark.split(", "))
     if marks.ELEMENTS in values:
         values[marks.ELEMENTS] = {str(sum(map(int, values[marks.ELEMENTS])) % 2**64)}
-    if step.rate is not None:
-        values[marks.RATES] = {f"{step.rate:.6g}"}  # the two may group their parameters otherwise
+    # The largest rate, to float32's digits: the two may group and hold their rates otherwise.
+    rate = step.rate and float(f"{step.rate:.6g}")
+    if rate is not None:
+        values[marks.RATES] = {str(rate)}
     found |= {f"{name}@": ", ".join(sorted(each)) for name, each in values.items()}
-    return replace(step, marks=found)
+    return replace(step, rate=rate, marks=found)

@@ -116,8 +116,8 @@ def _starts_wrongly(
             )
         if alike or life.ranks != reference.ranks:
             raise CannotTell(
-                f"Killed at step {stop}, the command started over at step {first.number} instead of "
-                f"resuming.\nIf it had not saved yet, try a later stop, such as --stop-at "
+                f"Killed at step {stop}, the command started over at step {first.number} instead "
+                f"of resuming.\nIf it had not saved yet, try a later stop, such as --stop-at "
                 f"{max(2 * stop, stop + 5)}. It must save to {{dir}}, and load what it finds there."
             )
         problem = f"starts again at step {first.number}, with another loss than a fresh run's"
@@ -156,7 +156,9 @@ def _follow(reference: Life, life: Life, yardstick: Yardstick, verdict: Verdict)
 def _name(causes: list[Cause], verdict: Verdict) -> None:
     for kind, why in causes:
         verdict.lost += [kind] if kind else []
-        verdict.problems.append(f"Not restored: {kind}. {why}" if kind else why)
+        said = verdict.problems[0].lower().endswith(why.lower())
+        words = [f"Not restored: {kind}." if kind else "", "" if said else why]
+        verdict.problems.append(" ".join(words).strip())
 
 
 def _ends_wrongly(reference: Life, life: Life, last: bool, verdict: Verdict) -> bool:

@@ -11,8 +11,8 @@ import numpy as np
 from sameloss.common.arrays import Array
 
 PIECE = 1 << 21  # elements: the most that is copied at once, from a GPU or out of strides
-_WORDS = 2048
-_KEYS = np.frombuffer(hashlib.shake_128(b"sameloss").digest(8 * _WORDS), np.uint64) | np.uint64(1)
+_RUN = 1021  # words: a prime, so that runs do not line up with the rows of a matrix
+_KEYS = np.frombuffer(hashlib.shake_128(b"sameloss").digest(8 * 4096), np.uint64) | np.uint64(1)
 _MIXER = _KEYS[0]
 
 
@@ -23,18 +23,19 @@ def digest(data: bytes) -> str:
 def fingerprint(arrays: Iterable[Array]) -> str:
     """Of flat arrays of unsigned integers.
 
-    A real hash is several times slower than memory. So each block is first folded into one word,
-    by a sum with odd weights: a change in any one word always changes it.
+    A real hash is several times slower than memory, so words are first summed: with odd weights in
+    a small array, and in short runs in a large one. A change in any one word changes its sum.
     """
     state = hashlib.blake2b(digest_size=8)
     for array in arrays:
         raw = array.view(np.uint8)
-        # In such a sum, two flips of a word's top bit cancel. That is a float64's sign.
+        # In a sum, two flips of a word's top bit cancel. That is a float64's sign.
         if array.itemsize < 8 and len(raw) >= 1024:
             words = raw[: len(raw) // 8 * 8].view(np.uint64)
-            whole = len(words) // _WORDS * _WORDS
-            state.update(np.einsum("ij,j->i", words[:whole].reshape(-1, _WORDS), _KEYS).tobytes())
-            state.update(np.dot(words[whole:], _KEYS[: len(words) - whole]).tobytes())
+            whole = len(words) // _RUN * _RUN if len(words) > len(_KEYS) else 0
+            if whole:
+                state.update(np.add.reduce(words[:whole].reshape(-1, _RUN), axis=1).data)
+            state.update(words[whole:].dot(_KEYS[: len(words) - whole]).tobytes())
             raw = raw[8 * len(words) :]
         state.update(raw.data)
     return state.hexdigest()

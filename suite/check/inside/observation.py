@@ -91,7 +91,9 @@ class Observation:
                 rates += map(float, scheduler.get_last_lr())
         self.rates += rates
         if self.rates:
-            self.marks[marks.RATES] = ", ".join(dict.fromkeys(f"{r:.10g}" for r in self.rates))
+            # A schedule that is rebuilt at its step rounds otherwise than one that ran up to it.
+            self.rates = [float(f"{rate:.10g}") for rate in self.rates]
+            self.marks[marks.RATES] = ", ".join(map(str, dict.fromkeys(self.rates)))
 
     def scaler(self, scalers: object) -> None:
         for _, scaler in _each(scalers):

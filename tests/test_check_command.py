@@ -1,0 +1,173 @@
+"""`sameloss check` as a command: exit statuses, files, and the processes that it leaves (none)."""
+
+import argparse
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from sameloss.common.errors import UsageError
+from sameloss.suite.cli import check as command
+
+ROOT = Path(__file__).parent.parent
+TRAINER = [sys.executable, str(ROOT / "tests/trainers/numpy_only.py")]
+PATIENCE = 300
+
+
+class Checker:
+    def __init__(self, folder):
+        self.out, self.temporary = folder / "the results", folder / "temporary"
+        self.temporary.mkdir()
+
+    def start(self, *words):
+        return subprocess.Popen(
+            [sys.executable, "-m", "sameloss", "check", "--out", self.out, *words],
+            cwd=ROOT,
+            env={**os.environ, "TMPDIR": str(self.temporary), "OPENBLAS_NUM_THREADS": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def __call__(self, *words):
+        process = self.start(*words)
+        self.output = process.communicate(timeout=PATIENCE)[0]
+        assert not list(self.temporary.iterdir())
+        return process.returncode
+
+    @property
+    def run(self):
+        return json.loads((self.out / "results.json").read_text())
+
+
+@pytest.fixture
+def check(tmp_path):
+    return Checker(tmp_path)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def living(pids):
+    return [pid for pid in map(int, pids.read_text().split()) if psutil.pid_exists(pid)]
+
+
+def test_an_endless_trainer_passes_and_leaves_only_the_reports(check, tmp_path):
+    pids = tmp_path / "pids"
+    words = ["--stop-at", "9", "--stop-at", "5", "--", *TRAINER, "--dir={dir}", f"pids={pids}"]
+    assert check(*words) == 0, check.output
+    curves = check.run["results"][0]["curves"]
+    spans = [(curve["steps"][0], curve["steps"][-1]) for curve in curves]
+    assert spans == [(1, 14), (1, 14), (1, 5), (4, 9), (8, 14)]
+    assert {path.name for path in check.out.iterdir()} == {"results.json", "report.html", "junit"}
+    assert len(pids.read_text().split()) == 10
+    assert not living(pids)
+
+
+def test_a_failure_keeps_its_folders_and_the_next_check_does_not_resume_from_them(check):
+    assert check("--", *TRAINER, "no_velocity") == 1
+    result = check.run["results"][0]
+    assert "at step 5: loss" in result["message"]
+    assert result["repeat"].startswith("sameloss check --stop-at 6 --steps 11 -- ")
+    assert (Path(result["folder"]) / "dirs/resumed/checkpoint.json").exists()
+    assert check("--", *TRAINER, "first=0", "steps=9") == 0, check.output
+
+
+@pytest.mark.parametrize(
+    ("options", "quirk", "advice"),
+    [
+        ([], "never_loads", "started over"),
+        (["--stop-at", "2"], "first=0", "try a later stop"),
+        ([], "unseeded", "does not repeat itself"),
+    ],
+)
+def test_it_says_when_it_cannot_tell(check, options, quirk, advice):
+    assert check(*options, "--", *TRAINER, quirk) == 3
+    assert advice in check.output
+    assert check.run["results"][0]["status"] == "skip"
+
+
+def test_a_trainer_that_ignores_its_folder_gets_no_verdict(check, tmp_path):
+    assert check("--", *TRAINER, f"--dir={tmp_path}") == 3
+    assert "{dir}" in check.output
+
+
+@pytest.mark.parametrize(
+    ("quirks", "said"),
+    [
+        (["load_fails"], "the checkpoint has no <key> 'model'"),
+        (["no_probe", "steps=9"], "never called the probe"),
+        (["steps=3"], "ended at step 3, before --stop-at 6"),
+        (["no_loss"], "no loss at step 1, on any rank"),
+        (["epoch=3"], "step 0 came after step 2"),
+    ],
+)
+def test_a_command_that_does_not_do_its_part_is_status_2(check, quirks, said):
+    assert check("--", *TRAINER, *quirks) == 2
+    assert said in check.output
+    assert check.run["results"][0]["status"] == "error"
+
+
+def test_a_hang_ends_at_the_timeout(check):
+    assert check("--timeout", "0.5", "--", *TRAINER, "hang") == 2
+    assert "within 0.5 s" in check.output
+    assert check.run["results"][0]["status"] == "timeout"
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_check_that_is_ended(check, tmp_path, ending):
+    pids = tmp_path / "pids"
+    process = check.start("--", *TRAINER, f"pids={pids}", "hang")
+    eventually(lambda: pids.exists() and len(pids.read_text().split()) == 2)
+    process.send_signal(ending)
+    process.communicate(timeout=PATIENCE)
+    eventually(lambda: not living(pids) and not list(check.temporary.iterdir()))
+    if ending == signal.SIGINT:
+        assert (process.returncode, check.run["unfinished"]) == (1, ["check.resume"])
+
+
+def test_two_trainers_are_compared_whichever_number_they_start_from(check):
+    assert check("--against", shlex.join([*TRAINER, "first=0"]), "--", *TRAINER) == 0
+    assert "128 times float32's epsilon" in check.output
+    other = shlex.join([*TRAINER, "rate=0.1001"])
+    assert check("--against", other, "--", *TRAINER) == 1
+    assert "at step 2" in check.output
+    assert check("--against", other, "--rtol", "0.01", "--", *TRAINER) == 0
+
+
+def test_the_other_command_is_the_one_that_resumes(check):
+    assert check("--resume-with", shlex.join([*TRAINER, "no_velocity"]), "--", *TRAINER) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ([], "give the command"),
+        (["--", "no-such-trainer"], "cannot find a program"),
+        (["--", "SEED=1", "python"], "no shell"),
+        (["--stop-at", "-1", "--", "true"], "--stop-at must"),
+        (["--steps", "6", "--", "true"], "--steps must be 7 or more"),
+        (["--rtol", "nan", "--", "true"], "--rtol must"),
+        (["--timeout", "0", "--", "true"], "--timeout must"),
+        (["--against", "true 'a", "--", "true"], "no closing quotation"),
+        (["--resume-with", "", "--", "true"], "needs a command"),
+        (["--against", "true", "--stop-at", "3", "--", "true"], "stops neither"),
+    ],
+)
+def test_bad_usage_is_refused_before_anything_runs(tmp_path, words, said):
+    parser = argparse.ArgumentParser()
+    command.configure(parser)
+    with pytest.raises(UsageError, match=said):
+        command.main(parser.parse_args(["--out", str(tmp_path / "out"), *words]))
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,118 @@
+"""The probe: nothing outside `check`, and faithful fingerprints inside it."""
+
+import dataclasses
+import importlib.util
+import os
+import subprocess
+import sys
+import tracemalloc
+from collections import UserDict
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sameloss.common.errors import UsageError
+from sameloss.suite.check.inside.fingerprints import PIECE
+from sameloss.suite.check.inside.observation import Observation
+from sameloss.suite.check.journal import VARIABLE, Plan, read_life
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*words, **environment):
+    ran = subprocess.run(
+        [sys.executable, *words],
+        env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout
+
+
+def packages_imported_by(code, **environment):
+    listing = "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    script = f"import sys; before = set(sys.modules); {code}; {listing}"
+    names = set(python("-c", script, **environment).split()) - sys.stdlib_module_names
+    return {name for name in names if "cython" not in name}
+
+
+def marks_of(batch):
+    seen = Observation()
+    seen.batch(batch)
+    return seen.marks
+
+
+def test_outside_check_it_imports_nothing_and_looks_at_nothing():
+    code = "from sameloss import probe; probe.step(None, loss=object(), model='anything')"
+    assert packages_imported_by(code) == {"sameloss"}
+
+
+def test_inside_check_it_needs_only_numpy(tmp_path):
+    code = "from sameloss import probe; probe.step(0, loss=1.5, batch=[1])"
+    plan = {VARIABLE: str(Plan(tmp_path, 9))}
+    assert packages_imported_by(code, **plan) == {"sameloss", "numpy"}
+    assert read_life("a run", tmp_path, False).steps[0].loss == 1.5
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_it_reads_a_frameworks_objects_and_changes_none(framework, tmp_path):
+    if not importlib.util.find_spec(framework):
+        pytest.skip(f"{framework} is not installed")
+    script = ROOT / f"tests/trainers/{framework}_objects.py"
+    python(script, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+
+
+@settings(deadline=None)
+@given(st.integers(1, 50_000), st.sampled_from(["u1", "f2", "f4", "f8"]), st.data())
+def test_one_flipped_bit_changes_a_fingerprint(size, dtype, data):
+    values = np.ones(size, dtype)
+    before, raw = marks_of(values), values.view(np.uint8)
+    raw[data.draw(st.integers(0, len(raw) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    assert marks_of(values)["data/batch"] != before["data/batch"]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_sign_and_order_change_a_fingerprint(dtype):
+    values = np.random.default_rng(0).random((4, 8192)).astype(dtype)
+    variants = (values, -values, values[::-1], np.roll(values, 2, 1))
+    assert len({marks_of(each)["data/batch"] for each in variants}) == len(variants)
+
+
+def test_a_batch_adds_up_over_ranks_however_it_is_split():
+    batch = np.arange(24).reshape(6, 4)
+    whole, *shares = (int(marks_of(x)["data/elements"]) for x in (batch, batch[::2], batch[1::2]))
+    assert whole == sum(shares) % 2**64
+    assert whole != int(marks_of(batch + 1)["data/elements"])
+
+
+def test_batches_of_any_shape_are_read_to_their_leaves():
+    holder = dataclasses.make_dataclass("Holder", ["inputs"])
+    shapes = [
+        lambda x: (np.array([x]), None),
+        lambda x: UserDict(ids=[[x]], source=object()),
+        lambda x: holder({"text": str(x)}),
+        lambda x: np.array([str(x), None], object),
+        lambda x: np.array([f"word {x}"]),
+    ]
+    for shape in shapes:
+        assert marks_of(shape(1)) == marks_of(shape(1)) != marks_of(shape(2))
+
+
+def test_a_large_strided_array_is_never_copied_whole():
+    values = np.ones((8, PIECE), np.float32).T
+    tracemalloc.start()
+    Observation()._fingerprint(values)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 2
+
+
+@pytest.mark.parametrize("argument", ["loss", "model", "optimizer", "scheduler", "scaler"])
+def test_a_wrong_argument_is_named(argument):
+    with pytest.raises(UsageError, match=f"{argument} must be a .* not a str"):
+        getattr(Observation(), argument)("something else")

@@ -1,0 +1,53 @@
+"""Shows the probe Paddle's kinds of object, and asserts what it makes of them."""
+
+import sys
+
+import paddle
+from paddle import nn
+
+from sameloss.suite.check.inside.fingerprints import PIECE
+from sameloss.suite.check.inside.observation import Observation
+
+
+def marks_of(**given):
+    seen = Observation()
+    seen.generators()
+    for name, value in given.items():
+        getattr(seen, name)(value)
+    return seen.marks
+
+
+def mark(tensor):
+    return marks_of(batch=tensor)["data/batch"]
+
+
+def train(watched):
+    paddle.seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Linear(4, 4))
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters()}]
+    optimizer = paddle.optimizer.AdamW(0.01, parameters=groups)
+    for _ in range(2):
+        batch = paddle.randn([4, 4])
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        if watched:
+            marks_of(model=model, optimizer=optimizer, batch=batch, loss=loss)
+    return marks_of(model=model, optimizer=optimizer)
+
+
+# Equal although the second model's parameters have other automatic names.
+assert train(watched=True) == train(watched=False)
+assert "optimizer/2.weight/moment1" in train(watched=False)
+for shape in [(7, 5), (3, PIECE // 2 + 1), (2, PIECE + 3)]:
+    dense = paddle.rand(shape)
+    turned = dense.T
+    strides = turned.strides
+    assert mark(dense) == mark(dense.numpy()) != mark(turned) == mark(dense.numpy().T)
+    assert turned.strides == strides
+half = paddle.to_tensor([1.0, 2.0]).astype("bfloat16")
+assert mark(half[0]) != mark(half[1])
+assert Observation().loss(half) == 1.5
+assert Observation().loss(paddle.to_tensor([2.0])) == 2
+assert "torch" not in sys.modules
