@@ -13,10 +13,11 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import node, processes
 from sameloss.suite.launch.job import Job
 from sameloss.suite.worker.place import Place, write_whole
 
@@ -57,10 +58,12 @@ def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
             return "skip", f"the fault could not be planted: {error}"
     on_slurm = job.launcher == "slurm"
     gpu = (0 if on_slurm else rank) if job.gpus else None  # Slurm shows each task its own GPU
-    spans_hosts = on_slurm and int(os.environ["SLURM_STEP_NUM_NODES"]) > 1
-    if not spans_hosts:
+    place = Place(rank, job.phase.layout, folder, gpu)
+    if on_slurm:
+        place = node.locate(place)
+    if not place.spans_hosts:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    live(job.phase, Place(rank, job.phase.layout, folder, gpu, spans_hosts))
+    live(job.phase, place)
     return "done", ""
 
 
@@ -82,9 +85,12 @@ def main() -> None:
     stock = backend_for(job.phase.framework).rank_variable
     variable = "SLURM_PROCID" if job.launcher == "slurm" else stock
     rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ[variable])
-    child = processes.fork(lambda: run_rank(folder, job, rank))
-    report_exit(folder, rank, os.waitpid(child, 0)[1])
-    sys.exit(1)
+    work, ended = partial(run_rank, folder, job, rank), partial(report_exit, folder, rank)
+    if job.launcher == "slurm":
+        node.attend(folder, rank, work, ended)
+    else:
+        ended(os.waitpid(processes.fork(work), 0)[1])
+        sys.exit(1)
 
 
 if __name__ == "__main__":

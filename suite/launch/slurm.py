@@ -1,4 +1,4 @@
-"""Ranks as the tasks of a Slurm job step."""
+"""Ranks as the tasks of a Slurm job step, as the runner sees them. `node` is the other side."""
 
 import os
 import shutil
@@ -6,10 +6,29 @@ import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from sameloss.common.errors import require
 
-CANCEL_WAIT = 10.0
+PULSE_SECONDS = 0.1
+SILENCE_SECONDS = 30.0  # Slurm itself takes minutes to give a node up
+LEAVE_SECONDS, CANCEL_SECONDS = 5.0, 10.0
+MUST_BE_SHARED = "Every node must see the output folder, sameloss and the framework's Python."
+# sbatch and an enclosing srun leave the shape of their own tasks in these, and srun would obey it.
+INHERITED_SHAPE = (
+    "SLURM_CPU_BIND",
+    "SLURM_CPUS_PER_",
+    "SLURM_DISTRIBUTION",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_GPU",
+    "SLURM_HINT",
+    "SLURM_NPROCS",
+    "SLURM_NTASKS",
+    "SLURM_OVERLAP",
+    "SLURM_TRES_",
+    "SRUN_CPUS_PER_TASK",
+)
 
 
 def require_allocation() -> None:
@@ -24,19 +43,73 @@ def nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
-def step(world: int, gpu: bool, command: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The `srun` command, spread over as many nodes as there are ranks, and its environment."""
+def step(world: int, gpu: bool, command: list[str]) -> list[str]:
+    """The command that runs `world` tasks, spread over as many nodes as there are ranks."""
+    unset = [f"--unset={name}" for name in os.environ if name.startswith(INHERITED_SHAPE)]
     options = [f"--ntasks={world}", f"--nodes={min(world, nodes())}", "--distribution=cyclic"]
-    options += ["--kill-on-bad-exit=1", "--export=ALL", "--overcommit", "--cpu-bind=none"]
-    options += ["--exact", "--gpus-per-task=1"] if gpu else ["--overlap"]
-    return ["srun", *options, *command], {}
+    options += ["--job-name=sameloss", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none"]
+    options += ["--overcommit", "--cpu-bind=none"]
+    # Steps share cores and memory, but never a GPU. `--mem=0` claims none of the job's memory.
+    options += ["--exact", "--mem=0", "--gpus-per-task=1"] if gpu else ["--overlap", "--gres=none"]
+    return ["env", *unset, "srun", *options, *command]
 
 
-def cancel(sruns: Iterable[int]) -> None:
-    """Let `srun` end its tasks on other nodes, which a SIGKILL would not give it time for."""
-    deadline = time.monotonic() + CANCEL_WAIT
+def give_pulse(folder: Path, rank: int) -> None:
+    with _pulse_file(folder, rank).open("ab") as file:
+        file.write(b".")
+
+
+class Pulses:
+    """A node that is lost closes no connection and reports no exit. It only falls silent."""
+
+    def __init__(self, folder: Path, ranks: Iterable[int]) -> None:
+        self._folder, self._ranks = folder, list(ranks)
+        self._last: dict[int, tuple[int, float]] = {}
+
+    def counts(self) -> dict[int, int]:
+        """Of the ranks that have started."""
+        now = time.monotonic()
+        for rank in self._ranks:
+            # Opened, because a network file system answers `stat` from its cache.
+            with suppress(FileNotFoundError), _pulse_file(self._folder, rank).open("rb") as file:
+                count = file.seek(0, os.SEEK_END)
+                if rank not in self._last or self._last[rank][0] != count:
+                    self._last[rank] = count, now
+        return {rank: count for rank, (count, _) in self._last.items()}
+
+    def silent(self) -> list[int]:
+        limit = time.monotonic() - SILENCE_SECONDS
+        return [rank for rank in self.counts() if self._last[rank][1] < limit]
+
+    def went_on(self, earlier: dict[int, int]) -> bool:
+        """Whether all have gone on since. One pulse may have been on its way already."""
+        counts = self.counts()
+        return all(counts[rank] > count + 1 for rank, count in earlier.items())
+
+
+def _pulse_file(folder: Path, rank: int) -> Path:
+    return folder / "rendezvous" / f"pulse-{rank}"
+
+
+def is_over(folder: Path) -> bool:
+    return "over" in os.listdir(folder / "rendezvous")
+
+
+def end_step(folder: Path, sruns: Iterable[int]) -> None:
+    """Ask the tasks to leave, then have `srun` end them. A SIGKILL would give it no time to."""
+    with suppress(OSError):
+        (folder / "rendezvous" / "over").touch()
     for pid in sruns:
-        with suppress(ProcessLookupError, ChildProcessError):
+        if not _exits_within(pid, LEAVE_SECONDS):
             os.kill(pid, signal.SIGTERM)
-            while not os.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
-                time.sleep(0.02)
+            _exits_within(pid, CANCEL_SECONDS)
+
+
+def _exits_within(pid: int, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    with suppress(ChildProcessError):
+        while not os.waitpid(pid, os.WNOHANG)[0]:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True

@@ -26,6 +26,8 @@ class Supervisor:
         self.forked: dict[int, int] = {}
         self.launchers: set[int] = set()
         self.launcher_exit: int | None = None
+        self.on_slurm = self.job.launcher == "slurm"
+        self.pulses = slurm.Pulses(folder, self.ranks if self.on_slurm else ())
 
     def run(self) -> None:
         processes.adopt_orphans()
@@ -38,8 +40,8 @@ class Supervisor:
             outcome = self._watch(time.monotonic() + self.job.timeout)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if self.job.launcher == "slurm":
-                slurm.cancel(self.launchers)
+            if self.on_slurm:
+                slurm.end_step(self.folder, self.launchers)
             processes.end_descendants()
         outcome.write(self.folder)
 
@@ -47,8 +49,8 @@ class Supervisor:
         job, world = self.job, len(self.ranks)
         script = ["-m", rank.__name__, str(self.folder)]
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)}
-        if job.launcher == "slurm":
-            self._launch(*slurm.step(world, bool(job.gpus), [sys.executable, *script]))
+        if self.on_slurm:
+            self._launch(slurm.step(world, bool(job.gpus), [sys.executable, *script]), {})
         elif job.launcher == "stock":
             backend = backend_for(job.phase.framework)
             arguments, environment = backend.stock_launcher(world, self.folder, bool(job.gpus))
@@ -73,17 +75,28 @@ class Supervisor:
         while time.monotonic() < deadline:
             self._reap()
             ends = self._ends()
-            if self._exits() or self.launcher_exit is not None:
+            if self._has_died():
                 return self._cause()
             if any(status != "done" for _, status, _ in ends.values()):
                 self._wait_until(
                     lambda: len(self._ends()) == len(self.ranks) or self._exits(), GRACE
                 )
+                self._hear_from_all()
                 return self._cause()
             if len(ends) == len(self.ranks):
                 return Outcome("done")
             time.sleep(POLL)
         return self._timeout()
+
+    def _has_died(self) -> bool:
+        return bool(self._exits() or self.launcher_exit is not None or self.pulses.silent())
+
+    def _hear_from_all(self) -> None:
+        """A rank's error may be the doing of a peer whose node is lost."""
+        earlier = self.pulses.counts()
+        self._wait_until(
+            lambda: self.pulses.went_on(earlier) or self._has_died(), 2 * slurm.SILENCE_SECONDS
+        )
 
     def _cause(self) -> Outcome:
         describe = self.job.phase.layout.describe
@@ -94,13 +107,18 @@ class Supervisor:
             log = processes.tail(self.folder / f"rank-{number}.log")
             how = processes.describe_exit(exits[number])
             return Outcome(status, f"The process of {describe(number)} {how}.\n{log}".strip())
+        if silent := self.pulses.silent():
+            lost = f"The node of {describe(silent[0])} is lost"
+            return Outcome("crash", f"{lost}: no sign of life for {slurm.SILENCE_SECONDS:g} s.")
         failed = {number: end for number, end in self._ends().items() if end[1] != "done"}
         if self.launcher_exit is not None or not failed:
             how = processes.describe_exit(self.launcher_exit or 0)
             log = processes.tail(self.folder / "launcher.log")
             started = any(name.endswith(".stack") for name in os.listdir(self.folder))
             message = f"The {self.job.launcher} launcher {how} before the ranks were done.\n{log}"
-            return Outcome("crash" if started else "error", message.strip())
+            if self.on_slurm and len(self.pulses.counts()) < len(self.ranks):
+                return Outcome("error", f"{message}\n{slurm.MUST_BE_SHARED}")
+            return Outcome("crash" if started or self.on_slurm else "error", message.strip())
         number = min(failed, key=failed.__getitem__)
         _, status, message = failed[number]
         return Outcome(
@@ -121,7 +139,7 @@ class Supervisor:
                 line for line in stack.splitlines() if line and not line.startswith("Timeout")
             ]
             lines.append(f"{self.job.phase.layout.describe(number).capitalize()}:")
-            lines += [f"  {frame}" for frame in frames or ["had not started"]]
+            lines += [f"  {frame}" for frame in frames or ["had not started, or did not answer"]]
         return Outcome("timeout", "\n".join(lines))
 
     def _wait_until(self, condition: Callable[[], object], limit: float) -> None:

@@ -1,5 +1,6 @@
 """Where a rank runs, and how it finds its peers before they have a process group."""
 
+import ipaddress
 import os
 import socket
 import time
@@ -17,15 +18,15 @@ class Place:
     layout: Layout
     folder: Path
     gpu: int | None = None
-    spans_hosts: bool = False
+    address: str = "127.0.0.1"
 
     @property
     def position(self) -> Position:
         return self.layout.position(self.rank)
 
     @property
-    def address(self) -> str:
-        return socket.gethostbyname(socket.gethostname()) if self.spans_hosts else "127.0.0.1"
+    def spans_hosts(self) -> bool:
+        return not is_loopback(self.address)
 
     def publish(self, name: str, value: str) -> None:
         write_whole(self.folder / "rendezvous" / name, value)
@@ -38,6 +39,10 @@ class Place:
             time.sleep(pause)
             pause = min(0.02, pause * 1.5)
         return (folder / name).read_text()
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def write_whole(path: Path, text: str) -> None:

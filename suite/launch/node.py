@@ -1,0 +1,71 @@
+"""A rank's side of a Slurm step: its address, and the process that stays beside it."""
+
+import array
+import fcntl
+import os
+import signal
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from sameloss.suite.launch import processes, slurm
+from sameloss.suite.worker.place import Place, is_loopback
+
+_LIST_INTERFACES = 0x8912  # SIOCGIFCONF
+_INTERFACE = struct.Struct("16s4x4s16x")
+
+
+def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[int], None]) -> None:
+    """Do `work` in a child, and give a pulse until the phase is over.
+
+    It stays when the child dies. If it left, Slurm would kill the peers and blur who died first.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    processes.die_with_parent(os.getppid(), signal.SIGTERM)  # a killed slurmstepd ends no task
+    processes.adopt_orphans()
+    child = processes.fork(work)
+    try:
+        with suppress(FileNotFoundError):  # the run is gone, and its folder with it
+            while not slurm.is_over(folder):
+                if child and (found := os.waitpid(child, os.WNOHANG))[0]:
+                    child = 0
+                    ended(found[1])
+                slurm.give_pulse(folder, rank)
+                time.sleep(slurm.PULSE_SECONDS)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        processes.end_descendants()
+
+
+def locate(place: Place) -> Place:
+    """The place with the address at which other nodes reach it, and gloo told to use that.
+
+    A host's own name often resolves to loopback, so it is no guide. But each node knows the address
+    that `srun` called from, and its own way there leads through the cluster's network.
+    """
+    if int(os.environ["SLURM_STEP_NUM_NODES"]) == 1:
+        return place
+    place.publish(f"caller-{place.rank}", os.environ["SLURM_LAUNCH_NODE_IPADDR"])
+    callers = [place.receive(f"caller-{rank}") for rank in range(place.layout.world)]
+    caller = next((each for each in callers if not is_loopback(each)), None)
+    if caller is None:  # the nodes are one machine
+        return place
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((caller, 9))  # this chooses a route, and sends nothing
+        address = probe.getsockname()[0]
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interfaces(probe)[address])
+    return replace(place, address=address)
+
+
+def _interfaces(probe: socket.socket) -> dict[str, str]:
+    """Names by IPv4 address. A rank's interpreter has no psutil to ask."""
+    table = array.array("B", bytes(_INTERFACE.size * 1024))
+    request = struct.pack("iP", len(table), table.buffer_info()[0])
+    size, _ = struct.unpack("iP", fcntl.ioctl(probe, _LIST_INTERFACES, request))
+    rows = _INTERFACE.iter_unpack(table[:size])
+    return {socket.inet_ntoa(address): name.rstrip(b"\0").decode() for name, address in rows}

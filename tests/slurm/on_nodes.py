@@ -1,0 +1,92 @@
+"""Functions that the Slurm tests have real ranks run, and the run that calls one of them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from sameloss.suite.worker.place import write_whole
+
+NETWORK = "203.0.113.2"
+
+
+def gather(place, value):
+    if "torch" in sys.modules:
+        import torch.distributed as dist
+
+        values = [None] * place.layout.world
+        dist.all_gather_object(values, value)
+    else:
+        import paddle.distributed as dist
+
+        values = []
+        dist.all_gather_object(values, value)
+    return values
+
+
+def assert_spread(place, _folder):
+    nodes = gather(place, os.environ["SLURMD_NODENAME"])
+    assert sorted(nodes) == ["node1", "node1", "node2", "node2"], nodes
+    assert place.address == NETWORK, place.address
+    connections = psutil.Process().net_connections()
+    own = {each.laddr.ip for each in connections if each.status == psutil.CONN_ESTABLISHED}
+    assert own == {NETWORK}, f"another host could not reach {own}"
+
+
+def announce(place, folder):
+    """Leaves a grandchild in a session of its own, as data loaders do."""
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
+    step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+    write_whole(Path(folder) / os.environ["SLURMD_NODENAME"], f"{step} {os.getpid()}")
+
+
+def hang(place, folder):
+    announce(place, folder)
+    while True:
+        time.sleep(1)
+
+
+def keep_talking(place, folder):
+    announce(place, folder)
+    while True:
+        gather(place, None)
+        time.sleep(0.1)
+
+
+def lose_a_rank(place, folder):
+    if place.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    keep_talking(place, folder)
+
+
+def give_up(place, folder):
+    if place.rank == 1:
+        raise RuntimeError("the second rank gives up")
+    hang(place, folder)
+
+
+def main(framework, function, layout, *options):
+    from sameloss import Layout, Phase, Scenario, Train
+    from sameloss.common.phase import Call
+    from sameloss.suite import catalogue
+    from sameloss.suite.cli.main import main
+    from sameloss.suite.scenario import Case, Holds
+    from sameloss.suite.scenarios.patterns import DEMANDING
+
+    write_whole(Path("runner"), str(os.getpid()))
+    actions = (Train(1),) * (framework == "paddle") + (
+        Call(f"on_nodes:{function}", (os.getcwd(),)),
+    )
+    phase = Phase(Layout(*map(int, layout.split("_"))), DEMANDING, actions)
+    case = Case(f"{framework}.{function}", Scenario("call", [Holds(phase)]).bound(framework))
+    cases = [*catalogue.all_cases(), case]
+    catalogue.all_cases = lambda: cases
+    return main(["run", "-k", case.id, "--launcher", "slurm", "--out", "out", *options])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
