@@ -64,6 +64,10 @@ def gelu_of_the_other_kind(phase: Phase) -> None:
     instead("paddle.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
 
 
+def optimizer_silently_empty(phase: Phase) -> None:
+    skip(f"{OURS}.checkpoint:load_optimizer")
+
+
 def optimizer_keys_collide(phase: Phase) -> None:
     """Each stage numbers its parameters from 0, so in one merged dictionary the first wins."""
 
@@ -91,7 +95,7 @@ def one_gradient_off_by_1e_4(phase: Phase) -> None:
 def gradients_rescaled_twice(phase: Phase) -> None:
     def step(original: Any, pipeline: Any) -> None:
         for parameter in pipeline.parameters():
-            parameter.grad.scale_(1 / pipeline.accumulate_steps)
+            parameter.grad.detach().scale_(1 / pipeline.accumulate_steps)
         original(pipeline)
 
     instead(f"{PARALLEL}:PipelineParallel._optimizer_step", step)

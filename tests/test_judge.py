@@ -92,7 +92,7 @@ def test_only_the_cause_is_named(histories):
     verdict = verdict_of(histories)
     assert verdict.lost == ["optimizer"]
     assert "at step 4: loss 4, expected" in verdict.problems[0]
-    assert "blocks.1.up.weight exp_avg is all zeros (stage 0, rank 0)" in verdict.problems[1]
+    assert "blocks.1.up.weight exp_avg (stage 0, rank 0) is all zeros" in verdict.problems[1]
     assert verdict.problems[2] == "Restored:     parameters, scheduler, data"
 
 

@@ -116,3 +116,10 @@ def test_a_part_that_is_not_there_is_refused_and_nothing_is_written(report, tmp_
 
 def test_skips_alone_are_not_green(report):
     assert report(Run({}, [Result("a", "skip")]))[0] == 2
+
+
+def test_parts_of_different_selections_do_not_make_a_whole():
+    torch = Run({}, [Result("torch.a", "pass")], (1, 2), selection=["torch.a", "torch.b"])
+    paddle = Run({}, [Result("paddle.b", "pass")], (2, 2), selection=["paddle.a", "paddle.b"])
+    merged = merge([torch, paddle])
+    assert (merged.exit_status, merged.unfinished) == (1, ["torch.b", "paddle.a"])

@@ -62,6 +62,11 @@ def gelu_of_the_other_kind(phase: Phase) -> None:
     instead("torch.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
 
 
+def optimizer_silently_empty(phase: Phase) -> None:
+    """As after `dcp.load` into a fresh optimizer's `state_dict()`: settings, but no state."""
+    after(LOAD, lambda trainer, *_: [each.state.clear() for each in trainer.optimizers])
+
+
 def optimizer_keys_collide(phase: Phase) -> None:
     """Groups that are keyed by position end up with another group's settings."""
 

@@ -71,7 +71,7 @@ def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict
     """Each parameter's hyperparameters, which a checkpoint holds along with the moments."""
     names = {parameter: name for stage in stages for name, parameter in stage.named_parameters()}
     return {
-        optimizer_key(names[parameter], "settings"): [group.get(each) for each in SETTINGS]
+        optimizer_key(names[parameter], "settings"): {s: group[s] for s in SETTINGS if s in group}
         for optimizer in optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]

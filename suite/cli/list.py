@@ -2,6 +2,7 @@
 
 import argparse
 
+from sameloss.suite import catalogue
 from sameloss.suite.cli import options
 
 
@@ -10,6 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    for case in options.selected_cases(arguments, options.settings_from(arguments)):
+    cases = options.selected_cases(arguments, options.settings_from(arguments))
+    for case in catalogue.shard(cases, *arguments.shard) if arguments.shard else cases:
         print(case.id)
     return 0

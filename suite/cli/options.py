@@ -9,10 +9,9 @@ from sameloss.common.errors import UsageError, require
 from sameloss.suite import catalogue
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.launch.job import LAUNCHERS
+from sameloss.suite.report.results import MAX_SHARDS
 from sameloss.suite.scenario import Case
 from sameloss.suite.settings import DEVICES, TIERS, Settings, word
-
-MAX_SHARDS = 1000
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -54,7 +53,7 @@ def selected_cases(arguments: argparse.Namespace, settings: Settings) -> list[Ca
             raise UsageError(f"no case matches {pattern!r}: {hint}")
     cases = catalogue.select(arguments.patterns, settings.tier, settings.framework)
     require(cases, f"no case that matches is in the {settings.tier} tier of that framework")
-    return catalogue.shard(cases, *arguments.shard) if arguments.shard else cases
+    return cases
 
 
 def _shard(text: str) -> tuple[int, int]:

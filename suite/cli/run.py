@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sameloss.suite import catalogue
 from sameloss.suite.cli import options
 from sameloss.suite.cli.doctor import visible_gpus
-from sameloss.suite.report.outputs import claimed, write_outputs
+from sameloss.suite.report.outputs import PAGE, claimed, write_outputs
 from sameloss.suite.report.results import Run
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.runner import Runner
@@ -39,10 +40,11 @@ def execute(
     asked: bool = False,
 ) -> int:
     """Run the cases with live progress, and write the results even if that is interrupted."""
-    started = time.monotonic()
+    started, run = time.monotonic(), Run({}, shard=shard)
+    if shard:
+        run.selection, cases = [case.id for case in cases], catalogue.shard(cases, *shard)
     cases = [replace(case, repeat=case.repeat + _repeated_options(settings)) for case in cases]
     frameworks = dict.fromkeys(framework for case in cases for framework in case.frameworks)
-    run = Run({}, shard=shard)
     with claimed(settings.out) as out:
         with (
             Runner(settings, frameworks, out, keep_all) as runner,
@@ -71,7 +73,7 @@ def execute(
         terminal.say(
             "Warning: GPUs are visible, but no case used one. Try `sameloss doctor`.", "yellow"
         )
-    terminal.say(f"Took {run.seconds:.0f} s. Report: {out / 'report.html'}")
+    terminal.say(f"Took {run.seconds:.0f} s. Report: {out / PAGE}")
     terminal.close_with(run)
     return run.exit_status
 

@@ -4,6 +4,7 @@ import argparse
 import shutil
 import textwrap
 import time
+from collections import Counter
 
 from sameloss.common.errors import require
 from sameloss.suite.backend import FRAMEWORKS
@@ -18,13 +19,7 @@ from sameloss.suite.settings import TIERS, word
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "-k",
-        dest="patterns",
-        action="append",
-        metavar="TEXT",
-        help="only faults with it in the name",
-    )
+    add("-k", dest="patterns", action="append", metavar="TEXT", help="only faults so named")
     add("--tier", type=word, choices=TIERS, help="quick plants one fault of each kind")
     add("--framework", type=word, choices=FRAMEWORKS)
     options.add_execution(parser)
@@ -39,64 +34,64 @@ def main(arguments: argparse.Namespace) -> int:
         and (not settings.framework or trial.control.frameworks == [settings.framework])
     ]
     require(chosen, "no fault matches")
-    controls = list({trial.control.id: trial.control for trial in chosen}.values())
-    frameworks = dict.fromkeys(name for case in controls for name in case.frameworks)
+    controls = {trial.control.id: trial.control for trial in chosen}
+    frameworks = dict.fromkeys(name for case in controls.values() for name in case.frameworks)
+    run = Run({})
+    tally: Counter[str] = Counter()
     with claimed(settings.out) as out:
         with Runner(settings, frameworks, out) as runner, Terminal(len(controls)) as terminal:
-            runner.require_what_was_asked_for()
-            run = Run(runner.environment())
-            terminal.say("Clean controls:")
-            for result in runner.run(controls):
-                run.results.append(result)
-                terminal.show(result)
-            clean = {result.id: result for result in run.results}
-            for trial in chosen:
-                if (control := clean[trial.control.id]).status != "pass":
-                    reason = control.message if control.status == "skip" else "its control is red"
-                    run.results.append(Result(trial.id, "skip", message=reason))
-                    terminal.say(f"SKIP  {trial.id}  ({reason})", "yellow")
-            ready = [trial for trial in chosen if clean[trial.control.id].status == "pass"]
-            tally = _try_all(ready, clean, runner, terminal, run)
+            try:
+                runner.require_what_was_asked_for()
+                run.environment = runner.environment()
+                terminal.say("Clean controls:")
+                for result in runner.run(controls.values()):
+                    run.results.append(result)
+                    terminal.show(result)
+                _plant_all(chosen, runner, terminal, run, tally)
+            except KeyboardInterrupt:
+                done = {result.id for result in run.results}
+                run.unfinished = [trial.id for trial in chosen if trial.id not in done]
         run.seconds = round(time.monotonic() - started, 2)
         write_outputs(run, out)
-    ran = [result for result in clean.values() if result.status != "skip"]
-    for result in ran:
+    clean = [result for result in run.results if result.id in controls and result.status != "skip"]
+    for result in clean:
         if result.red:
             terminal.say(f"\nFALSE ALARM {result.id}\n{result.explanation}", "red")
-    terminal.say(f"\n{tally}\nFalse alarms: {sum(r.red for r in ran)} in {len(ran)} clean controls")
+    terminal.say(
+        f"\nCaught: {tally['caught']} of {tally['planted']} faults "
+        f"(an upstream-style test: {tally['upstream']})\n"
+        f"Named the lost state: {tally['named']} of {tally['losing']}\n"
+        f"False alarms: {sum(result.red for result in clean)} in {len(clean)} clean controls"
+    )
     terminal.close_with(run)
     return run.exit_status
 
 
-def _try_all(
-    ready: list[Trial], clean: dict[str, Result], runner: Runner, terminal: Terminal, run: Run
-) -> str:
-    cases = [(t.planted(clean[t.control.id].seconds), t.upstream()) for t in ready]
-    for pair in cases:
-        for case in pair:
-            runner.start(case)
-    caught = named = upstream = 0
-    for trial, (planted, usual) in zip(ready, cases, strict=True):
+def _plant_all(
+    chosen: list[Trial], runner: Runner, terminal: Terminal, run: Run, tally: Counter[str]
+) -> None:
+    controls, started = {result.id: result for result in run.results}, []
+    for trial in chosen:
+        if (control := controls[trial.control.id]).status == "pass":
+            started.append((trial, trial.planted(control.seconds), trial.upstream()))
+            for case in started[-1][1:]:
+                runner.start(case)
+        else:
+            reason = control.message if control.status == "skip" else "its control is not green"
+            run.results.append(Result(trial.id, "skip", message=reason))
+            terminal.show(run.results[-1])
+    for trial, planted, usual in started:
         result, usual_catches = runner.result(planted), upstream_catches(runner.result(usual))
         run.results.append(judged := trial.judged(result))
-        for case in (usual, *([] if judged.red else [planted])):  # red as they should be
+        for case in [usual] if judged.red else [usual, planted]:  # red as they should be
             shutil.rmtree(f"{runner.out}/{case.id}", ignore_errors=True)
-        caught += trial.caught(result)
-        named += bool(trial.fault.lost) and trial.named(result)
-        upstream += usual_catches
-        verdict = (
-            "WRONG" if judged.red and trial.caught(result) else "MISSED" if judged.red else "CAUGHT"
-        )
-        terminal.say(
-            f"\n{verdict} {trial.id} ({trial.kind})", "bold red" if judged.red else "green"
-        )
+        caught, loses = trial.caught(result), bool(trial.fault.lost)
+        tally.update(planted=1, caught=int(caught), upstream=int(usual_catches))
+        tally.update(losing=int(loses), named=int(loses and trial.named(result)))
+        heading = "MISSED" if not caught else "MISNAMED" if judged.red else "CAUGHT"
+        terminal.say(f"\n{heading} {trial.id} ({trial.kind})", "red" if judged.red else "green")
         lines = [f"by {trial.control.id}: {result.status}", *judged.message.splitlines()[:6]]
         lines.append(
             f"An upstream-style test {'catches it too' if usual_catches else 'misses it'}."
         )
         terminal.say(textwrap.indent("\n".join(lines), "  "))
-    losing = sum(bool(trial.fault.lost) for trial in ready)
-    return (
-        f"Caught: {caught} of {len(ready)} faults, of {len({t.kind for t in ready})} kinds "
-        f"(an upstream-style test: {upstream})\nNamed the lost state: {named} of {losing}"
-    )

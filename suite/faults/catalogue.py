@@ -11,12 +11,16 @@ from sameloss.suite.faults import shared
 
 @dataclass(frozen=True)
 class Fault:
-    """`case` must catch it, and name just the state in `lost`. None: that depends on chance."""
+    """`case` must catch it, and name just the state in `lost`. None: that depends on chance.
+
+    It must do so with one of `statuses`, since a mistake in planting it is red too.
+    """
 
     name: str
     case: str
     lost: tuple[str, ...] | None = ()
     frameworks: tuple[str, ...] = FRAMEWORKS
+    statuses: tuple[str, ...] = ("fail",)
 
     def plant(self, framework: str) -> str:
         own = f"sameloss.{framework}_cases.faults"
@@ -31,6 +35,7 @@ RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
+OUT_OF_STEP = ("timeout", "crash")  # collectives that do not match hang, or gloo aborts
 
 # The first fault of each kind makes up the quick tier.
 KINDS = {
@@ -73,7 +78,11 @@ KINDS = {
             _case("crash", "background_save"),
             (*TENSORS, "scheduler", "rng"),
         ),
-        Fault("newest_folder_taken_unchecked", _case("crash", "killed_before_shards")),
+        Fault(
+            "newest_folder_taken_unchecked",
+            _case("crash", "killed_before_shards"),
+            statuses=("error",),
+        ),
         Fault("checksums_not_verified", _case("crash", "flipped_bit"), None),
         Fault("pruning_counts_damaged_ones", _case("crash", "keeping_two_spares_the_whole_one")),
     ),
@@ -120,7 +129,11 @@ KINDS = {
         Fault("scaler_not_restored", _case("precision", "fp16_pipeline"), ("scaler",)),
     ),
     "generation hangs": (
-        Fault("ranks_stop_generating_alone", _case("generate", "{full_sharding}")),
+        Fault(
+            "ranks_stop_generating_alone",
+            _case("generate", "{full_sharding}"),
+            statuses=OUT_OF_STEP,
+        ),
     ),
     "the second resume": (
         Fault("position_counted_from_the_restart", _case("resume", "twice"), ("data",)),

@@ -191,9 +191,5 @@ def scheduler_not_restored(phase: Phase) -> None:
     skip(f"sameloss.{phase.framework}_cases.checkpoint:load_scheduler")
 
 
-def optimizer_silently_empty(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.checkpoint:load_optimizer")
-
-
 def ranks_stop_generating_alone(phase: Phase) -> None:
     instead(f"sameloss.{phase.framework}_cases.parallel:Parallel.anyone", lambda _, __, own: own)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -31,7 +30,7 @@ class Trial:
         return f"{self.framework}.{self.fault.name}"
 
     def planted(self, clean_seconds: float) -> Case:
-        hangs = self.kind == "generation hangs"
+        hangs = "timeout" in self.fault.statuses
         timeout = HANG_SECONDS + HANG_FACTOR * clean_seconds if hangs else None
         plant = self.fault.plant(self.framework)
         return Case(
@@ -44,8 +43,7 @@ class Trial:
         return Case(f"{self.id}.upstream", scenario, self.fault.plant(self.framework))
 
     def caught(self, result: Result) -> bool:
-        """An error in the fault's own code does not count."""
-        return result.red and not re.search(r"\(in .*faults(\.py|/)", result.message)
+        return result.status in self.fault.statuses
 
     def named(self, result: Result) -> bool:
         return self.fault.lost is None or result.lost == self.fault.lost
@@ -53,7 +51,8 @@ class Trial:
     def judged(self, result: Result) -> Result:
         """As a result of the selftest, which is green if the case went red in the right way."""
         if not self.caught(result):
-            return replace(result, status="fail", message=f"Not caught. {result.message}".strip())
+            how = "Not caught." if result.status == "pass" else "It did not go as planted."
+            return replace(result, status="fail", message=f"{how} {result.message}".strip())
         if not self.named(result):
             wanted = ", ".join(self.fault.lost or ["nothing"])
             return replace(

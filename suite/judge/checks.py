@@ -25,7 +25,7 @@ def judge(scenario: Scenario, histories: Histories) -> Verdict:
         for phase in scenario.phases
         for problem in _unsound(phase, histories[phase], phase in refusing)
     ]
-    inferred: list[str] = []
+    inferred = Verdict()
     for check in scenario.checks:
         if isinstance(check, ResumesFrom):
             problems += _resumes_from(check, histories[check.actual])
@@ -45,12 +45,9 @@ def judge(scenario: Scenario, histories: Histories) -> Verdict:
     if diagnosis := next((each for each in diagnoses if each.problems), None):
         verdict.problems += diagnosis.problems
         verdict.lost, verdict.differences = diagnosis.lost, diagnosis.differences
-    elif inferred:
-        verdict.lost = inferred
-        verdict.problems.append(
-            f"Not restored: {', '.join(inferred)}. It looks right just after loading, but goes "
-            "another way from there."
-        )
+    else:
+        verdict.problems += inferred.problems
+        verdict.lost = inferred.lost
     return verdict
 
 

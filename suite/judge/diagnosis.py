@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from sameloss.common.history import History, Snapshot, Step
 from sameloss.common.phase import Load, Phase, Save
 from sameloss.common.referee.bounds import Bounded
-from sameloss.common.state import KINDS, kind_of
+from sameloss.common.state import KINDS, kind_of, spoken
 from sameloss.suite.judge.departures import same_rate
 from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
 from sameloss.suite.judge.verdict import Verdict
@@ -43,19 +43,25 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
     return verdict
 
 
-def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> list[str]:
+def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:
     """From the first (actual, expected) steps that differ in what goes into a step."""
     for step, right in pairs:
-        keys = step.marks.keys() & right.marks.keys()
-        kinds = {kind_of(key) for key in keys if step.marks[key] != right.marks[key]}
-        kinds |= {"data"} if step.samples != right.samples else set()
-        kinds |= set() if same_rate(step, right) else {"scheduler"}
-        if lost := [kind for kind in INPUTS_OF_A_STEP if kind in kinds]:
-            return lost
-    return []
+        signs = {
+            kind_of(key): f"{spoken(key)} is {mark}, expected {right.marks[key]}"
+            for key, mark in reversed(step.marks.items())
+            if right.marks.get(key, mark) != mark
+        }
+        if step.samples != right.samples:
+            signs["data"] = f"the samples are {list(step.samples)}, expected {list(right.samples)}"
+        if not same_rate(step, right):
+            signs["scheduler"] = f"the learning rate is {step.rate!r}, expected {right.rate!r}"
+        if lost := [kind for kind in INPUTS_OF_A_STEP if kind in signs]:
+            said = "Not restored: {}. It looks right after loading, but at step {} {}."
+            return Verdict([said.format(kind, step.number, signs[kind]) for kind in lost], lost)
+    return Verdict()
 
 
-def restored_line(lost: list[str], present: Iterable[str]) -> list[str]:
+def _restored_line(lost: list[str], present: Iterable[str]) -> list[str]:
     kinds = set(present)
     restored = [kind for kind in KINDS if kind in kinds and kind not in lost]
     return [f"{'Restored:':<14}{', '.join(restored)}"] if restored else []
@@ -74,7 +80,7 @@ def _name(
             f"{label} {kind}. After {event} at step {snapshot.step}, {and_more(by_kind[kind])}."
         )
     if verdict.lost and event == "loading":
-        verdict.problems += restored_line(verdict.lost, map(kind_of, expected))
+        verdict.problems += _restored_line(verdict.lost, map(kind_of, expected))
 
 
 def _check_extra(phase: Phase, histories: Mapping[Phase, History], verdict: Verdict) -> None:

@@ -22,7 +22,7 @@ class Comparison(NamedTuple):
 
     def __str__(self) -> str:
         where = f" ({self.difference.where})" if self.difference.where else ""
-        return f"{spoken(self.difference.key)} {self.how}{where}"
+        return f"{spoken(self.difference.key)}{where} {self.how}"
 
 
 def exactly(snapshot: Snapshot) -> dict[str, Bounded]:
@@ -37,7 +37,8 @@ def compare_snapshot(snapshot: Snapshot, expected: Mapping[str, Bounded]) -> lis
         if whole is None or whole.shape != value.shape:
             how = "is missing, or a shard of it is" if whole is None else f"has shape {whole.shape}"
             how = "differs" if whole is not None and kind_of(key) == "rng" else how
-            found.append(Comparison(Difference(key, snapshot.step, math.inf, 0.0), how))
+            where = "" if whole is None else snapshot.layout.describe(snapshot.shards[key][0][0])
+            found.append(Comparison(Difference(key, snapshot.step, math.inf, 0.0, where), how))
             continue
         parts = [("", whole, value, bound)]
         if not np.array_equal(whole, value) or key in snapshot.disagreements:

@@ -13,13 +13,17 @@ LISTS = ("device", "transport")
 def merge(parts: Sequence[Run]) -> Run:
     results = by_id(result for part in parts for result in part.results)
     unfinished = dict.fromkeys(case for part in parts for case in part.unfinished)
-    return Run(
+    merged = Run(
         _environment(parts),
         list(results.values()),
         unfinished=[case for case in unfinished if case not in results],
         seconds=round(sum(part.seconds for part in parts), 2),
         merged_shards=_shards(parts),
+        selection=list(dict.fromkeys(case for part in parts for case in part.selection)),
     )
+    if not merged.incomplete:  # the numbers add up, but the parts may be of different selections
+        merged.unfinished = [case for case in merged.selection if case not in results]
+    return merged
 
 
 def by_id(results: Iterable[Result]) -> dict[str, Result]:

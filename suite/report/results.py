@@ -91,7 +91,8 @@ class Result:
 class Run:
     """`unfinished` lists the cases that an interruption left without a result.
 
-    A part of a split has its `shard`. A merged run has `merged_shards`, one for each such part.
+    A part of a split has its `shard`, and the ids of all parts as its `selection`. A merged run
+    has `merged_shards`, one for each such part.
     """
 
     environment: dict[str, str]
@@ -100,6 +101,7 @@ class Run:
     unfinished: list[str] = field(default_factory=list)
     seconds: float = 0.0
     merged_shards: list[tuple[int, int]] = field(default_factory=list)
+    selection: list[str] = field(default_factory=list)
 
     @property
     def missing_shards(self) -> list[tuple[int, int]]:

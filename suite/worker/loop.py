@@ -111,7 +111,8 @@ class Loop:
         }
         marks = {key: repr(value) for key, value in {**self.trainer.scalars(), **settings}.items()}
         if self.recipe.model.dropout:
-            marks[self._random_key] = f"{zlib.crc32(self.trainer.random_state()):08x}"
+            where = self.phase.layout.describe(self.place.rank)
+            marks[f"rng/generator ({where})"] = f"{zlib.crc32(self.trainer.random_state()):08x}"
         fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": marks}
         self.journal.record("step", (), step=self.step, squares=squares, **fields)
         if self.phase.watch == "steps" or (self.phase.watch == "state" and not self.trained):
@@ -226,9 +227,5 @@ class Loop:
         shards = [*self.trainer.tensors(), *(Shard.whole(*item) for item in scalars.items())]
         if self.recipe.model.dropout:  # without dropout nothing draws from the generators
             random_state = np.frombuffer(self.trainer.random_state(), np.uint8)
-            shards.append(Shard.whole(self._random_key, random_state))
+            shards.append(Shard.whole(f"rng/generator {self.place.rank}", random_state))
         self.journal.record("snapshot", shards, moment=moment, step=self.step, tag=tag)
-
-    @property
-    def _random_key(self) -> str:
-        return f"rng/state of rank {self.place.rank}"
