@@ -37,8 +37,8 @@ setup(
     ],
     extras_require={
         "torch": ["torch>=2.7"],
-        "paddle": ["paddlepaddle>=3.2"],
-        "paddle-gpu": ["paddlepaddle-gpu>=3.2"],
+        "paddle": ["paddlepaddle>=3.2", "setuptools"],
+        "paddle-gpu": ["paddlepaddle-gpu>=3.2", "setuptools"],
         "dev": [
             "accelerate",
             "build",
