@@ -54,7 +54,7 @@ def tied_copies_drift(phase: Phase) -> None:
 def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.place.position.stage == phase.layout.pp - 1:
-            for slot in ("moment1", "moment2"):
+            for slot in map(naming.ACCUMULATORS.get, phase.recipe.optimizer.moments):
                 trainer.holdings.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 
     after(LOAD, forget)

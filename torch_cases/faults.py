@@ -52,7 +52,7 @@ def tied_copies_drift(phase: Phase) -> None:
 def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.stages[-1].is_last:
-            for slot in ("exp_avg", "exp_avg_sq"):
+            for slot in phase.recipe.optimizer.moments:
                 trainer.optimizers[-1].state[trainer.stages[-1].embed.weight][slot].zero_()
 
     after(LOAD, forget)
@@ -105,7 +105,8 @@ def masters_rebuilt_from_bf16(phase: Phase) -> None:
         for master in map(local, trainer.stages[0].parameters()):
             master.copy_(master.bfloat16())
 
-    after(LOAD, round_off)
+    if phase.recipe.precision != "fp32":
+        after(LOAD, round_off)
 
 
 def masters_not_refreshed(phase: Phase) -> None:
@@ -114,8 +115,9 @@ def masters_not_refreshed(phase: Phase) -> None:
     def copies(collect: Any, trainer: Any) -> dict[str, Any]:
         return {name: weight.clone() for name, weight in collect(trainer).items()}
 
-    instead(f"{OURS}.checkpoint:collect_model", copies)
-    skip(f"{OURS}.checkpoint:load_model")
+    if phase.recipe.precision != "fp32":
+        instead(f"{OURS}.checkpoint:collect_model", copies)
+        skip(f"{OURS}.checkpoint:load_model")
 
 
 def rate_not_applied_after_loading(phase: Phase) -> None:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp, pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from sameloss.common import transformer
@@ -56,9 +56,12 @@ class Parallel:
         """The first and the last stage each have a copy of the embedding, and half its gradient."""
         if self.layout.pp == 1:
             return
-        halves = [
-            local(stage.embed.weight.grad) for stage in self.stages if hasattr(stage, "embed")
-        ]
+        tables = [stage.embed.weight for stage in self.stages if hasattr(stage, "embed")]
+        for table in tables:
+            # A lookup in a sharded table gives each rank the gradient of the whole table.
+            if isinstance(table, DTensor) and table.grad.placements != table.placements:
+                table.grad = table.grad.redistribute(placements=table.placements)
+        halves = [local(table.grad) for table in tables]
         if len(halves) == 2:
             halves[1].copy_(halves[0].add_(halves[1]))
         elif halves and self.tied_group:

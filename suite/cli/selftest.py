@@ -16,6 +16,8 @@ from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.runner import Runner
 from sameloss.suite.settings import TIERS, word
 
+UPSTREAM = {True: "catches it too", False: "misses it", None: "did not run to its end"}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -86,7 +88,7 @@ def _plant_all(
         for case in [usual] if judged.red else [usual, planted]:  # red as they should be
             shutil.rmtree(f"{runner.out}/{case.id}", ignore_errors=True)
         caught, loses = trial.caught(result), bool(trial.fault.lost)
-        tally.update(planted=1, caught=int(caught), upstream=int(usual_catches))
+        tally.update(planted=1, caught=int(caught), upstream=int(usual_catches is True))
         tally.update(losing=int(loses), named=int(loses and trial.named(result)))
         heading = "MISSED" if not caught else "MISNAMED" if judged.red else "CAUGHT"
         terminal.say(f"\n{heading} {trial.id} ({trial.kind})", "red" if judged.red else "green")

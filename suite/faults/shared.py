@@ -180,7 +180,8 @@ def scaler_growth_reset_by_loading(phase: Phase) -> None:
     def reset(trainer: Any, *_: object) -> None:
         trainer.restore({state.SCALE: trainer.scalars()[state.SCALE], state.GOOD_STEPS: 0})
 
-    after(f"{_trainer(phase)}.load", reset)
+    if phase.recipe.precision == "fp16":
+        after(f"{_trainer(phase)}.load", reset)
 
 
 def scaler_not_restored(phase: Phase) -> None:

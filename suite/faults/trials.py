@@ -71,9 +71,9 @@ def trials(tier: str) -> Iterator[Trial]:
                 yield Trial(kind, fault, framework, control)
 
 
-def upstream_catches(result: Result) -> bool:
-    """It would fail if a rank did, or if `allclose` failed on the repeated losses."""
+def upstream_catches(result: Result) -> bool | None:
+    """Whether `allclose` fails on the repeated losses. None if it did not get that far."""
     if result.status not in ("pass", "fail"):
-        return result.red
+        return None
     losses = result.curves[0].losses
     return not np.allclose(losses[-5:], losses[-10:-5])
