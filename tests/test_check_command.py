@@ -119,6 +119,11 @@ def test_a_command_that_does_not_do_its_part_is_status_2(check, quirks, said):
     assert check.run["results"][0]["status"] == "error"
 
 
+def test_a_stop_does_not_wait_for_ever_for_a_rank_that_never_calls_the_probe(check):
+    assert check("--", "env", "RANK=0", "WORLD_SIZE=2", *TRAINER, "steps=9") == 0
+    assert "Only 1 of 2 ranks" in check.output
+
+
 def test_a_hang_ends_at_the_timeout(check):
     assert check("--timeout", "0.5", "--", *TRAINER, "hang") == 2
     assert "within 0.5 s" in check.output

@@ -105,7 +105,8 @@ def read_life(label: str, folder: Path, halted: bool) -> Life:
     for rank, own in numbers.items():
         if lacking := made.difference(own):
             raise UsageError(f"called the probe at step {min(lacking)}, but not on rank {rank}")
-    history, types = History(), set()
+    history = History()
+    types: set[str] = set()
     for entries in zip(*journals.values(), strict=True):
         losses = [entry.loss for entry in entries if entry.loss is not None]
         require(losses, f"gave the probe no loss at step {entries[0].step}, on any rank")

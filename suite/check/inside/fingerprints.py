@@ -1,6 +1,7 @@
 """Fingerprints of tensors, at about the speed at which memory can be read."""
 
 import ctypes
+import functools
 import hashlib
 import math
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ PIECE = 1 << 21  # elements: the most that is copied at once, from a GPU or out 
 _RUN = 1021  # words: a prime, so that runs do not line up with the rows of a matrix
 _KEYS = np.frombuffer(hashlib.shake_128(b"sameloss").digest(8 * 4096), np.uint64) | np.uint64(1)
 _MIXER = _KEYS[0]
+_UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 
 
 def digest(data: bytes) -> str:
@@ -65,5 +67,11 @@ def memory_of(tensor: Any) -> Array:
     `numpy()` will not do: Paddle's copies, and Torch's forbids FSDP to resize the storage.
     """
     width = tensor.element_size()
-    memory = (ctypes.c_char * (math.prod(tensor.shape) * width)).from_address(tensor.data_ptr())
-    return np.frombuffer(memory, f"u{min(width, 8)}")
+    memory = _bytes(math.prod(tensor.shape) * width).from_address(tensor.data_ptr())
+    return np.frombuffer(memory, _UNSIGNED[min(width, 8)])
+
+
+@functools.lru_cache(256)
+def _bytes(count: int) -> Any:
+    """Making this type takes longer than reading a small tensor."""
+    return ctypes.c_char * count

@@ -58,7 +58,7 @@ class PaddleReader:
         slots, powers = [], set()
         # State is filed under automatic names, which need not be the same in another process.
         for parameter in parameters:
-            owner = parameter.name
+            owner = getattr(parameter, "fw_storage", parameter).name
             if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
                 slots.append((parameter, "master", master))
                 owner = master.name
@@ -75,7 +75,7 @@ class PaddleReader:
         if kind == "gpu":
             generator = self._paddle.base.core.default_cuda_generator(int(index))
             states["Paddle CUDA"] = generator.get_state()
-        return {name: repr(state.__getstate__()[1:]).encode() for name, state in states.items()}
+        return {name: _bits(state) for name, state in states.items()}
 
     def place(self) -> tuple[int, int] | None:
         distributed = self._paddle.distributed
@@ -92,3 +92,8 @@ class PaddleReader:
             tensor = tensor.values()
         if tensor._is_initialized():
             yield tensor.detach()
+
+
+def _bits(state: Any) -> bytes:
+    _, seed, offset, *engines = state.__getstate__()
+    return f"{seed} {offset} ".encode() + b"".join(map(bytes, engines))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -19,7 +19,7 @@ from sameloss.suite.check.inside.for_paddle import PaddleReader
 from sameloss.suite.check.inside.for_torch import TorchReader
 from sameloss.suite.check.inside.reader import Reader
 
-READERS = {"torch": TorchReader, "paddle": PaddleReader}
+READERS: dict[str, Callable[[Any], Reader]] = {"torch": TorchReader, "paddle": PaddleReader}
 
 
 class Observation:
@@ -124,10 +124,14 @@ class Observation:
         self.types.add(str(tensor.dtype).rpartition(".")[2])
 
     def _reader(self, value: object) -> Reader | None:
-        return next((reader for reader in self.readers if reader.is_tensor(value)), None)
+        for reader in self.readers:
+            if reader.is_tensor(value):
+                return reader
+        return None
 
     def _fingerprint(self, value: object) -> str:
-        return fingerprint(self._arrays(value))
+        reader = self._reader(value)
+        return fingerprint(reader.arrays(value) if reader else self._arrays(value))
 
     def _arrays(self, value: object) -> Iterator[Array]:
         for leaf in _leaves(value):
