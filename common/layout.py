@@ -56,6 +56,10 @@ class Layout:
     def position(self, rank: int) -> Position:
         return Position(rank % self.tp, rank // self.tp % self.pp, rank // (self.tp * self.pp))
 
+    def shares_out(self, rows: int) -> bool:
+        """Whether the last tensor-parallel rank gets any rows, once shards are rounded up."""
+        return -(-rows // self.tp) * (self.tp - 1) < rows
+
     def describe(self, rank: int) -> str:
         return f"stage {self.position(rank).stage}, rank {rank}"
 

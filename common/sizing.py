@@ -13,7 +13,7 @@ def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
     shards = math.lcm(*(layout.tp for layout in layouts))
     heads = _round_up(model.key_heads, shards) * model.queries_per_key
     vocabulary = model.vocabulary
-    while any(-(-vocabulary // each.tp) * (each.tp - 1) >= vocabulary for each in layouts):
+    while not all(layout.shares_out(vocabulary) for layout in layouts):
         vocabulary += 1
 
     def splits(batch: int, layout: Layout) -> bool:

@@ -42,13 +42,16 @@ class Paddle(Backend):
             port = probe.getsockname()[1]
         options = ["--host=127.0.0.1", "--ips=127.0.0.1", f"--start_port={port}"]
         options += [f"--nproc_per_node={world}", f"--log_dir={folder / 'launch'}"]
-        backend = {"PADDLE_DISTRI_BACKEND": "nccl" if gpu else "gloo"}
-        return ["-m", "paddle.distributed.launch", *options], backend
+        # It wants an entry of this list for each rank, and -1 is no GPU.
+        on_cpu = {"PADDLE_DISTRI_BACKEND": "gloo", "CUDA_VISIBLE_DEVICES": ",".join(["-1"] * world)}
+        return ["-m", "paddle.distributed.launch", *options], {} if gpu else on_cpu
 
-    def needs(self, phase: Phase) -> list[str]:
+    def needs(self, phase: Phase, gpu: bool) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
             names.append(f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].runs}")
+        if gpu and layout.schedule == "dualpipe_v":  # for its events, which a CPU has none of
+            names.append("distributed.communication.deep_ep")
         if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):
             names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]
         return [f"paddle.{name}" for name in names]

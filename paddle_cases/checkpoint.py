@@ -29,13 +29,14 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
         "scaler": scaler,
         "rng": paddle.get_rng_state(),
     }
-    paddle.save(small, str(folder / f"rank-{trainer.place.rank}.pdstates"))
-    if not BACKEND.saves_flex(trainer.place.layout, request):
+    if flex := BACKEND.saves_flex(trainer.place.layout, request):
+        state = {key: each for key, (each, _) in flex_state(trainer, weights_only=False).items()}
+        dist.save_state_dict(state, str(folder), async_save=request.background)
+    else:
         save_fleet(trainer, folder)
-        return Saving("fleet")
-    state = {key: weight for key, (weight, _) in flex_state(trainer, weights_only=False).items()}
-    dist.save_state_dict(state, str(folder), async_save=request.background)
-    return Saving("flex", wait_for_writer) if request.background else Saving("flex")
+    paddle.save(small, str(folder / f"rank-{trainer.place.rank}.pdstates"))
+    kind = "flex" if flex else "fleet"
+    return Saving(kind, wait_for_writer) if request.background else Saving(kind)
 
 
 def wait_for_writer() -> None:

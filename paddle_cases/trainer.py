@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 from paddle import Tensor
 
 from sameloss.common import state
@@ -170,10 +169,6 @@ class Trainer:
 
     def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
         checkpoint.load(self, folder, manifest, weights_only)
-
-    def barrier(self) -> None:
-        if self.place.layout.world > 1:
-            dist.barrier()
 
 
 build = Trainer

@@ -3,9 +3,12 @@
 import os
 import socket
 
+from paddle.base import core
+
 from sameloss.paddle_cases import device
 from sameloss.paddle_cases.bridge import answers, groups
 from sameloss.suite.worker.place import Place, reserve_port
+from sameloss.suite.worker.sockets import tuning_new_sockets
 
 ON_CPU = "gloo with the CPU bridge"
 
@@ -33,6 +36,9 @@ def join(place: Place) -> str:
     )
     device.prepare(place)
     if place.gpu is not None:
+        if place.layout.world > 1:  # fleet would open it in a moment, on every interface
+            with tuning_new_sockets(place):
+                core.create_or_get_global_tcp_store()
         return "nccl"
     groups.install(place)
     answers.install(place)

@@ -69,6 +69,7 @@ gpu_environments() {
   ((build < 130)) && index=(--extra-index-url https://download.pytorch.org/whl/cu126)
   environment .venv-runner --editable "$ROOT"
   environment .venv-torch "$TORCH" "$NUMPY" "$TRANSFORMERS" "${index[@]}"
-  environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "$NUMPY" setuptools \
+  # Paddle's loss scaler calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
+  environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "numpy<2.4" setuptools \
     --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/cu$build/"
 }

@@ -60,7 +60,7 @@ class Backend(ABC):
         """Python's arguments up to the script, and the environment, to start `world` ranks."""
 
     @abstractmethod
-    def needs(self, phase: Phase) -> list[str]:
+    def needs(self, phase: Phase, gpu: bool) -> list[str]:
         """The APIs, as dotted names, that this phase uses and that some versions lack."""
 
     def obstacle(self, phase: Phase, device: str) -> str | None:

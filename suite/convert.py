@@ -1,11 +1,12 @@
 """From a native checkpoint of ours to a portable one, without starting its layout."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sameloss.common.checkpoint import portable
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
-from sameloss.common.checkpoint.store import LATEST, Store
+from sameloss.common.checkpoint.store import LATEST, Store, aside, displaced, recover
 from sameloss.common.errors import CheckpointError
 from sameloss.suite.backend import backend_for
 
@@ -26,7 +27,7 @@ def locate(path: Path) -> Path:
 def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
     source = locate(source)
     manifest = Manifest.read(source)
-    target = target.resolve()
+    target = Path(os.path.realpath(target))
     _require_free(source.resolve(), target, overwrite)
     manifest.check_sizes(source)
     # Hashing releases the GIL, so the source is verified while it is converted. The target is
@@ -50,8 +51,10 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
 
 
 def _require_free(source: Path, target: Path, overwrite: bool) -> None:
-    if source.is_relative_to(target) or target.is_relative_to(source):
+    touched = (target, aside(target), displaced(target))
+    if any(map(source.is_relative_to, touched)) or target.is_relative_to(source):
         raise CheckpointError(f"the target {target} overlaps the source {source}")
+    recover(target)
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:

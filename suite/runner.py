@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
@@ -133,7 +134,10 @@ class Runner:
         tasks = [Task(phase, device, case.plant, case.timeout) for phase in case.scenario.phases]
         if device == "gpu":
             exact = (c.expected for c in case.scenario.checks if isinstance(c, Identical))
-            tasks += [Task(phase, device, case.plant, twin=True) for phase in dict.fromkeys(exact)]
+            tasks += [
+                Task(phase, device, case.plant, case.timeout, True)
+                for phase in dict.fromkeys(exact)
+            ]
         futures = {task: self._pool.submit(task) for task in tasks}
         self._started[case.id] = _Started(case, device, notes, futures)
 
@@ -149,8 +153,10 @@ class Runner:
         runs, twins = ([ran[t] for t in ran if t.twin == twin] for twin in (False, True))
         try:
             result = result_of(started.case, runs, twins, started.device)
-        except UsageError as error:
-            result = Result(case.id, "error", message=f"It cannot be judged: {error}")
+            work = {task: ran[task].history.cpu_seconds for task in ran}
+        except Exception as error:  # one case must not end the whole run
+            reason = error if isinstance(error, UsageError) else traceback.format_exc()
+            result, work = Result(case.id, "error", message=f"It cannot be judged: {reason}"), {}
         result = replace(result, notes=(*started.notes, *result.notes))
         versions = {name: self.installations[name].findings.version for name in case.frameworks}
         result = expectations.reconcile(self._expectations, case, result, versions)
@@ -158,7 +164,7 @@ class Runner:
             result = _keep(result, [*runs, *twins], self.out, self.keep_all)
         for task in ran:
             if self._pool.release(task):
-                self.cpu_seconds += ran[task].history.cpu_seconds
+                self.cpu_seconds += work.get(task, 0)
         return result
 
     def _install(self, framework: str, python: str) -> Installation:
@@ -195,7 +201,8 @@ class Runner:
         if device == "cpu" and self.settings.device == "gpu":
             return Result(case.id, "skip", message=shortage), ()
         for phase in phases:
-            if obstacle := backend_for(phase.framework).obstacle(phase, device):
+            own = backend_for(phase.framework).obstacle(phase, device)
+            if obstacle := own or self._pool.lacks_memory(Task(phase, device)):
                 return Result(case.id, "skip", message=obstacle), ()
         passed_over = device == "cpu" and any(count[1] for count in counts)
         return device, (f"Ran on CPU: {shortage}.",) if passed_over else ()

@@ -57,7 +57,7 @@ def assert_not_imported(place, module):
     assert module not in sys.modules
 
 
-def save_plain_dcp(place):
+def save_plain_dcp(place, together=True):
     import torch
     import torch.distributed.checkpoint as dcp
     from torch.distributed.device_mesh import init_device_mesh
@@ -68,7 +68,11 @@ def save_plain_dcp(place):
     )
     state = {"table": table, "half": torch.ones(3, dtype=torch.bfloat16), "epoch": 3}
     state |= {"turned": torch.arange(6.0).reshape(2, 3).T, "nothing": torch.zeros(0, 2)}
-    dcp.save(state, checkpoint_id=place.folder / "checkpoints" / "plain")
+    dcp.save(state, checkpoint_id=place.folder / "checkpoints" / "plain", use_collectives=together)
+
+
+def save_plain_dcp_by_rank(place):
+    save_plain_dcp(place, together=False)
 
 
 def save_plain_flex(place):

@@ -202,7 +202,9 @@ def test_long_strings_stay_in_their_file(tmp_path):
     assert content[long.offset : long.offset + long.length] == b"x" * 100_000
 
 
-@pytest.mark.parametrize(("framework", "kind"), [("torch", "dcp"), ("paddle", "flex")])
+@pytest.mark.parametrize(
+    ("framework", "kind"), [("torch", "dcp"), ("torch", "dcp_by_rank"), ("paddle", "flex")]
+)
 def test_anyones_checkpoint_can_be_inspected(runner, command, framework, kind):
     phase = Phase(Layout(dp=2), REFEREED, [Call(f"in_ranks:save_plain_{kind}")])
     folder = kept(runner, f"plain-{kind}", Holds(phase), framework) / "checkpoints/plain"
@@ -223,3 +225,10 @@ def test_anyones_checkpoint_can_be_inspected(runner, command, framework, kind):
     assert "truncated" in command("inspect", folder)[2]
     shard.unlink()
     assert f"{shard.name} is missing" in command("inspect", folder)[2]
+
+
+@pytest.mark.parametrize("name", [".out.old", ".out.partial"])
+def test_a_source_is_not_taken_for_a_leftover(source, command, tmp_path, name):
+    moved = source.rename(tmp_path / name)
+    assert "overlaps" in command("convert", moved, tmp_path / "out")[2]
+    assert command("inspect", moved)[0] == 0

@@ -162,3 +162,22 @@ def test_a_device_that_cannot_repeat_itself_is_judged_by_its_spread(histories, n
     verdict = verdict_of(histories)
     assert (not verdict.problems) == passes
     assert any("does not repeat itself" in note for note in verdict.notes) == bool(noise)
+
+
+def test_a_spread_beyond_rounding_is_no_excuse(histories):
+    noisy = [replace(step, loss=step.loss + 0.1) for step in histories[FIRST].steps]
+    histories[FIRST].twin = replace(histories[FIRST], steps=noisy)
+    assert "more than rounding explains" in verdict_of(histories).problems[0]
+
+
+def test_damage_that_nobody_planted_fails_although_the_fallback_works(histories):
+    histories[SECOND].loads = [Loading("step-2", 2, ("step-2.portable fails its checksum",))]
+    assert "had to fall back" in verdict_of(histories).problems[0]
+    assert not verdict_of(histories, ResumesFrom(SECOND, 2, "its checksum")).problems
+
+
+def test_what_differs_after_the_first_departure_is_not_blamed(histories):
+    change_step(histories[SECOND], 0, loss=4.0)
+    change_step(histories[SECOND], 1, rate=1.0)
+    verdict = verdict_of(histories)
+    assert (len(verdict.problems), verdict.lost) == (1, [])

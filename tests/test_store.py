@@ -83,3 +83,8 @@ def test_a_portable_checkpoint_of_format_1_still_opens_whole():
     assert truth.keys() - saved.keys() == {"data/consumed"}
     for key in saved:
         assert (np.abs(saved[key] - truth[key].value) <= truth[key].bound).all(), key
+
+
+def test_a_kill_between_the_two_renames_of_a_replacement_loses_nothing(store):
+    (store.root / "step-10").rename(store.root / ".step-10.old")
+    assert store.find(None) == (store.root / "step-10", [])

@@ -41,7 +41,7 @@ class Torch(Backend):
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
         }
 
-    def needs(self, phase: Phase) -> list[str]:
+    def needs(self, phase: Phase, gpu: bool) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
             names.append(f"pipelining.{self.schedules[layout.schedule].runs}")

@@ -30,7 +30,8 @@ def built_for_gpu() -> bool:
 
 
 def gpu_names() -> list[str]:
-    return [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # as with an old driver
+    return [torch.cuda.get_device_name(index) for index in range(count)]
 
 
 def warm_up() -> None:

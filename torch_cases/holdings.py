@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from sameloss.common import state
 from sameloss.common.recipe import Optimizer
 from sameloss.common.shards import Region, Shard
-from sameloss.torch_cases.optimizer import SLOTS, empty_state
+from sameloss.torch_cases.naming import SLOTS
+from sameloss.torch_cases.optimizer import empty_state
 from sameloss.torch_cases.parallel import local
 
 

@@ -13,10 +13,10 @@ from torch.optim import lr_scheduler
 from sameloss.common.recipe import Optimizer, Schedule
 from sameloss.common.state import optimizer_key
 from sameloss.common.transformer import EMBEDDING
+from sameloss.torch_cases.naming import SLOTS
 from sameloss.torch_cases.parallel import Parallel, local
 
 SETTINGS = ("weight_decay", "betas", "eps", "momentum")
-SLOTS = {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq", "momentum": "momentum_buffer"}
 
 
 class Lamb(optim.Optimizer):

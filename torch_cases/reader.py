@@ -4,6 +4,8 @@ import io
 import math
 import re
 import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from sameloss.common.checkpoint.native import Contents, StoredShard, StoredTenso
 from sameloss.common.checkpoint.unpickling import reading, unpickle
 from sameloss.common.errors import CheckpointError
 from sameloss.common.shards import Region
+from sameloss.torch_cases.naming import SLOTS
 
 METADATA = ".metadata"
 ALLOWED = re.compile(
@@ -24,44 +27,58 @@ ALLOWED = re.compile(
     r"|torch\.(Size|serialization\._get_layout|_utils\._rebuild_tensor_v[23]|\w+Storage)"
     r"|torch\.storage\.UntypedStorage|torch\.(bool|(b?float|u?int|complex|quint|qint)\d\w*)"
 )
-SLOTS = {"momentum_buffer": "momentum"}
 
 
 def recognises(folder: Path) -> bool:
-    return (folder / METADATA).exists()
+    return bool(_metadata_files(folder))
+
+
+def _metadata_files(folder: Path) -> list[Path]:
+    """A save without collectives leaves one for each rank."""
+    joint = folder / METADATA
+    return [joint] if joint.exists() else sorted(folder.glob(f"__[0-9]*{METADATA}"))
 
 
 def read(folder: Path) -> Contents:
-    path = folder / METADATA
+    tensors: dict[str, StoredTensor] = {}
+    objects: dict[str, None] = {}
+    for path in _metadata_files(folder) or [folder / METADATA]:
+        for name, tensor in _entries(path):
+            if tensor is None:
+                objects[name] = None
+            else:
+                earlier = tensors[name].shards if name in tensors else ()
+                tensors[name] = replace(tensor, shards=earlier + tensor.shards)
+    contents = Contents("dcp", tensors, tuple(objects))
+    contents.require_complete(folder)
+    return contents
+
+
+def _entries(path: Path) -> Iterator[tuple[str, StoredTensor | None]]:
     with reading(path), path.open("rb") as file:
-        metadata = unpickle(file, ALLOWED, path).state
-        extents = {}
+        metadata, extents = unpickle(file, ALLOWED, path).state, {}
         for index, stored in metadata["storage_data"].items():
             offset = index.state.get("offset")
-            extents[index.state["fqn"], offset and _size(offset)] = _extent(folder, stored.state)
-        tensors, objects = {}, []
+            extents[index.state["fqn"], offset and _size(offset)] = _extent(
+                path.parent, stored.state
+            )
         for name, entry in metadata["state_dict_metadata"].items():
             if entry.name.endswith("BytesStorageMetadata"):
-                objects.append(name)
+                yield name, None
                 continue
             shape, properties = _size(entry.state["size"]), entry.state["properties"].state
             dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
             dtype, shards = dtype.removeprefix("torch."), []
             for chunk in entry.state["chunks"]:
                 region = Region(shape, _size(chunk.state["offsets"]), _size(chunk.state["sizes"]))
-                if region.size and (name, region.offset) in extents:
-                    shards.append(
-                        StoredShard(region, partial(_load, *extents[name, region.offset], dtype))
-                    )
-            tensors[name] = StoredTensor(dtype, shape, tuple(shards))
-    contents = Contents("dcp", tensors, tuple(objects))
-    contents.require_complete(folder)
-    return contents
+                if region.size and (extent := extents.get((name, region.offset))):
+                    shards.append(StoredShard(region, partial(_load, *extent, dtype)))
+            yield name, StoredTensor(dtype, shape, tuple(shards))
 
 
 def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
     """The tensors of a checkpoint that our trainer wrote, under canonical keys."""
-    found = {}
+    found, slots = {}, {theirs: ours for ours, theirs in SLOTS.items()}
     for key, tensor in read(folder).tensors.items():
         if key.startswith("model."):
             found[state.parameter_key(key.removeprefix("model."))] = tensor
@@ -69,7 +86,7 @@ def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
             name, _, slot = key.removeprefix("optimizer.state.").rpartition(".")
             if slot == "step":
                 tensor = scalar(partial(lambda count: int(count.read()), tensor))
-            found[state.optimizer_key(name, SLOTS.get(slot, slot))] = tensor
+            found[state.optimizer_key(name, slots.get(slot, slot))] = tensor
     return found
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -181,9 +180,6 @@ class Trainer:
 
     def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
         checkpoint.load(self, folder, manifest, weights_only)
-
-    def barrier(self) -> None:
-        dist.barrier()
 
 
 build = Trainer

@@ -31,9 +31,19 @@ def aside(target: Path) -> Path:
     return target.with_name(f".{target.name}.partial")
 
 
+def displaced(target: Path) -> Path:
+    return target.with_name(f".{target.name}.old")
+
+
+def recover(target: Path) -> None:
+    """Replacing takes two renames. If a kill came between them, undo the first."""
+    if displaced(target).exists() and not target.exists():
+        displaced(target).rename(target)
+
+
 def put_in_place(target: Path) -> None:
     """Sync what was written aside and rename it to `target`, replacing what is there."""
-    source, old = aside(target), target.with_name(f".{target.name}.old")
+    source, old = aside(target), displaced(target)
     for path in (*source.rglob("*"), source):
         sync(path)
     if target.exists():
@@ -92,6 +102,8 @@ class Store:
 
         One that is asked for by name has no fallback.
         """
+        for old in self.root.glob(".*.old"):
+            recover(self.root / old.stem[1:])
         damage: list[str] = []
         for folder in [self.root / tag] if tag else self._candidates(damage):
             try:

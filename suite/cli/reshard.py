@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.layout import Layout
-from sameloss.common.phase import Convert, Load, Phase, Save, Train
+from sameloss.common.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
 from sameloss.common.recipe import Recipe
 from sameloss.common.sizing import fit
 from sameloss.common.transformer import parameter_count
@@ -19,7 +19,7 @@ from sameloss.suite.scenarios.patterns import REFEREED, goes_on
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")
 # The referee keeps each step's state, in float64 and with its bounds.
 MAX_PARAMETER_STEPS = 200_000_000
-MAX_LENGTH = 512
+MAX_ACTIVATIONS = 50_000_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> int:
     (giver, first), (taker, second) = _job(arguments.source), _job(arguments.target)
     steps = arguments.steps
     stop = steps // 2 if arguments.save_at is None else arguments.save_at
-    require(steps > 0, "--steps must be 1 or more")
+    require(0 < steps <= MAX_STEPS // 2, f"--steps must be from 1 to {MAX_STEPS // 2}")
     require(0 <= stop < steps, f"--save-at must be from 0 to {steps - 1}, to leave a step to judge")
     recipe = _recipe(arguments, first, second)
     before, after = [Train(stop)] if stop else [], Train(steps - stop)
@@ -70,13 +70,19 @@ def _job(text: str) -> tuple[str, Layout]:
 def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
     """Sizes that the user gives stand, even if a layout is then refused. The rest is fitted."""
     given = {size: value for size in SIZES if (value := vars(arguments)[size]) is not None}
+    for size, value in given.items():
+        require(value > 0, f"--{size} must be 1 or more")
     recipe = fit(REFEREED, *layouts)
     if "heads" in given and "hidden" not in given:
         given["hidden"] = given["heads"] * recipe.model.head_size
     schedule = replace(recipe.schedule, total=max(recipe.schedule.total, 2 * arguments.steps))
     recipe = replace(recipe.with_model(**given), schedule=schedule)
     model = recipe.model
-    require(model.length <= MAX_LENGTH, f"--length is limited to {MAX_LENGTH}")
+    scores = recipe.data.batch * model.heads * model.length**2 * model.layers
+    require(
+        max(scores, recipe.data.batch * model.length * model.vocabulary) <= MAX_ACTIVATIONS,
+        f"too large for the referee: a step's scores and logits are limited to {MAX_ACTIVATIONS:,}",
+    )
     require(
         model.layers <= 10_000 and parameter_count(model) * arguments.steps <= MAX_PARAMETER_STEPS,
         f"too large for the referee: parameters times steps is limited to {MAX_PARAMETER_STEPS:,}",

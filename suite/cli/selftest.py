@@ -93,7 +93,5 @@ def _plant_all(
         heading = "MISSED" if not caught else "MISNAMED" if judged.red else "CAUGHT"
         terminal.say(f"\n{heading} {trial.id} ({trial.kind})", "red" if judged.red else "green")
         lines = [f"by {trial.control.id}: {result.status}", *judged.message.splitlines()[:6]]
-        lines.append(
-            f"An upstream-style test {'catches it too' if usual_catches else 'misses it'}."
-        )
+        lines.append(f"An upstream-style test {UPSTREAM[usual_catches]}.")
         terminal.say(textwrap.indent("\n".join(lines), "  "))

@@ -35,7 +35,7 @@ RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
-OUT_OF_STEP = ("timeout", "crash")  # collectives that do not match hang, or gloo aborts
+OUT_OF_STEP = ("timeout", "error", "crash")  # or the transport gives up on the hang first
 
 # The first fault of each kind makes up the quick tier.
 KINDS = {

@@ -19,11 +19,11 @@ Histories = Mapping[Phase, History]
 def judge(scenario: Scenario, histories: Histories) -> Verdict:
     """The first problem that the checks find, then the diagnosis. More would be consequences."""
     verdict = Verdict()
-    refusing = [c.actual for c in scenario.checks if isinstance(c, ResumesFrom) and c.step is None]
+    told = {check.actual: check for check in scenario.checks if isinstance(check, ResumesFrom)}
     problems = [
         problem
         for phase in scenario.phases
-        for problem in _unsound(phase, histories[phase], phase in refusing)
+        for problem in _unsound(phase, histories[phase], told.get(phase))
     ]
     inferred = Verdict()
     for check in scenario.checks:
@@ -36,10 +36,10 @@ def judge(scenario: Scenario, histories: Histories) -> Verdict:
                 with_tensors = (each for each in departures.found if each.differences)
                 first = min(with_tensors, key=lambda each: each.order, default=None)
                 verdict.differences = list(first.differences) if first else []
-                inferred = infer_lost(_resumed(check.actual, histories, departures))
+                inferred = infer_lost(_suspects(departures))
             problems += found
     problems += [problem for phase in scenario.phases for problem in _drift(histories[phase])]
-    verdict.problems = problems[:1]
+    verdict.problems = [*verdict.problems, *problems][:1]
 
     diagnoses = (check_checkpoints(phase, histories) for phase in scenario.phases)
     if diagnosis := next((each for each in diagnoses if each.problems), None):
@@ -62,6 +62,12 @@ def _standard(
         bounds = TheReferee(referee_for(check.actual.recipe))
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
+        referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
+        if spread.loss > (rounding := float(referee.truth(last.number).loss.bound)):
+            verdict.problems.append(
+                f"Two identical runs differ by {spread.loss:.2g} in the loss, which is more than "
+                f"rounding explains ({rounding:.2g})."
+            )
         verdict.notes.append(
             f"This device does not repeat itself: two identical runs differ by {spread.loss:.2g} "
             f"in the loss, so the bound is {MULTIPLE} times their spread."
@@ -101,13 +107,14 @@ def _compare(
             yield f"The run ends at step {ends[0]}, and {standard} at step {ends[1]}."
 
 
-def _resumed(phase: Phase, histories: Histories, departures: Departures) -> list[tuple[Step, Step]]:
-    """The compared steps that came after a load, if all that came before one agree."""
-    after = {id(step) for life in phase.lives for step in histories[life].steps if step.loads}
+def _suspects(departures: Departures) -> list[tuple[Step, Step]]:
+    """The steps between a load and the first departure. What differs later is a consequence."""
     first = departures.first()
-    before = [step.number for step, _ in departures.pairs if id(step) not in after]
-    pairs = [pair for pair in departures.pairs if id(pair[0]) in after]
-    return pairs if first and pairs and (first.step >= pairs[0][0].number or not before) else []
+    return [
+        (step, right)
+        for step, right in departures.pairs
+        if step.loads and first and step.number <= first.step
+    ]
 
 
 def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
@@ -125,12 +132,15 @@ def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
         yield f"The load did not name the damage ({check.damage}): it said {damage or 'nothing'}."
 
 
-def _unsound(phase: Phase, history: History, may_refuse: bool) -> Iterator[str]:
+def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Iterator[str]:
     """Whether the phase did what it was told to do."""
     yield from history.complaints
+    may_refuse = resumes and resumes.step is None
     for load in history.loads:
         if load.tag is None and not may_refuse:
             yield f"The load found no whole checkpoint: {'; '.join(load.damage)}."
+        elif load.damage and not (resumes and resumes.damage):
+            yield f"The load had to fall back to {load.tag}: {'; '.join(load.damage)}."
     if may_refuse or phase.has(Kill) or phase.has(FillDisk):
         return
     steps = sum(action.steps for action in phase.actions if isinstance(action, Train))

@@ -28,7 +28,8 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
         curves=tuple(curve(ran.phase.label, ran.history) for ran in runs if ran.history.steps),
         repeat=case.repeat,
     )
-    if astray := next((ran for ran in every if not ran.as_planned), None):
+    strays = (ran for ran in every if not ran.as_planned)
+    if astray := min(strays, key=lambda ran: ran.outcome.status == "skip", default=None):
         status, message = astray.outcome
         if status == "done":
             status, message = "fail", "It ran to its end, although it should have been stopped."

@@ -83,7 +83,7 @@ class Pool:
         self._running: dict[Path, tuple[Phase, tuple[str, ...]]] = {}
         self._lock, self._count = threading.RLock(), 0
         self._cores = len(os.sched_getaffinity(0))
-        self._memory = psutil.virtual_memory().available * 0.8
+        self._memory = psutil.virtual_memory()
 
     def submit(self, task: Task) -> Future[Ran]:
         """Its source must have been submitted. Each submit needs one `release`."""
@@ -135,11 +135,19 @@ class Pool:
         return self._ranks < RANKS_PER_CORE * self._cores
 
     def _fits_memory(self, task: Task) -> bool:
+        need = (self._ranks + task.phase.layout.world) * self._rank_bytes(task)
+        return not self._running or need <= self._memory.available * 0.8
+
+    def lacks_memory(self, task: Task) -> str | None:
+        world = task.phase.layout.world
+        need, have = world * self._rank_bytes(task) / 2**30, self._memory.total / 2**30
+        if need > have and self._settings.launcher != "slurm":
+            return f"{world} ranks need about {need:.0f} GiB, and this machine has {have:.0f}"
+        return None
+
+    def _rank_bytes(self, task: Task) -> int:
         forked = self._settings.launcher == "fork" and task.device == "cpu"
-        need = (self._ranks + task.phase.layout.world) * (
-            FORKED_RANK_BYTES if forked else FRESH_RANK_BYTES
-        )
-        return not self._running or need <= self._memory
+        return FORKED_RANK_BYTES if forked else FRESH_RANK_BYTES
 
     @property
     def _ranks(self) -> int:

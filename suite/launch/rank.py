@@ -49,7 +49,7 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
 def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     from sameloss.suite.worker.life import live, missing_api
 
-    if missing := missing_api(job.phase):
+    if missing := missing_api(job.phase, bool(job.gpus)):
         return "skip", f"{missing} is not in this installation"
     if job.plant:
         try:

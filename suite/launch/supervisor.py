@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -104,7 +105,8 @@ class Supervisor:
             # A peer that loses its connection inside C++ aborts, so any other death came first.
             number = min(exits, key=lambda each: exits[each] == -signal.SIGABRT)
             status = "crash" if exits[number] < 0 else "error"
-            log = processes.tail(self.folder / f"rank-{number}.log")
+            log = processes.tail(self.folder / f"rank-{number}.log", 60)
+            log = "\n".join(_without_launcher(log)[-25:])
             how = processes.describe_exit(exits[number])
             return Outcome(status, f"The process of {describe(number)} {how}.\n{log}".strip())
         if silent := self.pulses.silent():
@@ -135,9 +137,7 @@ class Supervisor:
         time.sleep(POLL * 5)  # a stack is written in many small pieces
         lines = [f"The phase did not end within {self.job.timeout:g} s."]
         for number, stack in stacks().items():
-            frames = [
-                line for line in stack.splitlines() if line and not line.startswith("Timeout")
-            ]
+            frames = _without_launcher(stack)
             lines.append(f"{self.job.phase.layout.describe(number).capitalize()}:")
             lines += [f"  {frame}" for frame in frames or ["had not started, or did not answer"]]
         return Outcome("timeout", "\n".join(lines))
@@ -168,3 +168,9 @@ class Supervisor:
 
     def _exits(self) -> dict[int, int]:
         return {number: int(text) for number, text in self._reports("exit").items()}
+
+
+def _without_launcher(stack: str) -> list[str]:
+    """The lines of a dump, less those that are the same in every rank's."""
+    noise = re.compile(r"^(Timeout \(|Extension modules:|$)|/suite/launch/|<frozen runpy>")
+    return [line for line in stack.splitlines() if not noise.search(line)]

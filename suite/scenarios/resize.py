@@ -5,7 +5,7 @@ from dataclasses import replace
 from sameloss.common.layout import Layout
 from sameloss.common.phase import Action, Convert, Evaluate, Load, Phase, Save, Train
 from sameloss.common.recipe import Data
-from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee, Scenario
+from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee, ResumesFrom, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 
 RECIPE = replace(
@@ -23,10 +23,11 @@ def _saver(tp: int) -> Phase:
     )
 
 
-def _reloaded(saved_at: int, loaded_at: int, *loading: Action) -> tuple[Check, ...]:
+def _reloaded(saved_at: int, loaded_at: int, *loading: Action, step: int = 2) -> tuple[Check, ...]:
     saver = _saver(saved_at)
     loader = Phase(Layout(loaded_at), RECIPE, (*(loading or [Load()]), Evaluate()), after=saver)
-    return (Identical if saved_at == loaded_at else Close)(loader, saver), MatchesReferee(loader)
+    agrees = Identical if saved_at == loaded_at else Close
+    return ResumesFrom(loader, step), agrees(loader, saver), MatchesReferee(loader)
 
 
 SCENARIOS = (
@@ -35,6 +36,6 @@ SCENARIOS = (
     Scenario("tp2_to_tp1", _reloaded(2, 1)),
     Scenario("tp2_to_tp4", _reloaded(2, 4)),
     Scenario("weights_only", _reloaded(2, 2, Load(weights_only=True))),
-    Scenario("named_tag", _reloaded(2, 2, Load("best"))),
+    Scenario("named_tag", _reloaded(2, 2, Load("best"), step=1)),
     Scenario("extra_state_through_convert", _reloaded(2, 1, Convert(), Load())),
 )

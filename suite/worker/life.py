@@ -1,7 +1,9 @@
 """A rank's life, from joining its peers to its last action."""
 
+import importlib
 import pkgutil
 import time
+from importlib.util import find_spec
 
 from sameloss.common.journal import Journal
 from sameloss.common.phase import Call, Phase
@@ -10,20 +12,27 @@ from sameloss.suite.worker.loop import Loop, Refused
 from sameloss.suite.worker.place import Place
 
 
-def missing_api(phase: Phase) -> str | None:
+def missing_api(phase: Phase, gpu: bool) -> str | None:
     """The first thing that the phase needs and this interpreter lacks."""
-    needs = backend_for(phase.framework).needs(phase) if phase.trains else []
+    needs = backend_for(phase.framework).needs(phase, gpu) if phase.trains else []
     needs += [name for call in phase.actions if isinstance(call, Call) for name in call.needs]
-    for name in needs:
-        try:
-            pkgutil.resolve_name(name)
-        except AttributeError:
-            return name
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):
-                raise  # it is there, but broken
-            return name
-    return None
+    return next((name for name in needs if not _exists(name)), None)
+
+
+def _exists(dotted: str) -> bool:
+    """A module that is there but fails to import raises: that is no reason to skip."""
+    found: object = None
+    parts = dotted.split(".")
+    for depth, part in enumerate(parts, 1):
+        if depth > 1 and hasattr(found, part):
+            found = getattr(found, part)
+        elif (depth == 1 or hasattr(found, "__path__")) and find_spec(
+            name := ".".join(parts[:depth])
+        ):
+            found = importlib.import_module(name)
+        else:
+            return False
+    return True
 
 
 def live(phase: Phase, place: Place) -> None:

@@ -56,7 +56,7 @@ class Loop:
     def __init__(self, phase: Phase, place: Place, journal: Journal) -> None:
         self.phase, self.recipe, self.place, self.journal = phase, phase.recipe, place, journal
         self.sampler, self.store = Sampler(phase.recipe), Store(place.folder / "checkpoints")
-        self.step = self.loads = 0
+        self.step = self.loads = self.barriers = 0
         self.trained = False
         self.pending: Pending | None = None
         # A life that starts by loading starts from other weights and other generator states, so
@@ -87,19 +87,26 @@ class Loop:
             case Generate(prompts):
                 self.generate(prompts)
             case Kill(at):
-                self.trainer.barrier()
+                self.barrier()
                 sabotage.kill(at, self.place)
             case FillDisk():
                 sabotage.fill_disk(self.place)
             case Damage(how, tag):
                 if self.place.rank == 0:
                     sabotage.damage(how, self.store, tag)
-                self.trainer.barrier()
+                self.barrier()
 
     def finish(self) -> None:
         self.commit()
         self.snapshot("end")
-        self.trainer.barrier()
+        self.barrier()
+
+    def barrier(self) -> None:
+        """By files, since a collective may give up while rank 0 verifies or converts."""
+        self.barriers += 1
+        self.place.publish(f"barrier-{self.barriers}-{self.place.rank}", "")
+        for rank in range(self.phase.layout.world):
+            self.place.receive(f"barrier-{self.barriers}-{rank}")
 
     def train(self) -> None:
         batch = self.sampler.next_batch().share(self.place.position.replica, self.phase.layout.dp)
@@ -130,7 +137,7 @@ class Loop:
             for name, text in request.extra:
                 (folder / EXTRA).mkdir(exist_ok=True)
                 (folder / EXTRA / name).write_bytes(text.encode())
-        self.trainer.barrier()
+        self.barrier()
         saving = self.trainer.save(folder, request)
         self.pending = Pending(tag, self.manifest(saving.kind), saving, request.keep)
         self.snapshot("saved", tag)
@@ -151,19 +158,19 @@ class Loop:
             return
         (tag, manifest, saving, keep), self.pending = self.pending, None
         saving.wait()
-        self.trainer.barrier()
+        self.barrier()
         if self.place.rank == 0:
             self.store.commit(tag, manifest)
             if keep:
                 self.store.prune(keep)
-        self.trainer.barrier()
+        self.barrier()
 
     def convert(self) -> None:
         if self.place.rank == 0:
             source = self.store.latest()
             convert(source, source.with_name(source.name + CONVERTED))
             self.store.point_at(source.name + CONVERTED)
-        self.trainer.barrier()
+        self.barrier()
 
     def load(self, request: Load) -> None:
         if self.trained:
