@@ -40,6 +40,9 @@ ip address add 203.0.113.2/32 dev lo label lo:cluster
 unset "${!SLURM_@}" "${!SBATCH_@}" "${!SRUN_@}"
 export SLURM_CONF="$CLUSTER/slurm.conf"
 echo "CgroupPlugin=cgroup/v1" >"$CLUSTER/cgroup.conf" # unused, but v2 would call on systemd
+# Null devices for Slurm to hand out as GPUs. They show how it divides them, and nothing more.
+for number in 0 1; do mknod "$CLUSTER/gpu$number" c 1 3; done
+echo "Name=gpu File=$CLUSTER/gpu[0-1]" >"$CLUSTER/gres.conf"
 cat >"$SLURM_CONF" <<CONF
 ClusterName=sameloss
 SlurmctldHost=localhost(127.0.0.1)
@@ -57,7 +60,8 @@ DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0
 MailProg=/bin/true
 MessageTimeout=60
-NodeName=DEFAULT CPUs=4 RealMemory=16000
+GresTypes=gpu
+NodeName=DEFAULT CPUs=4 RealMemory=16000 Gres=gpu:2
 NodeName=node1 NodeAddr=127.0.0.1 Port=6821
 NodeName=node2 NodeAddr=203.0.113.2 Port=6822
 PartitionName=all Nodes=ALL Default=YES

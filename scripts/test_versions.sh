@@ -29,7 +29,8 @@ build() {
 
 build 3.10 runner --editable "$ROOT"
 build 3.13 runner --editable "$ROOT"
-build 3.13 paddle-3.2 paddlepaddle==3.2.2 setuptools # which Paddle imports, but does not pull
+# Paddle imports setuptools without asking for it, and the fleet of 3.2 breaks on protobuf 7.
+build 3.13 paddle-3.2 paddlepaddle==3.2.2 setuptools "protobuf<7"
 build 3.10 paddle "paddlepaddle==$PADDLE_VERSION"
 build 3.11 torch-2.14 torch==2.14.1 "$NUMPY"
 

@@ -72,17 +72,18 @@ def submit(framework, function, *options, layout="1_2_1", shape=(), within=()):
     slurm("sbatch", "--nodes=2", "--no-kill", *shape, "--wrap", script)
 
 
-def finish():
+def finish(node_was_lost=False):
     """The run's exit status, once it is shown to have left nothing."""
     status = int(written("status"))
     eventually(lambda: not leftovers(), 60)
-    eventually(lambda: "sameloss" not in slurm("squeue", "--steps", "--format=%j").split(), 60)
+    if not node_was_lost:  # whose step stays on Slurm's books until the job ends
+        eventually(lambda: "sameloss" not in slurm("squeue", "--steps", "--format=%j").split(), 60)
     assert not list(Path().glob("out/sameloss-*"))
     return status
 
 
-def verdict(out="out"):
-    status = finish()
+def verdict(out="out", node_was_lost=False):
+    status = finish(node_was_lost)
     (result,) = results(out)
     assert status == (result["status"] != "pass")
     return result["status"], result["message"]
@@ -120,7 +121,11 @@ def test_the_example_resumes_both_frameworks_as_a_job_array(command):
     ("framework", "shape", "within"),
     [
         ("torch", ["--ntasks-per-node=1", "--cpus-per-task=3", "--export=NONE,PYTHONPATH"], []),
-        ("paddle", ["--ntasks=3", "--mem=2000"], ["srun", "--nodes=1", "--ntasks=1"]),
+        (
+            "paddle",
+            ["--ntasks=3", "--mem=2000", "--gpus-per-node=1"],
+            ["srun", "--nodes=1", "--ntasks=1"],
+        ),
     ],
 )
 def test_ranks_meet_across_nodes_whatever_the_jobs_own_shape(framework, shape, within):
@@ -128,8 +133,28 @@ def test_ranks_meet_across_nodes_whatever_the_jobs_own_shape(framework, shape, w
     assert verdict() == ("pass", "")
 
 
+TWO_GPU_STEPS = """
+import subprocess
+from sameloss.suite.launch.slurm import step
+
+task = "touch gpu-$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES; sleep 900"
+steps = [subprocess.Popen(step(2, True, ["sh", "-c", task])) for _ in "ab"]
+steps[0].wait()
+open("status", "w")
+"""
+
+
+def test_steps_that_want_gpus_run_at_once_with_one_for_each_rank():
+    shape = ["--nodes=2", "--gpus-per-node=2", "--cpus-per-task=4", "--mem=2000"]
+    script = shlex.join(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", TWO_GPU_STEPS])
+    slurm("sbatch", *shape, "--wrap", script)
+    eventually(lambda: len(list(Path().glob("gpu-*"))) == 4 or Path("status").exists(), 60)
+    given = sorted(path.name for path in Path().glob("gpu-*"))
+    assert given == ["gpu-node1-0", "gpu-node1-1", "gpu-node2-0", "gpu-node2-1"]
+
+
 def test_an_error_stays_an_error():
-    submit("torch", "give_up")
+    submit("paddle", "give_up")
     status, message = verdict()
     assert status == "error"
     assert "rank 1: RuntimeError: the second rank gives up" in message
@@ -153,7 +178,7 @@ def test_a_killed_slurmstepd_is_a_crash():
     stepd = second_node()[1]
     assert stepd.name() == "slurmstepd"
     stepd.kill()
-    assert verdict()[0] == "crash"
+    assert verdict(node_was_lost=True)[0] == "crash"
 
 
 def test_a_node_that_falls_silent_is_a_crash():
@@ -170,13 +195,13 @@ def test_a_node_that_falls_silent_is_a_crash():
         for process in reversed(node):
             with suppress(psutil.NoSuchProcess):
                 process.resume()
-    status, message = verdict()
+    status, message = verdict(node_was_lost=True)
     assert status == "crash"
     assert "rank 1 is lost" in message
 
 
 def test_a_hang_gives_the_stacks_of_both_nodes():
-    submit("torch", "hang", "--timeout", 45)
+    submit("paddle", "hang", "--timeout", 45)
     status, message = verdict()
     assert status == "timeout"
     assert message.count(" in hang\n") == 2
@@ -184,15 +209,25 @@ def test_a_hang_gives_the_stacks_of_both_nodes():
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
 def test_nothing_outlives_the_runner(ending):
-    submit("torch", "hang")
+    submit("paddle", "hang")
     second_node()
     assert len(leftovers()) >= 8
     os.kill(int(written("runner")), ending)
     assert finish() == (1 if ending == signal.SIGTERM else 128 + ending)
 
 
+def test_a_cancelled_job_still_writes_a_red_report():
+    submit("paddle", "hang", within=["exec"])
+    slurm("scancel", second_node()[0].partition(".")[0])
+    eventually(lambda: not slurm("squeue", "--noheader"))
+    run = json.loads(Path("out/results.json").read_text())
+    assert run["unfinished"] == ["paddle.hang"] or run["results"][0]["status"] == "crash"
+    assert not leftovers()
+    assert not list(Path().glob("out/sameloss-*"))
+
+
 def test_a_folder_that_one_node_cannot_see_is_an_error_that_says_so():
-    submit("torch", "hang", "--out", LOCAL / "out")
+    submit("paddle", "hang", "--out", LOCAL / "out")
     status, message = verdict(LOCAL / "out")
     assert status == "error"
     assert "Every node must see the output folder" in message

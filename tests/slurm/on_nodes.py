@@ -70,18 +70,16 @@ def give_up(place, folder):
 
 
 def main(framework, function, layout, *options):
-    from sameloss import Layout, Phase, Scenario, Train
+    from sameloss import Layout, Phase, Recipe, Scenario, Train
     from sameloss.common.phase import Call
     from sameloss.suite import catalogue
     from sameloss.suite.cli.main import main
     from sameloss.suite.scenario import Case, Holds
-    from sameloss.suite.scenarios.patterns import DEMANDING
 
     write_whole(Path("runner"), str(os.getpid()))
-    actions = (Train(1),) * (framework == "paddle") + (
-        Call(f"on_nodes:{function}", (os.getcwd(),)),
-    )
-    phase = Phase(Layout(*map(int, layout.split("_"))), DEMANDING, actions)
+    # Paddle forms its groups only for training.
+    actions = (Train(1), Call(f"on_nodes:{function}", (os.getcwd(),)))
+    phase = Phase(Layout(*map(int, layout.split("_"))), Recipe(), actions)
     case = Case(f"{framework}.{function}", Scenario("call", [Holds(phase)]).bound(framework))
     cases = [*catalogue.all_cases(), case]
     catalogue.all_cases = lambda: cases
