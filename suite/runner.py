@@ -216,7 +216,9 @@ def _keep(result: Result, runs: list[Ran], out: Path, always: bool) -> Result:
     shutil.rmtree(folder, ignore_errors=True)
     if not result.red and not always:
         return result
-    transient = shutil.ignore_patterns("rendezvous", "deadline", "job.pickle", "*.end", "*.exit")
+    transient = shutil.ignore_patterns(
+        "rendezvous", "deadline", "job.pickle", "*.end", "*.exit", "*.pid"
+    )
     for number, ran in enumerate(runs, 1):
         if ran.folder.exists():
             shutil.copytree(ran.folder, folder / folder_name(number, ran.phase), True, transient)

@@ -172,3 +172,10 @@ def test_two_runs_at_once_do_not_collide(tmp_path):
         "results",
         "results-2",
     ]
+
+
+def test_a_kill_in_a_background_save_leaves_no_shared_memory(runner):
+    before = set(os.listdir("/dev/shm"))
+    (case,) = select(["*paddle_cases*background_killed_while_writing"])
+    assert runner.result(case).status == "pass"
+    assert not [name for name in set(os.listdir("/dev/shm")) - before if name.startswith("paddle_")]

@@ -67,6 +67,7 @@ def execute(
             used = {part for r in run.results for part in getattr(r, name).split(", ") if part}
             run.environment[name] = ", ".join(sorted(used)) or "none"
         run.seconds = round(time.monotonic() - started, 2)
+        run.work_seconds = round(runner.cpu_seconds, 2)
         write_outputs(run, out)
     terminal.sum_up(run)
     if "gpu" not in run.environment["device"] and settings.device != "cpu" and visible_gpus():

@@ -30,6 +30,7 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
+    write_whole(folder / f"rank-{rank}.pid", str(os.getpid()))
     with (folder / f"rank-{rank}.stack").open("w") as stack:
         left = float((folder / "deadline").read_text()) - time.time()
         faulthandler.dump_traceback_later(max(left, 0.01), file=stack)

@@ -44,7 +44,15 @@ class Supervisor:
             if self.on_slurm:
                 slurm.end_step(self.folder, self.launchers)
             processes.end_descendants()
+            self._free_shared_memory()
         outcome.write(self.folder)
+
+    def _free_shared_memory(self) -> None:
+        """A rank that is killed in a background save leaves the tensors that it handed over."""
+        for pid in () if self.on_slurm else self._reports("pid").values():
+            for leftover in Path("/dev/shm").glob(f"{self.job.phase.framework}_{pid}_*"):
+                with suppress(OSError):
+                    leftover.unlink()
 
     def _start(self) -> None:
         job, world = self.job, len(self.ranks)

@@ -18,6 +18,7 @@ def merge(parts: Sequence[Run]) -> Run:
         list(results.values()),
         unfinished=[case for case in unfinished if case not in results],
         seconds=round(sum(part.seconds for part in parts), 2),
+        work_seconds=round(sum(part.work_seconds for part in parts), 2),
         merged_shards=_shards(parts),
         selection=list(dict.fromkeys(case for part in parts for case in part.selection)),
     )

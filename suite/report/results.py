@@ -102,6 +102,7 @@ class Run:
     seconds: float = 0.0
     merged_shards: list[tuple[int, int]] = field(default_factory=list)
     selection: list[str] = field(default_factory=list)
+    work_seconds: float = 0.0  # the CPU time of the ranks' actions
 
     @property
     def missing_shards(self) -> list[tuple[int, int]]:
