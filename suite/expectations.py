@@ -1,4 +1,4 @@
-"""Failures that are known, and the files that describe them. See docs/findings.md."""
+"""Reading the files that describe known failures. See docs/findings.md."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import difflib
 import importlib.resources
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
 
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.catalogue import all_cases
-from sameloss.suite.report.results import RED, Result
+from sameloss.suite.judge.expectations import Expectation
+from sameloss.suite.report.results import RED
 from sameloss.suite.scenario import Case
 from sameloss.suite.settings import word
 
@@ -31,59 +30,6 @@ else:
 FORMAT = 1
 MAX_BYTES = 1 << 20
 REQUIRED = ("case", "status", "message", "reason")
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """`place` is the file and line that it comes from."""
-
-    place: str
-    case: str
-    status: str
-    message: re.Pattern[str]
-    reason: str
-    link: str = ""
-    device: str = "any"
-    versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
-
-    def names(self, case: Case) -> bool:
-        return fnmatchcase(case.id, self.case) and set(self.versions) <= set(case.frameworks)
-
-    def covers(self, device: str, versions: Mapping[str, str]) -> bool:
-        return self.device in ("any", device) and all(
-            _admits(specifier, versions[name]) for name, specifier in self.versions.items()
-        )
-
-
-def reconcile(
-    expectations: Iterable[Expectation], case: Case, result: Result, versions: Mapping[str, str]
-) -> Result:
-    """The result as `known` or `fixed`, where an expectation makes it so."""
-    fitting = [e for e in expectations if e.names(case) and e.covers(result.device, versions)]
-    if not fitting or case.plant or result.status == "skip":
-        return result
-
-    def noted(status: str, *notes: str) -> Result:
-        return replace(result, status=status, notes=(*result.notes, *notes))
-
-    if result.status == "pass":
-        return noted("fixed", *(f"Expected to fail ({e.place}): {e.reason}" for e in fitting))
-    for each in fitting:
-        if each.status == result.status and (found := each.message.search(result.message)):
-            # The line in which the match starts has the figures.
-            line = result.message.split("\n")[result.message.count("\n", 0, found.start())]
-            return noted("known", " ".join(filter(None, (line.strip(), each.reason, each.link))))
-    others = (f"{e.status} with `{e.message.pattern}` ({e.place})" for e in fitting)
-    return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
-
-
-def _admits(specifier: SpecifierSet, version: str) -> bool:
-    try:
-        parsed = Version(version)
-    except InvalidVersion:
-        return False
-    # Paddle calls a build of its development branch 0.0.0, and that is newer than any release.
-    return specifier.contains(parsed if any(parsed.release) else Version("9999"), prereleases=True)
 
 
 def load(own: Path | None = None) -> list[Expectation]:

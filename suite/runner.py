@@ -1,4 +1,4 @@
-"""Runs cases: chooses their device, hands their phases to the pool, and has them judged."""
+"""Runs cases: places them, hands their phases to the pool, and has them judged."""
 
 from __future__ import annotations
 
@@ -15,10 +15,13 @@ from pathlib import Path
 import sameloss
 from sameloss.common.errors import UsageError, require
 from sameloss.suite import expectations
-from sameloss.suite.backend import backend_for
+from sameloss.suite.judge.expectations import reconcile
+from sameloss.suite.judge.result import result_of
+from sameloss.suite.keeping import keep
 from sameloss.suite.launch import slurm
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Ran, Task
+from sameloss.suite.placement import Placement, place
 from sameloss.suite.report.outputs import DEFAULT_OUT
 from sameloss.suite.report.results import Result
 from sameloss.suite.scenario import Case, Identical
@@ -109,9 +112,6 @@ class Runner:
 
     def run(self, cases: Iterable[Case]) -> Iterator[Result]:
         """Results as they come. The widest cases start first, so that none is left to run alone."""
-        # Imported here, while the frameworks load: the referee takes a moment.
-        import sameloss.suite.judge.result  # noqa: F401
-
         waiting = sorted(cases, key=lambda case: -max(p.layout.world for p in case.scenario.phases))
         for case in waiting:
             self.start(case)
@@ -123,14 +123,21 @@ class Runner:
             if not ready:
                 wait({f for futures in pending.values() for f in futures}, None, FIRST_COMPLETED)
 
+    def place(self, case: Case) -> Placement | Result:
+        for framework in case.frameworks:
+            if framework not in self.installations:
+                self._install(framework, self.settings.python(framework))
+        return place(case, self.settings.device, self.installations, self._pool)
+
     def start(self, case: Case) -> None:
         if case.id in self._started:
             return
         case = replace(case, scenario=case.scenario.bound(seed=self.settings.seed))
-        device, notes = self.choose_device(case)
-        if isinstance(device, Result):
-            self._started[case.id] = device
+        placement = self.place(case)
+        if isinstance(placement, Result):
+            self._started[case.id] = placement
             return
+        device, notes = placement
         tasks = [Task(phase, device, case.plant, case.timeout) for phase in case.scenario.phases]
         if device == "gpu":
             exact = (c.expected for c in case.scenario.checks if isinstance(c, Identical))
@@ -142,8 +149,6 @@ class Runner:
         self._started[case.id] = _Started(case, device, notes, futures)
 
     def result(self, case: Case) -> Result:
-        from sameloss.suite.judge.result import result_of
-
         self.start(case)
         started = self._started.pop(case.id)
         if isinstance(started, Result):
@@ -159,15 +164,14 @@ class Runner:
             result, work = Result(case.id, "error", message=f"It cannot be judged: {reason}"), {}
         result = replace(result, notes=(*started.notes, *result.notes))
         versions = {name: self.installations[name].findings.version for name in case.frameworks}
-        result = expectations.reconcile(self._expectations, case, result, versions)
-        if self.out:
-            result = _keep(result, [*runs, *twins], self.out, self.keep_all)
+        result = reconcile(self._expectations, case, result, versions)
+        result = keep(result, [*runs, *twins], self.out, self.keep_all)
         for task in ran:
             if self._pool.release(task):
                 self.cpu_seconds += work.get(task, 0)
         return result
 
-    def _install(self, framework: str, python: str) -> Installation:
+    def _install(self, framework: str, python: str) -> None:
         wants_gpus = self.settings.device != "cpu"
         try:
             self.installations[framework] = Installation(
@@ -175,51 +179,8 @@ class Runner:
             )
         except OSError as error:
             raise UsageError(f"{python} cannot be run: {error.strerror}") from None
-        return self.installations[framework]
 
     def _pending(self, case: Case) -> list[Future[Ran]]:
         started = self._started[case.id]
         futures = () if isinstance(started, Result) else started.futures.values()
         return [future for future in futures if not future.done()]
-
-    def choose_device(self, case: Case) -> tuple[str | Result, tuple[str, ...]]:
-        """The kind of device and what to say about it, or the result of a case that cannot run."""
-        for name in case.frameworks:
-            known = self.installations.get(name) or self._install(name, self.settings.python(name))
-            if known.findings.broken:
-                return Result(case.id, "error", message=known.findings.broken), ()
-        for name in case.frameworks:
-            if missing := self.installations[name].findings.missing:
-                return Result(case.id, "skip", message=missing), ()
-        phases = case.scenario.phases
-        counts = [
-            (p.layout.world, len(self._pool.gpu_ids(p.framework)), p.framework) for p in phases
-        ]
-        need, have, short = max(counts, key=lambda count: count[0] - count[1])
-        shortage = f"it needs {need} GPU{'s' * (need > 1)}, and {short} sees {have}"
-        device = "gpu" if need <= have else "cpu"
-        if device == "cpu" and self.settings.device == "gpu":
-            return Result(case.id, "skip", message=shortage), ()
-        for phase in phases:
-            own = backend_for(phase.framework).obstacle(phase, device)
-            if obstacle := own or self._pool.lacks_memory(Task(phase, device)):
-                return Result(case.id, "skip", message=obstacle), ()
-        passed_over = device == "cpu" and any(count[1] for count in counts)
-        return device, (f"Ran on CPU: {shortage}.",) if passed_over else ()
-
-
-def _keep(result: Result, runs: list[Ran], out: Path, always: bool) -> Result:
-    """Copy the logs, histories and checkpoints of a failure, in place of an earlier run's."""
-    from sameloss.suite.judge.result import folder_name
-
-    folder = out / result.id
-    shutil.rmtree(folder, ignore_errors=True)
-    if not result.red and not always:
-        return result
-    transient = shutil.ignore_patterns(
-        "rendezvous", "deadline", "job.pickle", "*.end", "*.exit", "*.pid"
-    )
-    for number, ran in enumerate(runs, 1):
-        if ran.folder.exists():
-            shutil.copytree(ran.folder, folder / folder_name(number, ran.phase), True, transient)
-    return replace(result, folder=f"{folder}/")

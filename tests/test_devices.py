@@ -24,7 +24,7 @@ def plan(device, gpus, pattern):
     with Runner(Settings(device=device), [], None) as runner:
         runner.installations["paddle"] = installation(list(map(str, range(gpus))))
         runner.require_what_was_asked_for()
-        return runner.choose_device(select([pattern], framework="paddle")[0])
+        return runner.place(select([pattern], framework="paddle")[0])
 
 
 def test_a_case_runs_on_gpus_when_there_are_enough():
@@ -35,7 +35,7 @@ def test_a_case_runs_on_gpus_when_there_are_enough():
 def test_with_too_few_it_runs_on_cpu_and_says_so_or_skips_with_the_count():
     device, (note,) = plan("auto", 2, "TestParity.test_four_stages")
     assert (device, note) == ("cpu", "Ran on CPU: it needs 4 GPUs, and paddle sees 2.")
-    skipped, _ = plan("gpu", 2, "TestParity.test_four_stages")
+    skipped = plan("gpu", 2, "TestParity.test_four_stages")
     assert (skipped.status, skipped.message) == ("skip", "it needs 4 GPUs, and paddle sees 2")
 
 

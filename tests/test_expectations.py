@@ -14,6 +14,7 @@ import pytest
 from sameloss.common.errors import UsageError
 from sameloss.suite import expectations
 from sameloss.suite.catalogue import all_cases
+from sameloss.suite.judge.expectations import reconcile
 from sameloss.suite.report.results import Result
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +53,7 @@ def read(path, text=FILE, encoding="utf-8"):
 
 
 def reconciled(path, result=FAILED, version="2.13.0+cpu", case=CASE, text=FILE):
-    return expectations.reconcile(read(path, text), case, result, {"torch": version})
+    return reconcile(read(path, text), case, result, {"torch": version})
 
 
 def test_the_described_failure_is_known(path):

@@ -28,11 +28,11 @@ def main(arguments: argparse.Namespace) -> int:
             print(_describe(name, installation.python, installation.findings))
         plans: Counter[str] = Counter()
         for case in catalogue.all_cases():
-            device, _ = runner.choose_device(case)
-            if isinstance(device, Result):
-                plans[f"will {device.status}: {device.message.splitlines()[0]}"] += 1
+            plan = runner.place(case)
+            if isinstance(plan, Result):
+                plans[f"will {plan.status}: {plan.message.splitlines()[0]}"] += 1
             else:
-                plans[f"will run on {device.upper()}"] += 1
+                plans[f"will run on {plan.device.upper()}"] += 1
         for plan, count in sorted(plans.items()):
             print(f"{count:>4} cases {plan}")
         found = [installation.findings for installation in runner.installations.values()]

@@ -7,13 +7,11 @@ from dataclasses import replace
 from sameloss.common.history import History
 from sameloss.common.phase import Phase
 from sameloss.suite.judge.checks import judge
-from sameloss.suite.launch import processes
 from sameloss.suite.launch.pool import Ran
 from sameloss.suite.report.results import Curve, Result
 from sameloss.suite.scenario import Case
 
 MAX_DIFFERENCES = 200
-LOG_LINES_GREEN, LOG_LINES_RED = 5, 200
 
 
 def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str) -> Result:
@@ -51,23 +49,10 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
             differences=tuple(verdict.differences[:MAX_DIFFERENCES]),
             gaps=tuple(dict.fromkeys(verdict.gaps)),
         )
-    return replace(result, logs=_logs(every, LOG_LINES_RED if result.red else LOG_LINES_GREEN))
+    return result
 
 
 def curve(label: str, history: History) -> Curve:
     steps, losses = zip(*((step.number, step.loss) for step in history.steps), strict=True)
     loads = tuple(load.step for load in history.loads if load.tag)
     return Curve(label, steps, losses, tuple(history.saves), loads)
-
-
-def folder_name(number: int, phase: Phase) -> str:
-    return f"{number}-{phase.label.replace(' ', '-')}"
-
-
-def _logs(runs: Sequence[Ran], lines: int) -> dict[str, str]:
-    return {
-        f"{folder_name(number, ran.phase)}/{log.name}": text
-        for number, ran in enumerate(runs, 1)
-        for log in sorted(ran.folder.glob("*.log"), key=lambda log: (len(log.name), log))
-        if (text := processes.tail(log, lines))
-    }
