@@ -16,7 +16,7 @@ step() {
 step ruff check
 step ruff format --check
 step mypy
-step lint-imports
+step lint-imports --no-logo
 step python -m pytest -q
 step sameloss selftest --tier quick --out results-selftest
 step sameloss run "$@"

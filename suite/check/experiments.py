@@ -15,8 +15,9 @@ from sameloss.suite.check.against import judge_against
 from sameloss.suite.check.journal import Life, Plan, read_life, sources
 from sameloss.suite.check.resume import judge_resume
 from sameloss.suite.check.yardstick import CannotTell, measure, span
-from sameloss.suite.judge.result import LOG_LINES_GREEN, LOG_LINES_RED, curve
+from sameloss.suite.judge.result import curve
 from sameloss.suite.judge.verdict import Verdict
+from sameloss.suite.keeping import LOG_LINES_GREEN, LOG_LINES_RED
 from sameloss.suite.launch import processes
 from sameloss.suite.report.results import Result
 

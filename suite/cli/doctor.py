@@ -33,8 +33,8 @@ def main(arguments: argparse.Namespace) -> int:
                 plans[f"will {plan.status}: {plan.message.splitlines()[0]}"] += 1
             else:
                 plans[f"will run on {plan.device.upper()}"] += 1
-        for plan, count in sorted(plans.items()):
-            print(f"{count:>4} cases {plan}")
+        for outlook, count in sorted(plans.items()):
+            print(f"{count:>4} cases {outlook}")
         found = [installation.findings for installation in runner.installations.values()]
     if any(findings.broken for findings in found):
         return 1
