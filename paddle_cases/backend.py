@@ -54,6 +54,9 @@ class Paddle(Backend):
             names.append("distributed.communication.deep_ep")
         if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):
             names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]
+        if layout.sharding == "stage3":  # its optimizer state must exist before a load
+            module = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3"
+            names.append(f"{module}.GroupShardedStage3.init_optimizer_for_slice_param")
         return [f"paddle.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
