@@ -3,7 +3,7 @@
 #
 #   scripts/test_versions.sh [PYTHON3.10 PYTHON3.11 PYTHON3.13] [options of sameloss run]
 #
-# Without the three, they come from the PATH. The environments take 8 GB. They are removed at the
+# Without the three, they come from the PATH. The environments take 7 GB. They are removed at the
 # end, unless SAMELOSS_VENVS names a folder to keep them in.
 set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/environments.sh"
