@@ -13,7 +13,6 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PADDLE_DISTRI_BACKEND": "gloo",

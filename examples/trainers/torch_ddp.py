@@ -1,6 +1,8 @@
 """A data-parallel Torch trainer that resumes exactly, and under another world size within rounding.
 
 sameloss check -- torchrun --nproc-per-node 2 examples/trainers/torch_ddp.py {dir}
+
+From three ranks up, pass `--rtol 1.5e-5`: DDP sums a process's first gradients in another order.
 """
 
 import sys

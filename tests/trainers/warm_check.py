@@ -20,6 +20,7 @@ def run_here(_, command, environment):
     runpy.run_path(command[1], run_name="__main__")
 
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU does not survive a fork
 for name in sys.argv[1].split(","):
     importlib.import_module(name)
 gc.freeze()
