@@ -86,3 +86,14 @@ def test_a_fleet_pipeline(tmp_path):
     result = passes(tmp_path, "--", *launcher, "--log_dir", "{dir}", *example("paddle_pipeline"))
     assert "bit for bit" in result["message"]
     assert not result["notes"]
+
+
+@needs("torch", "paddle")
+@pytest.mark.parametrize(
+    ("port", "status", "told"), [("paddle", 0, "PASS"), ("careless", 1, "step 2")]
+)
+def test_a_torch_original_against_its_paddle_port(command, tmp_path, port, status, told):
+    script = [sys.executable, str(ROOT / "tests/trainers/ported.py")]
+    against = ("--against", shlex.join([*script, port]))
+    found, output, _ = command("check", "--out", tmp_path, *against, "--", *script, "torch")
+    assert (found, told in output) == (status, True), output
