@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -49,6 +49,24 @@ def leftovers():
     return found
 
 
+def assert_nothing_left():
+    with suppress(AssertionError):
+        eventually(lambda: not leftovers(), 60)
+    assert [process.as_dict(["cmdline", "ppid", "status"]) for process in leftovers()] == []
+
+
+@contextmanager
+def stopped(processes):
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 @pytest.fixture(autouse=True)
 def submitter(tmp_path, monkeypatch):
     folder = tmp_path / "shared folder"
@@ -75,7 +93,7 @@ def submit(framework, function, *options, layout="1_2_1", shape=(), within=()):
 def finish(node_was_lost=False):
     """The run's exit status, once it is shown to have left nothing."""
     status = int(written("status"))
-    eventually(lambda: not leftovers(), 60)
+    assert_nothing_left()
     if not node_was_lost:  # whose step stays on Slurm's books until the job ends
         eventually(lambda: "sameloss" not in slurm("squeue", "--steps", "--format=%j").split(), 60)
     assert not list(Path().glob("out/sameloss-*"))
@@ -185,16 +203,12 @@ def test_a_node_that_falls_silent_is_a_crash():
     """Stopped processes are to their peers as a node without power: no connection closes."""
     submit("torch", "keep_talking")
     stepd = second_node()[1]
-    node = [psutil.Process(int((CLUSTER / "node2.pid").read_text())), stepd]
-    node += stepd.children(recursive=True)
-    for process in node:
-        process.suspend()
-    try:
-        written("status")
-    finally:
-        for process in reversed(node):
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
+    daemons = [psutil.Process(int((CLUSTER / "node2.pid").read_text())), stepd]
+    # Slurm's own daemons wake last, so the tasks must notice for themselves that the run is gone.
+    with stopped(daemons):
+        with stopped(stepd.children(recursive=True)):
+            written("status")
+        assert_nothing_left()
     status, message = verdict(node_was_lost=True)
     assert status == "crash"
     assert "rank 1 is lost" in message
