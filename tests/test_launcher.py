@@ -178,4 +178,5 @@ def test_a_kill_in_a_background_save_leaves_no_shared_memory(runner):
     before = set(os.listdir("/dev/shm"))
     (case,) = select(["*paddle_cases*background_killed_while_writing"])
     assert runner.result(case).status == "pass"
-    assert not [name for name in set(os.listdir("/dev/shm")) - before if name.startswith("paddle_")]
+    # Another run on this machine may have some for a moment.
+    eventually(lambda: not any("paddle_" in name for name in set(os.listdir("/dev/shm")) - before))

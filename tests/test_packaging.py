@@ -18,7 +18,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     work = tmp_path_factory.mktemp("build")
-    clutter = shutil.ignore_patterns(".*", "results*", "*.egg-info", "build", "dist", "__pycache__")
+    clutter = shutil.ignore_patterns(
+        ".*", "results", "results-*", "*.egg-info", "build", "dist", "__pycache__"
+    )
     shutil.copytree(ROOT, work / "source", symlinks=True, ignore=clutter)
     build = [sys.executable, "-m", "build", "--outdir", work, work / "source"]
     subprocess.run(
