@@ -26,6 +26,9 @@ if TYPE_CHECKING:
     from sameloss.suite.scenario import Close, Identical, MatchesReferee, Scenario
     from sameloss.suite.testcase import ScenarioTest
 
+if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check
+    sys.exit(f"sameloss needs Python 3.10 or newer, and {sys.executable} is older")
+
 __version__ = "0.1.0"
 
 __all__ = [

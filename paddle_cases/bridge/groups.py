@@ -48,7 +48,10 @@ class Groups:
             pairs |= {(rank, following), (following, rank)}
         for number, pair in enumerate(sorted(pairs), FIRST_LINK_ID):
             if me in pair:
-                self._links[pair] = self.create(None, pair.index(me), 2, number), ThreadPoolExecutor(1)
+                self._links[pair] = (
+                    self.create(None, pair.index(me), 2, number),
+                    ThreadPoolExecutor(1),
+                )
 
     def send(self, group: Any, tensor: Any, target: int, sync_op: bool = True) -> Task:
         """As on a GPU stream, the caller goes on once it is queued, and may free its tensor."""

@@ -29,6 +29,8 @@ GPU_QUERY_SECONDS = 120
 def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
     if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
         return {"missing": f"{framework} is not installed for {sys.executable}"}
+    if importlib.util.find_spec("numpy") is None:
+        return {"broken": f"{sys.executable} has {framework}, but needs NumPy as well"}
     try:
         importlib.import_module(framework)
         device = backend_for(framework).module("device")
