@@ -126,3 +126,9 @@ def test_the_referee_takes_rounding_but_not_another_recipe():
         assert_matches_referee([], REFEREED)
     with pytest.raises(ValueError, match="dropout"):
         assert_matches_referee([1.0], Recipe())
+
+
+def test_the_bound_on_a_bf16_loss_does_not_hang_on_the_luck_of_one_seed():
+    recipe = precision.BF16.without_dropout()
+    bounds = [Referee(replace(recipe, seed=seed)).loss_bounds(1)[0] for seed in range(12)]
+    assert max(bounds) < 4 * min(bounds)

@@ -115,10 +115,12 @@ class Referee:
             f"this recipe overflows {self.recipe.precision} at step {self._exact.done}, so "
             "no bound can be derived",
         )
-        # One number can round well by luck, so the loss takes the worst gap so far. The loss
-        # itself is computed in fp32 in every precision.
+        # The tokens' gaps can cancel by luck, so the loss takes at least their standard error,
+        # and the worst so far. It is itself computed in fp32 in every precision.
+        by_token = exact.token_losses - working.token_losses
+        unlucky = float(np.linalg.norm(by_token)) / by_token.size
         gap = max(abs(exact.loss - working.loss), EPSILONS["fp32"] * abs(exact.loss))
-        self._loss_rounding = max(self._loss_rounding, gap)
+        self._loss_rounding = max(self._loss_rounding, gap, unlucky)
         gradients = self._bounded_gradients(exact.gradients, working.gradients)
         self._follow_rounding(exact, working)
         norm = np.sqrt(sum(np.sum(value**2) for value, _ in gradients.values()))

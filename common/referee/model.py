@@ -111,7 +111,11 @@ class Network:
 
 
 def cross_entropy(logits: Any, labels: Array) -> Any:
+    return np.sum(token_losses(logits, labels)) / labels.size
+
+
+def token_losses(logits: Any, labels: Array) -> Any:
     flat = np.reshape(logits, (labels.size, -1))
     flat = flat - getval(flat).max(-1, keepdims=True)
     picked = flat[numpy.arange(labels.size), labels.ravel()]
-    return np.sum(np.log(np.sum(np.exp(flat), -1)) - picked) / labels.size
+    return np.log(np.sum(np.exp(flat), -1)) - picked

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from autograd import value_and_grad
+from autograd import grad_and_aux
 
 from sameloss.common import state
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Sampler
 from sameloss.common.recipe import LossScale, Recipe
-from sameloss.common.referee.model import Network
+from sameloss.common.referee.model import Network, token_losses
 from sameloss.common.transformer import initial_weights
 
 CLIP_EPSILON = 1e-6
@@ -20,11 +20,15 @@ CLIP_EPSILON = 1e-6
 class Progress:
     """One step. The gradients are from before clipping; a skipped step has none."""
 
-    loss: float
+    token_losses: Array
     rate: float
     samples: tuple[int, ...]
     gradients: Tensors
     clip_factor: float
+
+    @property
+    def loss(self) -> float:
+        return float(self.token_losses.mean())
 
 
 class Training:
@@ -46,12 +50,14 @@ class Training:
         batch, rate = self.sampler.next_batch(), self.recipe.schedule.at(self.done)
         self.done += 1
         scale = self.scale
+
+        def scaled_loss(weights: Tensors) -> tuple[Any, Any]:
+            logits = Network(self.recipe.model, weights, self.precision).logits(batch)
+            losses = token_losses(logits, batch.labels)
+            return losses.sum() / losses.size * scale, losses
+
         with np.errstate(over="ignore", invalid="ignore"):
-            loss, gradients = value_and_grad(
-                lambda weights: (
-                    Network(self.recipe.model, weights, self.precision).loss(batch) * scale
-                )
-            )(self.weights)
+            gradients, losses = grad_and_aux(scaled_loss)(self.weights)
         if self.recipe.precision == "fp16" and self._overflows(gradients):
             gradients = {}
         gradients = {name: (grad / scale).astype(self.real) for name, grad in gradients.items()}
@@ -65,7 +71,7 @@ class Training:
         self.updates += bool(gradients)
         for name, grad in gradients.items():
             self.weights[name] = self._updated(name, grad * factor, rate)
-        return Progress(float(loss) / scale, rate, tuple(batch.ids.tolist()), gradients, factor)
+        return Progress(losses, rate, tuple(batch.ids.tolist()), gradients, factor)
 
     def state(self) -> Tensors:
         tensors = {}
