@@ -232,3 +232,10 @@ def test_a_source_is_not_taken_for_a_leftover(source, command, tmp_path, name):
     moved = source.rename(tmp_path / name)
     assert "overlaps" in command("convert", moved, tmp_path / "out")[2]
     assert command("inspect", moved)[0] == 0
+
+
+def test_an_enum_member_as_early_python_3_11_pickles_it_stays_inert(tmp_path):
+    content = b"cbuiltins\ngetattr\n(cformats\nEncoding\nV__new__\ntR."
+    member = unpickle(io.BytesIO(content), re.compile(r"formats\.Encoding"), tmp_path)
+    assert member.arguments[1] == "__new__"
+    assert not callable(member)

@@ -62,6 +62,8 @@ class _Unpickler(pickle._Unpickler):  # the Python one: only its opcodes can be 
             return lambda *items: OrderedDict(*items)
         if dotted == "builtins.tuple":
             return lambda items: tuple(items)
+        if dotted == "builtins.getattr":  # how some Pythons name an enum's member
+            return lambda owner, member: Record(owner, member)
         if not self.allowed.fullmatch(dotted):
             raise CheckpointError(
                 f"{self.source} is refused: its pickle calls for {dotted[:200]!r}"
