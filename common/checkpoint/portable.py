@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
-import os
 import shutil
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +18,7 @@ from sameloss.common.checkpoint import tensorfile
 from sameloss.common.checkpoint.manifest import EXTRA, PORTABLE, Manifest, list_files
 from sameloss.common.checkpoint.store import aside, put_in_place
 from sameloss.common.errors import CheckpointError
+from sameloss.common.locking import locking
 from sameloss.common.recipe import Recipe
 
 FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safetensors"}
@@ -30,14 +29,9 @@ def writing(target: Path) -> Iterator[Path]:
     """A folder that becomes `target` if the block ends well, and vanishes if not."""
     folder = aside(target)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"another process is writing {target}") from None
-        except OSError:
-            pass  # some network file systems cannot lock a folder
+    with locking(folder) as ours:
+        if not ours:
+            raise CheckpointError(f"another process is writing {target}")
         try:
             for leftover in folder.iterdir():  # of a writer that was killed
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
@@ -46,8 +40,6 @@ def writing(target: Path) -> Iterator[Path]:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-    finally:
-        os.close(lock)
 
 
 def write(

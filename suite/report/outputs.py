@@ -1,6 +1,5 @@
 """The files that a run leaves in its output folder."""
 
-import fcntl
 import itertools
 import os
 import sys
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
+from sameloss.common.locking import locking
 from sameloss.suite.report.results import Run
 
 DEFAULT_OUT = Path("results")
@@ -27,25 +27,12 @@ def claimed(out: Path | None) -> Iterator[Path]:
             raise UsageError(f"cannot write to {folder} ({reason}): choose another --out") from None
         if not os.access(folder, os.W_OK):
             raise UsageError(f"cannot write to {folder}: choose another --out")
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            if _take(lock):
+        with locking(folder) as ours:
+            if ours:
                 yield folder
                 return
-        finally:
-            os.close(lock)
         if out:
             raise UsageError(f"another run is writing to {out}: choose another --out")
-
-
-def _take(lock: int) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass  # some network file systems cannot lock a folder
-    return True
 
 
 def write_outputs(run: Run, folder: Path) -> None:
