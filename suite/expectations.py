@@ -34,13 +34,17 @@ REQUIRED = ("case", "status", "message", "reason")
 
 def load(own: Path | None = None) -> list[Expectation]:
     """The user's own, if there are any, and then the built-in ones."""
+    users = read(own, all_cases()) if own else []
+    return [*users, *(each for path in built_in() for each in read(path))]
+
+
+def built_in() -> list[Path]:
     folders = (importlib.resources.files(f"sameloss.{name}_cases") for name in FRAMEWORKS)
-    paths = [own, *(Path(str(folder), "expectations.toml") for folder in folders)]
-    cases = all_cases()
-    return [each for path in paths if path for each in read(path, cases)]
+    return [Path(str(folder), "expectations.toml") for folder in folders]
 
 
-def read(path: Path, cases: Sequence[Case]) -> list[Expectation]:
+def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
+    """If `cases` are given, each entry must name one of them."""
     text = _text_of(path)
     lines = text.split("\n")
     try:
@@ -82,7 +86,7 @@ def read(path: Path, cases: Sequence[Case]) -> list[Expectation]:
         missing = ", ".join(key for key in REQUIRED if key not in values)
         require(not missing, f"{here}: this expectation has no {missing}")
         expectations.append(each := Expectation(here, **values))
-        if not any(map(each.names, cases)):
+        if cases is not None and not any(map(each.names, cases)):
             if any(fnmatchcase(case.id, each.case) for case in cases):
                 named = " and ".join(each.versions)
                 raise UsageError(f"{place('versions', start)}: {each.case} does not run {named}")

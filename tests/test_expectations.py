@@ -195,6 +195,11 @@ def test_a_missing_file_is_refused(path):
         expectations.load(path)
 
 
+@pytest.mark.parametrize("built_in", expectations.built_in(), ids=lambda each: each.parent.name)
+def test_each_built_in_entry_names_a_case(built_in):
+    assert expectations.read(built_in, CASES)
+
+
 def test_the_findings_page_has_every_finding_and_its_link():
     page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
     patterns = re.findall(r"\| `sameloss run -k (\w+)` \|", page)
