@@ -6,6 +6,7 @@ import platform
 import shutil
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -23,7 +24,7 @@ from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Ran, Task
 from sameloss.suite.placement import Placement, place
 from sameloss.suite.report.outputs import DEFAULT_OUT
-from sameloss.suite.report.results import Result
+from sameloss.suite.report.results import Result, Run
 from sameloss.suite.scenario import Case, Identical
 from sameloss.suite.settings import Settings
 
@@ -48,7 +49,7 @@ class Runner:
     ) -> None:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
-        self.cpu_seconds = 0.0
+        self.cpu_seconds, self._began = 0.0, time.monotonic()
         self._expectations = expectations.load(settings.expectations)
         pythons = {framework: settings.python(framework) for framework in frameworks}
         shared = None
@@ -110,6 +111,14 @@ class Runner:
         found["seed"] = "default" if self.settings.seed is None else str(self.settings.seed)
         return found
 
+    def account_for(self, run: Run) -> None:
+        """Add what is known only at the end: the devices that ran, and the time taken."""
+        for name in ("device", "transport"):
+            used = {part for r in run.results for part in getattr(r, name).split(", ") if part}
+            run.environment[name] = ", ".join(sorted(used)) or "none"
+        run.seconds = round(time.monotonic() - self._began, 2)
+        run.work_seconds = round(self.cpu_seconds, 2)
+
     def run(self, cases: Iterable[Case]) -> Iterator[Result]:
         """Results as they come. The widest cases start first, so that none is left to run alone."""
         waiting = sorted(cases, key=lambda case: -max(p.layout.world for p in case.scenario.phases))
@@ -132,7 +141,8 @@ class Runner:
     def start(self, case: Case) -> None:
         if case.id in self._started:
             return
-        case = replace(case, scenario=case.scenario.bound(seed=self.settings.seed))
+        if self.settings.seed is not None:
+            case = replace(case, scenario=case.scenario.bound(seed=self.settings.seed))
         placement = self.place(case)
         if isinstance(placement, Result):
             self._started[case.id] = placement

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import time
 import unittest
 import weakref
 from collections.abc import Iterable
@@ -98,7 +97,6 @@ class _SharedRun:
         self._runner: Runner | None = None
         self._refusal = ""
         self._results: list[Result] = []
-        self._began = time.monotonic()
 
     def result(self, case: Case) -> Result:
         waiting = [test.cases[test._testMethodName] for test in _loaded.values()]
@@ -131,10 +129,9 @@ class _SharedRun:
 
         runner.close()
         if runner.settings.out and self._results:
-            seconds = time.monotonic() - self._began
-            write_outputs(
-                Run(runner.environment(), self._results, seconds=seconds), runner.settings.out
-            )
+            run = Run(runner.environment(), self._results)
+            runner.account_for(run)
+            write_outputs(run, runner.settings.out)
 
 
 _loaded: weakref.WeakValueDictionary[int, ScenarioTest] = weakref.WeakValueDictionary()

@@ -134,6 +134,15 @@ def test_a_framework_that_fails_to_import_is_an_error(command, monkeypatch, tmp_
     assert "libcudart.so: cannot open" in output
 
 
+def test_the_selftest_records_its_device_and_work_as_a_run_does(command, tmp_path):
+    status, output, _ = command("selftest", "-k", "paddle.data_starts_over", "--out", tmp_path)
+    assert (status, output.splitlines()[-1]) == (0, "2 passed, 0 failed, 0 skipped")
+    assert "Caught: 1 of 1" in output
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["environment"]["transport"] == "gloo with the CPU bridge"
+    assert results["work_seconds"] > 0
+
+
 def test_reshard_runs_one_hand_over_and_keeps_it(command, tmp_path):
     sizes = ("--layers", 3, "--steps", 3, "--save-at", 1)
     status, output, _ = command(

@@ -3,14 +3,13 @@
 import argparse
 import shutil
 import textwrap
-import time
 from collections import Counter
 
 from sameloss.common.errors import require
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
+from sameloss.suite.cli.conduct import conduct
 from sameloss.suite.faults.trials import Trial, trials, upstream_catches
-from sameloss.suite.report.outputs import claimed, write_outputs
 from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.runner import Runner
@@ -28,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    settings, started = options.settings_from(arguments), time.monotonic()
+    settings = options.settings_from(arguments)
     chosen = [
         trial
         for trial in trials(settings.tier)
@@ -37,36 +36,29 @@ def main(arguments: argparse.Namespace) -> int:
     ]
     require(chosen, "no fault matches")
     controls = {trial.control.id: trial.control for trial in chosen}
-    frameworks = dict.fromkeys(name for case in controls.values() for name in case.frameworks)
-    run = Run({})
+    run = Run({}, unfinished=[*controls, *(trial.id for trial in chosen)])
     tally: Counter[str] = Counter()
-    with claimed(settings.out) as out:
-        with Runner(settings, frameworks, out) as runner, Terminal(len(controls)) as terminal:
-            try:
-                runner.require_what_was_asked_for()
-                run.environment = runner.environment()
-                terminal.say("Clean controls:")
-                for result in runner.run(controls.values()):
-                    run.results.append(result)
-                    terminal.show(result)
-                _plant_all(chosen, runner, terminal, run, tally)
-            except KeyboardInterrupt:
-                done = {result.id for result in run.results}
-                run.unfinished = [trial.id for trial in chosen if trial.id not in done]
-        run.seconds = round(time.monotonic() - started, 2)
-        write_outputs(run, out)
-    clean = [result for result in run.results if result.id in controls and result.status != "skip"]
-    for result in clean:
-        if result.red:
-            terminal.say(f"\nFALSE ALARM {result.id}\n{result.explanation}", "red")
-    terminal.say(
-        f"\nCaught: {tally['caught']} of {tally['planted']} faults "
-        f"(an upstream-style test: {tally['upstream']})\n"
-        f"Named the lost state: {tally['named']} of {tally['losing']}\n"
-        f"False alarms: {sum(result.red for result in clean)} in {len(clean)} clean controls"
-    )
-    terminal.close_with(run)
-    return run.exit_status
+
+    def work(runner: Runner, terminal: Terminal) -> None:
+        terminal.say("Clean controls:")
+        for result in runner.run(controls.values()):
+            run.results.append(result)
+            terminal.show(result)
+        _plant_all(chosen, runner, terminal, run, tally)
+
+    def sum_up(terminal: Terminal, run: Run) -> None:
+        clean = [each for each in run.results if each.id in controls and each.status != "skip"]
+        for result in clean:
+            if result.red:
+                terminal.say(f"\nFALSE ALARM {result.id}\n{result.explanation}", "red")
+        terminal.say(
+            f"\nCaught: {tally['caught']} of {tally['planted']} faults "
+            f"(an upstream-style test: {tally['upstream']})\n"
+            f"Named the lost state: {tally['named']} of {tally['losing']}\n"
+            f"False alarms: {sum(result.red for result in clean)} in {len(clean)} clean controls"
+        )
+
+    return conduct(run, settings, list(controls.values()), work, sum_up)
 
 
 def _plant_all(
