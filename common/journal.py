@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import resource
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -32,14 +33,23 @@ class Journal:
             for key, region, values in shards:
                 index.append([key, values.dtype.str, file.tell(), *vars(region).values()])
                 file.write(values.tobytes())
+        event = {"kind": kind, "shards": index, "cpu_seconds": _cpu_seconds(), **fields}
         with self._events.open("a") as file:
-            file.write(json.dumps({"kind": kind, "shards": index, **fields}) + "\n")
+            file.write(json.dumps(event) + "\n")
+
+
+def _cpu_seconds() -> float:
+    """With the children that have ended, since Paddle saves in the background through one."""
+    used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(each.ru_utime + each.ru_stime for each in used)
 
 
 def read_history(folder: Path, layout: Layout) -> History:
     """The events that all ranks finished writing."""
     history = History()
     journals = [_events(folder, rank) for rank in range(layout.world)]
+    # The first event follows the set-up. A rank that is killed has worked up to its last.
+    history.cpu_seconds = sum(e[-1]["cpu_seconds"] - e[0]["cpu_seconds"] for e in journals if e)
     for events in zip(*journals, strict=False):
         first = events[0]
         kind, step = first["kind"], first.get("step", 0)
@@ -64,7 +74,6 @@ def read_history(folder: Path, layout: Layout) -> History:
                 history.tokens.append((step, *part))
         elif kind == "facts":
             history.facts |= first["facts"]
-            history.cpu_seconds += sum(event["cpu_seconds"] for event in events)
         elif kind == "call":
             history.calls += 1
             history.complaints += dict.fromkeys(e["complaint"] for e in events if e["complaint"])

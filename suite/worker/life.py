@@ -2,7 +2,6 @@
 
 import importlib
 import pkgutil
-import time
 from importlib.util import find_spec
 
 from sameloss.common.journal import Journal
@@ -39,8 +38,7 @@ def live(phase: Phase, place: Place) -> None:
     journal = Journal(place.folder, place.rank)
     facts = {"transport": backend_for(phase.framework).module("transport").join(place)}
     loop = Loop(phase, place, journal) if phase.trains else None
-    journal.record("facts", facts=facts, cpu_seconds=0)
-    started = time.process_time()
+    journal.record("facts", facts=facts)
     try:
         for action in phase.actions:
             if isinstance(action, Call):
@@ -51,8 +49,7 @@ def live(phase: Phase, place: Place) -> None:
             loop.finish()
     except Refused:
         pass
-    spent = time.process_time() - started
-    journal.record("facts", facts=loop.trainer.facts if loop else {}, cpu_seconds=spent)
+    journal.record("facts", facts=loop.trainer.facts if loop else {})
 
 
 def _call(call: Call, place: Place) -> str | None:
