@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -63,11 +63,15 @@ def end_descendants() -> None:
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            living = children()
-            for pid in living:
-                os.kill(pid, signal.SIGKILL)
-            for pid in living:
-                os.waitpid(pid, 0)
+            end(children())
+
+
+def end(living: Collection[int]) -> None:
+    """Kill and reap these children."""
+    for pid in living:
+        os.kill(pid, signal.SIGKILL)
+    for pid in living:
+        os.waitpid(pid, 0)
 
 
 def redirect_output(log: Path) -> None:

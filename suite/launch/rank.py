@@ -43,6 +43,7 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
         sys.stderr.flush()
         write_whole(folder / f"rank-{rank}.end", json.dumps([time.time(), status, message]))
         faulthandler.cancel_dump_traceback_later()
+    os.kill(os.getppid(), signal.SIGCHLD)  # wakes the supervisor, and harms no other parent
     while True:
         signal.pause()
 

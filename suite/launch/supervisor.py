@@ -16,8 +16,10 @@ from sameloss.suite.launch import processes, rank, slurm
 from sameloss.suite.launch.job import Job, Outcome
 
 POLL = 0.02
+FORKED_POLL = 0.5  # a rank that is our own child wakes us when it ends
 GRACE = 0.5  # for a death to show, when a peer that lost its connection has raised first
 STACK_WAIT = 3.0
+SHARED_MEMORY = Path("/dev/shm")
 
 
 class Supervisor:
@@ -43,16 +45,19 @@ class Supervisor:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if self.on_slurm:
                 slurm.end_step(self.folder, self.launchers)
+            processes.end(self.forked)
             processes.end_descendants()
             self._free_shared_memory()
         outcome.write(self.folder)
 
     def _free_shared_memory(self) -> None:
         """A rank that is killed in a background save leaves the tensors that it handed over."""
-        for pid in () if self.on_slurm else self._reports("pid").values():
-            for leftover in Path("/dev/shm").glob(f"{self.job.phase.framework}_{pid}_*"):
-                with suppress(OSError):
-                    leftover.unlink()
+        pids = () if self.on_slurm else self._reports("pid").values()
+        ours = tuple(f"{self.job.phase.framework}_{pid}_" for pid in pids)
+        with suppress(OSError):
+            for name in os.listdir(SHARED_MEMORY):
+                if name.startswith(ours):
+                    (SHARED_MEMORY / name).unlink(missing_ok=True)
 
     def _start(self) -> None:
         job, world = self.job, len(self.ranks)
@@ -81,6 +86,7 @@ class Supervisor:
         self.launchers.add(processes.fork(start, orphaned=signal.SIGTERM))
 
     def _watch(self, deadline: float) -> Outcome:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         while time.monotonic() < deadline:
             self._reap()
             ends = self._ends()
@@ -94,7 +100,7 @@ class Supervisor:
                 return self._cause()
             if len(ends) == len(self.ranks):
                 return Outcome("done")
-            time.sleep(POLL)
+            signal.sigtimedwait([signal.SIGCHLD], FORKED_POLL if self.forked else POLL)
         return self._timeout()
 
     def _has_died(self) -> bool:
@@ -161,7 +167,7 @@ class Supervisor:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, status = ended
                 if pid in self.forked:
-                    rank.report_exit(self.folder, self.forked[pid], status)
+                    rank.report_exit(self.folder, self.forked.pop(pid), status)
                 elif pid in self.launchers:
                     self.launchers.remove(pid)
                     self.launcher_exit = os.waitstatus_to_exitcode(status)
