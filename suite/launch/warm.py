@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import memory, processes
 
 GPU_QUERY_SECONDS = 120
 
@@ -31,6 +31,7 @@ def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
         return {"missing": f"{framework} is not installed for {sys.executable}"}
     if importlib.util.find_spec("numpy") is None:
         return {"broken": f"{sys.executable} has {framework}, but needs NumPy as well"}
+    gc.disable()  # an import makes many objects, and little garbage
     try:
         importlib.import_module(framework)
         device = backend_for(framework).module("device")
@@ -43,9 +44,7 @@ def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
     except BaseException:
         reason = "\n".join(traceback.format_exc().splitlines()[-6:])
         return {"broken": f"{framework} is installed but fails to import:\n{reason}"}
-    # The collector would copy every page of the framework into each rank.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    memory.settle()
     return found
 
 
