@@ -10,6 +10,8 @@ import json
 import math
 import resource
 from collections.abc import Iterable
+from dataclasses import astuple
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,7 @@ class Journal:
         index = []
         with self._values.open("ab") as file:
             for key, region, values in shards:
-                index.append([key, values.dtype.str, file.tell(), *vars(region).values()])
+                index.append([key, values.dtype.str, file.tell(), _encoded(region)])
                 file.write(values.tobytes())
         event = {"kind": kind, "shards": index, "cpu_seconds": _cpu_seconds(), **fields}
         with self._events.open("a") as file:
@@ -89,13 +91,24 @@ def _events(folder: Path, rank: int) -> list[Event]:
     events = [json.loads(line) for line in path.read_text().split("\n")[:-1]]
     for event in events:
         shards = []
-        for key, dtype, start, whole, offset, box, flat, transposed in event["shards"]:
-            flat = tuple(flat) if flat else None
-            region = Region(tuple(whole), tuple(offset), tuple(box), flat, transposed)
-            values = np.frombuffer(raw, dtype, region.size, start).reshape(region.shape)
+        for key, dtype, start, encoded in event["shards"]:
+            region = _decoded(encoded)
+            values = np.ndarray(region.shape, dtype, raw, start)
             shards.append(Shard(key, region, values))
         event["shards"] = shards
     return events
+
+
+# The same few regions come again in every snapshot.
+@lru_cache(maxsize=4096)
+def _encoded(region: Region) -> str:
+    return json.dumps(astuple(region))
+
+
+@lru_cache(maxsize=4096)
+def _decoded(text: str) -> Region:
+    whole, offset, box, flat, transposed = json.loads(text)
+    return Region(tuple(whole), tuple(offset), tuple(box), flat and tuple(flat), transposed)
 
 
 def _step(events: tuple[Event, ...], layout: Layout, history: History) -> Step:

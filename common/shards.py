@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +37,11 @@ class Region:
         box[axis] = stop - start
         return replace(self, offset=tuple(offset), box=tuple(box))
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         return (self.flat[1] - self.flat[0],) if self.flat else self.box
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -59,8 +60,11 @@ class Region:
             self._view(canonical)[...] = values
 
     def _view(self, canonical: Array) -> Array:
-        edges = [slice(at, at + size) for at, size in zip(self.offset, self.box, strict=True)]
-        return (canonical.T if self.transposed else canonical)[tuple(edges) or ...]
+        return (canonical.T if self.transposed else canonical)[self._edges or ...]
+
+    @cached_property
+    def _edges(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + size) for at, size in zip(self.offset, self.box, strict=True))
 
 
 class Shard(NamedTuple):
@@ -76,7 +80,11 @@ class Shard(NamedTuple):
 
 def covers(regions: Iterable[Region]) -> bool:
     """Whether the distinct regions of one tensor lie inside it and fill it without overlap."""
-    distinct = {region for region in regions if region.size}
+    return _covers(frozenset(region for region in regions if region.size))
+
+
+@lru_cache(maxsize=4096)  # a layout cuts most tensors in one of a few ways
+def _covers(distinct: frozenset[Region]) -> bool:
     if not distinct or len({region.whole for region in distinct}) > 1:
         return False
     ranges: dict[Region, list[tuple[int, int]]] = {}

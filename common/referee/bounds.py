@@ -196,4 +196,4 @@ def referee_for(recipe: Recipe) -> Referee:
     return _shared(replace(recipe, recompute=False, data=replace(recipe.data, micro_batch=1)))
 
 
-_shared = functools.lru_cache(maxsize=12)(Referee)
+_shared = functools.lru_cache(maxsize=32)(Referee)

@@ -107,6 +107,8 @@ class Network:
         return np.reshape(np.reshape(x, (-1, x.shape[-1])) @ matrix.T, (*x.shape[:-1], -1))
 
     def _store(self, values: Any) -> Any:
+        if self.precision == "fp64" and values.dtype == numpy.float64:
+            return values  # nothing to round, so spare autograd the step
         return _stored(values, self.precision)
 
 

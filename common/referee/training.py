@@ -51,13 +51,16 @@ class Training:
         self.done += 1
         scale = self.scale
 
-        def scaled_loss(weights: Tensors) -> tuple[Any, Any]:
-            logits = Network(self.recipe.model, weights, self.precision).logits(batch)
+        def scaled_loss(flat: Any) -> tuple[Any, Any]:
+            logits = Network(self.recipe.model, self._split(flat), self.precision).logits(batch)
             losses = token_losses(logits, batch.labels)
             return losses.sum() / losses.size * scale, losses
 
+        # One vector, because autograd goes through a whole dictionary for each key that is read.
+        weights = np.concatenate([values.ravel() for values in self.weights.values()])
         with np.errstate(over="ignore", invalid="ignore"):
-            gradients, losses = grad_and_aux(scaled_loss)(self.weights)
+            gradient, losses = grad_and_aux(scaled_loss)(weights)
+        gradients = self._split(gradient)
         if self.recipe.precision == "fp16" and self._overflows(gradients):
             gradients = {}
         gradients = {name: (grad / scale).astype(self.real) for name, grad in gradients.items()}
@@ -94,6 +97,13 @@ class Training:
         correction = 1 - self.real(optimizer.betas[1]) ** self.updates
         mean_square = self.moments["exp_avg_sq"][name] / correction
         return np.asarray(np.sqrt(mean_square) + optimizer.epsilon)
+
+    def _split(self, flat: Any) -> Tensors:
+        tensors, start = {}, 0
+        for name, values in self.weights.items():
+            tensors[name] = flat[start : start + values.size].reshape(values.shape)
+            start += values.size
+        return tensors
 
     def _overflows(self, gradients: Tensors) -> bool:
         limit = float(np.finfo(np.float16).max)

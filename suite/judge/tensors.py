@@ -30,33 +30,47 @@ def exactly(snapshot: Snapshot) -> dict[str, Bounded]:
 
 
 def compare_snapshot(snapshot: Snapshot, expected: Mapping[str, Bounded]) -> list[Comparison]:
-    """One comparison for each expected tensor that is not identical."""
-    found = []
+    """One comparison for each expected tensor that is not identical.
+
+    Those that can be reported say which rank holds the worst element: all that are too far, and
+    the one nearest to its bound.
+    """
+    found: dict[str, Comparison] = {}
     for key, (value, bound) in expected.items():
         whole = snapshot.tensors.get(key)
         if whole is None or whole.shape != value.shape:
             how = "is missing, or a shard of it is" if whole is None else f"has shape {whole.shape}"
             how = "differs" if whole is not None and kind_of(key) == "rng" else how
             where = "" if whole is None else snapshot.layout.describe(snapshot.shards[key][0][0])
-            found.append(Comparison(Difference(key, snapshot.step, math.inf, 0.0, where), how))
-            continue
-        parts = [("", whole, value, bound)]
-        if not np.array_equal(whole, value) or key in snapshot.disagreements:
-            parts = [
-                (
-                    snapshot.layout.describe(rank),
-                    values,
-                    region.cut(value),
-                    region.cut(bound) if isinstance(bound, np.ndarray) else bound,
-                )
-                for rank, (_, region, values) in snapshot.shards[key]
-                if values.size
-            ]
-        elif np.isfinite(whole).all():
-            continue
-        compared = (compare_values(key, snapshot.step, *part) for part in parts)
-        found.append(max(compared, key=lambda each: each.difference.ratio))
-    return found
+            found[key] = Comparison(Difference(key, snapshot.step, math.inf, 0.0, where), how)
+        elif key in snapshot.disagreements:
+            found[key] = _worst_shard(snapshot, key, value, bound)
+        elif not (whole == value).all():
+            found[key] = compare_values(key, snapshot.step, "", whole, value, bound)
+            if found[key].how:
+                found[key] = _worst_shard(snapshot, key, value, bound)
+        elif not np.isfinite(whole).all():
+            found[key] = compare_values(key, snapshot.step, "", whole, value, bound)
+    if near := [key for key in found if not found[key].how]:
+        key = max(near, key=lambda each: found[each].difference.ratio)
+        found[key] = _worst_shard(snapshot, key, *expected[key])
+    return list(found.values())
+
+
+def _worst_shard(snapshot: Snapshot, key: str, value: Array, bound: Array | float) -> Comparison:
+    compared = (
+        compare_values(
+            key,
+            snapshot.step,
+            snapshot.layout.describe(rank),
+            values,
+            region.cut(value),
+            region.cut(bound) if isinstance(bound, np.ndarray) else bound,
+        )
+        for rank, (_, region, values) in snapshot.shards[key]
+        if values.size
+    )
+    return max(compared, key=lambda each: each.difference.ratio)
 
 
 def compare_values(

@@ -99,7 +99,8 @@ class Pool:
 
     def hurry(self, tasks: list[Task]) -> None:
         with self._lock:
-            self._queue.sort(key=lambda queued: queued[0] not in tasks)
+            wanted = {self._entries[task].folder for task in tasks}
+            self._queue.sort(key=lambda queued: queued[1].folder not in wanted)
 
     def release(self, task: Task) -> bool:
         """Returns whether that was its last user, in which case its files are removed."""
