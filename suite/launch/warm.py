@@ -21,7 +21,7 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch import memory, processes
+from sameloss.suite.launch import processes
 
 GPU_QUERY_SECONDS = 120
 
@@ -44,7 +44,10 @@ def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
     except BaseException:
         reason = "\n".join(traceback.format_exc().splitlines()[-6:])
         return {"broken": f"{framework} is installed but fails to import:\n{reason}"}
-    memory.settle()
+    # The collector would copy every page of the framework into each rank.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
     return found
 
 
