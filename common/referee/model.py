@@ -1,10 +1,10 @@
 """The transformer's forward pass in plain NumPy, which `autograd` differentiates."""
 
+import functools
 import math
 from typing import Any
 
 import autograd.numpy as np
-import ml_dtypes
 import numpy
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval
@@ -14,17 +14,19 @@ from sameloss.common.arrays import Array, Tensors
 from sameloss.common.data import Batch
 from sameloss.common.recipe import Model
 
-TYPES: dict[str, Any] = {
-    "fp64": numpy.float64,
-    "fp32": numpy.float32,
-    "bf16": ml_dtypes.bfloat16,
-    "fp16": numpy.float16,
-}
+
+@functools.cache
+def _type_of(precision: str) -> Any:
+    if precision == "bf16":
+        import ml_dtypes  # it takes up to a second, and few recipes need it
+
+        return ml_dtypes.bfloat16
+    return {"fp64": numpy.float64, "fp32": numpy.float32, "fp16": numpy.float16}[precision]
 
 
 def _round(values: Array, precision: str) -> Array:
     wide = numpy.float64 if precision == "fp64" else numpy.float32
-    return values.astype(TYPES[precision], copy=False).astype(wide, copy=False)
+    return values.astype(_type_of(precision), copy=False).astype(wide, copy=False)
 
 
 # Like a real kernel, each operation computes wide and stores narrow, on the way back too.
