@@ -8,6 +8,8 @@ stock     each phase through torchrun or paddle.distributed.launch, one at a tim
           A phase that several cases need is timed once, and counted for each of them.
 default   `sameloss run`, from before its first import of a framework to its last verdict.
 floor     the CPU time of the ranks' actions (training, saving, loading), over the cores.
+
+It needs a machine that is doing nothing else.
 """
 
 import argparse
@@ -18,7 +20,6 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -30,27 +31,61 @@ from sameloss.suite.report.results import Run
 from sameloss.suite.runner import Runner
 from sameloss.suite.settings import Settings
 
+CORES = len(os.sched_getaffinity(0))
+
 
 def run(cases, out=None, **settings):
-    started = time.monotonic()
     frameworks = {name for case in cases for name in case.frameworks}
     with Runner(Settings(device="cpu", **settings), frameworks, out) as runner:
         done = Run(runner.environment(), list(runner.run(cases)))
-    done.seconds = time.monotonic() - started
+    runner.account_for(done)
     for result in done.results:
         if result.red:
             print(result.id, result.explanation, sep="\n")
-    return done, runner.cpu_seconds
+    return done, runner.setup_seconds
 
 
-def watch_memory(peak, over):
-    """Proportional set sizes, so that pages that forked ranks share count once."""
-    while not over.wait(5):
-        total = 0
-        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-            with suppress(psutil.Error):
-                total += process.memory_full_info().pss
-        peak[0] = max(peak[0], total)
+def watch_memory(readings, over):
+    """The whole machine's, so that pages that forked ranks share count once."""
+    while not over.wait(0.5):
+        readings.append(psutil.virtual_memory().available)
+
+
+def cpu_seconds(who):
+    return sum(resource.getrusage(who)[:2])
+
+
+def default_way(cases, out):
+    readings, over = [psutil.virtual_memory().available], threading.Event()
+    threading.Thread(target=watch_memory, args=(readings, over), daemon=True).start()
+    before = cpu_seconds(resource.RUSAGE_SELF)
+    ours, setup = run(cases, out)
+    over.set()
+    memory = (readings[0] - min(readings)) / 2**30
+    floor = ours.work_seconds / CORES
+    print(f"{ours.summary}, on {CORES} cores, in {memory:.1f} GiB")
+    print(f"default  {ours.seconds:6.1f} s")
+    print(f"floor    {floor:6.1f} s   default / floor {ours.seconds / floor:.2f}")
+    parts = {
+        "the ranks' actions": ours.work_seconds,
+        "forming groups and building models": setup,
+        "imports, forks and exits": cpu_seconds(resource.RUSAGE_CHILDREN)
+        - (ours.work_seconds + setup),
+        "the referee and judging": cpu_seconds(resource.RUSAGE_SELF) - before,
+    }
+    parts["idle, or not ours"] = ours.seconds * CORES - sum(parts.values())
+    for name, seconds in parts.items():
+        print(f"  {seconds / CORES / ours.seconds:6.1%}  {name}")
+    return ours
+
+
+def stock_way(cases, ours):
+    stock, _ = run(cases, launcher="stock", jobs=1)
+    seconds = sum(result.seconds for result in stock.results)
+    print(f"stock    {seconds:6.1f} s   stock / default {seconds / ours.seconds:.1f}")
+    curves = {result.id: result.curves for result in ours.results}
+    same = sum(result.curves == curves[result.id] for result in stock.results)
+    print(f"{stock.summary}; the losses are identical to the default's in {same} of {len(cases)}")
 
 
 def timed(*arguments, **variables):
@@ -74,44 +109,22 @@ def main():
     parser.add_argument("--unittest", action="store_true", help="time `unittest discover` too")
     parser.add_argument("--out", type=Path, help="keep the default run's results here")
     arguments = parser.parse_args()
-    cases, cores = (
-        catalogue.select(arguments.patterns, arguments.tier),
-        len(os.sched_getaffinity(0)),
-    )
+    sys.stdout.reconfigure(line_buffering=True)
+    cases = catalogue.select(arguments.patterns, arguments.tier)
+    if not cases:
+        parser.error("no case matches")
 
-    peak, over = [0], threading.Event()
-    threading.Thread(target=watch_memory, args=(peak, over), daemon=True).start()
-    ours, work = run(cases, arguments.out)
-    over.set()
+    ours = default_way(cases, arguments.out)
     if arguments.out:
         arguments.out.mkdir(parents=True, exist_ok=True)
         ours.write(arguments.out)
-    own, children = (
-        sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    print(f"{ours.summary}, on {cores} cores, at most {peak[0] / 2**30:.1f} GiB")
-    print(f"default  {ours.seconds:6.1f} s")
-    print(f"floor    {work / cores:6.1f} s   default / floor {ours.seconds * cores / work:.2f}")
-    print(
-        f"CPU time: actions {work:.0f} s, imports, forks and set-up {children - work:.0f} s, "
-        f"referee and judging {own:.0f} s, idle {ours.seconds * cores - own - children:.0f} s"
-    )
-    print(
-        f"list {timed('sameloss', 'list'):.2f} s, --help {timed('sameloss', '--help'):.2f} s",
-        flush=True,
-    )
+    print(f"list {timed('sameloss', 'list'):.2f} s, --help {timed('sameloss', '--help'):.2f} s")
     if arguments.unittest:
         patterns = [word for pattern in arguments.patterns for word in ("-k", pattern)]
         seconds = timed("unittest", "discover", *patterns, SAMELOSS_TIER=arguments.tier)
-        print(
-            f"unittest {seconds:6.1f} s   unittest / default {seconds / ours.seconds:.2f}",
-            flush=True,
-        )
+        print(f"unittest {seconds:6.1f} s   unittest / default {seconds / ours.seconds:.2f}")
     if not arguments.no_stock:
-        stock, _ = run(cases, launcher="stock", jobs=1)
-        seconds = sum(result.seconds for result in stock.results)
-        print(f"stock    {seconds:6.1f} s   stock / default {seconds / ours.seconds:.1f}")
-        print(stock.summary)
+        stock_way(cases, ours)
 
 
 if __name__ == "__main__":

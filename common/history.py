@@ -91,7 +91,8 @@ class History:
     facts: dict[str, str] = field(default_factory=dict)
     complaints: list[str] = field(default_factory=list)
     calls: int = 0
-    cpu_seconds: float = 0.0
+    setup_seconds: float = 0.0  # CPU time, over all ranks, before the first action
+    work_seconds: float = 0.0  # and from then on
     twin: History | None = None  # the same phase run again, where a device may not repeat itself
 
     def at(self, *moments: str) -> list[Snapshot]:

@@ -50,8 +50,9 @@ def read_history(folder: Path, layout: Layout) -> History:
     """The events that all ranks finished writing."""
     history = History()
     journals = [_events(folder, rank) for rank in range(layout.world)]
-    # The first event follows the set-up. A rank that is killed has worked up to its last.
-    history.cpu_seconds = sum(e[-1]["cpu_seconds"] - e[0]["cpu_seconds"] for e in journals if e)
+    for own in filter(None, journals):  # a rank that is killed has worked up to its last event
+        history.setup_seconds += own[0]["cpu_seconds"]
+        history.work_seconds += own[-1]["cpu_seconds"] - own[0]["cpu_seconds"]
     for events in zip(*journals, strict=False):
         first = events[0]
         kind, step = first["kind"], first.get("step", 0)

@@ -49,7 +49,8 @@ class Runner:
     ) -> None:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
-        self.cpu_seconds, self._began = 0.0, time.monotonic()
+        self.setup_seconds = self.work_seconds = 0.0
+        self._began = time.monotonic()
         self._expectations = expectations.load(settings.expectations)
         pythons = {framework: settings.python(framework) for framework in frameworks}
         shared = None
@@ -117,7 +118,7 @@ class Runner:
             used = {part for r in run.results for part in getattr(r, name).split(", ") if part}
             run.environment[name] = ", ".join(sorted(used)) or "none"
         run.seconds = round(time.monotonic() - self._began, 2)
-        run.work_seconds = round(self.cpu_seconds, 2)
+        run.work_seconds = round(self.work_seconds, 2)
 
     def run(self, cases: Iterable[Case]) -> Iterator[Result]:
         """Results as they come. The widest cases start first, so that none is left to run alone."""
@@ -168,17 +169,19 @@ class Runner:
         runs, twins = ([ran[t] for t in ran if t.twin == twin] for twin in (False, True))
         try:
             result = result_of(started.case, runs, twins, started.device)
-            work = {task: ran[task].history.cpu_seconds for task in ran}
+            histories = {task: ran[task].history for task in ran}
         except Exception as error:  # one case must not end the whole run
             reason = error if isinstance(error, UsageError) else traceback.format_exc()
-            result, work = Result(case.id, "error", message=f"It cannot be judged: {reason}"), {}
+            result = Result(case.id, "error", message=f"It cannot be judged: {reason}")
+            histories = {}
         result = replace(result, notes=(*started.notes, *result.notes))
         versions = {name: self.installations[name].findings.version for name in case.frameworks}
         result = reconcile(self._expectations, case, result, versions)
         result = keep(result, [*runs, *twins], self.out, self.keep_all)
         for task in ran:
-            if self._pool.release(task):
-                self.cpu_seconds += work.get(task, 0)
+            if self._pool.release(task) and task in histories:
+                self.setup_seconds += histories[task].setup_seconds
+                self.work_seconds += histories[task].work_seconds
         return result
 
     def _install(self, framework: str, python: str) -> None:

@@ -24,7 +24,7 @@ from sameloss.suite.launch.job import Job, Outcome
 from sameloss.suite.settings import Settings
 
 # Ranks wait for each other about half of the time, so it takes more ranks than cores to fill them.
-RANKS_PER_CORE = 3
+RANKS_PER_CORE = 4
 FORKED_RANK_BYTES, FRESH_RANK_BYTES = 150 << 20, 500 << 20
 
 
