@@ -158,6 +158,7 @@ class Loop:
             return
         (tag, manifest, saving, keep), self.pending = self.pending, None
         saving.wait()
+        self.journal.record("written")  # so the work counts even if a kill comes next
         self.barrier()
         if self.place.rank == 0:
             self.store.commit(tag, manifest)
