@@ -23,7 +23,7 @@ from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.job import Job, Outcome
 from sameloss.suite.settings import Settings
 
-# Ranks wait for each other about half of the time, so it takes more ranks than cores to fill them.
+# Ranks often wait for each other, so it takes more ranks than cores to fill them.
 RANKS_PER_CORE = 4
 FORKED_RANK_BYTES, FRESH_RANK_BYTES = 150 << 20, 500 << 20
 
@@ -133,7 +133,8 @@ class Pool:
     def _has_room(self) -> bool:
         if self._settings.jobs:
             return len(self._running) < self._settings.jobs
-        return self._ranks < RANKS_PER_CORE * self._cores
+        # One wide phase can wait on one rank at a time, so it does not fill the cores by itself.
+        return self._ranks < RANKS_PER_CORE * self._cores or len(self._running) < self._cores
 
     def _fits_memory(self, task: Task) -> bool:
         need = (self._ranks + task.phase.layout.world) * self._rank_bytes(task)
