@@ -34,6 +34,9 @@ def warm_up() -> None:
     for name in WARM_MODULES:
         with suppress(ImportError):  # a rank that needs it will say so
             importlib.import_module(name)
+    with suppress(Exception):  # it only saves time, and another version may lack what it uses
+        if not built_for_gpu() and paddle.get_device() == "cpu":  # no driver may start here
+            importlib.import_module("sameloss.paddle_cases.rehearsal").rehearse()
 
 
 def prepare(place: Place) -> None:

@@ -5,6 +5,7 @@ A framework `name` is the package `sameloss.<name>_cases`, with these modules:
     backend    BACKEND, an instance of the class below
     reader     its native checkpoints, read without the framework
     device     version(), built_for_gpu(), gpu_names(), warm_up()
+    rehearsal  rehearse(), which warm_up() calls where that touches no device
     transport  join(place), which prepares the process group and names the transport; ON_CPU
     trainer    build(place, recipe, random_seed): a `Trainer`
 """

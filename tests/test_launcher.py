@@ -13,10 +13,11 @@ import pytest
 
 from sameloss import Layout, Load, Phase, Save, Scenario, Train
 from sameloss.common.journal import read_history
-from sameloss.common.phase import Call
+from sameloss.common.phase import Call, Kill
 from sameloss.suite.catalogue import select
+from sameloss.suite.launch.installation import RANK_ENVIRONMENT
 from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case, Holds
+from sameloss.suite.scenario import Case, Holds, Identical
 from sameloss.suite.scenarios.patterns import DEMANDING
 from sameloss.suite.settings import Settings
 
@@ -69,18 +70,43 @@ def test_ranks_keep_to_loopback_and_to_their_own_framework(runner, framework, ot
     assert (result.status, result.message) == ("pass", "")
 
 
-@pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_fork_and_stock_give_identical_histories(runner, tmp_path, framework):
-    (case,) = select([f"*{framework}_cases.test_resume.TestResume.test_live_objects"])
-    phase = case.scenario.phases[0]
-    case = replace(
-        case, scenario=replace(case.scenario, checks=[type(case.scenario.checks[0])(phase, phase)])
+REHEARSAL = """
+import os, sys, {0}
+from sameloss.{0}_cases.rehearsal import rehearse
+
+if sys.argv[1:]:
+    rehearse()
+layer = {0}.nn.Linear(2, 2)
+print(len(os.listdir("/proc/self/task")), os.listdir("/proc/self/fd"))
+print({0}.distributed.is_initialized(), layer.weight.name, layer.weight.tolist())
+"""
+
+
+@pytest.mark.parametrize(("framework", "seed"), [("torch", "manual_seed"), ("paddle", "seed")])
+def test_a_rehearsal_leaves_no_thread_group_name_or_draw_behind(framework, seed):
+    code = f"import {framework}; {framework}.{seed}(1)" + REHEARSAL.format(framework)
+    plain, rehearsed = (
+        subprocess.check_output(
+            [sys.executable, "-c", code, *arguments], env=os.environ | RANK_ENVIRONMENT, text=True
+        )
+        for arguments in ([], ["rehearse"])
     )
+    assert rehearsed == plain
+    assert plain.startswith("1 ")
+
+
+@pytest.mark.parametrize(
+    ("framework", "layout"), [("torch", TWO), ("torch", Layout(dp=2)), ("paddle", TWO)], ids=str
+)
+def test_fork_and_stock_give_identical_histories(runner, tmp_path, framework, layout):
+    phase = Phase(layout, DEMANDING, (Train(2), Save(), Train(2), Load(), Train(2)))
+    scenario = Scenario("same", [Identical(phase, phase)]).bound(framework)
+    case = Case(f"{framework}.{layout}", scenario)
     with Runner(Settings(device="cpu", launcher="stock"), [framework], tmp_path, True) as stock:
         results = [runner.result(case), stock.result(case)]
     assert [(result.status, result.message) for result in results] == [("pass", "")] * 2
     forked, launched = (
-        read_history(next((out / case.id).glob("1-*")), TWO) for out in (runner.out, tmp_path)
+        read_history(next((out / case.id).glob("1-*")), layout) for out in (runner.out, tmp_path)
     )
     assert forked.steps == launched.steps
     assert len(forked.snapshots) == len(launched.snapshots) > 0
@@ -150,6 +176,15 @@ def test_nothing_outlives_the_runner(tmp_path, ending, launcher, moment):
             leftover.kill()
     assert not list(scratch.iterdir())
     assert (tmp_path / "out/results.json").exists() == (ending != signal.SIGKILL)
+
+
+def test_the_work_of_a_killed_rank_counts_towards_the_floor(runner):
+    phase = Phase(Layout(), DEMANDING, (Train(2), Kill()))
+    runner.result(Case("killed", Scenario("killed", [Identical(phase, phase)]).bound("torch")))
+    history = read_history(next(runner.out.glob("killed/1-*")), Layout())
+    assert len(history.steps) == 2
+    assert history.setup_seconds > 0
+    assert history.work_seconds > 0
 
 
 def test_two_runs_at_once_do_not_collide(tmp_path):

@@ -38,6 +38,10 @@ def warm_up() -> None:
     for name in WARM_MODULES:
         with suppress(ImportError):  # a rank that needs it will say so
             importlib.import_module(name)
+    with suppress(Exception):  # it only saves time, and another version may lack what it uses
+        # An optimizer's step asks about the accelerator, and that may start its driver.
+        if not built_for_gpu() and torch.accelerator.current_accelerator() is None:
+            importlib.import_module("sameloss.torch_cases.rehearsal").rehearse()
 
 
 def device_of(place: Place) -> torch.device:
