@@ -6,6 +6,7 @@ from contextlib import suppress
 import paddle
 
 from sameloss.suite.worker.place import Place
+from sameloss.suite.worker.trainer import Unsupported
 
 # What a rank would otherwise import for itself, some of it only on first use.
 WARM_MODULES = (
@@ -45,6 +46,18 @@ def prepare(place: Place) -> None:
         paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
         paddle.base.core.set_cublas_switch(False)  # TF32
         paddle.base.core.set_cudnn_switch(False)
+
+
+def require_precision(place: Place, precision: str) -> None:
+    """On an older GPU, `paddle.amp` would go on in fp32."""
+    if place.gpu is not None:
+        needed = {"bf16": 8, "fp16": 7}[precision]
+        major, minor = paddle.device.cuda.get_device_capability()
+        if major < needed:
+            raise Unsupported(
+                f"Paddle's {precision} needs compute capability {needed}.0, "
+                f"and this GPU has {major}.{minor}"
+            )
 
 
 def random_state(place: Place) -> bytes:

@@ -33,6 +33,7 @@ class Trainer:
         self.place, self.recipe = place, recipe
         self.parallel = Parallel(place, recipe)
         if recipe.precision in TYPES:
+            device.require_precision(place, recipe.precision)
             paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
         self.holdings = Holdings(self.parallel.layers, place, recipe)
         self.scheduler = optimizer.build_scheduler(recipe.schedule)
@@ -48,7 +49,16 @@ class Trainer:
         optimizer.allocate_state(self.inner, self._owned_parameters())
         sharder = getattr(self.optimizer, "_inner_opt", self.model)
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
+        if recipe.precision in TYPES:
+            self._observe_precision()
         paddle.seed(random_seed)
+
+    def _observe_precision(self) -> None:
+        names = {getattr(paddle, dtype): name for name, dtype in TYPES.items()}
+        block = next(b for b in self.parallel.layers.sublayers() if isinstance(b, model.Block))
+        block.qkv.register_forward_post_hook(
+            lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
+        )
 
     def _observe_gradients(self) -> None:
         """`train_batch` reduces, clips, steps and clears in one call, so look in on the way."""

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -85,3 +86,21 @@ def save_plain_flex(place):
     state = {"table": table, "nested": {"half": paddle.ones([3]).astype("bfloat16")}}
     dist.save_state_dict(state, str(place.folder / "checkpoints" / "plain"))
     dist.barrier()
+
+
+def stay_in_fp32(phase):
+    """Paddle does that by itself on a CPU, as on a GPU that lacks the type."""
+    if phase.framework == "torch":
+        from sameloss.torch_cases.parallel import TYPES
+
+        TYPES["bf16"] = None
+
+
+def have_a_v100(phase):
+    import paddle
+
+    from sameloss.paddle_cases import device
+
+    require = device.require_precision
+    device.require_precision = lambda place, precision: require(replace(place, gpu=0), precision)
+    paddle.device.cuda.get_device_capability = lambda: (7, 0)

@@ -5,13 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from sameloss import Layout, Phase, Recipe, Train
+from sameloss import Layout, MatchesReferee, Phase, Recipe, Scenario, Train
 from sameloss.common.errors import UsageError
+from sameloss.suite.backend import backend_for
 from sameloss.suite.catalogue import select
 from sameloss.suite.launch.installation import Findings, Installation
 from sameloss.suite.launch.job import Outcome
 from sameloss.suite.launch.pool import Pool, Task
 from sameloss.suite.runner import Runner
+from sameloss.suite.scenario import Case
 from sameloss.suite.settings import Settings
 
 
@@ -73,3 +75,27 @@ def test_phases_run_side_by_side_on_disjoint_gpus_and_equal_ones_run_once(tmp_pa
     futures = [pool.submit(Task(phase, "gpu")) for phase in phases * 2]
     assert [future.result(120).outcome for future in futures] == [Outcome("done")] * 8
     assert sorted(seen) == [("4", "5"), ("4", "5"), ("6", "7"), ("6", "7")]
+
+
+@pytest.fixture
+def run_in_bf16(runner, monkeypatch):
+    monkeypatch.setattr(backend_for("paddle"), "cpu_precisions", ("fp32", "bf16"))
+
+    def run(framework, plant):
+        phase = Phase(Layout(), Recipe(precision="bf16").without_dropout(), (Train(1),))
+        scenario = Scenario(plant, [MatchesReferee(phase)]).bound(framework)
+        return runner.result(Case(f"{framework}.{plant}", scenario, plant=f"in_ranks:{plant}"))
+
+    return run
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_bf16_case_that_runs_in_fp32_fails(run_in_bf16, framework):
+    result = run_in_bf16(framework, "stay_in_fp32")
+    assert (result.status, result.message) == ("fail", "The precision that ran is fp32, not bf16.")
+
+
+def test_a_gpu_that_lacks_the_type_gives_a_skip(run_in_bf16):
+    result = run_in_bf16("paddle", "have_a_v100")
+    assert result.status == "skip"
+    assert result.message == "Paddle's bf16 needs compute capability 8.0, and this GPU has 7.0"

@@ -19,7 +19,7 @@ from sameloss.common.shards import Shard
 from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.trainer import Saving, Stepped
 from sameloss.torch_cases import checkpoint, device, holdings, model, optimizer
-from sameloss.torch_cases.parallel import Parallel, local
+from sameloss.torch_cases.parallel import TYPES, Parallel, local
 
 
 class Trainer:
@@ -46,7 +46,16 @@ class Trainer:
             "schedule": type(self.schedule).__name__,
             "sharding": type(self.stages[0]).__name__,
         }
+        if recipe.precision != "fp32":
+            self._observe_precision()
         torch.manual_seed(random_seed)
+
+    def _observe_precision(self) -> None:
+        names = {dtype: name for name, dtype in TYPES.items()}
+        block = next(b for b in self.stages[0].modules() if isinstance(b, model.Block))
+        block.qkv.register_forward_hook(
+            lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
+        )
 
     def train(self, batch: Batch) -> Stepped:
         for stage in self.stages:

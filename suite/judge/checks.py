@@ -153,6 +153,9 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
     backend, layout = backend_for(phase.framework), phase.layout
     asked = {"schedule": backend.schedules[layout.schedule].runs} if layout.pp > 1 else {}
     asked |= {"sharding": backend.shardings[layout.sharding].runs} if layout.sharding else {}
+    # A run that falls back to fp32 is well within the bounds of a coarser type.
+    if history.steps and phase.recipe.precision != "fp32":
+        asked["precision"] = phase.recipe.precision
     for fact, wanted in asked.items():
         if history.facts.get(fact) != wanted:
             yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."

@@ -50,6 +50,7 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
 
 def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     from sameloss.suite.worker.life import live, missing_api
+    from sameloss.suite.worker.trainer import Unsupported
 
     if missing := missing_api(job.phase, bool(job.gpus)):
         return "skip", f"{missing} is not in this installation"
@@ -65,7 +66,10 @@ def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
         place = node.locate(place)
     if not place.spans_hosts:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    live(job.phase, place)
+    try:
+        live(job.phase, place)
+    except Unsupported as reason:
+        return "skip", str(reason)
     return "done", ""
 
 

@@ -11,6 +11,10 @@ from sameloss.common.phase import Save
 from sameloss.common.shards import Shard
 
 
+class Unsupported(Exception):
+    """The device lacks what the phase needs, so its case skips."""
+
+
 class Stepped(NamedTuple):
     """`loss` is None off the last stage. The gradients are this rank's, from before clipping.
 
@@ -33,7 +37,7 @@ class Saving(NamedTuple):
 class Trainer(Protocol):
     """Every rank makes the same calls in the same order. A batch is its replica's share."""
 
-    facts: dict[str, str]
+    facts: dict[str, str]  # the schedule, sharding and precision that really ran
 
     def train(self, batch: Batch) -> Stepped: ...
 
