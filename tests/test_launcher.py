@@ -178,6 +178,36 @@ def test_nothing_outlives_the_runner(tmp_path, ending, launcher, moment):
     assert (tmp_path / "out/results.json").exists() == (ending != signal.SIGKILL)
 
 
+ATTENDED = """
+import pathlib, types, in_ranks
+from sameloss.suite.launch import node
+
+place, here = types.SimpleNamespace(rank=0), pathlib.Path()
+node.attend(here, 0, lambda: in_ranks.hang_with_a_daemon(place, here), print)
+"""
+
+
+@pytest.mark.parametrize("attempt", range(6))  # a race, which one attempt in three would hit
+def test_a_slurm_task_outlasts_a_suspension_and_cleans_up_under_many_signals(tmp_path, attempt):
+    """A slurmstepd that is killed tells its task so once for each of its threads."""
+    (tmp_path / "rendezvous").mkdir()
+    environment = {**os.environ, **RANK_ENVIRONMENT, "MARK": str(tmp_path)}
+    task = subprocess.Popen([sys.executable, "-c", ATTENDED], cwd=tmp_path, env=environment)
+    try:
+        eventually(lambda: (tmp_path / "hanging-0").exists() or task.poll())
+        for sent in (signal.SIGSTOP, signal.SIGCONT):
+            task.send_signal(sent)
+            time.sleep(0.2)
+        assert task.poll() is None
+        deadline = time.monotonic() + 60
+        while task.poll() is None and time.monotonic() < deadline:
+            task.terminate()
+        assert not marked(str(tmp_path))
+    finally:
+        for leftover in marked(str(tmp_path)):
+            leftover.kill()
+
+
 def test_the_work_of_a_killed_rank_counts_towards_the_floor(runner):
     phase = Phase(Layout(), DEMANDING, (Train(2), Kill()))
     runner.result(Case("killed", Scenario("killed", [Identical(phase, phase)]).bound("torch")))

@@ -25,10 +25,13 @@ def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[i
 
     It stays when the child dies. If it left, Slurm would kill the peers and blur who died first.
     """
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    processes.die_with_parent(os.getppid(), signal.SIGTERM)  # a killed slurmstepd ends no task
+    stepd = os.getppid()
     processes.adopt_orphans()
     child = processes.fork(work)
+    # A killed slurmstepd ends no task. Its death signal comes once for each of its threads, so a
+    # handler could run again in the middle of the clean-up.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    processes.die_with_parent(stepd, signal.SIGTERM)
     try:
         with suppress(FileNotFoundError):  # the run is gone, and its folder with it
             while not slurm.is_over(folder):
@@ -36,9 +39,10 @@ def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[i
                     child = 0
                     ended(found[1])
                 slurm.give_pulse(folder, rank)
-                time.sleep(slurm.PULSE_SECONDS)
+                time.sleep(slurm.PULSE_SECONDS)  # `sigtimedwait` takes a suspension for a signal
+                if signal.SIGTERM in signal.sigpending():
+                    sys.exit(1)
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         processes.end_descendants()
 
 

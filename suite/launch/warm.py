@@ -111,6 +111,7 @@ def main() -> None:
     me = os.getpid()
 
     def leave(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the clean-up
         sys.exit(1)
 
     def await_runner() -> None:
