@@ -45,7 +45,7 @@ class Supervisor:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if self.on_slurm:
                 slurm.end_step(self.folder, self.launchers)
-            processes.end(self.forked)
+            processes.end(self.forked)  # by id, which mostly spares the search of /proc
             processes.end_descendants()
             self._free_shared_memory()
         outcome.write(self.folder)

@@ -127,8 +127,7 @@ def main() -> None:
     try:
         guard = processes.fork(await_runner, orphaned=signal.SIGCONT)
         found = warm_up(framework, visible_gpus)
-        os.kill(guard, signal.SIGKILL)
-        os.waitpid(guard, 0)
+        processes.end([guard])
         signal.signal(signal.SIGTERM, leave)  # after the import: Paddle installs its own handler
         with suppress(BrokenPipeError):
             _send(replies, found)
