@@ -77,6 +77,7 @@ def read_history(folder: Path, layout: Layout) -> History:
                 history.tokens.append((step, *part))
         elif kind == "facts":
             history.facts |= first["facts"]
+            history.workarounds.update(*(event.get("workarounds", ()) for event in events))
         elif kind == "call":
             history.calls += 1
             history.complaints += dict.fromkeys(e["complaint"] for e in events if e["complaint"])

@@ -155,6 +155,8 @@ class Phase:
         layout = self.layout
         words = [self.framework, str(layout), layout.sharding]
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
+        implementation = self.recipe.optimizer.implementation
+        words.append(implementation if implementation != "default" else None)
         words.append("recomputing" if self.recipe.recompute else None)
         words.append("portable" if self.has(Convert) else "resumed" if self.resumes else None)
         return " ".join(word for word in words if word)

@@ -76,7 +76,11 @@ class Data:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`sgd` and `adam` add the decay to the gradient; `adamw` and `lamb` keep it apart."""
+    """`sgd` and `adam` add the decay to the gradient; `adamw` and `lamb` keep it apart.
+
+    `implementation` is how the framework computes the update: a `loop` over the parameters, the
+    multi-tensor kernels of `foreach`, one `fused` kernel, or its `default` for the device.
+    """
 
     kind: str = "adamw"
     betas: tuple[float, float] = (0.9, 0.95)
@@ -84,9 +88,12 @@ class Optimizer:
     momentum: float = 0.0
     weight_decay: float = 0.1
     decay_vectors: bool = False
+    implementation: str = "default"
 
     def __post_init__(self) -> None:
         require_choice("Optimizer.kind", self.kind, ("sgd", "adam", "adamw", "lamb"))
+        choices = ("default", "loop", "foreach", "fused")
+        require_choice("Optimizer.implementation", self.implementation, choices)
         object.__setattr__(self, "betas", tuple(self.betas))
         require(
             len(self.betas) == 2 and all(0 < beta < 1 for beta in self.betas),

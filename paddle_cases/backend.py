@@ -1,8 +1,11 @@
 """What PaddlePaddle can run. This module imports no framework."""
 
+import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
+from sameloss.common.device import Device
 from sameloss.common.layout import Layout
 from sameloss.common.phase import Evaluate, Generate, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
@@ -10,6 +13,15 @@ from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 class Paddle(Backend):
     name = "paddle"
+    distributions = ("paddlepaddle", "paddlepaddle-gpu")
+    oldest = "3.2.2"
+    source = "newer GPU builds come only from Paddle's own index, see https://www.paddlepaddle.org.cn/en/install/quick"
+    devices = {
+        "cuda": Device("gpu", "gpu", "nccl", "CUDA_VISIBLE_DEVICES"),
+        "rocm": Device("gpu", "gpu", "nccl", "HIP_VISIBLE_DEVICES", "-1"),
+        "xpu": Device("xpu", "xpu", "bkcl", "XPU_VISIBLE_DEVICES"),
+        "plug-in": Device("", "", "xccl", "CUSTOM_DEVICE_ROOT"),
+    }
     rank_variable = "PADDLE_TRAINER_ID"
     # fleet picks among the interleaved classes itself, by the number of micro-batches.
     schedules = {
@@ -31,26 +43,34 @@ class Paddle(Backend):
         "stage3": Sharding("GroupShardedStage3"),
     }
     full_sharding = "stage3"
+    multi_tensor = {"foreach": ("momentum", "adam"), "fused": ()}
     cpu_precisions = ("fp32",)
     cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
 
     def stock_launcher(
-        self, world: int, folder: Path, gpu: bool
+        self, world: int, folder: Path, devices: Sequence[Device]
     ) -> tuple[list[str], dict[str, str]]:
         # The launcher only writes these ports into the environment. The ranks reserve their own.
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         options = ["--host=127.0.0.1", "--ips=127.0.0.1", f"--start_port={port}"]
         options += [f"--nproc_per_node={world}", f"--log_dir={folder / 'launch'}"]
-        # It wants an entry of this list for each rank, and -1 is no GPU.
-        on_cpu = {"PADDLE_DISTRI_BACKEND": "gloo", "CUDA_VISIBLE_DEVICES": ",".join(["-1"] * world)}
-        return ["-m", "paddle.distributed.launch", *options], {} if gpu else on_cpu
+        launch = ["-m", "paddle.distributed.launch", *options]
+        if devices[0].is_cpu:  # it wants an entry of these lists for each rank, and -1 is no device
+            lists = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES")
+            variables = dict.fromkeys(lists, ",".join(["-1"] * world))
+            return launch, variables | {"PADDLE_DISTRI_BACKEND": "gloo"}
+        # It takes a device by its entry in the user's list, if there is one.
+        prefix = "CUDA" if devices[0].kind == "gpu" else devices[0].type.upper()
+        listed = os.environ.get(f"{prefix}_VISIBLE_DEVICES", "all")
+        names = [str(d.index) if listed == "all" else listed.split(",")[d.index] for d in devices]
+        return [*launch, f"--devices={','.join(names)}"], {}
 
-    def needs(self, phase: Phase, gpu: bool) -> list[str]:
+    def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
             names.append(f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].runs}")
-        if gpu and layout.schedule == "dualpipe_v":  # for its events, which a CPU has none of
+        if layout.schedule == "dualpipe_v" and not device.is_cpu:  # a CPU needs no events
             names.append("distributed.communication.deep_ep")
         if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):
             names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]

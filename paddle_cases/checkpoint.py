@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
 from sameloss.common.phase import Save
-from sameloss.paddle_cases import model, naming
+from sameloss.paddle_cases import device, model, naming
 from sameloss.paddle_cases.backend import BACKEND
 from sameloss.paddle_cases.holdings import Holding
 from sameloss.suite.worker.trainer import Saving
@@ -27,7 +27,7 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
     small = {
         "scheduler": trainer.scheduler.state_dict(),
         "scaler": scaler,
-        "rng": paddle.get_rng_state(),
+        "rng": [device.generator_state(trainer.place)],
     }
     if flex := BACKEND.saves_flex(trainer.place.layout, request):
         state = {key: each for key, (each, _) in flex_state(trainer, weights_only=False).items()}
@@ -67,7 +67,7 @@ def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool)
     if trainer.scaler:
         load_scaler(trainer, small["scaler"])
     if same_ranks:  # a generator belongs to its rank
-        load_random_state(small["rng"])
+        load_random_state(trainer, small["rng"])
 
 
 def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
@@ -78,8 +78,8 @@ def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
     trainer.scaler.load_state_dict(saved)
 
 
-def load_random_state(saved: list[Any]) -> None:
-    paddle.set_rng_state(saved)
+def load_random_state(trainer: Trainer, saved: list[Any]) -> None:
+    device.set_generator_state(trainer.place, saved[0])
 
 
 def save_fleet(trainer: Trainer, folder: Path) -> None:

@@ -64,13 +64,12 @@ def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe, scheduler:
     for parameter in parameters.values():
         if parameter.name in decayed:
             parameter.regularizer = paddle.regularizer.L2Decay(spec.weight_decay)
+    foreach = spec.implementation == "foreach"
     if spec.kind == "adam":
-        return optimizer.Adam(**adam)
-    return (
-        optimizer.Momentum(momentum=spec.momentum, **common)
-        if spec.momentum
-        else optimizer.SGD(**common)
-    )
+        return optimizer.Adam(use_multi_tensor=foreach, **adam)
+    if spec.momentum:
+        return optimizer.Momentum(momentum=spec.momentum, use_multi_tensor=foreach, **common)
+    return optimizer.SGD(**common)
 
 
 def build_scheduler(spec: Schedule, done: int = 0) -> Any:

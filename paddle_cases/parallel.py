@@ -51,7 +51,7 @@ class Parallel:
     def _strategy(self) -> fleet.DistributedStrategy:
         layout, strategy = self.layout, fleet.DistributedStrategy()
         sharded = layout.dp if layout.sharding == "stage1" else 1
-        pipeline = {}
+        on_cpu, pipeline = self.place.device.is_cpu, {}
         if self.kind.v_shaped:
             pipeline["use_dualpipev"] = True
         if layout.schedule == "interleaved_balanced":
@@ -65,10 +65,12 @@ class Parallel:
             "mp_configs": {"need_broadcast_data": False},  # every rank has the batch
             "pp_configs": pipeline,
         }
+        if on_cpu:  # gloo cannot average, and a CUDA build asks for that whatever the device
+            strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
         strategy.pipeline_configs = {
             "accumulate_steps": self.micro_batches,
             "micro_batch_size": self.recipe.data.batch // layout.dp // self.micro_batches,
-            "enable_partial_send_recv": self.place.gpu is not None,  # gloo has no partial sends
+            "enable_partial_send_recv": not on_cpu,  # gloo has no partial sends
         }
         return strategy
 

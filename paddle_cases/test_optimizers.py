@@ -1,7 +1,13 @@
-from sameloss.suite.scenarios import optimizers
+from sameloss.paddle_cases.backend import BACKEND
+from sameloss.suite.scenarios import implementations, optimizers
 from sameloss.suite.testcase import ScenarioTest
 
 
 class TestOptimizers(ScenarioTest):
     framework = "paddle"
     scenarios = optimizers.SCENARIOS
+
+
+class TestImplementations(ScenarioTest):
+    framework = "paddle"
+    scenarios = implementations.scenarios(BACKEND)

@@ -17,13 +17,12 @@ from sameloss.common.generation import greedy
 from sameloss.common.phase import Save
 from sameloss.common.recipe import LossScale, Recipe
 from sameloss.common.shards import Shard
-from sameloss.paddle_cases import checkpoint, device, model, optimizer
+from sameloss.paddle_cases import checkpoint, device, model, optimizer, workarounds
+from sameloss.paddle_cases.device import TYPES
 from sameloss.paddle_cases.holdings import Holdings
 from sameloss.paddle_cases.parallel import Parallel
 from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.trainer import Saving, Stepped
-
-TYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
 class Trainer:
@@ -42,6 +41,7 @@ class Trainer:
         self._observe_gradients()
         scaler = None
         if recipe.precision == "fp16":
+            workarounds.let_the_scaler_print()
             scaler = paddle.amp.GradScaler(
                 True, LossScale.INITIAL, LossScale.GROWTH, LossScale.BACKOFF, LossScale.INTERVAL, 1
             )
@@ -49,9 +49,20 @@ class Trainer:
         optimizer.allocate_state(self.inner, self._owned_parameters())
         sharder = getattr(self.optimizer, "_inner_opt", self.model)
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
+        self._observe_implementation()
         if recipe.precision in TYPES:
             self._observe_precision()
         paddle.seed(random_seed)
+
+    def _observe_implementation(self) -> None:
+        merged = self.inner._append_optimize_multi_tensor_op
+
+        def observed(*arguments: Any, **options: Any) -> Any:
+            self.facts["optimizer implementation"] = "foreach"
+            return merged(*arguments, **options)
+
+        self.facts["optimizer implementation"] = "loop"
+        self.inner._append_optimize_multi_tensor_op = observed
 
     def _observe_precision(self) -> None:
         names = {getattr(paddle, dtype): name for name, dtype in TYPES.items()}

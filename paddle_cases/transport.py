@@ -1,4 +1,4 @@
-"""Preparing fleet's process groups: NCCL on GPUs, and gloo through the bridge on CPU."""
+"""Preparing fleet's process groups: a device's own collectives, or gloo through the CPU bridge."""
 
 import os
 import socket
@@ -31,15 +31,15 @@ def join(place: Place) -> str:
         PADDLE_CURRENT_ENDPOINT=endpoints[place.rank],
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
         PADDLE_MASTER=master,
-        PADDLE_DISTRI_BACKEND="gloo" if place.gpu is None else "nccl",
-        FLAGS_selected_gpus=str(place.gpu or 0),
+        PADDLE_DISTRI_BACKEND=place.device.collectives,
     )
+    os.environ[f"FLAGS_selected_{place.device.type}s"] = str(place.device.index)
     device.prepare(place)
-    if place.gpu is not None:
+    if not place.device.is_cpu:
         if place.layout.world > 1:  # fleet would open it in a moment, on every interface
             with tuning_new_sockets(place):
                 core.create_or_get_global_tcp_store()
-        return "nccl"
+        return place.device.collectives
     groups.install(place)
     answers.install(place)
     return ON_CPU

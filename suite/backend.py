@@ -4,8 +4,8 @@ A framework `name` is the package `sameloss.<name>_cases`, with these modules:
 
     backend    BACKEND, an instance of the class below
     reader     its native checkpoints, read without the framework
-    device     version(), built_for_gpu(), gpu_names(), warm_up()
-    rehearsal  rehearse(), which warm_up() calls where that touches no device
+    device     WARM_MODULES, version(), built_for_gpu(), visible_devices(), try_out(device)
+    rehearsal  rehearse(), for a warm process that sees no device
     transport  join(place), which prepares the process group and names the transport; ON_CPU
     trainer    build(place, recipe, random_seed): a `Trainer`
 """
@@ -13,12 +13,14 @@ A framework `name` is the package `sameloss.<name>_cases`, with these modules:
 from __future__ import annotations
 
 import importlib
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sameloss.common.device import Device
 from sameloss.common.errors import require_choice
 from sameloss.common.phase import Phase
 
@@ -47,22 +49,36 @@ class Sharding:
 
 class Backend(ABC):
     name: str
+    distributions: tuple[str, ...]  # its names for pip
+    oldest: str  # the oldest version on which the full tier has run
+    source: str  # how to get a newer one
+    devices: Mapping[str, Device]  # what is known of each sort before the framework is asked
     rank_variable: str  # where the stock launcher leaves the rank
     schedules: Mapping[str, PipelineSchedule]
     shardings: Mapping[str, Sharding]
     full_sharding: str
+    multi_tensor: Mapping[str, tuple[str, ...]]  # the optimizers that have `foreach` and `fused`
     cpu_precisions: tuple[str, ...]
     cpu_precision_gap: str = ""
 
     @abstractmethod
     def stock_launcher(
-        self, world: int, folder: Path, gpu: bool
+        self, world: int, folder: Path, devices: Sequence[Device]
     ) -> tuple[list[str], dict[str, str]]:
         """Python's arguments up to the script, and the environment, to start `world` ranks."""
 
     @abstractmethod
-    def needs(self, phase: Phase, gpu: bool) -> list[str]:
+    def needs(self, phase: Phase, device: Device) -> list[str]:
         """The APIs, as dotted names, that this phase uses and that some versions lack."""
+
+    def supports(self, version: str) -> bool:
+        """Paddle calls a build of its development branch 0.0.0, which counts as the newest."""
+        release, oldest = ([*map(int, re.findall(r"\d+", v)[:3])] for v in (version, self.oldest))
+        return not any(release) or release >= oldest
+
+    def without_devices(self) -> dict[str, str]:
+        """The variables under which the framework sees only the CPU."""
+        return {each.visibility: each.hidden for each in self.devices.values()}
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
         """Why the phase cannot run on this kind of device, if it cannot."""
@@ -95,6 +111,10 @@ class Backend(ABC):
                 return f"{sharding.runs} does not combine with tensor or pipeline parallelism"
             if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
+        optimizer = recipe.optimizer
+        name = "momentum" if optimizer.moments == ("momentum",) else optimizer.kind
+        if name not in self.multi_tensor.get(optimizer.implementation, (name,)):
+            return f"{self.name} has no {optimizer.implementation} implementation of {name}"
         if device == "cpu" and recipe.precision not in self.cpu_precisions:
             return f"{recipe.precision} needs a GPU: {self.cpu_precision_gap}"
         return None

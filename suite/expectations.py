@@ -20,7 +20,7 @@ from sameloss.suite.catalogue import all_cases
 from sameloss.suite.judge.expectations import Expectation
 from sameloss.suite.report.results import RED
 from sameloss.suite.scenario import Case
-from sameloss.suite.settings import word
+from sameloss.suite.settings import require_kind, word
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -161,5 +161,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "message": _pattern,
     "reason": lambda text: " ".join(text.split()),
     "link": str.strip,
-    "device": lambda text: _choice("device", text, ("any", "cpu", "gpu")),
+    "device": lambda text: require_kind(word(text)),
 }

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from sameloss.common.device import count_of
+from sameloss.common.phase import Phase
 from sameloss.suite.backend import backend_for
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Task
 from sameloss.suite.report.results import Result
 from sameloss.suite.scenario import Case
+from sameloss.suite.settings import Settings
 
 
 class Placement(NamedTuple):
@@ -16,24 +19,40 @@ class Placement(NamedTuple):
 
 
 def place(
-    case: Case, wanted: str, installations: Mapping[str, Installation], pool: Pool
+    case: Case, settings: Settings, installations: Mapping[str, Installation], pool: Pool
 ) -> Placement | Result:
     found = [installations[name].findings for name in case.frameworks]
-    if broken := next((each.broken for each in found if each.broken), None):
-        return Result(case.id, "error", message=broken)
+    if unusable := next(filter(None, (each.broken or each.outdated for each in found)), None):
+        return Result(case.id, "error", message=unusable)
     if missing := next((each.missing for each in found if each.missing), None):
         return Result(case.id, "skip", message=missing)
 
-    phases = case.scenario.phases
-    counts = [(p.layout.world, len(pool.gpu_ids(p.framework)), p.framework) for p in phases]
-    need, have, framework = max(counts, key=lambda count: count[0] - count[1])
-    shortage = f"it needs {need} GPU{'s' * (need > 1)}, and {framework} sees {have}"
-    device = "gpu" if need <= have else "cpu"
-    if device == "cpu" and wanted == "gpu":
-        return Result(case.id, "skip", message=shortage)
+    kinds = [each.kind for name in case.frameworks for each in installations[name].devices]
+    kind = settings.device if settings.device != "auto" else next(iter(kinds), "cpu")
+    phases, notes = case.scenario.phases, []
+    widest = max(phases, key=lambda phase: phase.layout.world - pool.room(phase.framework, kind))
+    if kind != "cpu" and (shortage := _shortage(widest, kind, pool)):
+        if settings.device != "auto":
+            return Result(case.id, "skip", message=shortage)
+        kind, notes = "cpu", [f"Ran on CPU: {shortage}."]
     for phase in phases:
-        own = backend_for(phase.framework).obstacle(phase, device)
-        if obstacle := own or pool.lacks_memory(Task(phase, device)):
+        own = backend_for(phase.framework).obstacle(phase, kind)
+        if obstacle := own or pool.lacks_memory(Task(phase, kind)):
             return Result(case.id, "skip", message=obstacle)
-    passed_over = device == "cpu" and any(gpus for _, gpus, _ in counts)
-    return Placement(device, (f"Ran on CPU: {shortage}.",) if passed_over else ())
+    if kind != "cpu":
+        world, count = max(
+            ((phase.layout.world, pool.count(phase.framework, kind)) for phase in phases),
+            key=lambda pair: pair[0] / pair[1],
+        )
+        notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
+    return Placement(kind, tuple(notes))
+
+
+def _shortage(phase: Phase, kind: str, pool: Pool) -> str | None:
+    framework, world = phase.framework, phase.layout.world
+    count, room = pool.count(framework, kind), pool.room(framework, kind)
+    if world <= room:
+        return None
+    if room > count:
+        return f"it has {world} ranks, and only {room} fit on {count_of(kind, count)}"
+    return f"it needs {count_of(kind, world)}, and {framework} sees {count}"

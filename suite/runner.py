@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import sameloss
+from sameloss.common.device import names_of
 from sameloss.common.errors import UsageError, require
 from sameloss.suite import expectations
 from sameloss.suite.judge.expectations import reconcile
@@ -25,6 +26,7 @@ from sameloss.suite.launch.pool import Pool, Ran, Task
 from sameloss.suite.placement import Placement, place
 from sameloss.suite.report.outputs import DEFAULT_OUT
 from sameloss.suite.report.results import Result, Run
+from sameloss.suite.report.text import counted
 from sameloss.suite.scenario import Case, Identical
 from sameloss.suite.settings import Settings
 
@@ -88,14 +90,19 @@ class Runner:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def require_what_was_asked_for(self, all_frameworks: bool = False) -> None:
-        """A framework or a GPU that the user named must be there."""
+        """A framework or a device that the user named must be there, and none may be too old."""
         for framework, installation in self.installations.items():
+            findings = installation.findings
+            require(not findings.outdated, findings.outdated)
             named = framework == self.settings.framework or self.settings.chosen_python(framework)
             if named or all_frameworks:
-                require(not installation.findings.missing, installation.findings.missing)
+                require(not findings.missing, findings.missing)
+        wanted = self.settings.device
+        found = ["cpu", *sorted({d.kind for i in self.installations.values() for d in i.devices})]
         require(
-            self.settings.device != "gpu" or any(i.gpu_ids for i in self.installations.values()),
-            "--device gpu, but no framework sees a GPU: `sameloss doctor` says why",
+            wanted in ("auto", *found),
+            f"--device {wanted}, but no framework sees {'a GPU' if wanted == 'gpu' else 'one'}. "
+            f"The kinds found are: {', '.join(found)}. `sameloss doctor` says more",
         )
 
     def environment(self) -> dict[str, str]:
@@ -106,8 +113,8 @@ class Runner:
             found[framework] = findings.version or ("missing" if findings.missing else "broken")
             if findings.python not in ("", found["python"]):
                 found[f"{framework} python"] = findings.python
-            if findings.gpus:
-                found[f"{framework} gpus"] = ", ".join(findings.gpus)
+            if devices := installation.devices:
+                found[f"{framework} {devices[0].kind}s"] = names_of(devices)
         found["launcher"] = self.settings.launcher
         found["seed"] = "default" if self.settings.seed is None else str(self.settings.seed)
         return found
@@ -137,7 +144,23 @@ class Runner:
         for framework in case.frameworks:
             if framework not in self.installations:
                 self._install(framework, self.settings.python(framework))
-        return place(case, self.settings.device, self.installations, self._pool)
+        return place(case, self.settings, self.installations, self._pool)
+
+    def sharing_hint(self, cases: Iterable[Case]) -> str | None:
+        """What `--share-devices` would do for these cases, if anything."""
+        settings = replace(self.settings, share_devices=True)
+        pool = Pool(settings, self.installations, self._scratch)
+
+        def has_device(plan: Placement | Result) -> bool:
+            return isinstance(plan, Placement) and plan.device != "cpu"
+
+        gained = sum(
+            has_device(place(case, settings, self.installations, pool))
+            and not has_device(self.place(case))
+            for case in cases
+        )
+        hint = "Too few devices for {}: --share-devices puts several ranks on one."
+        return hint.format(counted(gained, "case")) if gained else None
 
     def start(self, case: Case) -> None:
         if case.id in self._started:
@@ -150,7 +173,7 @@ class Runner:
             return
         device, notes = placement
         tasks = [Task(phase, device, case.plant, case.timeout) for phase in case.scenario.phases]
-        if device == "gpu":
+        if device != "cpu":
             exact = (c.expected for c in case.scenario.checks if isinstance(c, Identical))
             tasks += [
                 Task(phase, device, case.plant, case.timeout, True)
@@ -185,10 +208,10 @@ class Runner:
         return result
 
     def _install(self, framework: str, python: str) -> None:
-        wants_gpus = self.settings.device != "cpu"
+        wants_devices = self.settings.device != "cpu"
         try:
             self.installations[framework] = Installation(
-                framework, python, self._scratch, wants_gpus
+                framework, python, self._scratch, wants_devices
             )
         except OSError as error:
             raise UsageError(f"{python} cannot be run: {error.strerror}") from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -17,17 +18,29 @@ from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.launch.job import LAUNCHERS
 
 TIERS = ("quick", "full")
-DEVICES = ("auto", "cpu", "gpu")
 
 
 def word(text: str) -> str:
     return text.strip().lower()
 
 
+def require_kind(text: str) -> str:
+    """Only the frameworks know which kinds of device there are, so this checks the spelling."""
+    require(re.fullmatch(r"[a-z]\w*", text), f"{text!r} is no kind of device, such as gpu or npu")
+    require(text not in ("cuda", "rocm", "hip"), f"write gpu for {text}")
+    return text
+
+
+def _switch(text: str) -> bool:
+    require_choice("its value", word(text), ("1", "true", "yes", "0", "false", "no"))
+    return word(text) in ("1", "true", "yes")
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
     "tier": word,
     "framework": word,
     "device": word,
+    "share_devices": _switch,
     "launcher": word,
     "out": Path,
     "seed": int,
@@ -52,10 +65,11 @@ class Settings:
     expectations: Path | None = None
     torch_python: str | None = None
     paddle_python: str | None = None
+    share_devices: bool = False
 
     def __post_init__(self) -> None:
         require_choice("the tier", self.tier, TIERS)
-        require_choice("the device", self.device, DEVICES)
+        require_kind(self.device)
         require_choice("the launcher", self.launcher, LAUNCHERS)
         require_choice("the framework", self.framework or FRAMEWORKS[0], FRAMEWORKS)
         require(0 <= (self.seed or 0) <= MAX_SEED, f"the seed must be from 0 to {MAX_SEED}")

@@ -1,13 +1,24 @@
 """What PyTorch can run. This module imports no framework."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from sameloss.common.device import Device
 from sameloss.common.phase import Evaluate, Generate, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 
 class Torch(Backend):
     name = "torch"
+    distributions = ("torch",)
+    oldest = "2.8.0"
+    source = "see https://pytorch.org/get-started/locally/ for a newer one"
+    devices = {
+        "cuda": Device("gpu", "cuda", "nccl", "CUDA_VISIBLE_DEVICES"),
+        "rocm": Device("gpu", "cuda", "nccl", "HIP_VISIBLE_DEVICES", "-1"),
+        "xpu": Device("xpu", "xpu", "xccl", "ONEAPI_DEVICE_SELECTOR", "!*:gpu"),
+        "plug-in": Device("", "", "", "TORCH_DEVICE_BACKEND_AUTOLOAD", "0"),
+    }
     rank_variable = "RANK"
     schedules = {
         "1f1b": PipelineSchedule("Schedule1F1B"),
@@ -26,10 +37,11 @@ class Torch(Backend):
         "fsdp2": Sharding("FSDPStage", hybrid=True),
     }
     full_sharding = "fsdp2"
+    multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))
     cpu_precisions = ("fp32", "bf16", "fp16")
 
     def stock_launcher(
-        self, world: int, folder: Path, gpu: bool
+        self, world: int, folder: Path, devices: Sequence[Device]
     ) -> tuple[list[str], dict[str, str]]:
         # torchrun meets over a file here, because its TCP store listens on every interface.
         options = [f"--nproc-per-node={world}", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
@@ -41,7 +53,7 @@ class Torch(Backend):
             "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"
         }
 
-    def needs(self, phase: Phase, gpu: bool) -> list[str]:
+    def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
             names.append(f"pipelining.{self.schedules[layout.schedule].runs}")

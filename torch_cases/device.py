@@ -1,11 +1,14 @@
-"""All that differs between a CPU and a GPU."""
+"""All that differs between a CPU and an accelerator. Torch is asked which one it has."""
 
-import importlib
-from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from sameloss.common.device import Device
 from sameloss.suite.worker.place import Place
+from sameloss.torch_cases.backend import BACKEND
 
 # What a rank would otherwise import for itself, some of it only on first use.
 WARM_MODULES = (
@@ -29,37 +32,55 @@ def built_for_gpu() -> bool:
     return bool(torch.backends.cuda.is_built())
 
 
-def gpu_names() -> list[str]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0  # as with an old driver
-    return [torch.cuda.get_device_name(index) for index in range(count)]
+def visible_devices() -> list[Device]:
+    """This starts the driver. With one that is too old for the build, there are none."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not (module := torch.get_device_module(accelerator)).is_available():
+        return []
+    name = accelerator.type
+    sort = BACKEND.devices.get("rocm" if name == "cuda" and torch.version.hip else name)
+    if sort is None:
+        collectives = dist.Backend.default_device_backend_map.get(name, "gloo")
+        sort = replace(BACKEND.devices["plug-in"], kind=name, type=name, collectives=collectives)
+    return [_described(sort, module, index) for index in range(module.device_count())]
 
 
-def warm_up() -> None:
-    for name in WARM_MODULES:
-        with suppress(ImportError):  # a rank that needs it will say so
-            importlib.import_module(name)
-    with suppress(Exception):  # it only saves time, and another version may lack what it uses
-        # An optimizer's step asks about the accelerator, and that may start its driver.
-        if not built_for_gpu() and torch.accelerator.current_accelerator() is None:
-            importlib.import_module("sameloss.torch_cases.rehearsal").rehearse()
+def _described(sort: Device, module: Any, index: int) -> Device:
+    """A plug-in need not tell its name or its memory."""
+    properties = getattr(module, "get_device_properties", lambda _: None)(index)
+    name, memory = getattr(properties, "name", sort.kind), getattr(properties, "total_memory", 0)
+    return replace(sort, index=index, name=str(name), memory=int(memory))
+
+
+def try_out(device: Device) -> None:
+    torch.ones(1, device=_torch_device(device)).item()
 
 
 def device_of(place: Place) -> torch.device:
-    return torch.device("cpu") if place.gpu is None else torch.device("cuda", place.gpu)
+    return _torch_device(place.device)
+
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device("cpu") if device.is_cpu else torch.device(device.type, device.index)
 
 
 def prepare(place: Place) -> None:
     torch.set_num_threads(1)
-    if place.gpu is not None:
-        torch.cuda.set_device(place.gpu)
+    if not place.device.is_cpu:
+        torch.get_device_module(place.device.type).set_device(place.device.index)
         torch.use_deterministic_algorithms(True)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
 def random_state(place: Place) -> torch.Tensor:
     """Of the generator that dropout draws from."""
-    return torch.get_rng_state() if place.gpu is None else torch.cuda.get_rng_state()
+    return _generator(place).get_rng_state()
 
 
 def set_random_state(place: Place, state: torch.Tensor) -> None:
-    (torch.set_rng_state if place.gpu is None else torch.cuda.set_rng_state)(state)
+    _generator(place).set_rng_state(state)
+
+
+def _generator(place: Place) -> Any:
+    """The module that holds it. An accelerator's means its current device."""
+    return torch if place.device.is_cpu else torch.get_device_module(place.device.type)

@@ -23,9 +23,9 @@ def generator_not_restored(phase: Phase) -> None:
 
 
 def generator_consumed_by_the_loader(phase: Phase) -> None:
-    at_first_batch_after_a_load(
-        lambda: torch.rand(1, device="cuda" if torch.cuda.is_initialized() else "cpu")
-    )
+    places = []
+    after(LOAD, lambda trainer, *_: places.append(trainer.place))
+    at_first_batch_after_a_load(lambda: torch.rand(1, device=device.device_of(places[0])))
 
 
 def generator_of_rank_0_for_all(phase: Phase) -> None:

@@ -9,14 +9,22 @@ import torch.distributed as dist
 from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
+from torch.overrides import TorchFunctionMode
 
 from sameloss.common.recipe import Optimizer, Schedule
 from sameloss.common.state import optimizer_key
 from sameloss.common.transformer import EMBEDDING
+from sameloss.torch_cases import workarounds
 from sameloss.torch_cases.naming import SLOTS
 from sameloss.torch_cases.parallel import Parallel, local
 
 SETTINGS = ("weight_decay", "betas", "eps", "momentum")
+IMPLEMENTATIONS = {
+    "default": {},
+    "loop": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
 
 
 class Lamb(optim.Optimizer):
@@ -47,12 +55,19 @@ def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Opt
     by_decay = defaultdict(list)
     for name, parameter in stage.named_parameters():
         by_decay[spec.decay(name.replace("_fsdp_wrapped_module.", ""))].append(parameter)
-    groups = [{"params": by_decay[decay], "weight_decay": decay} for decay in sorted(by_decay)]
+    groups = [
+        {"params": parameters, "weight_decay": decay}
+        for decay in sorted(by_decay)
+        for parameters in workarounds.apart_by_type(by_decay[decay])
+    ]
+    how = IMPLEMENTATIONS[spec.implementation]
     if spec.kind == "sgd":
-        optimizer = optim.SGD(groups, rate, spec.momentum)
+        optimizer = optim.SGD(groups, rate, spec.momentum, **how)
+    elif spec.kind == "lamb":
+        optimizer = Lamb(groups, rate, spec.betas, spec.epsilon)
     else:
-        kind = {"adam": optim.Adam, "adamw": optim.AdamW, "lamb": Lamb}[spec.kind]
-        optimizer = kind(groups, rate, spec.betas, spec.epsilon)
+        kind = {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind]
+        optimizer = kind(groups, rate, spec.betas, spec.epsilon, **how)
     # DCP fills an optimizer that has no state by taking a step, which Adam then counts. State
     # that exists from the start keeps it from doing so.
     for parameter in stage.parameters():
@@ -64,7 +79,24 @@ def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Opt
 def empty_state(parameter: Tensor, spec: Optimizer) -> dict[str, Tensor]:
     """What an optimizer that has no state for a parameter would start from."""
     state = {SLOTS[slot]: torch.zeros_like(parameter) for slot in spec.moments}
-    return state | {"step": torch.tensor(0.0)} if spec.counts_steps else state
+    counter = parameter.device if spec.implementation == "fused" else "cpu"
+    return state | {"step": torch.zeros((), device=counter)} if spec.counts_steps else state
+
+
+class KernelWatch(TorchFunctionMode):
+    """Tells from the operations of an optimizer's step which implementation it is."""
+
+    implementation = "loop"
+
+    def __torch_function__(
+        self, function: Any, _types: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name.startswith("_fused_"):
+            self.implementation = "fused"
+        elif name.startswith("_foreach_") and self.implementation == "loop":
+            self.implementation = "foreach"
+        return function(*arguments, **options or {})
 
 
 def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict[str, object]:

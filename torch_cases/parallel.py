@@ -15,6 +15,7 @@ from sameloss.common import transformer
 from sameloss.common.layout import split_layers
 from sameloss.common.recipe import Recipe
 from sameloss.suite.worker.place import Place
+from sameloss.torch_cases import workarounds
 from sameloss.torch_cases.backend import BACKEND
 from sameloss.torch_cases.device import device_of
 from sameloss.torch_cases.model import Block, Stage
@@ -43,7 +44,7 @@ class Parallel:
 
     def schedule(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Any:
         stages = [
-            pipelining.PipelineStage(
+            workarounds.PipelineStage(
                 stage, number, self.stage_count, self.device, group=self.mesh.get_group("pp")
             )
             for number, stage in zip(self.numbers, self.stages, strict=True)

@@ -1,7 +1,9 @@
+from sameloss.common.layout import Layout
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
 ONE_RANK = "sameloss.torch_cases.experiments.one_rank"
+TWO_RANKS = "sameloss.torch_cases.experiments.two_ranks"
 
 
 class TestKnown(ScenarioTest):
@@ -14,4 +16,10 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "fp32_moments_stay_fp32"),
         reproduction(ONE_RANK, "damaged_shard_is_refused"),
         reproduction(ONE_RANK, "padding_row_is_read"),
+        reproduction(TWO_RANKS, "foreach_takes_plain_and_distributed_tensors", Layout(tp=2)),
+        reproduction(TWO_RANKS, "fused_sgd_takes_distributed_tensors", Layout(dp=2)),
+        reproduction(TWO_RANKS, "pipeline_starts_over_gloo", Layout(pp=2)),
+        reproduction(TWO_RANKS, "shape_inference_draws_nothing", Layout(pp=2)),
+        reproduction(TWO_RANKS, "stage_may_return_a_slice", Layout(pp=2)),
+        reproduction(TWO_RANKS, "v_schedule_starts_over_gloo", Layout(pp=2)),
     )

@@ -1,7 +1,13 @@
-from sameloss.suite.scenarios import optimizers
+from sameloss.suite.scenarios import implementations, optimizers
 from sameloss.suite.testcase import ScenarioTest
+from sameloss.torch_cases.backend import BACKEND
 
 
 class TestOptimizers(ScenarioTest):
     framework = "torch"
     scenarios = optimizers.SCENARIOS
+
+
+class TestImplementations(ScenarioTest):
+    framework = "torch"
+    scenarios = implementations.scenarios(BACKEND)

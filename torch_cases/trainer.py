@@ -18,7 +18,7 @@ from sameloss.common.recipe import LossScale, Recipe
 from sameloss.common.shards import Shard
 from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.trainer import Saving, Stepped
-from sameloss.torch_cases import checkpoint, device, holdings, model, optimizer
+from sameloss.torch_cases import checkpoint, device, holdings, model, optimizer, workarounds
 from sameloss.torch_cases.parallel import TYPES, Parallel, local
 
 
@@ -71,12 +71,22 @@ class Trainer:
             if self.recipe.clip:
                 optimizer.clip_gradients(self.parallel, self.recipe.clip)
         for each, scheduler in zip(self.optimizers, self.schedulers, strict=True):
-            self.scaler.step(each)
+            self._step(each, updates=bool(gradients))
             each.zero_grad()
             scheduler.step()
         self.scaler.update()
         loss = sum(loss.item() for loss in losses) / len(losses) / scale if losses else None
         return Stepped(loss, rate, gradients, optimizer.settings(self.stages, self.optimizers))
+
+    def _step(self, each: torch.optim.Optimizer, updates: bool) -> None:
+        """The first update is watched, to record which implementation Torch took."""
+        if not updates or "optimizer implementation" in self.facts:
+            self.scaler.step(each)
+            return
+        with optimizer.KernelWatch() as watch:
+            self.scaler.step(each)
+        self.facts["optimizer implementation"] = watch.implementation
+        workarounds.declare_groups(each, watch.implementation)
 
     def _forward_and_backward(self, batch: Batch) -> list[Tensor]:
         losses: list[Tensor] = []

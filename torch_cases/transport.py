@@ -1,4 +1,4 @@
-"""Forming the process group: gloo on CPU, NCCL on GPUs."""
+"""Forming the process group: gloo on CPU, and a device's own collectives, such as NCCL."""
 
 import torch.distributed as dist
 
@@ -12,7 +12,8 @@ def join(place: Place) -> str:
     device.prepare(place)
     world = place.layout.world
     store = dist.FileStore(str(place.folder / "rendezvous" / "store"), world)
-    # A GPU job needs gloo too, for the distributed checkpoint's background saves.
-    backend = "gloo" if place.gpu is None else "cpu:gloo,cuda:nccl"
+    own = place.device
+    # A job on devices needs gloo too, for the distributed checkpoint's background saves.
+    backend = "gloo" if own.is_cpu else f"cpu:gloo,{own.type}:{own.collectives}"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=world)
-    return ON_CPU if place.gpu is None else "nccl"
+    return own.collectives

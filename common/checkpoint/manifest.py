@@ -33,6 +33,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
+        # Every implementation has the same state, so a checkpoint does not say which one ran.
+        del content["recipe"]["optimizer"]["implementation"]
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1)
         (folder / NAME).write_text(text + "\n")
 

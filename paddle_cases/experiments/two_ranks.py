@@ -32,7 +32,7 @@ def start_fleet(place: Place, **pipeline: bool) -> None:
     strategy.pipeline_configs = {
         "accumulate_steps": 1,
         "micro_batch_size": 1,
-        "enable_partial_send_recv": place.gpu is not None,  # gloo has no partial sends
+        "enable_partial_send_recv": not place.device.is_cpu,  # gloo has no partial sends
     }
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 

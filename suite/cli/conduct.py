@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Callable, Sequence
 
-from sameloss.suite.cli.doctor import visible_gpus
+from sameloss.suite.cli.drivers import visible_gpus
 from sameloss.suite.report.outputs import PAGE, claimed, write_outputs
 from sameloss.suite.report.results import Run
 from sameloss.suite.report.terminal import Terminal
@@ -24,6 +24,7 @@ def conduct(
     """`work` adds a result to `run` for each id in `run.unfinished`. They are written out even if
     it is interrupted. Returns the exit status."""
     frameworks = dict.fromkeys(framework for case in cases for framework in case.frameworks)
+    hint = None
     with claimed(settings.out) as out:
         with (
             Runner(settings, frameworks, out, keep_all) as runner,
@@ -33,6 +34,7 @@ def conduct(
                 runner.require_what_was_asked_for(all_frameworks)
                 run.environment = runner.environment()
                 terminal.say(", ".join(f"{key} {value}" for key, value in run.environment.items()))
+                hint = runner.sharing_hint(cases)
                 work(runner, terminal)
             except KeyboardInterrupt:
                 for again in (signal.SIGINT, signal.SIGTERM):
@@ -43,7 +45,10 @@ def conduct(
         runner.account_for(run)
         write_outputs(run, out)
     sum_up(terminal, run)
-    if "gpu" not in run.environment["device"] and settings.device != "cpu" and visible_gpus():
+    on_devices = set(run.environment["device"].split(", ")) - {"cpu", "none"}
+    if hint:
+        terminal.say(hint, "yellow")
+    elif not on_devices and settings.device != "cpu" and visible_gpus():
         terminal.say(
             "Warning: GPUs are visible, but no case used one. Try `sameloss doctor`.", "yellow"
         )

@@ -2,18 +2,20 @@
 
 import argparse
 import os
-import subprocess
 from collections import Counter
 
+from sameloss.common.device import count_of, names_of
 from sameloss.suite import catalogue
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
-from sameloss.suite.launch.installation import Findings
+from sameloss.suite.cli.drivers import visible_gpus
+from sameloss.suite.launch.installation import Installation
 from sameloss.suite.report.results import Result
 from sameloss.suite.runner import Runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_devices(parser)
     options.add_interpreters(parser)
 
 
@@ -24,10 +26,11 @@ def main(arguments: argparse.Namespace) -> int:
         print(
             f"{environment['platform']}, {len(os.sched_getaffinity(0))} cores, {gpus} GPUs visible"
         )
-        for name, installation in runner.installations.items():
-            print(_describe(name, installation.python, installation.findings))
+        for installation in runner.installations.values():
+            print(_describe(installation))
         plans: Counter[str] = Counter()
-        for case in catalogue.all_cases():
+        cases = catalogue.all_cases()
+        for case in cases:
             plan = runner.place(case)
             if isinstance(plan, Result):
                 plans[f"will {plan.status}: {plan.message.splitlines()[0]}"] += 1
@@ -35,34 +38,27 @@ def main(arguments: argparse.Namespace) -> int:
                 plans[f"will run on {plan.device.upper()}"] += 1
         for outlook, count in sorted(plans.items()):
             print(f"{count:>4} cases {outlook}")
+        if hint := runner.sharing_hint(cases):
+            print(hint)
         found = [installation.findings for installation in runner.installations.values()]
     if any(findings.broken for findings in found):
         return 1
-    return 0 if any(findings.version for findings in found) else 2
+    usable = any(each.version for each in found) and not any(each.outdated for each in found)
+    return 0 if usable else 2
 
 
-def _describe(name: str, python: str, findings: Findings) -> str:
-    if not findings.version:
-        return findings.missing or findings.broken
-    device = "a CPU build, so it uses no GPU"
-    if findings.gpu_build:
-        device = f"{len(findings.gpus)} GPUs over NCCL" if findings.gpus else "sees no GPU"
-    return (
-        f"{name} {findings.version}: {device}; on CPU it uses {findings.cpu_transport} "
-        f"(Python {findings.python}, {python})"
-    )
-
-
-def visible_gpus() -> int:
-    """What the driver shows, whether or not a framework can use it."""
-    try:
-        listing = subprocess.check_output(
-            ["nvidia-smi", "-L"], text=True, timeout=20, stderr=subprocess.DEVNULL
+def _describe(installation: Installation) -> str:
+    findings, devices = installation.findings, installation.devices
+    if trouble := findings.missing or findings.broken or findings.outdated:
+        return trouble
+    has = "sees no GPU" if findings.gpu_build else "a CPU build, so it uses no GPU"
+    if devices:
+        starts = "are forked" if findings.forks else "start ahead, as its import starts the driver"
+        has = (
+            f"{count_of(devices[0].kind, len(devices))} ({names_of(devices)}) over "
+            f"{devices[0].collectives}, whose ranks {starts}"
         )
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return count
-    return min(count, sum(each.strip() not in ("", "-1") for each in visible.split(",")))
+    return (
+        f"{installation.framework} {findings.version}: {has}; on CPU it uses "
+        f"{findings.cpu_transport} (Python {findings.python}, {installation.python})"
+    )

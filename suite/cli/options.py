@@ -11,7 +11,7 @@ from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.launch.job import LAUNCHERS
 from sameloss.suite.report.results import MAX_SHARDS
 from sameloss.suite.scenario import Case
-from sameloss.suite.settings import DEVICES, TIERS, Settings, word
+from sameloss.suite.settings import TIERS, Settings, word
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +28,17 @@ def add_interpreters(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}-python", metavar="PATH", help=f"the Python that has {name}")
 
 
+def add_devices(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", type=word, metavar="auto|cpu|gpu|KIND",
+        help="default: auto, the framework's devices where there are enough")  # fmt: skip
+    add("--share-devices", action="store_true", default=None,
+        help="put several ranks on one device where there are too few")  # fmt: skip
+
+
 def add_execution(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", type=word, choices=DEVICES, help="default: auto, GPUs where there are enough")
+    add_devices(parser)
     add("--out", type=Path, metavar="DIR", help="where the results go (default: results)")
     add("--seed", type=int, metavar="N", help="in place of each recipe's own seed")
     add("--jobs", type=int, metavar="N", help="phases at a time (default: as many as fit)")

@@ -54,7 +54,7 @@ def _repeated_options(settings: Settings) -> str:
     """The options that a case needs to go the same way again."""
     names = ("seed", "device", "launcher", "torch_python", "paddle_python")
     changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
-    return "".join(
+    return " --share-devices" * settings.share_devices + "".join(
         f" --{name.replace('_', '-')} {shlex.quote(str(getattr(settings, name)))}"
         for name in changed
     )

@@ -156,6 +156,9 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
     # A run that falls back to fp32 is well within the bounds of a coarser type.
     if history.steps and phase.recipe.precision != "fp32":
         asked["precision"] = phase.recipe.precision
+    implementation = phase.recipe.optimizer.implementation
+    if implementation != "default" and any(step.gradient_norm for step in history.steps):
+        asked["optimizer implementation"] = implementation
     for fact, wanted in asked.items():
         if history.facts.get(fact) != wanted:
             yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."

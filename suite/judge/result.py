@@ -25,6 +25,7 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
         transport=", ".join(sorted(transports - {""})),
         curves=tuple(curve(ran.phase.label, ran.history) for ran in runs if ran.history.steps),
         repeat=case.repeat,
+        workarounds=tuple(sorted({name for ran in every for name in ran.history.workarounds})),
     )
     strays = (ran for ran in every if not ran.as_planned)
     if astray := min(strays, key=lambda ran: ran.outcome.status == "skip", default=None):

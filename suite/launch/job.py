@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from sameloss.common.device import CPU, Device
 from sameloss.common.phase import Phase
 
 LAUNCHERS = ("fork", "stock", "slurm")
@@ -15,16 +16,23 @@ LAUNCHERS = ("fork", "stock", "slurm")
 
 @dataclass(frozen=True)
 class Job:
-    """`gpus` are the ids to use, none on CPU. `plant` is a `module:function` that breaks a rank."""
+    """`plant` is a `module:function` that breaks a rank.
+
+    The ranks of a node take `devices` in turn. A job that has none yet is written again once they
+    are free, and its ranks can import their framework meanwhile.
+    """
 
     phase: Phase
     launcher: str
     timeout: float
-    gpus: tuple[str, ...] = ()
+    devices: tuple[Device, ...] = (CPU,)
     plant: str | None = None
+    forked: bool = True
+    share_devices: bool = False
 
     def write(self, folder: Path) -> None:
-        (folder / "job.pickle").write_bytes(pickle.dumps(self, protocol=4))
+        (folder / ".job.pickle").write_bytes(pickle.dumps(self, protocol=4))
+        (folder / ".job.pickle").rename(folder / "job.pickle")
 
     @staticmethod
     def read(folder: Path) -> Job:

@@ -17,12 +17,23 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch import node, processes
+from sameloss.suite.launch import node, processes, slurm
+from sameloss.suite.launch.discovery import import_for_ranks
 from sameloss.suite.launch.job import Job
 from sameloss.suite.worker.place import Place, write_whole
 
+# NCCL refuses two ranks on one GPU of one host. So each rank gets a host id of its own, and NCCL
+# is kept to sockets, which is the one way between hosts that needs nothing more of the GPU.
+SHARING = {
+    "NCCL_NET": "Socket",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MNNVL_ENABLE": "0",
+}
 
-def run_rank(folder: Path, job: Job, rank: int) -> None:
+
+def run_rank(folder: Path, rank: int) -> None:
     processes.redirect_output(folder / f"rank-{rank}.log")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # gloo's I/O thread spins while the main thread holds a lock. Under the default policy it
@@ -31,6 +42,7 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     write_whole(folder / f"rank-{rank}.pid", str(os.getpid()))
+    job = _await_devices(folder)
     with (folder / f"rank-{rank}.stack").open("w") as stack:
         left = float((folder / "deadline").read_text()) - time.time()
         faulthandler.dump_traceback_later(max(left, 0.01), file=stack)
@@ -48,29 +60,47 @@ def run_rank(folder: Path, job: Job, rank: int) -> None:
         signal.pause()
 
 
+def _await_devices(folder: Path) -> Job:
+    """A rank that is started ahead imports its framework while others still use the devices."""
+    if not (folder / "deadline").exists():
+        with suppress(Exception):  # it raises again in `_live`, which reports it
+            import_for_ranks(str(Job.read(folder).phase.framework))
+    while not (folder / "deadline").exists():
+        time.sleep(0.02)
+    return Job.read(folder)
+
+
 def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     from sameloss.suite.worker.life import live, missing_api
     from sameloss.suite.worker.trainer import Unsupported
 
-    if missing := missing_api(job.phase, bool(job.gpus)):
+    place = _place(folder, job, rank)
+    if missing := missing_api(job.phase, place.device):
         return "skip", f"{missing} is not in this installation"
     if job.plant:
         try:
             pkgutil.resolve_name(job.plant)(job.phase)
         except (ImportError, AttributeError) as error:
             return "skip", f"the fault could not be planted: {error}"
-    on_slurm = job.launcher == "slurm"
-    gpu = (0 if on_slurm else rank) if job.gpus else None  # Slurm shows each task its own GPU
-    place = Place(rank, job.phase.layout, folder, gpu)
-    if on_slurm:
+    if job.launcher == "slurm":
         place = node.locate(place)
     if not place.spans_hosts:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    if place.shares_device:
+        os.environ.update(SHARING, NCCL_HOSTID=f"sameloss-rank-{rank}")
     try:
         live(job.phase, place)
     except Unsupported as reason:
         return "skip", str(reason)
     return "done", ""
+
+
+def _place(folder: Path, job: Job, rank: int) -> Place:
+    layout, on_slurm = job.phase.layout, job.launcher == "slurm"
+    turn = int(os.environ["SLURM_LOCALID"]) if on_slurm else rank
+    device = job.devices[turn % len(job.devices)]
+    count = len(set(job.devices)) * (slurm.nodes() if on_slurm else 1)
+    return Place(rank, layout, folder, device, not device.is_cpu and layout.world > count)
 
 
 def _summary(error: BaseException) -> str:
@@ -91,7 +121,7 @@ def main() -> None:
     stock = backend_for(job.phase.framework).rank_variable
     variable = "SLURM_PROCID" if job.launcher == "slurm" else stock
     rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ[variable])
-    work, ended = partial(run_rank, folder, job, rank), partial(report_exit, folder, rank)
+    work, ended = partial(run_rank, folder, rank), partial(report_exit, folder, rank)
     if job.launcher == "slurm":
         node.attend(folder, rank, work, ended)
     else:

@@ -43,14 +43,23 @@ def nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", "1"))
 
 
-def step(world: int, gpu: bool, command: list[str]) -> list[str]:
+def assigns(kind: str, share: bool) -> bool:
+    """Whether Slurm gives a step its own devices. It cannot share one, and knows only GPUs."""
+    return kind == "gpu" and not share
+
+
+def step(world: int, kind: str, share: bool, command: list[str]) -> list[str]:
     """The command that runs `world` tasks, spread over as many nodes as there are ranks."""
     unset = [f"--unset={name}" for name in os.environ if name.startswith(INHERITED_SHAPE)]
     options = [f"--ntasks={world}", f"--nodes={min(world, nodes())}", "--distribution=cyclic"]
     options += ["--job-name=sameloss", "--kill-on-bad-exit=1", "--export=ALL", "--mpi=none"]
     options += ["--overcommit", "--cpu-bind=none"]
-    # Steps share cores and memory, but never a GPU. `--mem=0` claims none of the job's memory.
-    options += ["--exact", "--mem=0", "--gpus-per-task=1"] if gpu else ["--overlap", "--gres=none"]
+    if assigns(kind, share):
+        # Steps share cores and memory, but never a GPU. `--mem=0` claims none of the job's memory.
+        # NCCL must see the GPUs of a rank's peers, which binding each task to its own would hide.
+        options += ["--exact", "--mem=0", "--gpus-per-task=1", "--gpu-bind=none"]
+    else:
+        options += ["--overlap", "--gres=none"] if kind == "cpu" else ["--overlap"]
     return ["env", *unset, "srun", *options, *command]
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from sameloss.suite.backend import backend_for
 from sameloss.suite.launch import processes, rank, slurm
 from sameloss.suite.launch.job import Job, Outcome
+from sameloss.suite.worker.place import write_whole
 
 POLL = 0.02
 FORKED_POLL = 0.5  # a rank that is our own child wakes us when it ends
@@ -37,9 +38,16 @@ class Supervisor:
         processes.redirect_output(self.folder / "launcher.log")
         os.chdir(self.folder)
         (self.folder / "rendezvous").mkdir()
-        (self.folder / "deadline").write_text(str(time.time() + self.job.timeout))
         try:
-            self._start()
+            if starts_ahead := not self.job.devices:
+                self._start()
+            while not self.job.devices:
+                time.sleep(POLL)
+                self.job = Job.read(self.folder)
+            # The deadline is also the signal for ranks that were started ahead.
+            write_whole(self.folder / "deadline", str(time.time() + self.job.timeout))
+            if not starts_ahead:
+                self._start()
             outcome = self._watch(time.monotonic() + self.job.timeout)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -62,24 +70,19 @@ class Supervisor:
     def _start(self) -> None:
         job, world = self.job, len(self.ranks)
         script = ["-m", rank.__name__, str(self.folder)]
-        visible = {"CUDA_VISIBLE_DEVICES": ",".join(job.gpus)}
         if self.on_slurm:
-            self._launch(slurm.step(world, bool(job.gpus), [sys.executable, *script]), {})
+            kind, command = job.devices[0].kind, [sys.executable, *script]
+            self._launch(slurm.step(world, kind, job.share_devices, command), {})
         elif job.launcher == "stock":
             backend = backend_for(job.phase.framework)
-            arguments, environment = backend.stock_launcher(world, self.folder, bool(job.gpus))
-            command = [sys.executable, *arguments, rank.__file__, str(self.folder)]
-            self._launch(command, visible | environment)
-        elif job.gpus:
-            # Importing a CUDA build can start the driver, which does not survive a fork. So the
-            # warm process sees no GPU, and a GPU rank starts afresh.
+            arguments, environment = backend.stock_launcher(world, self.folder, job.devices)
+            self._launch([sys.executable, *arguments, rank.__file__, str(self.folder)], environment)
+        elif job.forked:
             for number in self.ranks:
-                self._launch([sys.executable, *script, str(number)], visible)
+                self.forked[processes.fork(partial(rank.run_rank, self.folder, number))] = number
         else:
             for number in self.ranks:
-                self.forked[processes.fork(partial(rank.run_rank, self.folder, job, number))] = (
-                    number
-                )
+                self._launch([sys.executable, *script, str(number)], {})
 
     def _launch(self, command: list[str], environment: dict[str, str]) -> None:
         start = partial(os.execvpe, command[0], command, {**os.environ, **environment})

@@ -6,63 +6,30 @@ folder.
 """
 
 import gc
-import importlib.util
 import json
 import os
-import platform
 import select
 import shutil
 import signal
-import subprocess
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from sameloss.suite.backend import backend_for
 from sameloss.suite.launch import processes
+from sameloss.suite.launch.discovery import Findings, discover
 
-GPU_QUERY_SECONDS = 120
 
-
-def warm_up(framework: str, visible_gpus: str | None) -> dict[str, object]:
-    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
-        return {"missing": f"{framework} is not installed for {sys.executable}"}
-    if importlib.util.find_spec("numpy") is None:
-        return {"broken": f"{sys.executable} has {framework}, but needs NumPy as well"}
+def warm_up(framework: str) -> Findings:
     gc.disable()  # an import makes many objects, and little garbage
-    try:
-        importlib.import_module(framework)
-        device = backend_for(framework).module("device")
-        found = {"version": device.version(), "python": platform.python_version()}
-        if device.built_for_gpu():
-            found |= {"gpu_build": True, "gpus": _gpu_names(framework, visible_gpus)}
-        device.warm_up()
-        found["cpu_transport"] = backend_for(framework).module("transport").ON_CPU
-        importlib.import_module("sameloss.suite.worker.life")
-    except BaseException:
-        reason = "\n".join(traceback.format_exc().splitlines()[-6:])
-        return {"broken": f"{framework} is installed but fails to import:\n{reason}"}
+    found = discover(framework)
     # The collector would copy every page of the framework into each rank.
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
     return found
-
-
-def _gpu_names(framework: str, visible: str | None) -> list[str]:
-    """Asked in another process, since this one must never touch a GPU."""
-    if visible == "":
-        return []
-    environment = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
-    if visible is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = visible
-    code = f"import json, sameloss.{framework}_cases.device as d; print(json.dumps(d.gpu_names()))"
-    answer = subprocess.check_output(
-        [sys.executable, "-c", code], env=environment, text=True, timeout=GPU_QUERY_SECONDS
-    )
-    return list(json.loads(answer.splitlines()[-1]))
 
 
 def serve(requests: int, replies: int) -> None:
@@ -103,7 +70,7 @@ def _send(replies: int, message: object) -> None:
 
 
 def main() -> None:
-    framework, scratch, visible_gpus = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    framework, scratch = sys.argv[1], Path(sys.argv[2])
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -126,11 +93,11 @@ def main() -> None:
 
     try:
         guard = processes.fork(await_runner, orphaned=signal.SIGCONT)
-        found = warm_up(framework, visible_gpus)
+        found = warm_up(framework)
         processes.end([guard])
         signal.signal(signal.SIGTERM, leave)  # after the import: Paddle installs its own handler
         with suppress(BrokenPipeError):
-            _send(replies, found)
+            _send(replies, asdict(found))
             serve(requests, replies)
         processes.end_descendants()
         shutil.rmtree(scratch, ignore_errors=True)

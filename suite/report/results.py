@@ -74,6 +74,7 @@ class Result:
     logs: dict[str, str] = field(default_factory=dict)
     folder: str = ""
     repeat: str = ""
+    workarounds: tuple[str, ...] = ()
 
     @property
     def red(self) -> bool:

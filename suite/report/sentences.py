@@ -47,6 +47,9 @@ def remarks(run: Run) -> list[str]:
             f"Nearest to a bound: gap {closest.gap:.2g}, bound {closest.bound:.2g} "
             f"({closest.key}, step {closest.step}, {case})"
         )
+    used = Counter(name for result in ran for name in result.workarounds)
+    for name, count in sorted(used.items()):
+        lines.append(f"Worked around in {counted(count, 'case')}: the known failure {name}")
     if known := run.counts["known"]:
         lines.append(f"Counted as passed: {counted(known, 'known failure')}")
     if fixed := run.counts["fixed"]:

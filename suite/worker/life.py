@@ -4,16 +4,18 @@ import importlib
 import pkgutil
 from importlib.util import find_spec
 
+from sameloss.common.device import Device
 from sameloss.common.journal import Journal
 from sameloss.common.phase import Call, Phase
 from sameloss.suite.backend import backend_for
+from sameloss.suite.worker import workarounds
 from sameloss.suite.worker.loop import Loop, Refused
 from sameloss.suite.worker.place import Place
 
 
-def missing_api(phase: Phase, gpu: bool) -> str | None:
+def missing_api(phase: Phase, device: Device) -> str | None:
     """The first thing that the phase needs and this interpreter lacks."""
-    needs = backend_for(phase.framework).needs(phase, gpu) if phase.trains else []
+    needs = backend_for(phase.framework).needs(phase, device) if phase.trains else []
     needs += [name for call in phase.actions if isinstance(call, Call) for name in call.needs]
     return next((name for name in needs if not _exists(name)), None)
 
@@ -36,9 +38,10 @@ def _exists(dotted: str) -> bool:
 
 def live(phase: Phase, place: Place) -> None:
     journal = Journal(place.folder, place.rank)
-    facts = {"transport": backend_for(phase.framework).module("transport").join(place)}
+    transport = backend_for(phase.framework).module("transport").join(place)
+    facts = {"transport": transport + " on shared devices" * place.shares_device}
     loop = Loop(phase, place, journal) if phase.trains else None
-    journal.record("facts", facts=facts)
+    journal.record("facts", facts=facts, workarounds=sorted(workarounds.applied))
     try:
         for action in phase.actions:
             if isinstance(action, Call):
@@ -49,7 +52,8 @@ def live(phase: Phase, place: Place) -> None:
             loop.finish()
     except Refused:
         pass
-    journal.record("facts", facts=loop.trainer.facts if loop else {})
+    facts = loop.trainer.facts if loop else {}
+    journal.record("facts", facts=facts, workarounds=sorted(workarounds.applied))
 
 
 def _call(call: Call, place: Place) -> str | None:

@@ -7,17 +7,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from sameloss.common.device import CPU, Device
 from sameloss.common.layout import Layout, Position
 
 
 @dataclass(frozen=True)
 class Place:
-    """`gpu` is the index among this process's visible GPUs, or None on CPU."""
+    """`shares_device` says that some ranks of this phase are on the same device."""
 
     rank: int
     layout: Layout
     folder: Path
-    gpu: int | None = None
+    device: Device = CPU
+    shares_device: bool = False
     address: str = "127.0.0.1"
 
     @property

@@ -37,6 +37,7 @@ function facts(result) {
     ["time", result.seconds ? `${result.seconds.toFixed(1)} s` : ""],
     ["device", result.device],
     ["transport", result.transport],
+    ["workarounds", result.workarounds.join(", ")],
     ["nearest to its bound", near && `${near}: ${closest.key}, step ${closest.step}`],
   ].filter(([, value]) => value);
   const pair = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));

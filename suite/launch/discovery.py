@@ -1,0 +1,124 @@
+"""What a warm process finds out about its framework: the version, the devices, and whether ranks
+may be forked from it."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import platform
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.device import Device
+from sameloss.suite.backend import Backend, backend_for
+from sameloss.suite.launch import processes
+
+TRIAL_SECONDS = 120
+NO_DRIVER = re.compile(r"/dev/(null|zero|u?random|tty.*|pts/.*|shm/.*)")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """`missing`, `outdated` and `broken` each give a reason why the framework cannot be used."""
+
+    version: str = ""
+    python: str = ""
+    cpu_transport: str = ""
+    gpu_build: bool = False
+    devices: Sequence[Device] = ()
+    forks: bool = True
+    missing: str = ""
+    outdated: str = ""
+    broken: str = ""
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Findings":
+        return cls(**{**fields, "devices": tuple(Device(**each) for each in fields["devices"])})
+
+
+def import_for_ranks(framework: str) -> Any:
+    """Import all that a rank needs, and return the framework's `device` module."""
+    device = backend_for(framework).module("device")
+    for name in (*device.WARM_MODULES, "sameloss.suite.worker.life"):
+        with suppress(ImportError):  # a rank that needs it will say so
+            importlib.import_module(name)
+    return device
+
+
+def discover(framework: str) -> Findings:
+    backend, python = backend_for(framework), platform.python_version()
+    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
+        return Findings(missing=f"{framework} is not installed for {sys.executable}")
+    if importlib.util.find_spec("numpy") is None:
+        return Findings(broken=f"{sys.executable} has {framework}, but needs NumPy as well")
+    try:
+        version = _version(backend)
+        if not backend.supports(version):
+            outdated = (
+                f"{framework} {version} is older than {backend.oldest}, the oldest that sameloss "
+                f"runs on: {backend.source}, or leave it out with --framework"
+            )
+            return Findings(version, python, outdated=outdated)
+        device = import_for_ranks(framework)
+        devices, forks = _devices(device)
+        if not devices:  # on a device, a rehearsal would start the driver
+            with suppress(Exception):  # it only saves time, and some versions lack what it uses
+                backend.module("rehearsal").rehearse()
+        on_cpu = backend.module("transport").ON_CPU
+        return Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
+    except BaseException:
+        reason = "\n".join(traceback.format_exc().splitlines()[-6:])
+        return Findings(broken=f"{framework} is installed but fails to import:\n{reason}")
+
+
+def _version(backend: Backend) -> str:
+    """An old build may fail to import beside today's libraries. Its age is then the cause."""
+    try:
+        return str(importlib.import_module(backend.name).__version__)
+    except Exception:
+        for name in backend.distributions:
+            with suppress(importlib.metadata.PackageNotFoundError):
+                if not backend.supports(version := importlib.metadata.version(name)):
+                    return version
+        raise
+
+
+def _devices(device: Any) -> tuple[list[Device], bool]:
+    """The devices, and whether a fork of this process can use them. A driver does not survive a
+    fork, and asking for the devices starts it, so a child asks first."""
+    if not _driver_has_started() and (devices := _tried_in_a_fork(device)):
+        return devices, True
+    devices = device.visible_devices()
+    return devices, not devices
+
+
+def _driver_has_started() -> bool:
+    """A driver gives itself away by a thread of its own, or by a device file."""
+    files = re.findall(r" (/dev/.*?)(?: \(deleted\))?$", Path("/proc/self/maps").read_text(), re.M)
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            files.append(os.readlink(f"/proc/self/fd/{descriptor}"))
+    has_file = any(name.startswith("/dev/") and not NO_DRIVER.fullmatch(name) for name in files)
+    return has_file or len(os.listdir("/proc/self/task")) > 1
+
+
+def _tried_in_a_fork(device: Any) -> list[Device]:
+    """The devices, if a child could compute on the first."""
+    answer = Path(f"devices-{os.getpid()}.json")
+
+    def trial() -> None:
+        signal.alarm(TRIAL_SECONDS)
+        if devices := device.visible_devices():
+            device.try_out(devices[0])
+            answer.write_text(json.dumps([asdict(each) for each in devices]))
+
+    os.waitpid(processes.fork(trial), 0)
+    return [Device(**each) for each in json.loads(answer.read_text())] if answer.exists() else []

@@ -1,0 +1,109 @@
+"""The runner's handle on a warm process."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+
+from sameloss.suite.launch import processes
+from sameloss.suite.launch.discovery import Findings
+from sameloss.suite.launch.job import Outcome
+
+IMPORT_SECONDS = 600
+EXIT_SECONDS = 20
+RANK_ENVIRONMENT = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # cuBLAS repeats itself only with a fixed workspace
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class WarmHandle:
+    def __init__(
+        self, framework: str, python: str, scratch: Path, variables: Mapping[str, str]
+    ) -> None:
+        self.framework, self.python = framework, python
+        self._findings: Future[Findings] = Future()
+        self._waiting: dict[str, Future[Outcome]] = {}
+        self._lock, self._gone = threading.Lock(), False
+        # Another interpreter gets this package alone, none of the runner's other packages.
+        own = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+        path = {"PYTHONPATH": os.pathsep.join([str(scratch / "lib"), *own]), "TMPDIR": str(scratch)}
+        with tempfile.NamedTemporaryFile(suffix=".log", dir=scratch, delete=False) as log:
+            self._log = Path(log.name)
+            self._process = subprocess.Popen(
+                [python, "-m", "sameloss.suite.launch.warm", framework, str(scratch)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=scratch,
+                env={**os.environ, **RANK_ENVIRONMENT, **variables, **path},
+                start_new_session=True,  # Ctrl-C goes to the runner alone, which then ends it
+                bufsize=0,
+            )
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def findings(self) -> Findings:
+        if not wait([self._findings], IMPORT_SECONDS).done:
+            self._settle(
+                Findings(broken=f"importing {self.framework} took over {IMPORT_SECONDS} s")
+            )
+        return self._findings.result()
+
+    def start(self, folder: Path) -> Future[Outcome]:
+        """Start the phase whose job is in `folder`."""
+        assert self._process.stdin
+        over: Future[Outcome] = Future()
+        with self._lock:
+            if self._gone:
+                over.set_result(Outcome("crash", self._last_words()))
+                return over
+            self._waiting[str(folder)] = over
+            with suppress(BrokenPipeError, ValueError):  # then the listener sees the end
+                self._process.stdin.write(json.dumps(str(folder)).encode() + b"\n")
+        return over
+
+    def hang_up(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def wait(self) -> None:
+        try:
+            self._process.wait(EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+
+    def _listen(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as replies, suppress(ValueError):
+            for reply in map(json.loads, replies):
+                if isinstance(reply, dict):
+                    self._settle(Findings.from_dict(reply))
+                else:
+                    self._waiting.pop(reply).set_result(Outcome.read(Path(reply)))
+        self._settle(Findings(broken=self._last_words()))
+        with self._lock:
+            self._gone = True
+            for folder, over in self._waiting.items():
+                over.set_result(Outcome.read(Path(folder)))
+
+    def _settle(self, findings: Findings) -> None:
+        with self._lock:
+            if not self._findings.done():
+                self._findings.set_result(findings)
+
+    def _last_words(self) -> str:
+        log = processes.tail(self._log, 8)
+        return f"the process that imports {self.framework} with {self.python} died\n{log}".strip()
