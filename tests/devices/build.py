@@ -1,74 +1,102 @@
-"""Builds the test device for one framework, against the headers that this Python has installed.
+"""Builds stand-ins for hardware, for the frameworks that this Python has.
 
-    python tests/devices/build.py torch|paddle FOLDER
+    python tests/devices/build.py FOLDER [torch] [paddle] [cuda-defaults]
 
-It prints the variables, one a line, with which the framework finds the device.
+It prints the variables, one a line, under which the frameworks use them.
 """
 
+import argparse
 import hashlib
 import importlib.util
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 
 
-def compile_once(target, installed, sources, *options):
-    """`target` is built again only if a source, an option or the framework has changed."""
-    command = [os.environ.get("CXX", "g++"), "-shared", "-fPIC", "-w", *sources, *options]
-    inputs = [path.read_bytes() for path in sorted([*HERE.glob("*.cc"), *HERE.glob("*.h")])]
-    inputs.append(repr([command, installed.stat().st_mtime]).encode())
-    stamp = target.parent.parent / f"{target.stem}.{hashlib.sha256(b''.join(inputs)).hexdigest()}"
-    if not (stamp.exists() and target.exists()):
-        for stale in stamp.parent.glob(f"{target.stem}.*"):
-            stale.unlink()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run([*command, "-o", target], cwd=HERE, check=True)
-        stamp.touch()
+def installed(framework):
+    return Path(importlib.util.find_spec(framework).origin).parent
 
 
-def for_paddle(installed, folder):
+def compile_once(framework, target, *arguments):
+    """`target` is built again only if a source, an argument or the framework has changed."""
+    command = [os.environ.get("CXX", "g++"), "-shared", "-fPIC", "-w", *arguments, "-o", target]
+    sources = [HERE / "driver.h", *sorted(HERE.glob(f"{framework}_*.[ch]*"))]
+    inputs = [command, installed(framework).stat().st_mtime, *map(Path.read_bytes, sources)]
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    stamp = target.parent.parent / f"{framework}.sha256"
+    if not (target.exists() and stamp.exists() and stamp.read_text() == digest):
+        target.parent.mkdir(exist_ok=True)
+        subprocess.run(command, cwd=HERE, check=True)
+        stamp.write_text(digest)
+
+
+def load_at_start(site, module):
+    for name in ("after_import", module):
+        shutil.copy(HERE / f"{name}.py", site)
+    with (site / "sitecustomize.py").open("a") as file:
+        file.write(f"import {module}\n")
+
+
+def paddle_device(site):
+    paddle, plug_ins = installed("paddle"), site.parent / "plug-in"
     compile_once(
-        folder / "plug-in/paddle_testdevice.so",
-        installed,
-        ["paddle_runtime.cc", "paddle_kernels.cc"],
-        *("-std=c++17", "-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_CUSTOM_KERNEL"),
-        f"-I{installed}/include",
-        *(f"-L{installed}/libs", f"-Wl,-rpath,{installed}/libs", "-lphi_core", "-lcommon"),
+        "paddle",
+        plug_ins / "paddle_testdevice.so",
+        *("paddle_runtime.cc", "paddle_kernels.cc", "-std=c++17", f"-I{paddle}/include"),
+        *("-DPADDLE_WITH_CUSTOM_DEVICE", "-DPADDLE_WITH_CUSTOM_KERNEL"),
+        *(f"-L{paddle}/libs", f"-Wl,-rpath,{paddle}/libs", "-lphi_core", "-lcommon"),
     )
+    load_at_start(site, "paddle_testdevice")
     # With the fallback off, a kernel that the device lacks is an error and not a trip to the CPU.
-    return {"CUSTOM_DEVICE_ROOT": folder / "plug-in", "FLAGS_enable_api_kernel_fallback": 0}
+    return {"CUSTOM_DEVICE_ROOT": str(plug_ins), "FLAGS_enable_api_kernel_fallback": "0"}
 
 
-def for_torch(installed, folder):
-    site = folder / "site"
+def torch_device(site):
+    torch, package = installed("torch"), site.parent / "extension"
     compile_once(
-        site / "_testdevice.so",
-        installed,
-        ["torch_extension.cc"],
-        *("-std=c++20", f"-I{installed}/include", f"-I{sysconfig.get_path('include')}"),
-        *(f"-L{installed}/lib", f"-Wl,-rpath,{installed}/lib"),
-        *("-lc10", "-ltorch_cpu", "-ltorch_python"),
+        "torch",
+        package / "_testdevice.so",
+        *("torch_extension.cc", "-std=c++20"),
+        *(f"-I{torch}/include", f"-I{sysconfig.get_path('include')}"),
+        *(f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),
     )
-    shutil.copy(HERE / "torch_testdevice.py", site)
+    for path in (package / "_testdevice.so", HERE / "torch_testdevice.py"):
+        shutil.copy(path, site)
     metadata = site / "torch_testdevice-1.dist-info"
-    metadata.mkdir(exist_ok=True)
+    metadata.mkdir()
     (metadata / "METADATA").write_text("Name: torch_testdevice\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(
-        "[torch.backends]\ntestdevice = torch_testdevice:register\n"
-    )
-    return {"PYTHONPATH": site}
+    entry_point = "[torch.backends]\ntestdevice = torch_testdevice:register\n"
+    (metadata / "entry_points.txt").write_text(entry_point)
+    return {}
 
 
-def build(framework, folder):
-    installed = Path(importlib.util.find_spec(framework).origin).parent
-    return {"torch": for_torch, "paddle": for_paddle}[framework](installed, Path(folder).resolve())
+def cuda_defaults(site):
+    load_at_start(site, "cuda_defaults")
+    return {}
+
+
+PARTS = {"torch": torch_device, "paddle": paddle_device, "cuda-defaults": cuda_defaults}
+
+
+def build(folder, *parts):
+    """Each choice of parts has its own import path, and all share what was compiled."""
+    site = Path(folder).resolve() / f"site-{'-'.join(parts)}"
+    shutil.rmtree(site, ignore_errors=True)
+    site.mkdir(parents=True)
+    variables = {"PYTHONPATH": str(site)}
+    for part in parts:
+        variables |= PARTS[part](site)
+    return variables
 
 
 if __name__ == "__main__":
-    for name, value in build(*sys.argv[1:]).items():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder")
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    arguments = parser.parse_args()
+    for name, value in build(arguments.folder, *arguments.parts).items():
         print(f"{name}={value}")

@@ -167,7 +167,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(silu_grad, SiluGradKernel);
   KERNEL(softmax, SoftmaxKernel);
   KERNEL(softmax_grad, SoftmaxGradKernel);
-  KERNEL(split, SplitKernel);
+  ADD(split, SplitKernel, -1, true);
   KERNEL(split_with_num, SplitWithNumKernel);
   KERNEL(sqrt, SqrtKernel);
   KERNEL(square, SquareKernel);
