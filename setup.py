@@ -36,9 +36,10 @@ setup(
         "unittest-xml-reporting>=3.2",
     ],
     extras_require={
-        "torch": ["torch>=2.7"],
-        "paddle": ["paddlepaddle>=3.2", "setuptools"],
-        "paddle-gpu": ["paddlepaddle-gpu>=3.2", "setuptools"],
+        "torch": ["torch>=2.8"],
+        "paddle": ["paddlepaddle>=3.2.2", "setuptools"],
+        # PyPI's builds end at 2.6.2, so this needs Paddle's own index: see docs/gpus.md.
+        "paddle-gpu": ["paddlepaddle-gpu>=3.2.2", "setuptools"],
         "dev": [
             "accelerate",
             "build",

@@ -1,8 +1,15 @@
-# Sourced by run_all.sh and check.sh: the pinned versions, and the virtual environments with them.
+# Sourced by the other scripts: the pinned versions, and the virtual environments with them.
 TORCH="torch==2.13.0"
 PADDLE_VERSION="3.3.1"
 NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
+# A build, the CUDA that it needs of the driver, and the lowest and highest compute capability that
+# it has kernels for. A driver runs later builds of its own major version.
+CUDA_BUILDS=(
+  "cu130 130 75 129"
+  "cu126 120 50 90"
+  "cu129 128 75 129"
+)
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 VENVS="${SAMELOSS_VENVS:-$ROOT}"
@@ -26,6 +33,23 @@ can_run_the_suite() {
   "$1" "$ROOT/scripts/has_requirements.py" 2>/dev/null
 }
 
+# install_online FOLDER PIP_ARGUMENT...
+install_online() {
+  [[ -x "$1/bin/pip" && -x "$1/bin/python" ]] || "$ACTIVE" -m venv "$1" ||
+    fail "$ACTIVE cannot make a virtual environment (Debian and Ubuntu need python3-venv)"
+  "$1/bin/python" -m pip install "${@:2}" >"$1/install.log" 2>&1
+}
+
+# pip runs from its own wheel, since a box without a network may have no way to get python3-venv.
+install_offline() {
+  local pip=("$SAMELOSS_WHEELS"/pip-*.whl)
+  [[ -f "${pip[0]}" ]] ||
+    fail "SAMELOSS_WHEELS=$SAMELOSS_WHEELS has no wheel of pip: fill it with scripts/download_wheels.sh"
+  "$ACTIVE" -m venv --without-pip "$1" || fail "$ACTIVE cannot make a virtual environment"
+  "$1/bin/python" "${pip[0]}/pip" install --no-index --find-links "$SAMELOSS_WHEELS" pip "${@:2}" \
+    >"$1/install.log" 2>&1
+}
+
 # environment NAME PIP_ARGUMENT...: installs, unless that very request was met before.
 environment() {
   local folder="$VENVS/$1" stamp
@@ -37,9 +61,9 @@ environment() {
     flock 9 # another run may be setting up
     [[ -e "$stamp" && -x "$folder/bin/python" ]] && exit
     echo "Setting up $folder" >&2
-    [[ -x "$folder/bin/pip" && -x "$folder/bin/python" ]] || "$ACTIVE" -m venv "$folder" ||
-      fail "$ACTIVE cannot make a virtual environment (Debian and Ubuntu need python3-venv)"
-    "$folder/bin/python" -m pip install "$@" >"$folder/install.log" 2>&1 || {
+    local install=install_online
+    [[ -z "${SAMELOSS_WHEELS:-}" ]] || install=install_offline
+    "$install" "$folder" "$@" || {
       tail -n 15 "$folder/install.log" >&2
       fail "the install failed: see $folder/install.log"
     }
@@ -47,29 +71,76 @@ environment() {
   ) 9<"$folder"
 }
 
+runner_environment() {
+  environment .venv-runner --editable "$ROOT"
+}
+
 cpu_environment() {
   environment .venv "$TORCH" "paddlepaddle==$PADDLE_VERSION" "$NUMPY" "$TRANSFORMERS" \
     --editable "$ROOT"
 }
 
-# The newest CUDA that the driver can run, as in 126. Fails where no GPU is visible.
+# gpu_environments BUILD. The frameworks pin different versions of NVIDIA's libraries, so each gets
+# its own Python.
+gpu_environments() {
+  runner_environment
+  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" \
+    --extra-index-url "https://download.pytorch.org/whl/$1"
+  environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "$NUMPY" setuptools \
+    --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/$1/"
+}
+
+# The newest CUDA that the driver can run, as in 126. Fails where no NVIDIA GPU is visible.
 driver_cuda() {
   [[ "${CUDA_VISIBLE_DEVICES-all}" != "" ]] &&
     nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version: *\([0-9]*\)\.\([0-9]\).*/\1\2/p' | grep .
 }
 
-# The two frameworks pin different versions of NVIDIA's libraries, so each gets its own Python.
-gpu_environments() {
-  local build index=()
-  for build in 130 129 126 none; do
-    [[ "$build" == none ]] && fail "the driver is older than CUDA 12.6: install the frameworks" \
-      "yourself, and pass --torch-python and --paddle-python"
-    (($1 >= build)) && break
+# The first build that the driver can run and that has kernels for every GPU.
+cuda_build() {
+  local driver capabilities row build least_driver lowest highest
+  driver="$(driver_cuda)"
+  mapfile -t capabilities < <(
+    nvidia-smi --query-gpu=compute_cap --format=csv,noheader | grep -x '[0-9]*\.[0-9]' | sort -un
+  )
+  for row in "${CUDA_BUILDS[@]}"; do
+    read -r build least_driver lowest highest <<<"$row"
+    if ((${#capabilities[@]} && driver >= least_driver)) &&
+      ((${capabilities[0]/./} >= lowest && ${capabilities[-1]/./} <= highest)); then
+      echo "$build"
+      return
+    fi
   done
-  ((build < 130)) && index=(--extra-index-url https://download.pytorch.org/whl/cu126)
-  environment .venv-runner --editable "$ROOT"
-  environment .venv-torch "$TORCH" "$NUMPY" "$TRANSFORMERS" "${index[@]}"
-  # Paddle's loss scaler calls float() on a tensor of shape [1], which NumPy 2.4 refuses.
-  environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "numpy<2.4" setuptools \
-    --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/cu$build/"
+  fail "no pinned build suits a driver for CUDA ${driver%?}.${driver: -1} with compute capability" \
+    "${capabilities[*]:-unknown}: install the frameworks yourself, and pass --torch-python and" \
+    "--paddle-python"
+}
+
+# set_up OPTION...: finds or installs the frameworks, and sets RUNNER to the Python for sameloss.
+set_up() {
+  local framework variable build found=""
+  for framework in torch paddle; do
+    variable="SAMELOSS_${framework^^}_PYTHON"
+    if [[ -n "${!variable:-}" || " $*" == *" --$framework-python"* ]]; then
+      found=yes
+    elif has_module "$ACTIVE" "$framework"; then
+      export "$variable=$ACTIVE"
+      found=yes
+    fi
+  done
+
+  RUNNER="$VENVS/.venv-runner/bin/python"
+  if [[ -n "$found" ]]; then
+    # Nothing is ever installed beside the user's frameworks.
+    if can_run_the_suite "$ACTIVE"; then RUNNER="$ACTIVE"; else runner_environment; fi
+  elif driver_cuda >/dev/null; then
+    build="$(cuda_build)"
+    gpu_environments "$build"
+    export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
+    export SAMELOSS_PADDLE_PYTHON="$VENVS/.venv-paddle/bin/python"
+  else
+    cpu_environment
+    RUNNER="$VENVS/.venv/bin/python"
+  fi
+  export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
 }
