@@ -138,26 +138,41 @@ class HostCall {
   std::deque<std::pair<const DenseTensor*, DenseTensor>> mirrors_;
 };
 
+inline Inputs Listed(const DenseTensor& tensor) { return {&tensor}; }
+inline Inputs Listed(const Inputs& tensors) { return tensors; }
+
 template <typename Op, typename Signature>
 struct Kernel;
 
-// `Op` has the kernel's `name()`, and the position of its `master` weight, or -1.
+// `Op` has the kernel's `name()`, and the position of its `master` weights, or -1.
 template <typename Op, typename... Arguments>
 struct Kernel<Op, void(const phi::CPUContext&, Arguments...)> {
+  using OnHost = void (*)(const phi::CPUContext&, Arguments...);
+
+  static bool Widens(DataType type) {
+    // That CPU kernel clears 4 bytes for each element, which overruns a half-precision gradient.
+    const bool overruns = Op::name() == std::string("c_embedding_grad");
+    return IsHalf(type) && (Op::master >= 0 || overruns || !CpuKernel(Op::name(), type));
+  }
+
   static void Call(DataType type, const phi::CustomContext& device, Arguments... arguments) {
-    const bool widens = IsHalf(type) && (Op::master >= 0 || !CpuKernel(Op::name(), type));
-    HostCall call(device, widens);
+    HostCall call(device, Widens(type));
     std::tuple<decltype(call.Stage(arguments))...> staged{call.Stage(arguments)...};
-    bool has_master = false;
-    if constexpr (Op::master >= 0) {  // update the master weight, and round it into the parameter
-      const auto& master = std::get<Op::master>(staged);
-      has_master = widens && master;
-      if (has_master) CopyValues(*master, const_cast<DenseTensor*>(&std::get<0>(staged)));
+    size_t masters = 0;
+    if constexpr (Op::master >= 0) {  // update each master weight, and round it into its parameter
+      if (const auto& given = std::get<Op::master>(staged); given && Widens(type)) {
+        for (auto* parameter : Listed(std::get<0>(staged))) {
+          CopyValues(*Listed(*given)[masters++], const_cast<DenseTensor*>(parameter));
+        }
+      }
     }
-    auto* on_cpu = CpuKernel(Op::name(), widens ? DataType::FLOAT32 : type)
-                       ->template GetVariadicKernelFn<void (*)(const phi::CPUContext&, Arguments...)>();
-    std::apply([&](auto&... each) { on_cpu(call.host, each...); }, staged);
-    if (has_master) CopyValues(*call.outputs.front().second, call.outputs.back().second);
+    const auto* kernel = CpuKernel(Op::name(), Widens(type) ? DataType::FLOAT32 : type);
+    auto* on_host = kernel->template GetVariadicKernelFn<OnHost>();
+    std::apply([&](auto&... each) { on_host(call.host, each...); }, staged);
+    // An optimizer's outputs begin with the parameters, and end with their master weights.
+    for (size_t index = 0, first = call.outputs.size() - masters; index < masters; ++index) {
+      CopyValues(*call.outputs[index].second, call.outputs[first + index].second);
+    }
     call.CopyBack();
   }
 
@@ -168,7 +183,7 @@ struct Kernel<Op, void(const phi::CPUContext&, Arguments...)> {
 
   template <DataType type>
   static void AddType(const std::vector<int>& host_inputs) {
-    const DataType cpu_type = IsHalf(type) && !CpuKernel(Op::name(), type) ? DataType::FLOAT32 : type;
+    const DataType cpu_type = Widens(type) ? DataType::FLOAT32 : type;
     const phi::Kernel* model = CpuKernel(Op::name(), cpu_type);
     if (!model) return;
     // Only the operators of `_legacy_C_ops` need this way in, and it is slow to compile.

@@ -1,7 +1,7 @@
 // The test device's kernels for Paddle: those that the cases use.
 #include "paddle_host_call.h"
-#include "paddle/phi/kernels/activation_kernel.h"
 #include "paddle/phi/core/tensor_utils.h"
+#include "paddle/phi/kernels/activation_kernel.h"
 #include "paddle/phi/kernels/activation_grad_kernel.h"
 #include "paddle/phi/kernels/adam_kernel.h"
 #include "paddle/phi/kernels/adamw_kernel.h"
@@ -34,7 +34,6 @@
 #include "paddle/phi/kernels/eye_kernel.h"
 #include "paddle/phi/kernels/fill_kernel.h"
 #include "paddle/phi/kernels/full_kernel.h"
-#include "paddle/phi/kernels/gaussian_kernel.h"
 #include "paddle/phi/kernels/gelu_kernel.h"
 #include "paddle/phi/kernels/gelu_grad_kernel.h"
 #include "paddle/phi/kernels/lamb_kernel.h"
@@ -58,7 +57,6 @@
 #include "paddle/phi/kernels/squared_l2_norm_kernel.h"
 #include "paddle/phi/kernels/stack_kernel.h"
 #include "paddle/phi/kernels/uniform_kernel.h"
-#include "paddle/phi/kernels/where_kernel.h"
 
 namespace testdevice {
 
@@ -116,7 +114,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   };                                                                         \
   Kernel<op##_op, decltype(phi::function<float, phi::CPUContext>)>::Add({__VA_ARGS__})
 #define KERNEL(op, function) ADD(op, function, -1, false)
-#define OPTIMIZER(op, function, master_input, ...) ADD(op, function, master_input, false, __VA_ARGS__)
+#define OPTIMIZER(op, function, master, ...) ADD(op, function, master, false, __VA_ARGS__)
 
 [[maybe_unused]] const bool added = [] {
   KERNEL(add, AddKernel);
@@ -183,8 +181,8 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   OPTIMIZER(lamb, LambKernel, 7, 5, 6);
   OPTIMIZER(momentum, MomentumDenseKernel, 4);
   OPTIMIZER(sgd, SGDDenseKernel, 3);
-  OPTIMIZER(merged_adam, MergedAdamKernel, -1, 6, 7);
-  OPTIMIZER(merged_momentum, MergedMomentumKernel, -1);
+  OPTIMIZER(merged_adam, MergedAdamKernel, 8, 6, 7);
+  OPTIMIZER(merged_momentum, MergedMomentumKernel, 4);
   return true;
 }();
 
