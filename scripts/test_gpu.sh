@@ -50,10 +50,10 @@ step() {
 
 step 20 doctor
 if ((worst == 0)); then
-  # One hung phase must not take the time of all the steps.
-  step 8 run --tier quick --timeout 120 --out "$out/quick"
-  step 8 run -k bf16 -k fp16 --timeout 120 --out "$out/precision"
-  step 8 selftest --tier quick --timeout 120 --out "$out/selftest"
+  timeout=(--timeout $((limit / 4 + 1))) # one hung phase must not take the time of all the steps
+  step 8 run --tier quick "${timeout[@]}" --out "$out/quick"
+  step 8 run -k bf16 -k fp16 "${timeout[@]}" --out "$out/precision"
+  step 8 selftest --tier quick "${timeout[@]}" --out "$out/selftest"
 fi
 
 printf '\n%s in %d s\n' "$( ((worst)) && echo FAILED || echo PASSED)" $SECONDS | tee -a "$record"

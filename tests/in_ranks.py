@@ -1,6 +1,7 @@
 """Functions that the tests have real ranks run."""
 
 import ipaddress
+import json
 import os
 import signal
 import socket
@@ -100,7 +101,54 @@ def have_a_v100(phase):
     import paddle
 
     from sameloss.paddle_cases import device
+    from sameloss.paddle_cases.backend import BACKEND
 
     require = device.require_precision
-    device.require_precision = lambda place, precision: require(replace(place, gpu=0), precision)
+    gpu = BACKEND.devices["cuda"]
+    device.require_precision = lambda place, type_: require(replace(place, device=gpu), type_)
     paddle.device.cuda.get_device_capability = lambda: (7, 0)
+
+
+def always_loop(phase):
+    if phase.framework == "torch":
+        from sameloss.torch_cases.optimizer import IMPLEMENTATIONS
+
+        IMPLEMENTATIONS["foreach"] = IMPLEMENTATIONS["loop"]
+    else:
+        import paddle
+
+        adam = paddle.optimizer.Adam
+        paddle.optimizer.Adam = lambda **options: adam(**options | {"use_multi_tensor": False})
+
+
+def keep_groups_mixed(phase):
+    from sameloss.torch_cases import workarounds
+
+    workarounds.apart_by_type = lambda parameters: [list(parameters)]
+
+
+def leave_reduce_avg_on(phase):
+    from sameloss.paddle_cases.parallel import Parallel
+
+    make = Parallel._strategy
+
+    def strategy(self):
+        made = make(self)
+        made.hybrid_configs["sharding_configs"].use_reduce_avg = True
+        return made
+
+    Parallel._strategy = strategy
+
+
+def note_where(place, folder):
+    """Leaves the rank's process, the device of a new tensor, and what NCCL would be told."""
+    if "torch" in sys.modules:
+        import torch
+
+        index = torch.ones(1, device="testdevice").device.index
+    else:
+        import paddle
+
+        index = paddle.ones([1]).place.custom_device_id()
+    facts = [os.getpid(), index, os.environ.get("NCCL_HOSTID")]
+    (Path(folder) / f"{time.time_ns()}-{place.rank}").write_text(json.dumps(facts))

@@ -15,7 +15,7 @@ from sameloss import Layout, Load, Phase, Save, Scenario, Train
 from sameloss.common.journal import read_history
 from sameloss.common.phase import Call, Kill
 from sameloss.suite.catalogue import select
-from sameloss.suite.launch.installation import RANK_ENVIRONMENT
+from sameloss.suite.launch.warm_handle import RANK_ENVIRONMENT
 from sameloss.suite.runner import Runner
 from sameloss.suite.scenario import Case, Holds, Identical
 from sameloss.suite.scenarios.patterns import DEMANDING

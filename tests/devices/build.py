@@ -1,8 +1,6 @@
-"""Builds stand-ins for hardware, for the frameworks that this Python has.
+"""Builds a stand-in for hardware, for the frameworks that this Python has.
 
-    python tests/devices/build.py FOLDER [torch] [paddle] [cuda-defaults]
-
-It prints the variables, one a line, under which the frameworks use them.
+It prints the variables, one a line, under which the frameworks use it.
 """
 
 import argparse
@@ -11,10 +9,12 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build" / "devices"
 
 
 def installed(framework):
@@ -29,6 +29,8 @@ def compile_once(framework, target, *arguments):
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
     stamp = target.parent.parent / f"{framework}.sha256"
     if not (target.exists() and stamp.exists() and stamp.read_text() == digest):
+        if not shutil.which(command[0]):
+            sys.exit(f"The test device needs {command[0]}, which is not on the PATH")
         target.parent.mkdir(exist_ok=True)
         subprocess.run(command, cwd=HERE, check=True)
         stamp.write_text(digest)
@@ -74,29 +76,31 @@ def torch_device(site):
     return {}
 
 
+def plug_in_devices(site):
+    variables = {"SAMELOSS_EXPECTATIONS": str(HERE / "expectations.toml")}
+    for framework, add in (("torch", torch_device), ("paddle", paddle_device)):
+        variables |= add(site) if importlib.util.find_spec(framework) else {}
+    return variables
+
+
 def cuda_defaults(site):
     load_at_start(site, "cuda_defaults")
     return {}
 
 
-PARTS = {"torch": torch_device, "paddle": paddle_device, "cuda-defaults": cuda_defaults}
+STAND_INS = {"testdevice": plug_in_devices, "cuda-defaults": cuda_defaults}
 
 
-def build(folder, *parts):
-    """Each choice of parts has its own import path, and all share what was compiled."""
-    site = Path(folder).resolve() / f"site-{'-'.join(parts)}"
+def build(name):
+    site = BUILD / name
     shutil.rmtree(site, ignore_errors=True)
     site.mkdir(parents=True)
-    variables = {"PYTHONPATH": str(site)}
-    for part in parts:
-        variables |= PARTS[part](site)
-    return variables
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, **STAND_INS[name](site)}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder")
-    parser.add_argument("parts", nargs="+", choices=PARTS)
-    arguments = parser.parse_args()
-    for name, value in build(arguments.folder, *arguments.parts).items():
-        print(f"{name}={value}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=STAND_INS)
+    for variable, value in build(parser.parse_args().name).items():
+        print(f"{variable}={value}")

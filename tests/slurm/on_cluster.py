@@ -151,24 +151,28 @@ def test_ranks_meet_across_nodes_whatever_the_jobs_own_shape(framework, shape, w
     assert verdict() == ("pass", "")
 
 
-TWO_GPU_STEPS = """
-import subprocess
+GPU_STEPS = """
+import subprocess, sys
 from sameloss.suite.launch.slurm import step
 
-task = "touch gpu-$SLURMD_NODENAME-$CUDA_VISIBLE_DEVICES; sleep 900"
-steps = [subprocess.Popen(step(2, True, ["sh", "-c", task])) for _ in "ab"]
+task = "touch gpu-$SLURMD_NODENAME-$SLURM_LOCALID-sees-$CUDA_VISIBLE_DEVICES; sleep 900"
+steps = [subprocess.Popen(step(int(n), "gpu", False, ["sh", "-c", task])) for n in sys.argv[1:]]
 steps[0].wait()
 open("status", "w")
 """
 
 
-def test_steps_that_want_gpus_run_at_once_with_one_for_each_rank():
+@pytest.mark.parametrize(
+    ("worlds", "on_each_node"),
+    [(["2", "2"], ["0-sees-0", "0-sees-1"]), (["4"], ["0-sees-0,1", "1-sees-0,1"])],
+)
+def test_ranks_see_the_gpus_of_their_own_step_and_no_others(worlds, on_each_node):
     shape = ["--nodes=2", "--gpus-per-node=2", "--cpus-per-task=4", "--mem=2000"]
-    script = shlex.join(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", TWO_GPU_STEPS])
+    script = shlex.join(["env", "CUDA_VISIBLE_DEVICES=", sys.executable, "-c", GPU_STEPS, *worlds])
     slurm("sbatch", *shape, "--wrap", script)
     eventually(lambda: len(list(Path().glob("gpu-*"))) == 4 or Path("status").exists(), 60)
     given = sorted(path.name for path in Path().glob("gpu-*"))
-    assert given == ["gpu-node1-0", "gpu-node1-1", "gpu-node2-0", "gpu-node2-1"]
+    assert given == [f"gpu-node{node}-{each}" for node in (1, 2) for each in on_each_node]
 
 
 def test_an_error_stays_an_error():

@@ -1,0 +1,128 @@
+"""Real ranks on the stand-ins for hardware: the plug-in devices, and CUDA's defaults."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from sameloss import Layout, Load, Phase, Save, Scenario, Train
+from sameloss.common.phase import Call
+from sameloss.suite.catalogue import select
+from sameloss.suite.report.reading import read_run
+from sameloss.suite.runner import Runner
+from sameloss.suite.scenario import Case, Identical
+from sameloss.suite.scenarios.patterns import DEMANDING
+from sameloss.suite.settings import Settings
+
+BOTH = ("torch", "paddle")
+COLLECTIVES = {"torch": "testccl", "paddle": "xccl"}
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    def use(name, **variables):
+        command = [sys.executable, Path(__file__).parent / "devices" / "build.py", name]
+        lines = subprocess.check_output(command, text=True, timeout=900).splitlines()
+        for variable, value in [*(line.split("=", 1) for line in lines), *variables.items()]:
+            monkeypatch.setenv(variable, value)
+
+    return use
+
+
+def resume(runner, framework, folder):
+    """The result of a two-stage resume, and what each of its ranks noted."""
+    folder.mkdir()
+    note = Call("in_ranks:note_where", (str(folder),))
+    first = Phase(Layout(pp=2), DEMANDING, [Train(1), Save(), Train(1), note])
+    second = Phase(Layout(pp=2), DEMANDING, [Load(), Train(1), note], after=first)
+    scenario = Scenario("resume", [Identical(second, first)]).bound(framework)
+    result = runner.result(Case(f"{framework}.resume", scenario))
+    assert result.status == "pass", result.explanation
+    return result, [json.loads(path.read_text()) for path in folder.iterdir()]
+
+
+@pytest.mark.parametrize(("driver", "forks"), [("", True), ("thread", False), ("silent", False)])
+def test_ranks_are_forked_only_where_no_driver_has_started(stand_in, tmp_path, driver, forks):
+    stand_in("testdevice", TESTDEVICE_COUNT="2", TESTDEVICE_DRIVER=driver)
+    with Runner(Settings(), BOTH, None) as runner:
+        for framework in BOTH:
+            assert runner.installations[framework].findings.forks == forks
+            result, noted = resume(runner, framework, tmp_path / framework)
+            processes, indices, host_ids = map(set, zip(*noted, strict=True))
+            assert (result.device, result.transport) == ("testdevice", COLLECTIVES[framework])
+            # The uninterrupted run twice, and the resume.
+            assert (len(processes), indices, host_ids) == (6, {0, 1}, {None})
+
+
+def test_ranks_that_share_a_device_are_hosts_of_their_own_to_nccl(stand_in, tmp_path):
+    stand_in("testdevice", TESTDEVICE_COUNT="1")
+    with Runner(Settings(share_devices=True), BOTH, None) as runner:
+        for framework in BOTH:
+            result, noted = resume(runner, framework, tmp_path / framework)
+            _, indices, host_ids = map(set, zip(*noted, strict=True))
+            assert (indices, len(host_ids)) == ({0}, 2)
+            assert result.transport == f"{COLLECTIVES[framework]} on shared devices"
+            assert result.notes == ("2 ranks shared 1 testdevice device.",)
+
+
+def test_the_stock_launchers_start_ranks_on_devices(stand_in, tmp_path):
+    stand_in("testdevice", TESTDEVICE_COUNT="2")
+    with Runner(Settings(launcher="stock"), BOTH, None) as runner:
+        for framework in BOTH:
+            _, noted = resume(runner, framework, tmp_path / framework)
+            assert {index for _, index, _ in noted} == {0, 1}
+
+
+def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, command, tmp_path):
+    stand_in("testdevice", TESTDEVICE_COUNT="1")
+    names = [f"_cases.test_parity.TestParity.test_{each}" for each in ("one_process", "two_stages")]
+    status, output, _ = command("run", "-k", names[0], "-k", names[1], "--out", tmp_path)
+    assert status == 0, output
+    assert "Too few devices for 2 cases: --share-devices" in output
+    assert "GPU" not in output
+    assert {(each.device, each.transport) for each in read_run(tmp_path).results} == {
+        ("testdevice", "testccl"),
+        ("testdevice", "xccl"),
+        ("cpu", "gloo"),
+        ("cpu", "gloo with the CPU bridge"),
+    }
+
+
+def test_doctor_names_the_device_and_another_kind_is_refused(stand_in, command, tmp_path):
+    stand_in("testdevice")
+    status, output, _ = command("doctor")
+    assert status == 0
+    assert "16 testdevice devices (16 x test device in host memory) over testccl" in output
+    assert re.search(r"paddle \S+: 16 testdevice devices .* over xccl", output)
+    status, _, error = command("run", "--device", "npu", "--out", tmp_path)
+    assert (status, "The kinds found are: cpu, testdevice." in error) == (2, True)
+
+
+def test_bf16_skips_on_a_plug_in_that_paddle_does_not_list(stand_in, monkeypatch):
+    stand_in("testdevice")
+    monkeypatch.delenv("PYTHONPATH")  # and with it the test device's entries on those lists
+    with Runner(Settings(), ["paddle"], None) as runner:
+        result = runner.result(select(["*TestPrecision.test_bf16"], framework="paddle")[0])
+    assert result.status == "skip"
+    assert "paddle.amp allows no bf16 on testdevice" in result.message
+
+
+@pytest.mark.parametrize(
+    ("pattern", "plant", "complaint"),
+    [
+        ("torch*TestResume.test_all_three_parallelisms", "keep_groups_mixed", "got mixed"),
+        ("paddle*TestSharded.test_stage1", "leave_reduce_avg_on", "(?i)reduce"),
+    ],
+)
+def test_cudas_defaults_break_only_a_trainer_that_ignores_them(stand_in, pattern, plant, complaint):
+    stand_in("cuda-defaults")
+    (case,) = select([pattern])
+    with Runner(Settings(device="cpu"), case.frameworks, None) as runner:
+        assert runner.result(case).status == "pass"
+        careless = runner.result(replace(case, plant=f"in_ranks:{plant}"))
+    assert careless.red
+    assert re.search(complaint, careless.message), careless.message
