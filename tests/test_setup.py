@@ -59,7 +59,9 @@ def test_wheels_suit_both_the_driver_and_the_gpus(tmp_path, cuda, capabilities, 
 def test_an_environment_comes_from_a_folder_of_wheels_alone(tmp_path):
     wheels = tmp_path / "my wheels"
     subprocess.run(
-        [sys.executable, "-m", "pip", "download", "-q", "-d", wheels, "pip"], check=True, timeout=600
+        [sys.executable, "-m", "pip", "download", "-q", "-d", wheels, "pip"],
+        check=True,
+        timeout=600,
     )
     with zipfile.ZipFile(wheels / "carried-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("carried.py", "print('carried')")

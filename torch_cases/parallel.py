@@ -51,7 +51,9 @@ class Parallel:
         ]
         micro_batches = self.recipe.data.micro_batches(self.layout.dp)
         build = getattr(pipelining, self.kind.runs)
-        return build(stages if self.kind.chunks > 1 else stages[0], micro_batches, loss)
+        schedule = build(stages if self.kind.chunks > 1 else stages[0], micro_batches, loss)
+        workarounds.make_dualpipe_v_average(schedule, stages, micro_batches)
+        return schedule
 
     def sum_tied_gradients(self) -> None:
         """The first and the last stage each have a copy of the embedding, and half its gradient."""
@@ -86,6 +88,7 @@ class Parallel:
             policy = fsdp.MixedPrecisionPolicy(TYPES[self.recipe.precision], torch.float32)
             for module in (*stage.blocks.values(), stage):
                 fsdp.fully_shard(module, mesh=self.mesh["dp"], mp_policy=policy)
+                workarounds.make_fsdp2_average(module, self.place)
             fsdp.register_fsdp_forward_method(stage, "generate")
         return stage
 

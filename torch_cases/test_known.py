@@ -4,6 +4,7 @@ from sameloss.suite.testcase import ScenarioTest
 
 ONE_RANK = "sameloss.torch_cases.experiments.one_rank"
 TWO_RANKS = "sameloss.torch_cases.experiments.two_ranks"
+PIPELINES = "sameloss.torch_cases.experiments.pipelines"
 
 
 class TestKnown(ScenarioTest):
@@ -18,8 +19,16 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "padding_row_is_read"),
         reproduction(TWO_RANKS, "foreach_takes_plain_and_distributed_tensors", Layout(tp=2)),
         reproduction(TWO_RANKS, "fused_sgd_takes_distributed_tensors", Layout(dp=2)),
-        reproduction(TWO_RANKS, "pipeline_starts_over_gloo", Layout(pp=2)),
-        reproduction(TWO_RANKS, "shape_inference_draws_nothing", Layout(pp=2)),
-        reproduction(TWO_RANKS, "stage_may_return_a_slice", Layout(pp=2)),
-        reproduction(TWO_RANKS, "v_schedule_starts_over_gloo", Layout(pp=2)),
+        reproduction(TWO_RANKS, "fused_adam_spans_meshes", Layout(tp=2)),
+        reproduction(TWO_RANKS, "fsdp2_averages_gradients", Layout(dp=2)),
+        reproduction(PIPELINES, "pipeline_starts_over_gloo", Layout(pp=2)),
+        reproduction(PIPELINES, "v_schedule_starts_over_gloo", Layout(pp=2)),
+        reproduction(PIPELINES, "shape_inference_draws_nothing", Layout(pp=2)),
+        reproduction(PIPELINES, "stage_may_return_a_slice", Layout(pp=2)),
+        reproduction(
+            PIPELINES,
+            "dualpipe_v_averages_gradients",
+            Layout(pp=2),
+            needs=("torch.distributed.pipelining.ScheduleDualPipeV",),
+        ),
     )

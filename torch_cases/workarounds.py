@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import pipelining
 from torch.distributed.tensor import DTensor
 
+from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.workarounds import declare
 
 
@@ -19,18 +20,49 @@ def _before(release: str) -> bool:
 
 
 def apart_by_type(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
-    """The multi-tensor kernels raise on a group that has both plain tensors and DTensors."""
-    by_type: dict[bool, list[Tensor]] = {}
+    """The multi-tensor kernels raise on a group that has both plain tensors and DTensors. Before
+    2.9, the fused ones also raise on DTensors of two meshes."""
+    groups: dict[object, list[Tensor]] = {}
     for parameter in parameters:
-        by_type.setdefault(isinstance(parameter, DTensor), []).append(parameter)
-    return list(by_type.values())
+        mesh = _mesh(parameter)
+        groups.setdefault(mesh if _before("2.9") else mesh is None, []).append(parameter)
+    return list(groups.values())
 
 
 def declare_groups(optimizer: torch.optim.Optimizer, implementation: str) -> None:
-    """The loop takes mixed groups, so only the others rest on `apart_by_type`."""
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    if implementation != "loop" and len(apart_by_type(parameters)) > 1:
+    """The loop takes any group, so only the others rest on `apart_by_type`."""
+    meshes = {_mesh(each) for group in optimizer.param_groups for each in group["params"]}
+    if implementation != "loop" and None in meshes and len(meshes) > 1:
         declare("foreach_takes_plain_and_distributed_tensors")
+    if implementation == "fused" and _before("2.9") and len(meshes - {None}) > 1:
+        declare("fused_adam_spans_meshes")
+
+
+def _mesh(parameter: Tensor) -> object:
+    return parameter.device_mesh if isinstance(parameter, DTensor) else None
+
+
+def make_fsdp2_average(module: Any, place: Place) -> None:
+    """gloo's reduce-scatter sums when it is asked for the mean, so FSDP2 must divide by itself."""
+    if _before("2.9") and place.device.is_cpu and place.layout.dp > 1:
+        declare("fsdp2_averages_gradients")
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
+    """It does not divide the gradients of a stage whose last backward pass is split in two."""
+    if not (_before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"):
+        return
+    declare("dualpipe_v_averages_gradients")
+    step, schedule.scale_grads = schedule.step, False
+
+    def step_and_divide(*arguments: Any, **options: Any) -> Any:
+        outputs = step(*arguments, **options)
+        for stage in stages:
+            stage.scale_grads(micro_batches)
+        return outputs
+
+    schedule.step = step_and_divide
 
 
 class PipelineStage(pipelining.PipelineStage):

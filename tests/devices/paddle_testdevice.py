@@ -19,7 +19,9 @@ def allow_sharding_stage_2(module):
     module.cvt_to_device = to_device
 
 
-@after_import("paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer")
+@after_import(
+    "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
+)
 def allow_clipping_bf16(module):
     """This list stands inside a method. On a device that it lacks, the method raises."""
     clip, changed = module.HybridParallelClipGrad, {}
