@@ -114,7 +114,7 @@ def test_bf16_skips_on_a_plug_in_that_paddle_does_not_list(stand_in, monkeypatch
 @pytest.mark.parametrize(
     ("pattern", "plant", "complaint"),
     [
-        ("torch*TestResume.test_all_three_parallelisms", "keep_groups_mixed", "got mixed"),
+        ("torch*TestParity.test_tensor_parallel", "keep_groups_mixed", "got mixed"),
         ("paddle*TestSharded.test_stage1", "leave_reduce_avg_on", "(?i)reduce"),
     ],
 )
