@@ -1,43 +1,47 @@
 #!/usr/bin/env bash
-# The quick tier on other versions of Python, Torch and Paddle, each in an environment of its own.
+# The cases on other versions of Python, Torch and Paddle, each in an environment of its own.
 #
-#   scripts/test_versions.sh [PYTHON3.10 PYTHON3.11 PYTHON3.13] [options of sameloss run]
+#   scripts/test_versions.sh [PYTHON...] [options of sameloss run]
 #
-# Without the three, they come from the PATH. The environments take 7 GB. They are removed at the
-# end, unless SAMELOSS_VENVS names a folder to keep them in.
+# It needs Python 3.10, 3.11 and 3.13. Those that are not given come from the PATH. An
+# environment takes up to 7 GB. Each is removed after its run, unless SAMELOSS_VENVS names a folder
+# to keep them in.
 set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/environments.sh"
 
 declare -A PYTHONS
-for version in 3.10 3.11 3.13; do
-  python="python$version"
-  [[ $# -gt 0 && "$1" != -* ]] && python="$1" && shift
-  [[ "$("$python" -V 2>/dev/null)" == "Python $version."* ]] ||
-    fail "$python is not Python $version: pass the paths of 3.10, 3.11 and 3.13, in that order"
-  PYTHONS[$version]="$python"
+while [[ $# -gt 0 && "$1" != -* ]]; do
+  version="$("$1" -c 'import sys; print(*sys.version_info[:2], sep=".")')" || fail "$1 is no Python"
+  PYTHONS[$version]="$1"
+  shift
 done
+for version in 3.10 3.11 3.13; do
+  [[ "$("${PYTHONS[$version]:=python$version}" -V 2>/dev/null)" == "Python $version."* ]] ||
+    fail "there is no Python $version on the PATH: pass its path"
+done
+options=("$@")
 
 if [[ -z "${SAMELOSS_VENVS:-}" ]]; then
   VENVS="$(mktemp -d)"
   trap 'rm -rf "$VENVS"' EXIT
 fi
 
-# build VERSION NAME PIP_ARGUMENT...
-build() {
-  ACTIVE="${PYTHONS[$1]}" environment "$2-on-$1" "${@:3}"
+# check TIER FRAMEWORK RELEASE PYTHON RUNNER_PYTHON PIP_ARGUMENT...
+check() {
+  local name="$2-$3-on-$4" runner="runner-on-$5"
+  ACTIVE="${PYTHONS[$5]}" environment "$runner" --editable "$ROOT"
+  ACTIVE="${PYTHONS[$4]}" environment "$name" "${2/paddle/paddlepaddle}==$3" "$NUMPY" "${@:6}"
+  "$VENVS/$runner/bin/sameloss" run --tier "$1" --framework "$2" \
+    "--$2-python" "$VENVS/$name/bin/python" --out "results-versions/$name" "${options[@]}" ||
+    status=$?
+  [[ -n "${SAMELOSS_VENVS:-}" ]] || rm -rf "${VENVS:?}/$name"
 }
 
-build 3.10 runner --editable "$ROOT"
-build 3.13 runner --editable "$ROOT"
-# Paddle imports setuptools without asking for it, and the fleet of 3.2 breaks on protobuf 7.
-build 3.13 paddle-3.2 paddlepaddle==3.2.2 setuptools "protobuf<7"
-build 3.10 paddle "paddlepaddle==$PADDLE_VERSION"
-build 3.11 torch-2.14 torch==2.14.1 "$NUMPY"
-
 status=0
-"$VENVS/runner-on-3.10/bin/sameloss" run --tier quick --out results-versions-1 \
-  --torch-python "$VENVS/torch-2.14-on-3.11/bin/python" \
-  --paddle-python "$VENVS/paddle-3.2-on-3.13/bin/python" "$@" || status=$?
-"$VENVS/runner-on-3.13/bin/sameloss" run --tier quick --out results-versions-2 --framework paddle \
-  --paddle-python "$VENVS/paddle-on-3.10/bin/python" "$@" || status=$?
+check full torch 2.8.0 3.11 3.10 "$TRANSFORMERS"
+check full torch 2.11.0 3.11 3.13 "$TRANSFORMERS"
+check quick torch 2.14.1 3.11 3.10
+# Paddle imports setuptools without asking for it, and the fleet of 3.2 breaks on protobuf 7.
+check full paddle 3.2.2 3.13 3.10 setuptools "protobuf<7"
+check quick paddle "$PADDLE_VERSION" 3.10 3.13
 exit "$status"

@@ -35,7 +35,8 @@ def test_the_two_frameworks_have_the_same_files_and_the_same_shared_cases():
         {p.name for p in (ROOT / f"{name}_cases").glob("*.*")} for name in ("torch", "paddle")
     )
     assert torch == paddle
-    own = re.compile("test_(schedules|sharded|manager|generate|known)")  # named by each backend
+    # Each backend names these itself.
+    own = re.compile("test_(schedules|sharded|manager|generate|known)|TestImplementations")
     torch, paddle = (
         [
             case.id.partition(".")[2]

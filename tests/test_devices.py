@@ -186,3 +186,11 @@ def test_a_foreach_case_that_runs_the_loop_fails(runner, framework):
     result = runner.result(replace(foreach, plant="in_ranks:always_loop"))
     assert result.status == "fail"
     assert "The optimizer implementation that ran is loop, not foreach." in result.message
+
+
+def test_a_result_lists_a_workaround_only_where_it_was_needed(runner):
+    listed = {
+        name: runner.result(select([f"torch*TestImplementations.test_{name}"])[0]).workarounds
+        for name in ("foreach", "loop")
+    }
+    assert listed == {"foreach": ("foreach_takes_plain_and_distributed_tensors",), "loop": ()}

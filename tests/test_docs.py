@@ -36,6 +36,9 @@ def features():
                 yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 2, sharding=name))
     for name in ("bf16", "fp16"):
         yield f"precision `{name}`", phase(precision=name)
+    for name in ("foreach", "fused"):
+        adam = Optimizer("adam", implementation=name)
+        yield f"optimizer implementation `{name}`, of Adam", phase(optimizer=adam)
     yield "recomputation", phase(recompute=True)
     yield "LAMB under tensor parallelism", phase(Layout(2), optimizer=Optimizer("lamb"))
     yield "background save", phase(action=Save(background=True))
