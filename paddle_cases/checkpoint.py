@@ -13,7 +13,7 @@ import paddle.distributed as dist
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
 from sameloss.common.phase import Save
-from sameloss.paddle_cases import device, model, naming
+from sameloss.paddle_cases import device, model, naming, workarounds
 from sameloss.paddle_cases.backend import BACKEND
 from sameloss.paddle_cases.holdings import Holding
 from sameloss.suite.worker.trainer import Saving
@@ -31,6 +31,8 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
     }
     if flex := BACKEND.saves_flex(trainer.place.layout, request):
         state = {key: each for key, (each, _) in flex_state(trainer, weights_only=False).items()}
+        if request.background:
+            workarounds.copy_what_is_on_the_host(state.values())
         dist.save_state_dict(state, str(folder), async_save=request.background)
     else:
         save_fleet(trainer, folder)

@@ -16,6 +16,7 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "clip_spans_parameter_groups"),
         reproduction(ONE_RANK, "adam_counts_steps_as_a_power"),
         reproduction(ONE_RANK, "padding_row_is_zeros"),
+        reproduction(ONE_RANK, "background_save_takes_a_snapshot"),
         reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
         reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
         reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),

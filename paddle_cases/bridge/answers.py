@@ -31,15 +31,14 @@ def install(place: Place) -> None:
         paddle.distributed.ParallelEnv._device_id = 0
     # The flex checkpoint moves each shard "to the device" before it passes it on.
     patch("paddle:Tensor.cuda", lambda _: lambda tensor, *_, **__: tensor)
-    # From a GPU this is a real copy. Sharding frees the original afterwards, and a background
-    # save lets training go on changing it.
-    patch("paddle:Tensor.cpu", lambda _: lambda tensor: tensor.detach().clone())
     patch("paddle.device:synchronize", lambda _: lambda *_: None)
     if place.layout.tp > 1:
         patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
     if place.layout.schedule == "dualpipe_v":
         _answer_for_streams()
     if place.layout.sharding in ("stage2", "stage3"):
+        # From a GPU this is a real copy, and these stages free the original afterwards.
+        patch("paddle:Tensor.cpu", lambda _: lambda tensor: tensor.detach().clone())
         _answer_for_group_sharding()
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import nn, optimizer
 
 from sameloss.suite.scenarios.known import expect
@@ -87,3 +88,19 @@ def padding_row_is_zeros(_place: Place) -> None:
     expect("The table after loading", table.weight.tolist(), [[1, 2], [3, 4]])
     rows = table(paddle.arange(2))
     expect("Rows of a table whose row 0 is padding", rows.tolist(), [[0, 0], [3, 4]])
+
+
+def background_save_takes_a_snapshot(place: Place) -> None:
+    """The writer is a new interpreter, so it reads the tensor long after the step."""
+    from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
+
+    layer, folder = nn.Linear(1, 1, bias_attr=False), place.folder / "checkpoints"
+    adam = optimizer.Adam(beta1=0.5, parameters=layer.parameters())
+    layer(paddle.ones([1, 1])).sum().backward()
+    adam.step()
+    (power,) = (each for name, each in adam.state_dict().items() if "beta1_pow" in name)
+    dist.save_state_dict({"power": power}, str(folder), async_save=True)
+    adam.step()
+    clear_async_save_task_queue()
+    saved = paddle.load(str(next(folder.glob("*.distcp"))), return_numpy=True)["power"]
+    expect("Adam's power of beta, saved before a step that halves it", saved.item(), 0.25)

@@ -50,6 +50,7 @@
 #include "paddle/phi/kernels/reduce_sum_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_grad_kernel.h"
 #include "paddle/phi/kernels/scale_kernel.h"
+#include "paddle/phi/kernels/set_value_kernel.h"
 #include "paddle/phi/kernels/sgd_kernel.h"
 #include "paddle/phi/kernels/softmax_kernel.h"
 #include "paddle/phi/kernels/softmax_grad_kernel.h"
@@ -161,6 +162,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(rsqrt, RsqrtKernel);
   KERNEL(rsqrt_grad, RsqrtGradKernel);
   KERNEL(scale, ScaleKernel);
+  KERNEL(set_value, SetValueKernel);
   KERNEL(silu, SiluKernel);
   KERNEL(silu_grad, SiluGradKernel);
   KERNEL(softmax, SoftmaxKernel);

@@ -1,4 +1,4 @@
-"""Enters the test device on Paddle's lists of plug-in names, as a vendor does by a pull request."""
+"""What Paddle itself needs changed for a new plug-in, as a vendor would by a pull request."""
 
 import inspect
 import textwrap
@@ -28,3 +28,12 @@ def allow_clipping_bf16(module):
     source = textwrap.dedent(inspect.getsource(clip._comm_and_clip))
     exec(source.replace("'npu'", "'npu', 'testdevice'"), vars(module), changed)
     clip._comm_and_clip = changed["_comm_and_clip"]
+
+
+@after_import("paddle.distributed.fleet.meta_parallel.pp_utils.p2p_communication")
+def send_before_receiving(module):
+    """A plug-in is never told that a batch is one group, so in a ring all would wait to receive."""
+    run = module.batch_send_recv_on_calc_stream
+    module.batch_send_recv_on_calc_stream = lambda batch: run(
+        sorted(batch, key=lambda each: each.op is module._recv_on_calc_stream)
+    )

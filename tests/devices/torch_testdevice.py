@@ -8,6 +8,8 @@ import _testdevice
 import torch
 
 device_count, current_device = _testdevice.device_count, _testdevice.current_device
+# Without this, recomputation does not restore the device's generator.
+_initialized = True
 
 
 def register():
