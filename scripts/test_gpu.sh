@@ -3,7 +3,8 @@
 #
 #   scripts/test_gpu.sh [FOLDER [KIND]]
 #
-# It leaves record.txt and each step's results in FOLDER (results-gpu). KIND (gpu) is as for --device.
+# It leaves record.txt and each step's results in FOLDER, by default results-gpu. KIND is as for
+# --device, and by default gpu.
 set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/environments.sh"
 

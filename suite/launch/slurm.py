@@ -1,5 +1,6 @@
 """Ranks as the tasks of a Slurm job step, as the runner sees them. `node` is the other side."""
 
+import math
 import os
 import shutil
 import signal
@@ -56,8 +57,9 @@ def step(world: int, kind: str, share: bool, command: list[str]) -> list[str]:
     options += ["--overcommit", "--cpu-bind=none"]
     if assigns(kind, share):
         # Steps share cores and memory, but never a GPU. `--mem=0` claims none of the job's memory.
-        # NCCL must see the GPUs of a rank's peers, which binding each task to its own would hide.
-        options += ["--exact", "--mem=0", "--gpus-per-task=1", "--gpu-bind=none"]
+        # NCCL must see the GPUs of a rank's peers, which `--gpus-per-task` would hide. With
+        # `--gpu-bind=none` beside it, Slurm 22.05 does not tell a task its step's GPUs at all.
+        options += ["--exact", "--mem=0", f"--gpus-per-node={math.ceil(world / nodes())}"]
     else:
         options += ["--overlap", "--gres=none"] if kind == "cpu" else ["--overlap"]
     return ["env", *unset, "srun", *options, *command]
