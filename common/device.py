@@ -34,8 +34,3 @@ CPU = Device("cpu", "cpu", "gloo")
 def names_of(devices: Iterable[Device]) -> str:
     """As in "8 x NVIDIA H100"."""
     return ", ".join(f"{n} x {name}" for name, n in Counter(d.name for d in devices).items())
-
-
-def count_of(kind: str, count: int) -> str:
-    """As in "2 GPUs" or "1 npu device"."""
-    return f"{count} {'GPU' if kind == 'gpu' else f'{kind} device'}{'s' * (count != 1)}"

@@ -43,7 +43,7 @@ class Paddle(Backend):
         "stage3": Sharding("GroupShardedStage3"),
     }
     full_sharding = "stage3"
-    multi_tensor = {"foreach": ("momentum", "adam"), "fused": ()}
+    multi_tensor = {"foreach": ("momentum", "adam")}
     cpu_precisions = ("fp32",)
     cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
 

@@ -113,7 +113,8 @@ class Backend(ABC):
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
         optimizer = recipe.optimizer
         name = "momentum" if optimizer.moments == ("momentum",) else optimizer.kind
-        if name not in self.multi_tensor.get(optimizer.implementation, (name,)):
+        offered = self.multi_tensor.get(optimizer.implementation, ())
+        if optimizer.implementation not in ("default", "loop") and name not in offered:
             return f"{self.name} has no {optimizer.implementation} implementation of {name}"
         if device == "cpu" and recipe.precision not in self.cpu_precisions:
             return f"{recipe.precision} needs a GPU: {self.cpu_precision_gap}"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sameloss.common.device import count_of
 from sameloss.common.phase import Phase
 from sameloss.suite.backend import backend_for
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Task
 from sameloss.suite.report.results import Result
+from sameloss.suite.report.text import count_of
 from sameloss.suite.scenario import Case
 from sameloss.suite.settings import Settings
 

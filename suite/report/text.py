@@ -27,3 +27,8 @@ def first_line(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def count_of(kind: str, count: int) -> str:
+    """As in "2 GPUs" or "1 npu device"."""
+    return counted(count, "GPU" if kind == "gpu" else f"{kind} device")

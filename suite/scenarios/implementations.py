@@ -24,8 +24,6 @@ def _by(implementation: str, recipe: Recipe) -> Recipe:
 def scenarios(backend: Backend) -> Iterator[Scenario]:
     yield Scenario("loop", matches_and_resumes(SPLIT, _by("loop", RECIPES["adamw"])))
     for name, optimizers in backend.multi_tensor.items():
-        if not optimizers:
-            continue
         adam = _by(name, RECIPES["adamw" if "adamw" in optimizers else "adam"])
         yield Scenario(name, matches_and_resumes(SPLIT, adam))
         momentum = _by(name, RECIPES["momentum"])

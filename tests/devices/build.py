@@ -39,8 +39,7 @@ def compile_once(framework, target, *arguments):
 def load_at_start(site, module):
     for name in ("after_import", module):
         shutil.copy(HERE / f"{name}.py", site)
-    with (site / "sitecustomize.py").open("a") as file:
-        file.write(f"import {module}\n")
+    (site / "sitecustomize.py").write_text(f"import {module}\n")
 
 
 def paddle_device(site):
