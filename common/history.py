@@ -90,6 +90,8 @@ class History:
     tokens: list[tuple[int, int, list[list[int]]]] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
     workarounds: set[str] = field(default_factory=set)
+    left_off: set[str] = field(default_factory=set)  # the workarounds that would have applied
+    unproven: set[str] = field(default_factory=set)
     complaints: list[str] = field(default_factory=list)
     calls: int = 0
     setup_seconds: float = 0.0  # CPU time, over all ranks, before the first action

@@ -28,6 +28,14 @@ class Journal:
     def __init__(self, folder: Path, rank: int) -> None:
         self._events = folder / f"rank-{rank}.jsonl"
         self._values = folder / f"rank-{rank}.values"
+        self._declared: set[tuple[str, str]] = set()
+
+    def declare(self, kind: str, text: str) -> None:
+        """Apart from the events, since ranks differ in it, and at once, since a kill may follow."""
+        if (kind, text) not in self._declared:
+            self._declared.add((kind, text))
+            with self._events.with_suffix(".declared").open("a") as file:
+                file.write(json.dumps([kind, text]) + "\n")
 
     def record(self, kind: str, shards: Iterable[Shard] = (), **fields: object) -> None:
         index = []
@@ -49,6 +57,9 @@ def _cpu_seconds() -> float:
 def read_history(folder: Path, layout: Layout) -> History:
     """The events that all ranks finished writing."""
     history = History()
+    for path in folder.glob("rank-*.declared"):
+        for kind, text in map(json.loads, path.read_text().split("\n")[:-1]):
+            getattr(history, kind).add(text)
     journals = [_events(folder, rank) for rank in range(layout.world)]
     for own in filter(None, journals):  # a rank that is killed has worked up to its last event
         history.setup_seconds += own[0]["cpu_seconds"]
@@ -77,7 +88,6 @@ def read_history(folder: Path, layout: Layout) -> History:
                 history.tokens.append((step, *part))
         elif kind == "facts":
             history.facts |= first["facts"]
-            history.workarounds.update(*(event.get("workarounds", ()) for event in events))
         elif kind == "call":
             history.calls += 1
             history.complaints += dict.fromkeys(e["complaint"] for e in events if e["complaint"])

@@ -92,12 +92,14 @@ class Damage:
 class Call:
     """Run `module:function(place, *arguments)` in every rank. An AssertionError fails the case.
 
-    `needs` lists the modules and APIs, as dotted names, without which it is skipped.
+    `needs` lists the modules and APIs, as dotted names, without which it is skipped. `kills` says
+    that the function ends a rank by SIGKILL.
     """
 
     function: str
     arguments: tuple[str | int | float, ...] = ()
     needs: tuple[str, ...] = ()
+    kills: bool = False
 
 
 Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call
@@ -140,6 +142,10 @@ class Phase:
     @property
     def trains(self) -> bool:
         return not all(isinstance(action, Call) for action in self.actions)
+
+    @property
+    def is_killed(self) -> bool:
+        return self.has(Kill) or any(isinstance(a, Call) and a.kills for a in self.actions)
 
     @property
     def resumes(self) -> bool:

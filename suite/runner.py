@@ -116,6 +116,8 @@ class Runner:
             if devices := installation.devices:
                 found[f"{framework} {devices[0].kind}s"] = names_of(devices)
         found["launcher"] = self.settings.launcher
+        if self.settings.no_workarounds:
+            found["workarounds"] = "off"
         found["seed"] = "default" if self.settings.seed is None else str(self.settings.seed)
         return found
 

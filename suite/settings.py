@@ -41,6 +41,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "framework": word,
     "device": word,
     "share_devices": _switch,
+    "no_workarounds": _switch,
     "launcher": word,
     "out": Path,
     "seed": int,
@@ -66,6 +67,7 @@ class Settings:
     torch_python: str | None = None
     paddle_python: str | None = None
     share_devices: bool = False
+    no_workarounds: bool = False
 
     def __post_init__(self) -> None:
         require_choice("the tier", self.tier, TIERS)

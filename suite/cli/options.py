@@ -44,6 +44,8 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=int, metavar="N", help="phases at a time (default: as many as fit)")
     add("--timeout", type=float, metavar="SECONDS", help="for each phase (default: 300)")
     add("--launcher", type=word, choices=LAUNCHERS, help="how ranks start (default: fork)")
+    add("--no-workarounds", action="store_true", default=None,
+        help="leave the frameworks' known bugs as a user would meet them")  # fmt: skip
     add_interpreters(parser)
 
 

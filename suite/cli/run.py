@@ -52,9 +52,9 @@ def execute(
 
 def _repeated_options(settings: Settings) -> str:
     """The options that a case needs to go the same way again."""
-    names = ("seed", "device", "launcher", "torch_python", "paddle_python")
-    changed = (name for name in names if getattr(settings, name) != getattr(Settings, name))
-    return " --share-devices" * settings.share_devices + "".join(
-        f" --{name.replace('_', '-')} {shlex.quote(str(getattr(settings, name)))}"
-        for name in changed
-    )
+    names = ("share_devices", "no_workarounds", "seed", "device", "launcher")
+    words = []
+    for name in (*names, "torch_python", "paddle_python"):
+        if (value := getattr(settings, name)) != getattr(Settings, name):
+            words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return "".join(f" {shlex.quote(word)}" for word in words)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from sameloss.common.history import History, Step
-from sameloss.common.phase import Call, FillDisk, Kill, Phase, Train
+from sameloss.common.phase import Call, FillDisk, Phase, Train
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
 from sameloss.common.state import spoken, tensor_shapes
 from sameloss.suite.backend import backend_for
@@ -141,7 +141,7 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
             yield f"The load found no whole checkpoint: {'; '.join(load.damage)}."
         elif load.damage and not (resumes and resumes.damage):
             yield f"The load had to fall back to {load.tag}: {'; '.join(load.damage)}."
-    if may_refuse or phase.has(Kill) or phase.has(FillDisk):
+    if may_refuse or phase.is_killed or phase.has(FillDisk):
         return
     steps = sum(action.steps for action in phase.actions if isinstance(action, Train))
     calls = sum(isinstance(action, Call) for action in phase.actions)

@@ -26,6 +26,7 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
         curves=tuple(curve(ran.phase.label, ran.history) for ran in runs if ran.history.steps),
         repeat=case.repeat,
         workarounds=tuple(sorted({name for ran in every for name in ran.history.workarounds})),
+        unproven=tuple(sorted({what for ran in every for what in ran.history.unproven})),
     )
     strays = (ran for ran in every if not ran.as_planned)
     if astray := min(strays, key=lambda ran: ran.outcome.status == "skip", default=None):
@@ -49,6 +50,10 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
             closest=verdict.closest,
             differences=tuple(verdict.differences[:MAX_DIFFERENCES]),
             gaps=tuple(dict.fromkeys(verdict.gaps)),
+        )
+    if left_off := sorted({name for ran in every for name in ran.history.left_off}):
+        result = replace(
+            result, notes=(*result.notes, f"Not worked around: {', '.join(left_off)}.")
         )
     return result
 

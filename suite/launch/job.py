@@ -16,7 +16,7 @@ LAUNCHERS = ("fork", "stock", "slurm")
 
 @dataclass(frozen=True)
 class Job:
-    """`plant` is a `module:function` that breaks a rank.
+    """`plant` is a `module:function` that breaks a rank, and then any arguments of it.
 
     The ranks of a node take `devices` in turn. A job that has none yet is written again once they
     are free, and its ranks can import their framework meanwhile.
@@ -29,6 +29,7 @@ class Job:
     plant: str | None = None
     forked: bool = True
     share_devices: bool = False
+    workarounds: bool = True
 
     def write(self, folder: Path) -> None:
         (folder / ".job.pickle").write_bytes(pickle.dumps(self, protocol=4))

@@ -18,7 +18,7 @@ import psutil
 from sameloss.common.device import CPU, Device
 from sameloss.common.history import History
 from sameloss.common.journal import read_history
-from sameloss.common.phase import FillDisk, Kill, Phase
+from sameloss.common.phase import FillDisk, Phase
 from sameloss.suite.launch import slurm
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.installation import Installation
@@ -60,7 +60,7 @@ class Ran:
     @property
     def as_planned(self) -> bool:
         status, message = self.outcome
-        if self.phase.has(Kill):
+        if self.phase.is_killed:
             return status == "crash" and "SIGKILL" in message
         if self.phase.has(FillDisk):
             logs = (log.read_text(errors="replace") for log in self.folder.glob("rank-*.log"))
@@ -251,6 +251,7 @@ class Pool:
         settings, forked = self._settings, self._is_forked(task)
         timeout, share = task.timeout or settings.timeout, settings.share_devices
         job = Job(task.phase, settings.launcher, timeout, (), task.plant, forked, share)
+        job = replace(job, workarounds=not settings.no_workarounds)
         if entry.devices.done():
             job = replace(job, devices=entry.devices.result())
         job.write(folder)

@@ -78,8 +78,9 @@ def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     if missing := missing_api(job.phase, place.device):
         return "skip", f"{missing} is not in this installation"
     if job.plant:
+        function, *arguments = job.plant.split()
         try:
-            pkgutil.resolve_name(job.plant)(job.phase)
+            pkgutil.resolve_name(function)(job.phase, *arguments)
         except (ImportError, AttributeError) as error:
             return "skip", f"the fault could not be planted: {error}"
     if job.launcher == "slurm":
@@ -89,7 +90,7 @@ def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
     if place.shares_device:
         os.environ.update(SHARING, NCCL_HOSTID=f"sameloss-rank-{rank}")
     try:
-        live(job.phase, place)
+        live(job.phase, place, job.workarounds)
     except Unsupported as reason:
         return "skip", str(reason)
     return "done", ""

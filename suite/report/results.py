@@ -75,6 +75,7 @@ class Result:
     folder: str = ""
     repeat: str = ""
     workarounds: tuple[str, ...] = ()
+    unproven: tuple[str, ...] = ()
 
     @property
     def red(self) -> bool:

@@ -50,6 +50,8 @@ def remarks(run: Run) -> list[str]:
     used = Counter(name for result in ran for name in result.workarounds)
     for name, count in sorted(used.items()):
         lines.append(f"Worked around in {counted(count, 'case')}: the known failure {name}")
+    for what, count in sorted(Counter(each for r in ran for each in r.unproven).items()):
+        lines.append(f"Not proven in {counted(count, 'case')}: {what}")
     if known := run.counts["known"]:
         lines.append(f"Counted as passed: {counted(known, 'known failure')}")
     if fixed := run.counts["fixed"]:

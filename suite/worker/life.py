@@ -36,12 +36,13 @@ def _exists(dotted: str) -> bool:
     return True
 
 
-def live(phase: Phase, place: Place) -> None:
+def live(phase: Phase, place: Place, with_workarounds: bool) -> None:
     journal = Journal(place.folder, place.rank)
+    workarounds.start(journal, with_workarounds)
     transport = backend_for(phase.framework).module("transport").join(place)
     facts = {"transport": transport + " on shared devices" * place.shares_device}
     loop = Loop(phase, place, journal) if phase.trains else None
-    journal.record("facts", facts=facts, workarounds=sorted(workarounds.applied))
+    journal.record("facts", facts=facts)
     try:
         for action in phase.actions:
             if isinstance(action, Call):
@@ -52,8 +53,7 @@ def live(phase: Phase, place: Place) -> None:
             loop.finish()
     except Refused:
         pass
-    facts = loop.trainer.facts if loop else {}
-    journal.record("facts", facts=facts, workarounds=sorted(workarounds.applied))
+    journal.record("facts", facts=loop.trainer.facts if loop else {})
 
 
 def _call(call: Call, place: Place) -> str | None:
