@@ -26,6 +26,7 @@ class Curve:
     losses: tuple[float, ...]
     saves: tuple[int, ...] = ()
     loads: tuple[int, ...] = ()
+    role: str = ""  # its part in the case, such as "the uninterrupted run"
 
 
 @dataclass(frozen=True)
