@@ -10,6 +10,8 @@ from sameloss.common.layout import Layout
 from sameloss.common.phase import Evaluate, Generate, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
+STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"
+
 
 class Paddle(Backend):
     name = "paddle"
@@ -44,6 +46,19 @@ class Paddle(Backend):
     }
     full_sharding = "stage3"
     multi_tensor = {"foreach": ("momentum", "adam")}
+    workarounds = (
+        "background_save_takes_a_snapshot",
+        "clip_counts_tied_weights_once",
+        "clip_spans_parameter_groups",
+        "dualpipe_v_saves",
+        "every_optimizer_describes_its_state",
+        "failed_background_save_raises",
+        "flex_load_into_fresh_optimizer",
+        "float_of_one_element",
+        "lamb_takes_whole_norms",
+        "one_stage_averages_gradients",
+        "stage3_restores_a_small_parameter",
+    )
     cpu_precisions = ("fp32",)
     cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
 
@@ -75,8 +90,7 @@ class Paddle(Backend):
         if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):
             names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]
         if layout.sharding == "stage3":  # its optimizer state must exist before a load
-            module = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3"
-            names.append(f"{module}.GroupShardedStage3.init_optimizer_for_slice_param")
+            names.append(f"{STAGE3}.init_optimizer_for_slice_param")
         return [f"paddle.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
@@ -92,11 +106,8 @@ class Paddle(Backend):
         return super().obstacle(phase, device)
 
     def saves_flex(self, layout: Layout, request: Save) -> bool:
-        """`save_state_dict` is a pipeline's, for one layout, and knows neither V nor sharding."""
-        plain = (
-            layout.pp > 1 and not layout.sharding and not self.schedules[layout.schedule].v_shaped
-        )
-        return request.reshardable or request.background or not plain
+        """`save_state_dict` is a pipeline's, for one layout, and knows no sharding."""
+        return request.reshardable or request.background or layout.pp == 1 or bool(layout.sharding)
 
 
 BACKEND = Paddle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,6 @@ from sameloss.common.errors import require
 from sameloss.common.phase import Save
 from sameloss.paddle_cases import device, model, naming, workarounds
 from sameloss.paddle_cases.backend import BACKEND
-from sameloss.paddle_cases.holdings import Holding
 from sameloss.suite.worker.trainer import Saving
 
 if TYPE_CHECKING:
@@ -29,11 +29,12 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
         "scaler": scaler,
         "rng": [device.generator_state(trainer.place)],
     }
-    if flex := BACKEND.saves_flex(trainer.place.layout, request):
-        state = {key: each for key, (each, _) in flex_state(trainer, weights_only=False).items()}
-        if request.background:
-            workarounds.copy_what_is_on_the_host(state.values())
-        dist.save_state_dict(state, str(folder), async_save=request.background)
+    trainer.allocate_state()  # `convert` needs it, even before the first step
+    flex = BACKEND.saves_flex(trainer.place.layout, request) or (
+        trainer.parallel.kind.v_shaped and workarounds.avoids_layer_files()
+    )
+    if flex:
+        save_flex(trainer, folder, request.background)
     else:
         save_fleet(trainer, folder)
     paddle.save(small, str(folder / f"rank-{trainer.place.rank}.pdstates"))
@@ -41,18 +42,8 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
     return Saving(kind, wait_for_writer) if request.background else Saving(kind)
 
 
-def wait_for_writer() -> None:
-    from paddle.distributed.flex_checkpoint.dcp.save_state_dict import async_save_queue
-
-    while async_save_queue:
-        writer = async_save_queue.pop()
-        writer.join()
-        if writer.exitcode:  # which Paddle's own wait does not look at
-            raise OSError(f"the process that writes the checkpoint ended with {writer.exitcode}")
-
-
 def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-    layout = trainer.place.layout
+    layout, saved, recipe = trainer.place.layout, manifest.recipe, trainer.recipe
     if manifest.kind == "fleet":
         require(
             manifest.layout == layout,
@@ -63,10 +54,14 @@ def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool)
         load_flex(trainer, folder, weights_only)
     if weights_only:
         return
+    if saved.optimizer.betas != recipe.optimizer.betas:
+        trainer.allocate_state()
+        trainer.holdings.change_betas(trainer.inner, saved.optimizer.betas)
     same_ranks = str(manifest.layout) == str(layout)
     small = paddle.load(str(folder / f"rank-{trainer.place.rank if same_ranks else 0}.pdstates"))
-    load_scheduler(trainer, small["scheduler"])
-    if trainer.scaler:
+    if saved.schedule == recipe.schedule:
+        load_scheduler(trainer, small["scheduler"])
+    if trainer.scaler and small["scaler"]:
         load_scaler(trainer, small["scaler"])
     if same_ranks:  # a generator belongs to its rank
         load_random_state(trainer, small["rng"])
@@ -117,39 +112,53 @@ def load_optimizer(trainer: Trainer, saved: dict[str, Any]) -> None:
     trainer.optimizer.set_state_dict(saved)
 
 
+def save_flex(trainer: Trainer, folder: Path, background: bool) -> None:
+    is_stage3 = trainer.place.layout.sharding == "stage3"  # whose layers hold no data between steps
+    if is_stage3:
+        trainer.model.get_all_parameters(convert2cpu=True)
+    state = flex_state(trainer)
+    if background:
+        workarounds.copy_what_is_on_the_host(state.values())
+    dist.save_state_dict(state, str(folder), async_save=background)
+    if is_stage3:
+        trainer.model.align_param_to_buffer_and_clear_slice_param()
+
+
+def wait_for_writer() -> None:
+    saver = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.save_state_dict")
+    writers = list(saver.async_save_queue)
+    saver.clear_async_save_task_queue()
+    workarounds.require_written(writers)
+
+
 def load_flex(trainer: Trainer, folder: Path, weights_only: bool) -> None:
-    state = flex_state(trainer, weights_only)
-    dist.load_state_dict({key: weight for key, (weight, _) in state.items()}, str(folder))
-    for weight, holding in state.values():
-        if weight.local_tensor is not holding.tensor:
-            holding.write(weight.local_tensor.astype("float32").numpy())
+    if trainer.recipe.optimizer.moments and not weights_only and not trainer.has_state:
+        workarounds.make_state_to_load_into(trainer.allocate_state)
+    if is_stage3 := trainer.place.layout.sharding == "stage3":
+        trainer.model.init_slice_param()
+    state = flex_state(trainer)
+    if weights_only:
+        parts = (None, naming.MASTER)
+        keys = {naming.flex_key(name, p) for name in trainer.holdings.parameters for p in parts}
+        state = {key: weight for key, weight in state.items() if key in keys}
+    dist.load_state_dict(state, str(folder))
+    if is_stage3:
+        trainer.model.align_param_to_buffer_and_clear_slice_param()
 
 
-def flex_state(trainer: Trainer, weights_only: bool) -> dict[str, tuple[Any, Holding]]:
-    """Each tensor as the flex checkpoint describes it, under a name that no layout changes."""
-    described: dict[str, Any] = {}
-    if trainer.place.layout.sharding != "stage3":  # whose layers hold no data between steps
-        for prefix, layer in model.canonical_layers(trainer.parallel.layers):
-            described |= layer.sharded_state_dict(prefix)
-        if isinstance(trainer.inner, paddle.optimizer.AdamW) and not weights_only:
-            described |= trainer.inner.sharded_state_dict(described)
-    found = {}
-    for name in trainer.holdings.parameters:
-        for accumulator, each in trainer.holdings.of(trainer.inner, name).items():
-            if each.region.size and (not weights_only or accumulator in (None, naming.MASTER)):
-                key = naming.flex_key(name, accumulator)
-                weight = described.get(key)
-                # Paddle describes only AdamW's state, and would keep the vocabulary's padding.
-                if weight is None or tuple(weight.global_shape) != each.region.whole:
-                    weight = _describe(key, each)
-                found[key] = weight, each
-    return found
-
-
-def _describe(key: str, holding: Holding) -> Any:
-    region = holding.region
-    tensor = paddle.to_tensor(holding.read()).astype(holding.tensor.dtype)
-    flat = region.flat and slice(*region.flat)
-    return dist.ShardedWeight(
-        key, tensor, region.box, region.whole, region.offset, bool(flat), flat
-    )
+def flex_state(trainer: Trainer) -> dict[str, Any]:
+    """Each tensor as Paddle describes it, under a name that no layout changes."""
+    weights: dict[str, Any] = {}
+    for prefix, layer in model.canonical_layers(trainer.parallel.layers):
+        weights |= layer.sharded_state_dict(prefix)
+    held = {name: trainer.holdings.accumulators(trainer.inner, name) for name in weights}
+    if not any(held.values()):
+        return weights
+    if not workarounds.describes_state_itself(trainer.inner):
+        return weights | workarounds.without_empty_slices(
+            trainer.optimizer.sharded_state_dict(weights)
+        )
+    described = dict(weights)
+    for name, weight in weights.items():
+        described |= workarounds.describe_state(name, held[name], weight)
+    return described

@@ -4,8 +4,8 @@ It is worked out from the live objects, apart from the checkpoint code that it h
 """
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -19,8 +19,7 @@ from sameloss.paddle_cases import model, naming
 from sameloss.suite.worker.place import Place
 
 
-@dataclass(frozen=True)
-class Holding:
+class Holding(NamedTuple):
     """A live tensor. Its first elements are `region`, and the rest, if any, is padding."""
 
     region: Region
@@ -69,7 +68,7 @@ class Holdings:
         parameter = self.parameters[name]
         owner = parameter.name if weight.tensor is parameter else f"slice@{parameter.name}"
         if (master := getattr(inner, "_master_weights", {}).get(owner)) is not None:
-            found[naming.MASTER], owner = replace(weight, tensor=master), master.name
+            found[naming.MASTER], owner = weight._replace(tensor=master), master.name
         for accumulator, tensors in inner._accumulators.items():
             if owner in tensors:
                 region = Region.all_of([1]) if accumulator in naming.POWERS else weight.region
@@ -113,8 +112,18 @@ class Holdings:
                 if target and key in keys:
                     target.write(target.region.cut(saved[key]))
             if (key := state.optimizer_key(name, "step")) in keys and naming.POWERS[0] in held:
-                for power, beta in zip(naming.POWERS, self.spec.betas, strict=True):
-                    held[power].write(naming.power_after(int(saved[key]), beta))
+                self._set_step_count(held, int(saved[key]))
+
+    def change_betas(self, inner: Any, old: tuple[float, float]) -> None:
+        """The powers of beta stand for the step count, and were saved under the `old` betas."""
+        for name in self.parameters:
+            if naming.POWERS[0] in (held := self.accumulators(inner, name)):
+                steps = naming.steps_of([held[power].tensor.item() for power in naming.POWERS], old)
+                self._set_step_count(held, steps)
+
+    def _set_step_count(self, held: Mapping[str, Holding], steps: int) -> None:
+        for power, beta in zip(naming.POWERS, self.spec.betas, strict=True):
+            held[power].write(naming.power_after(steps, beta))
 
     def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
         for parameter, gradient in pairs:

@@ -59,7 +59,7 @@ class Embedding(nn.Layer):
     """The token table, which is also the output layer.
 
     fleet's vocabulary-parallel layer needs equal shards, so the table is padded. The padding is
-    never read, and never enters a checkpoint.
+    never read, and never enters a portable checkpoint.
     """
 
     prefix = "embed."

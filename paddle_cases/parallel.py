@@ -11,8 +11,9 @@ from paddle.distributed.sharding import group_sharded_parallel
 
 from sameloss.common.layout import split_layers
 from sameloss.common.recipe import Recipe
-from sameloss.paddle_cases import model
+from sameloss.paddle_cases import model, workarounds
 from sameloss.paddle_cases.backend import BACKEND
+from sameloss.paddle_cases.bridge import answers
 from sameloss.suite.worker.place import Place
 
 GROUP_SHARDING = {"stage2": "os_g", "stage3": "p_g_os"}
@@ -26,8 +27,8 @@ class Parallel:
         self.kind = BACKEND.schedules[self.layout.schedule]
         self.micro_batches = recipe.data.micro_batches(self.layout.dp)
         fleet.init(is_collective=True, strategy=self._strategy(), log_level="WARNING")
-        # Without a pipeline, fleet never averages a PipelineLayer's gradients over its replicas.
-        self.layers = self._pipeline() if self.layout.pp > 1 else self._plain()
+        is_plain = workarounds.avoids_pipeline_layer(self.layout)
+        self.layers = self._plain() if is_plain else self._pipeline()
 
     def wrap(self, optimizer: Any, scaler: Any) -> tuple[Any, Any, Any]:
         if level := GROUP_SHARDING.get(str(self.layout.sharding)):
@@ -51,7 +52,7 @@ class Parallel:
     def _strategy(self) -> fleet.DistributedStrategy:
         layout, strategy = self.layout, fleet.DistributedStrategy()
         sharded = layout.dp if layout.sharding == "stage1" else 1
-        on_cpu, pipeline = self.place.device.is_cpu, {}
+        pipeline = {}
         if self.kind.v_shaped:
             pipeline["use_dualpipev"] = True
         if layout.schedule == "interleaved_balanced":
@@ -65,13 +66,12 @@ class Parallel:
             "mp_configs": {"need_broadcast_data": False},  # every rank has the batch
             "pp_configs": pipeline,
         }
-        if on_cpu:  # gloo cannot average, and a CUDA build asks for that whatever the device
-            strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
         strategy.pipeline_configs = {
             "accumulate_steps": self.micro_batches,
             "micro_batch_size": self.recipe.data.batch // layout.dp // self.micro_batches,
-            "enable_partial_send_recv": not on_cpu,  # gloo has no partial sends
         }
+        if self.place.device.is_cpu:
+            answers.configure(strategy)
         return strategy
 
     def _body(self) -> list[meta_parallel.LayerDesc]:
@@ -107,7 +107,7 @@ class Parallel:
             num_virtual_pipeline_stages=1 if v_shaped else self.kind.chunks,
             **({"use_dualpipev": True} if v_shaped else {}),
         )
-        if not v_shaped and "embed" in layers.shared_layers:
-            # fleet fails to mark the second copy, and its clip then counts the embedding twice.
-            layers.shared_layers["embed"].weight.is_firstly_shared = self.place.position.stage == 0
+        if self.recipe.clip and layout.pp > 1 and not v_shaped and "embed" in layers.shared_layers:
+            table = layers.shared_layers["embed"].weight
+            workarounds.count_tied_weight_once(table, self.place.position.stage == 0)
         return layers

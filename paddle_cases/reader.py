@@ -18,7 +18,7 @@ from sameloss.common.checkpoint.tensorfile import TensorFile
 from sameloss.common.checkpoint.unpickling import Extent, reading, unpickle
 from sameloss.common.errors import CheckpointError
 from sameloss.common.shards import Region
-from sameloss.common.transformer import is_linear_weight, parameter_shapes
+from sameloss.common.transformer import EMBEDDING, is_linear_weight, parameter_shapes
 from sameloss.paddle_cases import naming
 
 ALLOWED = re.compile(
@@ -53,6 +53,8 @@ def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
         }.items():
             if tensor := tensors.get(naming.flex_key(name, accumulator)):
                 found[key] = _turned(tensor) if is_linear_weight(name) else tensor
+                if name == EMBEDDING:
+                    found[key] = _without_padding(tensor, manifest)
         powers = [tensors.get(naming.flex_key(name, power)) for power in naming.POWERS]
         if all(powers):
             found[state.optimizer_key(name, "step")] = scalar(partial(_steps, powers, manifest))
@@ -68,6 +70,17 @@ def _steps(powers: list[Any], manifest: Manifest) -> int:
 def _turned(tensor: StoredTensor) -> StoredTensor:
     shards = (replace(each, region=replace(each.region, transposed=True)) for each in tensor.shards)
     return StoredTensor(tensor.dtype, tensor.shape[::-1], tuple(shards))
+
+
+def _without_padding(table: StoredTensor, manifest: Manifest) -> StoredTensor:
+    """A flex checkpoint keeps the rows that make the tensor-parallel shards equal."""
+    rows, shards = manifest.recipe.model.vocabulary, manifest.layout.tp
+    if not rows % shards or table.shape[:1] != (rows + -rows % shards,):
+        return table
+    region = Region.all_of((rows, *table.shape[1:]))
+    return StoredTensor(
+        table.dtype, region.shape, (StoredShard(region, lambda: table.read()[:rows]),)
+    )
 
 
 def _read_flex(folder: Path) -> Contents:

@@ -1,7 +1,18 @@
-from sameloss.suite.scenarios import crash
+from sameloss.common.layout import Layout
+from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
+
+FORMATS = "sameloss.paddle_cases.experiments.loaders"
 
 
 class TestCrash(ScenarioTest):
     framework = "paddle"
     scenarios = crash.SCENARIOS
+
+
+class TestOwnLoader(ScenarioTest):
+    framework = "paddle"
+    scenarios = (
+        *loaders.scenarios("flex", f"{FORMATS}:Flex", Layout(dp=2)),
+        *loaders.scenarios("layer_files", f"{FORMATS}:LayerFiles", Layout(pp=2)),
+    )

@@ -1,4 +1,5 @@
 from sameloss.common.layout import Layout
+from sameloss.paddle_cases.backend import STAGE3
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
@@ -17,11 +18,20 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "adam_counts_steps_as_a_power"),
         reproduction(ONE_RANK, "padding_row_is_zeros"),
         reproduction(ONE_RANK, "background_save_takes_a_snapshot"),
+        reproduction(ONE_RANK, "failed_background_save_raises"),
+        reproduction(ONE_RANK, "every_optimizer_describes_its_state"),
+        reproduction(ONE_RANK, "flex_load_into_fresh_optimizer"),
         reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
         reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
         reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),
         reproduction(TWO_RANKS, "clip_counts_tied_weights_once", Layout(pp=2)),
         reproduction(TWO_RANKS, "lamb_takes_whole_norms", Layout(tp=2)),
+        reproduction(
+            TWO_RANKS,
+            "stage3_restores_a_small_parameter",
+            Layout(dp=2, sharding="stage3"),
+            needs=(f"paddle.{STAGE3}.init_slice_param",),
+        ),
         reproduction(
             TWO_RANKS,
             "dualpipe_v_saves",

@@ -1,5 +1,6 @@
 """Training, evaluation and generation in PaddlePaddle."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -46,13 +47,32 @@ class Trainer:
                 True, LossScale.INITIAL, LossScale.GROWTH, LossScale.BACKOFF, LossScale.INTERVAL, 1
             )
         self.model, self.optimizer, self.scaler = self.parallel.wrap(self.inner, scaler)
-        optimizer.allocate_state(self.inner, self._owned_parameters())
+        self.has_state = False
+        if recipe.precision in TYPES:  # they start from the fp32 weights, and not from rounded ones
+            optimizer.allocate_masters(self.inner, self._owned_parameters())
         sharder = getattr(self.optimizer, "_inner_opt", self.model)
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
         self._observe_implementation()
         if recipe.precision in TYPES:
             self._observe_precision()
+        if recipe.recompute:
+            self._observe_recomputation()
         paddle.seed(random_seed)
+
+    def _observe_recomputation(self) -> None:
+        """A layer inside the recomputed part then runs more often than the block around it."""
+        block, calls = self._first_block(), Counter[str]()
+
+        def count(name: str) -> None:
+            calls[name] += 1
+            again = calls["inside"] > calls["around"]
+            self.facts["backward pass"] = "one that recomputes" if again else "a plain one"
+
+        block.register_forward_pre_hook(lambda *_: count("around"))
+        block.qkv.register_forward_pre_hook(lambda *_: count("inside"))
+
+    def _first_block(self) -> model.Block:
+        return next(b for b in self.parallel.layers.sublayers() if isinstance(b, model.Block))
 
     def _observe_implementation(self) -> None:
         merged = self.inner._append_optimize_multi_tensor_op
@@ -66,8 +86,7 @@ class Trainer:
 
     def _observe_precision(self) -> None:
         names = {getattr(paddle, dtype): name for name, dtype in TYPES.items()}
-        block = next(b for b in self.parallel.layers.sublayers() if isinstance(b, model.Block))
-        block.qkv.register_forward_post_hook(
+        self._first_block().qkv.register_forward_post_hook(
             lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
         )
 
@@ -81,6 +100,12 @@ class Trainer:
 
         self.inner._apply_optimize = observed
 
+    def allocate_state(self) -> None:
+        """As late as can be, so that a load meets the fresh optimizer that a user's would."""
+        if not self.has_state:
+            optimizer.allocate_state(self.inner, self._owned_parameters())
+            self.has_state = True
+
     def _owned_parameters(self) -> list[Tensor]:
         """Those whose optimizer state this rank keeps."""
         if self.place.layout.sharding == "stage3":
@@ -93,13 +118,14 @@ class Trainer:
     def train(self, batch: Batch) -> Stepped:
         self.model.train()
         rate, self._gradients = self.inner.get_lr(), []
-        if self.place.layout.pp > 1:
+        if hasattr(self.model, "train_batch"):
             with self._precision():
                 loss = self.model.train_batch(
                     self._inputs(batch), self.optimizer, self.scheduler, self.scaler
                 ).item()
         else:
             loss = self._accumulate_and_step(batch)
+        self.allocate_state()  # a step that is skipped makes none
         finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
         skipped = self.scaler and self.parallel.anyone(not finite)
         return Stepped(loss, rate, [] if skipped else self._gradients)
@@ -141,7 +167,7 @@ class Trainer:
         layout = self.place.layout
         self.model.eval()
         with paddle.no_grad(), self._precision():
-            if layout.pp == 1:
+            if not hasattr(self.model, "eval_batch"):
                 logits = self.model(self._inputs(batch)[0])
             else:
                 outputs = self.model.eval_batch(self._inputs(batch), compute_loss=False)
@@ -161,6 +187,7 @@ class Trainer:
             return greedy(next_logits, prompt, self.recipe.model.length, end, self.parallel.anyone)
 
     def tensors(self) -> list[Shard]:
+        self.allocate_state()
         return list(self.holdings.shards(self.inner))
 
     def scalars(self) -> dict[str, float]:
@@ -174,6 +201,8 @@ class Trainer:
         return device.random_state(self.place)
 
     def restore(self, saved: Mapping[str, Array]) -> None:
+        if any(state.kind_of(key) == "optimizer" for key in saved):
+            self.allocate_state()
         self.holdings.restore(self.inner, saved)
         if state.SCHEDULER_STEP in saved:
             rebuilt = optimizer.build_scheduler(

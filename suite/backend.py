@@ -58,6 +58,7 @@ class Backend(ABC):
     shardings: Mapping[str, Sharding]
     full_sharding: str
     multi_tensor: Mapping[str, tuple[str, ...]]  # the optimizers that have `foreach` and `fused`
+    workarounds: tuple[str, ...]  # the known cases that `workarounds.py` has something for
     cpu_precisions: tuple[str, ...]
     cpu_precision_gap: str = ""
 

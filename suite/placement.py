@@ -1,10 +1,11 @@
 """Where a case runs, or why it cannot."""
 
+import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from sameloss.common.phase import Phase
-from sameloss.suite.backend import backend_for
+from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Task
 from sameloss.suite.report.results import Result
@@ -21,6 +22,8 @@ class Placement(NamedTuple):
 def place(
     case: Case, settings: Settings, installations: Mapping[str, Installation], pool: Pool
 ) -> Placement | Result:
+    if mistake := next(filter(None, map(_mistyped, case.scenario.phases)), None):
+        return Result(case.id, "error", message=mistake)
     found = [installations[name].findings for name in case.frameworks]
     if unusable := next(filter(None, (each.broken or each.outdated for each in found)), None):
         return Result(case.id, "error", message=unusable)
@@ -46,6 +49,20 @@ def place(
         )
         notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
     return Placement(kind, tuple(notes))
+
+
+def _mistyped(phase: Phase) -> str | None:
+    """A name that only the other framework has is a skip. One that none has is a mistake."""
+    backends = [backend_for(framework) for framework in FRAMEWORKS]
+    for what, name, known in (
+        ("schedule", phase.layout.schedule, {each for b in backends for each in b.schedules}),
+        ("sharding", phase.layout.sharding, {each for b in backends for each in b.shardings}),
+    ):
+        if name and name not in known:
+            near = difflib.get_close_matches(name.lower(), known, 1)
+            hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(sorted(known))}"
+            return f"There is no {what} {name!r}: {hint}"
+    return None
 
 
 def _shortage(phase: Phase, kind: str, pool: Pool) -> str | None:

@@ -124,7 +124,7 @@ def always_loop(phase):
 def keep_groups_mixed(phase):
     from sameloss.torch_cases import workarounds
 
-    workarounds.apart_by_type = lambda parameters: [list(parameters)]
+    workarounds.apart_by_type = lambda parameters, _: [parameters]
 
 
 def leave_reduce_avg_on(phase):

@@ -38,6 +38,18 @@ class Torch(Backend):
     }
     full_sharding = "fsdp2"
     multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))
+    workarounds = (
+        "dualpipe_v_averages_gradients",
+        "foreach_takes_plain_and_distributed_tensors",
+        "fsdp2_averages_gradients",
+        "fused_adam_spans_meshes",
+        "milestones_come_back_as_numbers",
+        "pipeline_starts_over_gloo",
+        "reading_state_takes_no_step",
+        "shape_inference_draws_nothing",
+        "stage_may_return_a_slice",
+        "v_schedule_starts_over_gloo",
+    )
     cpu_precisions = ("fp32", "bf16", "fp16")
 
     def stock_launcher(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from torch.distributed.checkpoint import state_dict as dsd
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.phase import Save
 from sameloss.suite.worker.trainer import Saving
-from sameloss.torch_cases import device
+from sameloss.torch_cases import device, workarounds
 
 if TYPE_CHECKING:
     from sameloss.torch_cases.trainer import Trainer
@@ -23,6 +24,8 @@ OPTIONS = dsd.StateDictOptions(flatten_optimizer_state_dict=True)
 
 
 def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
+    if trainer.recipe.optimizer.moments and not all(each.state for each in trainer.optimizers):
+        workarounds.make_state_before_reading(trainer.allocate_state)
     state = collect(trainer)
     if not request.background:
         dcp.save(state, checkpoint_id=folder)
@@ -34,24 +37,32 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
 
 def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
+    saved, recipe = manifest.recipe, trainer.recipe
     if str(manifest.layout) != str(trainer.place.layout):
         state.pop("rng", None)  # a generator belongs to its rank
+    if saved.schedule != recipe.schedule:
+        state.pop("scheduler", None)
+    if not manifest.scaler:
+        state.pop("scaler", None)
     dcp.load(state, checkpoint_id=folder)
     load_model(trainer, state["model"])
     if weights_only:
         return
+    settings = [dict(group) for group in _groups(trainer)]
     load_optimizer(trainer, state.get("optimizer", {}))
-    load_scheduler(trainer, state["scheduler"].state)
-    load_scaler(trainer, state["scaler"].state)
+    if saved.optimizer != replace(recipe.optimizer, implementation="default"):
+        for group, own in zip(_groups(trainer), settings, strict=True):
+            group.update(own, lr=group["lr"])
+    if "scheduler" in state:
+        load_scheduler(trainer, workarounds.unwrapped(state["scheduler"]))
+    if "scaler" in state:
+        load_scaler(trainer, state["scaler"])
     if "rng" in state:
         device.set_random_state(trainer.place, state["rng"][str(trainer.place.rank)])
 
 
-class Whole:
-    """Keeps DCP from taking a small dictionary apart, which it cannot always put back."""
-
-    def __init__(self, state: dict[str, Any]) -> None:
-        self.state = state
+def _groups(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
 def collect(trainer: Trainer) -> dict[str, Any]:
@@ -62,8 +73,8 @@ def collect(trainer: Trainer) -> dict[str, Any]:
     return {
         "model": collect_model(trainer),
         "optimizer": optimizer_state,
-        "scheduler": Whole(trainer.schedulers[0].state_dict()),
-        "scaler": Whole(trainer.scaler.state_dict()),
+        "scheduler": workarounds.keep_whole(trainer.schedulers[0].state_dict()),
+        "scaler": trainer.scaler.state_dict(),
         "rng": {str(trainer.place.rank): device.random_state(trainer.place)},
     }
 

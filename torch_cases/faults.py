@@ -130,13 +130,7 @@ def rate_not_applied_after_loading(phase: Phase) -> None:
 
 def step_count_advanced_by_saving(phase: Phase) -> None:
     """No more than leaving the state to be made lazily: DCP then takes a step to fill it."""
-
-    def build(original: Any, *arguments: Any) -> Any:
-        optimizer = original(*arguments)
-        optimizer.state.clear()
-        return optimizer
-
-    instead(f"{OURS}.optimizer:build_optimizer", build)
+    skip(f"{OURS}.workarounds:make_state_before_reading")
 
 
 def leftover_layer_dropped(phase: Phase) -> None:

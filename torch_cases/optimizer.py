@@ -36,6 +36,7 @@ class Lamb(optim.Optimizer):
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
     def step(self, closure: None = None) -> None:
+        allocate_state(self, Optimizer("lamb"))
         with torch.no_grad():
             for group in self.param_groups:
                 for weight in group["params"]:
@@ -58,22 +59,22 @@ def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Opt
     groups = [
         {"params": parameters, "weight_decay": decay}
         for decay in sorted(by_decay)
-        for parameters in workarounds.apart_by_type(by_decay[decay])
+        for parameters in workarounds.apart_by_type(by_decay[decay], spec)
     ]
     how = IMPLEMENTATIONS[spec.implementation]
     if spec.kind == "sgd":
-        optimizer = optim.SGD(groups, rate, spec.momentum, **how)
-    elif spec.kind == "lamb":
-        optimizer = Lamb(groups, rate, spec.betas, spec.epsilon)
-    else:
-        kind = {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind]
-        optimizer = kind(groups, rate, spec.betas, spec.epsilon, **how)
-    # DCP fills an optimizer that has no state by taking a step, which Adam then counts. State
-    # that exists from the start keeps it from doing so.
-    for parameter in stage.parameters():
-        if state := empty_state(parameter, spec):
-            optimizer.state[parameter] = state
-    return optimizer
+        return optim.SGD(groups, rate, spec.momentum, **how)
+    if spec.kind == "lamb":
+        return Lamb(groups, rate, spec.betas, spec.epsilon)
+    kind = {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind]
+    return kind(groups, rate, spec.betas, spec.epsilon, **how)
+
+
+def allocate_state(optimizer: optim.Optimizer, spec: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if spec.moments and not optimizer.state.get(parameter):
+                optimizer.state[parameter] = empty_state(parameter, spec)
 
 
 def empty_state(parameter: Tensor, spec: Optimizer) -> dict[str, Tensor]:
@@ -112,7 +113,7 @@ def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict
 
 def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -> Any:
     for group in optimizer.param_groups:
-        group["lr"] = spec.rate
+        group["lr"] = group["initial_lr"] = spec.rate
     if spec.kind == "piecewise":
         scheduler = lr_scheduler.MultiStepLR(optimizer, [spec.after], spec.factor)
     elif spec.kind == "step":

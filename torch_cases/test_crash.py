@@ -1,7 +1,15 @@
-from sameloss.suite.scenarios import crash
+from sameloss.common.layout import Layout
+from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
 
 
 class TestCrash(ScenarioTest):
     framework = "torch"
     scenarios = crash.SCENARIOS
+
+
+class TestOwnLoader(ScenarioTest):
+    framework = "torch"
+    scenarios = loaders.scenarios(
+        "dcp", "sameloss.torch_cases.experiments.loaders:Dcp", Layout(dp=2)
+    )

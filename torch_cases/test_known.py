@@ -15,6 +15,7 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "restore_with_gradients_left"),
         reproduction(ONE_RANK, "restore_with_frozen_parameters"),
         reproduction(ONE_RANK, "fp32_moments_stay_fp32"),
+        reproduction(ONE_RANK, "milestones_come_back_as_numbers"),
         reproduction(ONE_RANK, "damaged_shard_is_refused"),
         reproduction(ONE_RANK, "padding_row_is_read"),
         reproduction(TWO_RANKS, "foreach_takes_plain_and_distributed_tensors", Layout(tp=2)),

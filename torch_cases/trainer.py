@@ -18,7 +18,7 @@ from sameloss.common.recipe import LossScale, Recipe
 from sameloss.common.shards import Shard
 from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.trainer import Saving, Stepped
-from sameloss.torch_cases import checkpoint, device, holdings, model, optimizer, workarounds
+from sameloss.torch_cases import checkpoint, device, holdings, model, optimizer
 from sameloss.torch_cases.parallel import TYPES, Parallel, local
 
 
@@ -48,12 +48,24 @@ class Trainer:
         }
         if recipe.precision != "fp32":
             self._observe_precision()
+        if recipe.recompute:
+            self._observe_recomputation()
         torch.manual_seed(random_seed)
+
+    def _observe_recomputation(self) -> None:
+        def note(*_: object) -> None:
+            if torch._C._current_graph_task_id() >= 0:  # within a backward pass
+                self.facts["backward pass"] = "one that recomputes"
+
+        self.facts["backward pass"] = "a plain one"
+        self._first_block().qkv.register_forward_pre_hook(note)
+
+    def _first_block(self) -> model.Block:
+        return next(each for each in self.stages[0].modules() if isinstance(each, model.Block))
 
     def _observe_precision(self) -> None:
         names = {dtype: name for name, dtype in TYPES.items()}
-        block = next(b for b in self.stages[0].modules() if isinstance(b, model.Block))
-        block.qkv.register_forward_hook(
+        self._first_block().qkv.register_forward_hook(
             lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
         )
 
@@ -86,7 +98,6 @@ class Trainer:
         with optimizer.KernelWatch() as watch:
             self.scaler.step(each)
         self.facts["optimizer implementation"] = watch.implementation
-        workarounds.declare_groups(each, watch.implementation)
 
     def _forward_and_backward(self, batch: Batch) -> list[Tensor]:
         losses: list[Tensor] = []
@@ -179,8 +190,14 @@ class Trainer:
     def random_state(self) -> bytes:
         return bytes(device.random_state(self.place).numpy())
 
+    def allocate_state(self) -> None:
+        for each in self.optimizers:
+            optimizer.allocate_state(each, self.recipe.optimizer)
+
     def restore(self, saved: Mapping[str, Array]) -> None:
         keys = set(saved)
+        if any(state.kind_of(key) == "optimizer" for key in keys):
+            self.allocate_state()
         for key, region, tensor in self._holdings():
             if key in keys:
                 tensor.copy_(torch.from_numpy(region.cut(saved[key])).reshape(tensor.shape))

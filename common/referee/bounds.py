@@ -7,6 +7,7 @@ rounding alone does to each value, and the bound is `MULTIPLE` times that gap.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Referee:
     def __init__(self, recipe: Recipe) -> None:
         require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
         self.recipe = recipe
+        self._recipes = [(0, recipe)]  # each with the number of steps that came before it
         self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)
         self._epsilon = EPSILONS[recipe.precision]
         self._loss_rounding = 0.0
@@ -58,6 +60,26 @@ class Referee:
         self._inherited: dict[str, float] = {}
         self._start = self._bounded_state()
         self._truths: list[Truth] = []
+
+    def changed(self, step: int, recipe: Recipe) -> Referee:
+        """The referee of a run that resumes this one under `recipe`, once `step` steps are done."""
+        require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
+        require(
+            recipe.optimizer.moments == self.recipe.optimizer.moments,
+            "the referee cannot follow a resume into an optimizer that keeps other state",
+        )
+        (_, first), *changes = (each for each in self._recipes if each[0] <= step)
+        later = Referee(first)
+        for done, each in (*changes, (step, recipe)):
+            later.state(done)
+            later._change(each)
+        return later
+
+    def _change(self, recipe: Recipe) -> None:
+        self._recipes.append((self._exact.done, recipe))
+        self.recipe, self._epsilon = recipe, max(self._epsilon, EPSILONS[recipe.precision])
+        for training in (self._exact, self._working):
+            training.change(recipe)
 
     def initial_weights(self) -> Tensors:
         return initial_weights(self.recipe.model, self.recipe.seed)
@@ -191,9 +213,22 @@ def held_out_loss(recipe: Recipe, logits: Array) -> float:
     return float(cross_entropy(logits.astype(np.float64), Sampler(recipe).held_out.labels))
 
 
-def referee_for(recipe: Recipe) -> Referee:
-    """A referee shared by all recipes that differ only in how the work is split."""
-    return _shared(replace(recipe, recompute=False, data=replace(recipe.data, micro_batch=1)))
+def referee_for(recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = ()) -> Referee:
+    """A referee shared by all recipes that differ only in how the work is split.
+
+    Each of the `changes` is a step, and the recipe under which a resume goes on from there.
+    """
+    referee = _shared(_arithmetic(recipe))
+    for step, later in changes:
+        if _arithmetic(later) != referee.recipe:
+            referee = referee.changed(step, _arithmetic(later))
+    return referee
+
+
+def _arithmetic(recipe: Recipe) -> Recipe:
+    data = replace(recipe.data, micro_batch=1)
+    optimizer = replace(recipe.optimizer, implementation="default")
+    return replace(recipe, recompute=False, data=data, optimizer=optimizer)
 
 
 _shared = functools.lru_cache(maxsize=32)(Referee)

@@ -31,6 +31,10 @@ class Progress:
         return float(self.token_losses.mean())
 
 
+def _first_scale(recipe: Recipe) -> float:
+    return LossScale.INITIAL if recipe.precision == "fp16" else 1.0
+
+
 class Training:
     def __init__(self, recipe: Recipe, precision: str) -> None:
         self.recipe, self.precision = recipe, precision
@@ -44,7 +48,17 @@ class Training:
         }
         self.sampler = Sampler(recipe)
         self.done = self.updates = self.good_steps = 0
-        self.scale = LossScale.INITIAL if recipe.precision == "fp16" else 1.0
+        self.scale = _first_scale(recipe)
+
+    def change(self, recipe: Recipe) -> None:
+        """Go on under another recipe, from the same weights, moments and place in the data."""
+        sampler = Sampler(recipe)
+        sampler.seek(self.sampler.consumed)
+        if (recipe.precision == "fp16") != (self.recipe.precision == "fp16"):
+            self.scale, self.good_steps = _first_scale(recipe), 0
+        if self.precision != "fp64":
+            self.precision = recipe.precision
+        self.recipe, self.sampler = recipe, sampler
 
     def step(self) -> Progress:
         batch, rate = self.sampler.next_batch(), self.recipe.schedule.at(self.done)

@@ -1,13 +1,17 @@
 """The CPU bridge. Stock fleet assumes a GPU, but only in its transport and its device checks.
 
-The bridge moves bytes (`groups`) and answers device questions (`answers`). It never touches
-scheduling, arithmetic or checkpoints, and it is off on a GPU. It goes by what is there and not by
-version numbers: a patch is made only where it is needed, and fails if its target is gone.
+The bridge moves bytes (`groups`) and answers device questions (`answers`). It does no scheduling
+and no arithmetic, and it is off on a device. Where it stands in for something that a device could
+get wrong, it says so in the result. It goes by what is there and not by version numbers: a patch
+is made only where it is needed, and fails if its target is gone.
 """
 
 import pkgutil
 from collections.abc import Callable
 from typing import Any
+
+STREAMS = "the order of work on streams, since the CPU bridge passes a pipeline's tensors itself"
+COPIES = "copies between host and device, which the CPU bridge stands in for"
 
 
 class BridgeError(RuntimeError):

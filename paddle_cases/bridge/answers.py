@@ -1,5 +1,6 @@
 """Answers to fleet's questions about a device that is not there."""
 
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -8,8 +9,9 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sameloss.paddle_cases.bridge import patch
+from sameloss.paddle_cases.bridge import COPIES, patch
 from sameloss.suite.worker.place import Place
+from sameloss.suite.worker.workarounds import unproven
 
 FLEET = "paddle.distributed.fleet"
 SHARDING = f"{FLEET}.meta_parallel.sharding"
@@ -30,16 +32,38 @@ def install(place: Place) -> None:
     if not hasattr(paddle.distributed.ParallelEnv(), "_device_id"):
         paddle.distributed.ParallelEnv._device_id = 0
     # The flex checkpoint moves each shard "to the device" before it passes it on.
-    patch("paddle:Tensor.cuda", lambda _: lambda tensor, *_, **__: tensor)
+    patch("paddle:Tensor.cuda", lambda _: _stay_on_the_host)
     patch("paddle.device:synchronize", lambda _: lambda *_: None)
     if place.layout.tp > 1:
         patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
     if place.layout.schedule == "dualpipe_v":
         _answer_for_streams()
     if place.layout.sharding in ("stage2", "stage3"):
-        # From a GPU this is a real copy, and these stages free the original afterwards.
-        patch("paddle:Tensor.cpu", lambda _: lambda tensor: tensor.detach().clone())
+        unproven(COPIES)
+        patch("paddle:Tensor.cpu", _copying_for_sharding)
         _answer_for_group_sharding()
+
+
+def configure(strategy: Any) -> None:
+    """gloo has no partial sends and cannot average, which a CUDA build asks for on any device."""
+    strategy.pipeline_configs = {"enable_partial_send_recv": False}
+    strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
+
+
+def _stay_on_the_host(tensor: Any, *_: object, **__: object) -> Any:
+    unproven(COPIES)
+    return tensor
+
+
+def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """From a GPU, `cpu()` is a copy, and the sharding stages free the original afterwards. Any
+    other caller, such as a background save, gets Paddle's own."""
+
+    def cpu(tensor: Any) -> Any:
+        caller = sys._getframe(1).f_globals["__name__"]
+        return tensor.detach().clone() if caller.startswith(SHARDING) else original(tensor)
+
+    return cpu
 
 
 def _answer_for_streams() -> None:

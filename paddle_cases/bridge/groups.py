@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import paddle.distributed as dist
 from paddle.base import core
 
-from sameloss.paddle_cases.bridge import BridgeError, patch
+from sameloss.paddle_cases.bridge import STREAMS, BridgeError, patch
 from sameloss.paddle_cases.bridge.stores import meet
 from sameloss.suite.worker.place import Place
+from sameloss.suite.worker.workarounds import unproven
 
 GLOO = "paddle.base.core:ProcessGroupGloo"
 COLLECTIVES = ("all_reduce", "all_gather", "all_gather_into_tensor", "broadcast", "reduce")
@@ -28,7 +29,7 @@ class Groups:
         self._ids: dict[Any, int] = {}
         self._stores: list[object] = []
         self._links: dict[tuple[int, int], tuple[Any, ThreadPoolExecutor]] = {}
-        self._batch: list[Future[None]] | None = None
+        self._batch: list[Callable[[], None]] | None = None
 
     def create(self, _shared_store: object, rank: int, size: int, group_id: int = 0) -> Any:
         """Groups that share a store collide on its keys, so each gets a store of its own."""
@@ -54,18 +55,33 @@ class Groups:
                 )
 
     def send(self, group: Any, tensor: Any, target: int, sync_op: bool = True) -> Task:
-        """As on a GPU stream, the caller goes on once it is queued, and may free its tensor."""
+        """As on a GPU stream, the caller goes on once it is queued, and may free its tensor.
+
+        A send on the compute stream is ordered before any later write, as the copy here is. Any
+        other still reads the tensor until it is waited for, so a write before that is an error.
+        """
+        unproven(STREAMS)
         link, thread = self._link(group, group.rank(), target)
         copy = tensor.detach().clone()
         queued = thread.submit(lambda: self._send(link, copy, 1, True).wait())
         queued.add_done_callback(Future.result)  # so that a failure is logged
-        return Task(lambda: None)
+        if sync_op:
+            return Task(lambda: None)
+        live = tensor.detach()  # the same memory, which outlives the caller's handle on it
+
+        def require_unchanged() -> None:
+            if live.numpy().tobytes() != copy.numpy().tobytes():
+                raise BridgeError("a tensor was overwritten before its send was waited for")
+
+        if self._batch is not None:
+            self._batch.append(require_unchanged)
+        return Task(require_unchanged)
 
     def receive(self, group: Any, tensor: Any, source: int, sync_op: bool = True) -> Task:
         link, thread = self._link(group, source, group.rank())
         queued = thread.submit(lambda: self._receive(link, tensor, 0, True).wait())
         if self._batch is not None:
-            self._batch.append(queued)
+            self._batch.append(queued.result)
         elif sync_op:
             queued.result()
         return Task(queued.result)
@@ -75,8 +91,8 @@ class Groups:
 
     def end_batch(self) -> None:
         batch, self._batch = self._batch or [], None
-        for queued in batch:
-            queued.result()
+        for wait in batch:
+            wait()
 
     def _link(self, group: Any, source: int, target: int) -> tuple[Any, ThreadPoolExecutor]:
         ranks = dist.get_group(self._ids[group]).ranks

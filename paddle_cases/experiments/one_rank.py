@@ -90,6 +90,61 @@ def padding_row_is_zeros(_place: Place) -> None:
     expect("Rows of a table whose row 0 is padding", rows.tolist(), [[0, 0], [3, 4]])
 
 
+def _stepped(kind: Any, steps: int) -> tuple[nn.Layer, Any]:
+    with paddle.utils.unique_name.guard():
+        layer = nn.Linear(1, 1, bias_attr=False)
+        stepper = kind(parameters=layer.parameters())
+        for _ in range(steps):
+            layer(paddle.ones([1, 1])).sum().backward()
+            stepper.step()
+            stepper.clear_grad()
+    return layer, stepper
+
+
+def every_optimizer_describes_its_state(_place: Place) -> None:
+    for kind in (optimizer.AdamW, optimizer.Adam, optimizer.Lamb, optimizer.Momentum):
+        layer, stepper = _stepped(kind, 1)
+        described = stepper.sharded_state_dict(layer.sharded_state_dict())
+        expect(f"Tensors that {kind.__name__} describes", len(described), len(stepper.state_dict()))
+
+
+def flex_load_into_fresh_optimizer(place: Place) -> None:
+    def flex_state(layer: nn.Layer, adamw: Any) -> dict[str, Any]:
+        return {**(weights := layer.sharded_state_dict()), **adamw.sharded_state_dict(weights)}
+
+    def moments_after_a_load(layer: nn.Layer, adamw: Any) -> list[float]:
+        dist.load_state_dict(flex_state(layer, adamw), folder)
+        return [round(v.item(), 4) for key, v in adamw.state_dict().items() if "moment1" in key]
+
+    folder = str(place.folder / "checkpoints")
+    dist.save_state_dict(flex_state(*_stepped(optimizer.AdamW, 2)), folder)
+    stepped = moments_after_a_load(*_stepped(optimizer.AdamW, 1))
+    expect("Moments loaded into an optimizer that has stepped", stepped, [0.19])
+    try:
+        fresh = moments_after_a_load(*_stepped(optimizer.AdamW, 0))
+    except Exception:
+        return
+    expect("Moments loaded into a fresh optimizer, with no error", fresh, [0.19])
+
+
+def failed_background_save_raises(place: Place) -> None:
+    from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue
+
+    def raises(background: bool) -> bool:
+        folder = place.folder / "checkpoints" / f"background-{background}"
+        (folder / "0_0.distcp").mkdir(parents=True)  # so the shard cannot be written
+        try:
+            state = {"weight": paddle.ones([1])}
+            dist.save_state_dict(state, str(folder), unique_id=0, async_save=background)
+            clear_async_save_task_queue()
+        except (OSError, RuntimeError, ValueError):
+            return True
+        return False
+
+    expect("A save that cannot write its shard raises", raises(False), True)
+    expect("A background save that cannot write its shard raises", raises(True), True)
+
+
 def background_save_takes_a_snapshot(place: Place) -> None:
     """The writer is a new interpreter, so it reads the tensor long after the step."""
     from paddle.distributed.flex_checkpoint.dcp.save_state_dict import clear_async_save_task_queue

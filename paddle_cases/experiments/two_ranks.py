@@ -8,7 +8,9 @@ from paddle import Tensor, nn, optimizer
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+from paddle.distributed.sharding import group_sharded_parallel
 
+from sameloss.paddle_cases.bridge import answers
 from sameloss.suite.scenarios.known import expect
 from sameloss.suite.worker.place import Place
 
@@ -29,11 +31,9 @@ def start_fleet(place: Place, **pipeline: bool) -> None:
     layout, strategy = place.layout, fleet.DistributedStrategy()
     degrees = {"mp_degree": layout.tp, "pp_degree": layout.pp, "dp_degree": layout.dp}
     strategy.hybrid_configs = {**degrees, "pp_configs": pipeline}
-    strategy.pipeline_configs = {
-        "accumulate_steps": 1,
-        "micro_batch_size": 1,
-        "enable_partial_send_recv": not place.device.is_cpu,  # gloo has no partial sends
-    }
+    strategy.pipeline_configs = {"accumulate_steps": 1, "micro_batch_size": 1}
+    if place.device.is_cpu:
+        answers.configure(strategy)
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
 
@@ -113,6 +113,33 @@ def lamb_takes_whole_norms(place: Place) -> None:
     steps: list[float] = []
     dist.all_gather_object(steps, *step(split, [3.0 + place.rank], fleet.distributed_optimizer))
     expect("LAMB's steps for a weight that is split over two ranks", steps, whole)
+
+
+def stage3_restores_a_small_parameter(place: Place) -> None:
+    """Slices are padded to 256 bytes, so rank 1 holds nothing of a weight of 32 elements."""
+
+    def job(size: int, steps: int) -> tuple[Any, Any]:
+        layer = nn.Linear(1, size, bias_attr=False)
+        adamw = optimizer.AdamW(parameters=layer.parameters())
+        model, adamw, _ = group_sharded_parallel(layer, adamw, "p_g_os", segment_size=0)
+        for _ in range(steps):
+            model(paddle.ones([1, 1])).sum().backward()
+            adamw.step()
+            adamw.clear_grad()
+        model.init_slice_param()
+        return adamw, adamw.sharded_state_dict(layer.sharded_state_dict())
+
+    start_fleet(place)
+    moments = {}
+    for size in (128, 32):
+        folder = str(place.folder / "checkpoints" / str(size))
+        dist.save_state_dict(job(size, 2)[1], folder)
+        adamw, state = job(size, 1)
+        dist.load_state_dict(state, folder)
+        (moment,) = (value for key, value in adamw.state_dict().items() if "moment1" in key)
+        moments[size] = round(moment[0].item(), 4)
+    for size, first in moments.items() if place.rank == 0 else ():
+        expect(f"A loaded moment of a weight of {size} elements, with no error", first, 0.19)
 
 
 def dualpipe_v_saves(place: Place) -> None:

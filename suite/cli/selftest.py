@@ -20,7 +20,9 @@ UPSTREAM = {True: "catches it too", False: "misses it", None: "did not run to it
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-k", dest="patterns", action="append", metavar="TEXT", help="only faults so named")
+    add(
+        "-k", dest="patterns", action="append", metavar="TEXT", help="only faults or kinds so named"
+    )
     add("--tier", type=word, choices=TIERS, help="quick plants one fault of each kind")
     add("--framework", type=word, choices=FRAMEWORKS)
     options.add_execution(parser)
@@ -31,7 +33,7 @@ def main(arguments: argparse.Namespace) -> int:
     chosen = [
         trial
         for trial in trials(settings.tier)
-        if any(text in trial.id for text in arguments.patterns or [""])
+        if any(text in f"{trial.id} {trial.kind}" for text in arguments.patterns or [""])
         and (not settings.framework or trial.control.frameworks == [settings.framework])
     ]
     require(chosen, "no fault matches")
@@ -66,12 +68,12 @@ def _plant_all(
 ) -> None:
     controls, started = {result.id: result for result in run.results}, []
     for trial in chosen:
-        if (control := controls[trial.control.id]).status == "pass":
+        control = controls[trial.control.id]
+        if not (reason := trial.obstacle(control)):
             started.append((trial, trial.planted(control.seconds), trial.upstream()))
             for case in started[-1][1:]:
                 runner.start(case)
         else:
-            reason = control.message if control.status == "skip" else "its control is not green"
             run.results.append(Result(trial.id, "skip", message=reason))
             terminal.show(run.results[-1])
     for trial, planted, usual in started:

@@ -1,19 +1,22 @@
 """The planted faults, by the kind of real fault that they stand for.
 
-Each is a function of its name: in `shared`, or else in each framework's `faults` module.
+Each is a function of its name: in `shared`, or else in each framework's `faults` module. The
+last two kinds are the audit of `apis`.
 """
 
 from dataclasses import dataclass
 
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.faults import shared
+from sameloss.suite.faults.apis import APIS, Api
 
 
 @dataclass(frozen=True)
 class Fault:
     """`case` must catch it, and name just the state in `lost`. None: that depends on chance.
 
-    It must do so with one of `statuses`, since a mistake in planting it is red too.
+    It must do so with one of `statuses` and with a match for `message`, since a mistake in
+    planting it is red too.
     """
 
     name: str
@@ -21,8 +24,12 @@ class Fault:
     lost: tuple[str, ...] | None = ()
     frameworks: tuple[str, ...] = FRAMEWORKS
     statuses: tuple[str, ...] = ("fail",)
+    message: str = ""
+    api: Api | None = None
 
     def plant(self, framework: str) -> str:
+        if self.api:
+            return f"sameloss.suite.faults.breakages:{self.api.how} {self.api.target}"
         own = f"sameloss.{framework}_cases.faults"
         return f"{shared.__name__ if hasattr(shared, self.name) else own}:{self.name}"
 
@@ -31,11 +38,18 @@ def _case(family: str, scenario: str) -> str:
     return f"{{framework}}_cases.test_{family}.Test{family.title()}.test_{scenario}"
 
 
+def _broken(framework: str, api: Api) -> Fault:
+    name = api.target.replace(":", ".").removeprefix(f"{framework}.")
+    case = f"{framework}_cases.{api.case}"
+    return Fault(name, case, None, (framework,), ("fail", "error"), api=api)
+
+
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
-OUT_OF_STEP = ("timeout", "error", "crash")  # or the transport gives up on the hang first
+# A rank that is still generating when the time is up, or whose wait Paddle's gloo gave up first.
+HANG = r"did not end within[\s\S]* in greedy\n|gloo/.* TIMEOUT "
 
 # The first fault of each kind makes up the quick tier.
 KINDS = {
@@ -82,6 +96,7 @@ KINDS = {
             "newest_folder_taken_unchecked",
             _case("crash", "killed_before_shards"),
             statuses=("error",),
+            message="manifest.json is missing",
         ),
         Fault("checksums_not_verified", _case("crash", "flipped_bit"), None),
         Fault("pruning_counts_damaged_ones", _case("crash", "keeping_two_spares_the_whole_one")),
@@ -132,11 +147,16 @@ KINDS = {
         Fault(
             "ranks_stop_generating_alone",
             _case("generate", "{full_sharding}"),
-            statuses=OUT_OF_STEP,
+            statuses=("timeout", "error"),
+            message=HANG,
         ),
     ),
     "the second resume": (
         Fault("position_counted_from_the_restart", _case("resume", "twice"), ("data",)),
         Fault("scheduler_saved_as_it_was_loaded", _case("resume", "twice"), ("scheduler",)),
     ),
+    **{
+        f"{framework} API": tuple(_broken(framework, api) for api in apis)
+        for framework, apis in APIS.items()
+    },
 }

@@ -1,6 +1,7 @@
 """Changing a function from outside, as a bug in a library would."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,10 @@ def instead(target: str, replacement: Callable[..., Any]) -> None:
         return replacement(original, *arguments, **options)
 
     setattr(pkgutil.resolve_name(owner), name, broken)
+    # Our own modules may have imported it by name already.
+    for module in [each for key, each in sys.modules.items() if key.startswith("sameloss.")]:
+        if owner.startswith(("torch", "paddle")) and vars(module).get(name) is original:
+            setattr(module, name, broken)
 
 
 def skip(target: str) -> None:

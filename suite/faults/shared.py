@@ -193,4 +193,12 @@ def scheduler_not_restored(phase: Phase) -> None:
 
 
 def ranks_stop_generating_alone(phase: Phase) -> None:
+    """A rank that is done waits for the others' text, while they wait for it in a collective."""
+
+    def wait_for_the_others(trainer: Any, *_: object) -> None:
+        trainer.place.publish(f"generated-{trainer.place.rank}", "")
+        for rank in range(phase.layout.world):
+            trainer.place.receive(f"generated-{rank}")
+
     instead(f"sameloss.{phase.framework}_cases.parallel:Parallel.anyone", lambda _, __, own: own)
+    after(f"{_trainer(phase)}.generate", wait_for_the_others)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -42,8 +43,18 @@ class Trial:
         scenario = pipeline.SCENARIOS[0].bound(self.framework)
         return Case(f"{self.id}.upstream", scenario, self.fault.plant(self.framework))
 
+    def obstacle(self, control: Result) -> str | None:
+        """Why the fault cannot be planted, given how its case went without it."""
+        if control.status != "pass":
+            return control.message if control.status == "skip" else "its control is not green"
+        if self.fault.api and self.fault.api.cpu_only and control.device != "cpu":
+            return "a device has a function of its own for that"
+        return None
+
     def caught(self, result: Result) -> bool:
-        return result.status in self.fault.statuses
+        return result.status in self.fault.statuses and bool(
+            re.search(self.fault.message, result.message)
+        )
 
     def named(self, result: Result) -> bool:
         return self.fault.lost is None or result.lost == self.fault.lost

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
-from sameloss.common.history import History, Step
-from sameloss.common.phase import Call, FillDisk, Phase, Train
+from sameloss.common.history import History, Snapshot, Step
+from sameloss.common.phase import Call, FillDisk, Phase, Save, Train
+from sameloss.common.recipe import Recipe
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
-from sameloss.common.state import spoken, tensor_shapes
+from sameloss.common.state import optimizer_key, parameter_key, spoken, tensor_shapes
+from sameloss.common.transformer import parameter_shapes
 from sameloss.suite.backend import backend_for
 from sameloss.suite.judge.departures import Departures
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
@@ -55,11 +57,11 @@ def _standard(
     check: Identical | Close | MatchesReferee, histories: Histories, verdict: Verdict
 ) -> Standard:
     if isinstance(check, MatchesReferee):
-        return TheReferee(referee_for(check.actual.recipe))
+        return _referee(check.actual, histories)
     expected = histories[check.expected]
     bounds: Standard | None = None
     if isinstance(check, Close):
-        bounds = TheReferee(referee_for(check.actual.recipe))
+        bounds = _referee(check.actual, histories)
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
         referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
@@ -79,11 +81,30 @@ def _standard(
     return AnotherRun(name, [histories[life] for life in check.expected.lives], bounds)
 
 
+def _referee(phase: Phase, histories: Histories) -> TheReferee:
+    """It follows each change of recipe on the way to this phase."""
+    (_, first), *changes = _recipes(phase, histories)
+    return TheReferee(referee_for(first, changes))
+
+
+def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
+    """The recipes that led to this phase's state, each with the step from which it held."""
+    loads = histories[phase].loads if phase.resumes else []
+    for life in phase.lives[-2::-1] if loads else ():
+        requests = (action for action in life.actions if isinstance(action, Save))
+        saves = zip(requests, histories[life].saves, strict=False)
+        if any(loads[0].tag == (request.tag or f"step-{step}") for request, step in saves):
+            return [*_recipes(life, histories), (loads[0].step, phase.recipe)]
+    return [(0, phase.recipe)]
+
+
 def _compare(
     check: Identical | Close | MatchesReferee, histories: Histories, departures: Departures
 ) -> Iterator[str]:
     standard = departures.standard.name
     for life in check.actual.lives:
+        if isinstance(check, MatchesReferee):  # an earlier life may go on under its own recipe
+            departures.standard = _referee(life, histories)
         departures.compared = 0  # the last life must be compared in something
         departures.follow(life, histories[life])
         first = departures.first()
@@ -159,12 +180,34 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
     implementation = phase.recipe.optimizer.implementation
     if implementation != "default" and any(step.gradient_norm for step in history.steps):
         asked["optimizer implementation"] = implementation
+    if history.steps and phase.recipe.recompute:
+        asked["backward pass"] = "one that recomputes"
     for fact, wanted in asked.items():
         if history.facts.get(fact) != wanted:
             yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."
     for snapshot in history.at("end"):
         for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
             yield f"No rank of {phase.label} holds all of {spoken(key)}."
+        yield from _unsplit(phase, snapshot)
+
+
+def _unsplit(phase: Phase, snapshot: Snapshot) -> Iterator[str]:
+    """Ranks that each keep everything get the right numbers too."""
+    layout, spec = phase.layout, phase.recipe.optimizer
+    key = parameter_key("blocks.0.up.weight")
+    sizes = [shard.values.size for _, shard in snapshot.shards.get(key, ())]
+    if layout.tp > 1 and key in snapshot.tensors and max(sizes) == snapshot.tensors[key].size:
+        yield f"In {phase.label}, {spoken(key)} is not split over the tensor-parallel ranks."
+    names = parameter_shapes(phase.recipe.model)
+    keys = [optimizer_key(name, slot) for name in names for slot in spec.moments]
+    if layout.sharding and keys:
+        held = (
+            {layout.position(rank).replica for rank, shard in held if shard.region == region}
+            for held in (snapshot.shards.get(key, []) for key in keys)
+            for region in {shard.region for _, shard in held if shard.region.size}
+        )
+        if all(len(replicas) == layout.dp for replicas in held):
+            yield f"In {phase.label}, every replica holds all of the optimizer's state."
 
 
 def _drift(history: History) -> Iterator[str]:

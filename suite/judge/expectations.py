@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from sameloss.suite.backend import backend_for
 from sameloss.suite.report.results import Result
 from sameloss.suite.scenario import Case
 
@@ -48,7 +49,8 @@ def reconcile(
         return replace(result, status=status, notes=(*result.notes, *notes))
 
     if result.status == "pass":
-        return noted("fixed", *(f"Expected to fail ({e.place}): {e.reason}" for e in fitting))
+        reasons = (f"Expected to fail ({e.place}): {e.reason}" for e in fitting)
+        return noted("fixed", *reasons, *_spare_workarounds(case))
     for each in fitting:
         if each.status == result.status and (found := each.message.search(result.message)):
             # The line in which the match starts has the figures.
@@ -56,6 +58,15 @@ def reconcile(
             return noted("known", " ".join(filter(None, (line.strip(), each.reason, each.link))))
     others = (f"{e.status} with `{e.message.pattern}` ({e.place})" for e in fitting)
     return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
+
+
+def _spare_workarounds(case: Case) -> list[str]:
+    return [
+        f"Its workaround can go for this version: see {name} in {framework}_cases/workarounds.py."
+        for framework in case.frameworks
+        for name in backend_for(framework).workarounds
+        if case.id == f"{framework}_cases.test_known.TestKnown.test_{name}"
+    ]
 
 
 def _admits(specifier: SpecifierSet, version: str) -> bool:

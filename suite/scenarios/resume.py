@@ -1,10 +1,16 @@
-"""The demanding recipe, dropout on, against a run that never saves: bit for bit."""
+"""The demanding recipe, dropout on, against a run that never saves: bit for bit.
+
+A resume that changes the recipe has no such run, and is held against the referee.
+"""
+
+from dataclasses import replace
+from typing import Any
 
 from sameloss.common.layout import Layout
 from sameloss.common.phase import Action, Load, Phase, Save, Train
-from sameloss.common.recipe import Recipe
-from sameloss.suite.scenario import Identical, Scenario
-from sameloss.suite.scenarios.patterns import DEMANDING
+from sameloss.common.recipe import Data, Optimizer, Recipe, Schedule
+from sameloss.suite.scenario import Identical, MatchesReferee, Scenario
+from sameloss.suite.scenarios.patterns import DEMANDING, REFEREED, resumed, source
 
 STEPS = 8  # of three in an epoch
 TWO_STAGES, FOUR_STAGES = Layout(pp=2), Layout(pp=4)
@@ -31,6 +37,15 @@ def _saving(*actions: Action) -> tuple[Identical]:
     return (Identical(Phase(TWO_STAGES, DEMANDING, actions), uninterrupted()),)
 
 
+def _changed(**changes: Any) -> tuple[MatchesReferee, MatchesReferee]:
+    """A resume under another recipe, by the framework's own checkpoint and by ours."""
+    first, recipe = source(TWO_STAGES, REFEREED), replace(REFEREED, **changes)
+    native, portable = (
+        replace(resumed(first, None, each), recipe=recipe) for each in (False, True)
+    )
+    return MatchesReferee(native), MatchesReferee(portable)
+
+
 SCENARIOS = (
     Scenario("before_first_step", _interrupted(0), "quick"),
     Scenario("mid_epoch", _interrupted(4), "quick"),
@@ -54,4 +69,10 @@ SCENARIOS = (
         "quick",
     ),
     Scenario("live_objects", _saving(Train(4), Save(), Train(3), Load(), Train(4))),
+    Scenario("new_learning_rate", _changed(schedule=Schedule("step", rate=1e-3, after=1))),
+    Scenario("new_batch_size", _changed(data=Data(batch=12))),
+    Scenario(
+        "new_optimizer_settings",
+        _changed(optimizer=Optimizer(betas=(0.8, 0.99), weight_decay=0.3), clip=0.5),
+    ),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,7 @@ from sameloss.suite.convert import convert
 from sameloss.suite.worker import sabotage
 from sameloss.suite.worker.place import Place
 from sameloss.suite.worker.trainer import Saving, Trainer
+from sameloss.suite.worker.workarounds import unproven
 
 CONVERTED = ".portable"
 
@@ -50,6 +52,7 @@ class Pending(NamedTuple):
     manifest: Manifest
     saving: Saving
     keep: int | None
+    release_writer: Callable[[], None] | None
 
 
 class Loop:
@@ -138,8 +141,11 @@ class Loop:
                 (folder / EXTRA).mkdir(exist_ok=True)
                 (folder / EXTRA / name).write_bytes(text.encode())
         self.barrier()
+        if request.background and self.place.device.is_cpu:
+            unproven("a background save's copy from a device to the host")
+        release = sabotage.hold_background_writes() if request.background else None
         saving = self.trainer.save(folder, request)
-        self.pending = Pending(tag, self.manifest(saving.kind), saving, request.keep)
+        self.pending = Pending(tag, self.manifest(saving.kind), saving, request.keep, release)
         self.snapshot("saved", tag)
         self.journal.record("save", step=self.step)
         if not request.background:
@@ -156,7 +162,9 @@ class Loop:
         """Once every rank's files are written, make the pending checkpoint the latest."""
         if self.pending is None:
             return
-        (tag, manifest, saving, keep), self.pending = self.pending, None
+        (tag, manifest, saving, keep, release_writer), self.pending = self.pending, None
+        if release_writer:
+            release_writer()
         saving.wait()
         self.journal.record("written")  # so the work counts even if a kill comes next
         self.barrier()
@@ -198,6 +206,8 @@ class Loop:
             # The frameworks unpickle what they load, so they get only what this run saved.
             require(folder.parent == self.store.root, f"{folder} must be converted first")
             self.trainer.load(folder, manifest, request.weights_only)
+            if manifest.recipe.schedule != self.recipe.schedule and not request.weights_only:
+                self.trainer.restore({state.SCHEDULER_STEP: np.array(manifest.schedule["step"])})
         self.step = manifest.step
         if not request.weights_only:
             self.sampler.seek(manifest.consumed_samples)

@@ -1,4 +1,4 @@
-"""Real kills, a full disk and damaged files, for the crash scenarios.
+"""Real kills, a full disk, a slow writer and damaged files, for the crash scenarios.
 
 Audit hooks find the moment to strike, so the code that saves has no test hooks of its own.
 """
@@ -6,6 +6,7 @@ Audit hooks find the moment to strike, so the code that saves has no test hooks 
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ MOMENTS: dict[str, Moment] = {
     "prune": lambda event, args: event == "shutil.rmtree" and str(args[0]).endswith(".partial"),
 }
 DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
+HOLD_SECONDS = 30  # in case the save itself waits for its writer
 
 
 def kill(at: str, place: Place) -> None:
@@ -57,6 +59,22 @@ def fill_disk(place: Place) -> None:
 
     if place.rank == place.layout.world - 1:
         sys.addaudithook(redirect)
+
+
+def hold_background_writes() -> Callable[[], None]:
+    """Other threads open no checkpoint file until the returned function is called.
+
+    A tiny model's writer would often be done before the next update, and so hide a save that took
+    no copy. Paddle's writer is a new interpreter, which starts long after that update.
+    """
+    released = threading.Event()
+
+    def hold(event: str, arguments: tuple[Any, ...]) -> None:
+        if _writes(event, arguments) and threading.current_thread() is not threading.main_thread():
+            released.wait(HOLD_SECONDS)
+
+    sys.addaudithook(hold)
+    return released.set
 
 
 def damage(how: str, store: Store, tag: str | None) -> None:

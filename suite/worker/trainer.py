@@ -59,4 +59,6 @@ class Trainer(Protocol):
 
     def save(self, folder: Path, request: Save) -> Saving: ...
 
-    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None: ...
+    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+        """Where the recipe differs from the manifest's, its settings stay. The loop then sets the
+        position in a new schedule."""

@@ -25,7 +25,3 @@ def unproven(what: str) -> None:
     """Declare that a stand-in did this for the framework, so that a pass says nothing of it."""
     if _journal:
         _journal.declare("unproven", what)
-
-
-def declare(known_case: str) -> None:
-    use(known_case)

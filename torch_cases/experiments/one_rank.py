@@ -4,6 +4,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dsd
+from torch.optim.lr_scheduler import MultiStepLR
 
 from sameloss.suite.scenarios.known import expect
 from sameloss.suite.worker.place import Place
@@ -101,6 +102,13 @@ def fp32_moments_stay_fp32(place: Place) -> None:
     job.optimizer.load_state_dict(Job(place, 3).optimizer.state_dict())
     moment = job.optimizer.state[job.model[0].weight]["exp_avg"]
     expect("Type of a loaded fp32 moment beside a bf16 parameter", moment.dtype, torch.float32)
+
+
+def milestones_come_back_as_numbers(place: Place) -> None:
+    saved, loaded = (MultiStepLR(Job(place).optimizer, [3]) for _ in range(2))
+    dcp.save({"scheduler": saved}, checkpoint_id=place.folder / "checkpoints")
+    dcp.load({"scheduler": loaded}, checkpoint_id=place.folder / "checkpoints")
+    expect("Milestones after a load", list(loaded.milestones), [3])
 
 
 def damaged_shard_is_refused(place: Place) -> None:

@@ -1,0 +1,107 @@
+"""The audit: each framework function that the cases claim to test, and a case that needs it.
+
+`selftest` breaks one at a time, as quietly as it can, and that case must go red.
+"""
+
+from typing import NamedTuple
+
+
+class Api(NamedTuple):
+    """`how` names a function of `breakages`. `case` is an id without its framework's package."""
+
+    target: str
+    how: str
+    case: str
+    cpu_only: bool = False
+
+
+def _case(family: str, scenario: str) -> str:
+    return f"test_{family}.Test{family.title()}.test_{scenario}"
+
+
+NOTHING, EMPTY, INPUT = "does_nothing", "returns_an_empty_dictionary", "returns_its_input"
+ZEROS, DIRECT = "returns_zeros", "does_not_recompute"
+
+ALONE, STAGES = _case("resume", "one_process"), _case("resume", "mid_epoch")
+RESHARD, TP_RESHARD = _case("reshard", "1_1_1_to_1_1_1"), _case("reshard", "2_1_1_to_1_1_1")
+BACKGROUND, FP16 = _case("crash", "background_save"), _case("precision", "fp16")
+RECOMPUTE, PARITY = _case("recompute", "one_process"), _case("parity", "one_process")
+PP, TP, DP = (_case("parity", n) for n in ("two_stages", "tensor_parallel", "data_parallel"))
+LOGITS, INTERLEAVED = _case("roundtrip", "gpt"), _case("schedules", "interleaved")
+ADAM, MOMENTUM = _case("optimizers", "adam"), _case("optimizers", "momentum")
+FSDP1, STAGE1, STAGE2, STAGE3 = (
+    _case("sharded", name) for name in ("fsdp1", "stage1", "stage2", "stage3")
+)
+
+DCP = "torch.distributed.checkpoint"
+SCHEDULES = "torch.distributed.pipelining.schedules"
+TORCH = (
+    Api(f"{DCP}.state_dict:get_optimizer_state_dict", EMPTY, ALONE),
+    Api(f"{DCP}.state_dict:set_optimizer_state_dict", NOTHING, ALONE),
+    Api(f"{DCP}.state_dict:get_model_state_dict", EMPTY, ALONE),
+    Api(f"{DCP}.state_dict:set_model_state_dict", NOTHING, FSDP1),
+    Api(f"{DCP}:save", NOTHING, ALONE),
+    Api(f"{DCP}:load", NOTHING, RESHARD),
+    Api(f"{DCP}:async_save", "takes_no_copy", BACKGROUND),
+    Api("torch.optim.lr_scheduler:SequentialLR.load_state_dict", NOTHING, ALONE),
+    Api("torch.amp:GradScaler.load_state_dict", NOTHING, FP16),
+    Api("torch.amp:GradScaler.update", NOTHING, FP16),
+    Api("torch:set_rng_state", NOTHING, ALONE, cpu_only=True),
+    Api("torch.distributed.tensor.parallel:parallelize_module", INPUT, TP),
+    Api("torch.distributed.fsdp:fully_shard", INPUT, DP),
+    Api("torch.distributed.fsdp:FullyShardedDataParallel.clip_grad_norm_", NOTHING, FSDP1),
+    Api(f"{SCHEDULES}:PipelineScheduleSingle.step", NOTHING, PP),
+    Api(f"{SCHEDULES}:PipelineScheduleMulti.step", NOTHING, INTERLEAVED),
+    Api(f"{SCHEDULES}:Schedule1F1B.eval", ZEROS, LOGITS),
+    Api("torch.distributed:all_reduce", NOTHING, PP),
+    Api("torch.utils.checkpoint:checkpoint", DIRECT, RECOMPUTE),
+    Api("torch.nn.utils:get_total_norm", ZEROS, PARITY),
+    Api("torch.optim:AdamW.step", NOTHING, PARITY),
+    Api("torch.optim:Adam.step", NOTHING, ADAM),
+    Api("torch.optim:SGD.step", NOTHING, MOMENTUM),
+)
+
+FLEET = "paddle.distributed.fleet"
+PARALLEL = f"{FLEET}.meta_parallel"
+SHARDING_1 = (
+    f"{FLEET}.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer:DygraphShardingOptimizer"
+)
+SHARDING_2 = f"{PARALLEL}.sharding.group_sharded_optimizer_stage2:GroupShardedOptimizerStage2"
+SHARDING_3 = f"{PARALLEL}.sharding.group_sharded_stage3:GroupShardedStage3"
+FLEX_SAVER = "paddle.distributed.flex_checkpoint.dcp.save_state_dict"
+PADDLE = (
+    Api("paddle.optimizer:AdamW.sharded_state_dict", EMPTY, RESHARD),
+    Api("paddle.nn:Layer.sharded_state_dict", EMPTY, RESHARD),
+    Api(f"{PARALLEL}:ColumnParallelLinear.sharded_state_dict", EMPTY, TP_RESHARD),
+    Api(f"{PARALLEL}:RowParallelLinear.sharded_state_dict", EMPTY, TP_RESHARD),
+    Api(f"{PARALLEL}:VocabParallelEmbedding.sharded_state_dict", EMPTY, TP_RESHARD),
+    Api(f"{SHARDING_2}.sharded_state_dict", EMPTY, STAGE2),
+    Api(f"{SHARDING_3}._sharded_state_dict", EMPTY, STAGE3),
+    Api(f"{SHARDING_3}.get_all_parameters", NOTHING, STAGE3),
+    Api(f"{SHARDING_3}.align_param_to_buffer_and_clear_slice_param", NOTHING, STAGE3),
+    Api("paddle.distributed:save_state_dict", NOTHING, ALONE),
+    Api("paddle.distributed:load_state_dict", NOTHING, RESHARD),
+    Api(f"{FLEX_SAVER}:clear_async_save_task_queue", NOTHING, BACKGROUND),
+    Api(f"{PARALLEL}:PipelineLayer.save_state_dict", NOTHING, STAGES),
+    Api(f"{PARALLEL}:PipelineLayer.set_state_dir", NOTHING, STAGES),
+    Api("paddle.optimizer:Optimizer.set_state_dict", NOTHING, STAGES),
+    Api("paddle.optimizer.lr:LinearWarmup.set_state_dict", NOTHING, ALONE),
+    Api("paddle.amp:GradScaler.load_state_dict", NOTHING, FP16),
+    Api("paddle.amp:GradScaler.update", NOTHING, FP16),
+    Api("paddle:set_rng_state", NOTHING, ALONE),
+    Api(f"{FLEET}:distributed_model", INPUT, DP),
+    Api(f"{FLEET}:distributed_optimizer", INPUT, PP),
+    Api(f"{SHARDING_1}.reduce_gradients", NOTHING, STAGE1),
+    Api(f"{SHARDING_2}.step", NOTHING, STAGE2),
+    Api(f"{PARALLEL}:PipelineParallel.train_batch", ZEROS, PP),
+    Api(f"{PARALLEL}:PipelineParallelWithInterleave.train_batch", ZEROS, INTERLEAVED),
+    Api(f"{PARALLEL}:PipelineParallel.eval_batch", ZEROS, LOGITS),
+    Api(f"{FLEET}.utils:recompute", DIRECT, RECOMPUTE),
+    Api("paddle.nn:ClipGradByGlobalNorm.__call__", INPUT, PARITY),
+    Api("paddle.optimizer:AdamW.step", NOTHING, PARITY),
+    Api("paddle.optimizer:Adam.step", NOTHING, ADAM),
+    Api("paddle.optimizer:Momentum.step", NOTHING, MOMENTUM),
+    Api("paddle.optimizer:Lamb.step", NOTHING, _case("optimizers", "lamb")),
+)
+
+APIS = {"torch": TORCH, "paddle": PADDLE}

@@ -1,0 +1,49 @@
+"""Ways to break a framework's function without an error. `apis` says which gets which."""
+
+import copy
+from typing import Any
+
+from sameloss.common.phase import Phase
+from sameloss.suite.faults.planting import instead, skip
+
+
+def does_nothing(phase: Phase, target: str) -> None:
+    skip(target)
+
+
+def returns_an_empty_dictionary(phase: Phase, target: str) -> None:
+    instead(target, lambda *_, **__: {})
+
+
+def returns_its_input(phase: Phase, target: str) -> None:
+    is_method = "." in target.partition(":")[2]
+    instead(target, lambda _, *arguments, **__: arguments[is_method])
+
+
+def returns_zeros(phase: Phase, target: str) -> None:
+    def zeros(value: Any) -> Any:
+        if isinstance(value, list):
+            return [zeros(each) for each in value]
+        return None if value is None else value * 0
+
+    instead(target, lambda original, *args, **options: zeros(original(*args, **options)))
+
+
+def does_not_recompute(phase: Phase, target: str) -> None:
+    instead(target, lambda _, function, *arguments, **__: function(*arguments))
+
+
+def takes_no_copy(phase: Phase, target: str) -> None:
+    """Its writer gets the live tensors."""
+
+    def save(original: Any, state: dict[str, Any], **options: Any) -> Any:
+        return original(state, async_stager=_NoStaging(), **options)
+
+    instead(target, save)
+
+
+class _NoStaging:
+    should_synchronize_after_execute = False
+
+    def stage(self, state: dict[str, Any]) -> dict[str, Any]:
+        return copy.copy(state)
