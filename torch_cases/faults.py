@@ -151,3 +151,11 @@ def layers_loaded_by_local_number(phase: Phase) -> None:
         torch.distributed.checkpoint.load(renamed, checkpoint_id=folder)
 
     instead(LOAD, load)
+
+
+def sharding_keeps_whole_copies(phase: Phase) -> None:
+    def build(original: Any, *arguments: Any, **options: Any) -> None:
+        whole = torch.distributed.fsdp.ShardingStrategy.NO_SHARD
+        original(*arguments, **options | {"sharding_strategy": whole})
+
+    instead("torch.distributed.fsdp:FullyShardedDataParallel.__init__", build)

@@ -24,7 +24,9 @@ def returns_zeros(phase: Phase, target: str) -> None:
     def zeros(value: Any) -> Any:
         if isinstance(value, list):
             return [zeros(each) for each in value]
-        return None if value is None else value * 0
+        # Only a pipeline's last stage returns data. The others give None or freed tensors.
+        has_data = value is not None and getattr(value, "_is_initialized", lambda: True)()
+        return value * 0 if has_data else value
 
     instead(target, lambda original, *args, **options: zeros(original(*args, **options)))
 

@@ -132,6 +132,9 @@ KINDS = {
         Fault("leftover_layer_dropped", _case("parity", "uneven_stages")),
         Fault("layers_loaded_by_local_number", RESUME, ("parameters",)),
     ),
+    "a silent fallback": (
+        Fault("sharding_keeps_whole_copies", _case("sharded", "fsdp1"), (), ("torch",)),
+    ),
     "shard order": (
         Fault(
             "shards_sorted_as_text",

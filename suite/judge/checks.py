@@ -6,8 +6,7 @@ from sameloss.common.history import History, Snapshot, Step
 from sameloss.common.phase import Call, FillDisk, Phase, Save, Train
 from sameloss.common.recipe import Recipe
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
-from sameloss.common.state import optimizer_key, parameter_key, spoken, tensor_shapes
-from sameloss.common.transformer import parameter_shapes
+from sameloss.common.state import kind_of, spoken, tensor_shapes
 from sameloss.suite.backend import backend_for
 from sameloss.suite.judge.departures import Departures
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
@@ -188,26 +187,17 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
     for snapshot in history.at("end"):
         for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
             yield f"No rank of {phase.label} holds all of {spoken(key)}."
-        yield from _unsplit(phase, snapshot)
-
-
-def _unsplit(phase: Phase, snapshot: Snapshot) -> Iterator[str]:
-    """Ranks that each keep everything get the right numbers too."""
-    layout, spec = phase.layout, phase.recipe.optimizer
-    key = parameter_key("blocks.0.up.weight")
-    sizes = [shard.values.size for _, shard in snapshot.shards.get(key, ())]
-    if layout.tp > 1 and key in snapshot.tensors and max(sizes) == snapshot.tensors[key].size:
-        yield f"In {phase.label}, {spoken(key)} is not split over the tensor-parallel ranks."
-    names = parameter_shapes(phase.recipe.model)
-    keys = [optimizer_key(name, slot) for name in names for slot in spec.moments]
-    if layout.sharding and keys:
-        held = (
-            {layout.position(rank).replica for rank, shard in held if shard.region == region}
-            for held in (snapshot.shards.get(key, []) for key in keys)
-            for region in {shard.region for _, shard in held if shard.region.size}
-        )
-        if all(len(replicas) == layout.dp for replicas in held):
+        if layout.sharding and _replicas_hold_all(snapshot):  # which gives the right numbers too
             yield f"In {phase.label}, every replica holds all of the optimizer's state."
+
+
+def _replicas_hold_all(snapshot: Snapshot) -> bool:
+    holders: dict[object, set[int]] = {}
+    for key, held in snapshot.shards.items():
+        for rank, (_, region, values) in held if kind_of(key) == "optimizer" else ():
+            if values.ndim and values.size:
+                holders.setdefault((key, region), set()).add(snapshot.layout.position(rank).replica)
+    return bool(holders) and all(len(each) == snapshot.layout.dp for each in holders.values())
 
 
 def _drift(history: History) -> Iterator[str]:
