@@ -94,8 +94,9 @@ class Trainer:
         """`train_batch` reduces, clips, steps and clears in one call, so look in on the way."""
         apply = self.inner._apply_optimize
 
-        def observed(*arguments: Any, params_grads: list[Any], **options: Any) -> Any:
-            self._gradients = list(self.holdings.gradients(params_grads))
+        def observed(*arguments: Any, params_grads: Any, **options: Any) -> Any:
+            pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
+            self._gradients += self.holdings.gradients(pairs)
             return apply(*arguments, params_grads=params_grads, **options)
 
         self.inner._apply_optimize = observed
@@ -110,10 +111,13 @@ class Trainer:
         """Those whose optimizer state this rank keeps."""
         if self.place.layout.sharding == "stage3":
             self.model.init_optimizer_for_slice_param()
+        parameters = self.inner._parameter_list
+        if parameters and isinstance(parameters[0], dict):
+            parameters = [each for group in parameters for each in group["params"]]
         if self.place.layout.sharding == "stage2":
             owners, replica = self.optimizer.param2rank, self.place.position.replica
-            return [each for each in self.inner._parameter_list if owners[each.name] == replica]
-        return list(self.inner._parameter_list)
+            return [each for each in parameters if owners[each.name] == replica]
+        return list(parameters)
 
     def train(self, batch: Batch) -> Stepped:
         self.model.train()

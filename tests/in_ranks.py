@@ -1,5 +1,6 @@
 """Functions that the tests have real ranks run."""
 
+import importlib
 import ipaddress
 import json
 import os
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -152,3 +154,56 @@ def note_where(place, folder):
         index = paddle.ones([1]).place.custom_device_id()
     facts = [os.getpid(), index, os.environ.get("NCCL_HOSTID")]
     (Path(folder) / f"{time.time_ns()}-{place.rank}").write_text(json.dumps(facts))
+
+
+def leave_off(phase, name):
+    """One workaround, where `--no-workarounds` leaves off all."""
+    module = importlib.import_module(f"sameloss.{phase.framework}_cases.workarounds")
+    use = module.use
+    module.use = lambda asked: asked != name and use(asked)
+
+
+def swallow_errors_in_loading(phase):
+    import torch.distributed.checkpoint as dcp
+
+    load = dcp.load
+
+    def quietly(*arguments, **options):
+        with suppress(BaseException):
+            load(*arguments, **options)
+
+    dcp.load = quietly
+
+
+def keep_the_old_schedule(phase):
+    from sameloss.torch_cases import optimizer
+
+    build, old = optimizer.build_scheduler, phase.lives[0].recipe.schedule
+    optimizer.build_scheduler = lambda stepper, _, *done: build(stepper, old, *done)
+
+
+def overwrite_a_tensor_in_flight(place, waits_first):
+    import paddle
+    import paddle.distributed as dist
+    from paddle.distributed import fleet
+
+    from sameloss.paddle_cases.experiments.two_ranks import start_fleet
+
+    start_fleet(place)
+    group, tensor = fleet.get_hybrid_communicate_group().get_pipe_parallel_group(), paddle.ones([2])
+    if place.rank == 1:
+        dist.recv(tensor, 0, group)
+        return
+    task = dist.isend(tensor, 1, group)
+    if waits_first:
+        task.wait()
+    tensor.zero_()
+    if not waits_first:
+        task.wait()
+
+
+def assert_cpu_copies_nothing(place):
+    import paddle
+
+    tensor = paddle.ones([1])
+    assert tensor.cpu().data_ptr() == tensor.data_ptr(), "The bridge takes the snapshot."

@@ -36,7 +36,9 @@ def test_the_two_frameworks_have_the_same_files_and_the_same_shared_cases():
     )
     assert torch == paddle
     # Each backend names these itself.
-    own = re.compile("test_(schedules|sharded|manager|generate|known)|TestImplementations")
+    own = re.compile(
+        "test_(schedules|sharded|manager|generate|known)|TestImplementations|TestOwnLoader"
+    )
     torch, paddle = (
         [
             case.id.partition(".")[2]

@@ -15,6 +15,7 @@ import sameloss
 from sameloss import Data, Generate, Layout, Optimizer, Phase, Recipe, Save, Train
 from sameloss.suite import catalogue
 from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.faults.apis import APIS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -46,12 +47,29 @@ def features():
 
 
 def test_the_feature_table_is_what_the_backends_declare():
-    rows = re.findall(r"^\| (.+?) \| ((?:(?:yes|no) \| ?){4})$", SCENARIOS, re.MULTILINE)
+    rows = re.findall(
+        r"^\| (.+?) \| ((?:(?:yes|no|ours|workaround) \| ?){4})$", SCENARIOS, re.MULTILINE
+    )
     columns = [(backend_for(name), device) for name in FRAMEWORKS for device in ("cpu", "gpu")]
-    assert {feature: re.findall(r"\w+", cells) for feature, cells in rows} == {
-        feature: ["no" if backend.obstacle(phase, device) else "yes" for backend, device in columns]
+    assert {row: [cell == "no" for cell in re.findall(r"\w+", cells)] for row, cells in rows} == {
+        feature: [bool(backend.obstacle(phase, device)) for backend, device in columns]
         for feature, phase in features()
     }
+
+
+def test_the_audit_table_is_what_the_selftest_plants():
+    rows = re.findall(
+        r"^\| `([\w.]+)` \| ([\w ]+) \| `(.+)` \|$", PAGES[ROOT / "docs/audit.md"], re.M
+    )
+    assert rows == [
+        (
+            re.sub(r".*:(?=\w+\.)", "", api.target).replace(":", "."),
+            api.how.replace("_", " "),
+            re.sub(r"\.Test\w+", "", api.case),
+        )
+        for apis in APIS.values()
+        for api in apis
+    ]
 
 
 def test_every_family_of_cases_is_described():

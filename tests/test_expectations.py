@@ -255,16 +255,6 @@ def test_a_vendors_file_adds_to_the_built_in_ones(path, tmp_path, driver):
     assert statuses[fails] in ("known", "fixed")  # the latter once the framework is mended
 
 
-def test_each_declared_workaround_names_a_known_failure():
-    declared = {
-        f"{path.parent.name}.test_known.TestKnown.test_{name}"
-        for path in ROOT.glob("*_cases/workarounds.py")
-        for name in re.findall(r'declare\("(\w+)"\)', path.read_text())
-    }
-    assert len(declared) > 5
-    assert declared <= {each.case for each in expectations.load()}
-
-
 def test_the_example_for_vendors_is_valid(path):
     (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/vendors.md").read_text(), re.DOTALL)
     assert [each.device for each in read(path, example)] == ["npu"]

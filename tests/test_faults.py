@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from sameloss.suite.catalogue import select
 from sameloss.suite.faults.catalogue import KINDS
 from sameloss.suite.faults.trials import trials
 from sameloss.suite.report.results import Result
@@ -44,6 +45,42 @@ def test_the_selftest_is_red_for_a_miss_or_a_wrong_name():
     assert trial.judged(Result("x", "pass")).status == "fail"
 
 
+@pytest.mark.parametrize(
+    ("status", "message", "caught"),
+    [
+        ("timeout", 'did not end within 30 s.\n  File "generation.py", line 24 in greedy\n', True),
+        ("error", "[gloo/transport/tcp/unbound_buffer.cc:133] TIMEOUT self_rank = -1", True),
+        ("timeout", "did not end within 30 s.\n  had not started, or did not answer", False),
+        ("error", "TypeError: anyone() takes 2 arguments", False),
+        ("crash", "was killed by SIGABRT.\n  File generation.py, line 24 in greedy\n", False),
+    ],
+)
+def test_only_a_hang_catches_the_fault_that_hangs(status, message, caught):
+    trial = TRIALS["torch.ranks_stop_generating_alone"]
+    assert trial.caught(Result("x", status, message=message)) == caught
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "paddle.nn.Layer.sharded_state_dict",
+        "paddle.optimizer.AdamW.sharded_state_dict",
+        "paddle.distributed.fleet.utils.recompute",
+        "torch.utils.checkpoint.checkpoint",
+        "torch.distributed.checkpoint.async_save",
+    ],
+)
+def test_nothing_of_ours_stands_in_for_a_broken_function(runner, name):
+    assert TRIALS[name].caught(runner.result(TRIALS[name].planted(0)))
+
+
+@pytest.mark.parametrize("trouble", ["truncated_shard", "missing_shard", "killed_save"])
+def test_a_loader_that_swallows_its_errors_is_red(runner, trouble):
+    (case,) = select([f"*TestOwnLoader.test_dcp_{trouble}"])
+    result = runner.result(replace(case, plant="in_ranks:swallow_errors_in_loading"))
+    assert (result.status, "with no error" in result.message) == ("fail", True)
+
+
 def test_the_quick_tier_has_every_kind():
-    assert len(KINDS) == 17
+    assert len(KINDS) == 20
     assert {trial.kind for trial in trials("quick")} == set(KINDS)

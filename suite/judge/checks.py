@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from sameloss.common.history import History, Snapshot, Step
-from sameloss.common.phase import Call, FillDisk, Phase, Save, Train
+from sameloss.common.phase import Call, FillDisk, Load, Phase, Save, Train
 from sameloss.common.recipe import Recipe
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
 from sameloss.common.state import kind_of, spoken, tensor_shapes
@@ -56,11 +56,12 @@ def _standard(
     check: Identical | Close | MatchesReferee, histories: Histories, verdict: Verdict
 ) -> Standard:
     if isinstance(check, MatchesReferee):
-        return _referee(check.actual, histories)
+        return _referee(_recipes(check.actual, histories))
     expected = histories[check.expected]
     bounds: Standard | None = None
     if isinstance(check, Close):
-        bounds = _referee(check.actual, histories)
+        recipes = [(at, each.without_dropout()) for at, each in _recipes(check.actual, histories)]
+        bounds = _referee(recipes)
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
         referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
@@ -80,15 +81,15 @@ def _standard(
     return AnotherRun(name, [histories[life] for life in check.expected.lives], bounds)
 
 
-def _referee(phase: Phase, histories: Histories) -> TheReferee:
-    """It follows each change of recipe on the way to this phase."""
-    (_, first), *changes = _recipes(phase, histories)
+def _referee(recipes: list[tuple[int, Recipe]]) -> TheReferee:
+    (_, first), *changes = recipes
     return TheReferee(referee_for(first, changes))
 
 
 def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
     """The recipes that led to this phase's state, each with the step from which it held."""
-    loads = histories[phase].loads if phase.resumes else []
+    whole = phase.resumes and not next(a for a in phase.actions if isinstance(a, Load)).weights_only
+    loads = histories[phase].loads if whole else []
     for life in phase.lives[-2::-1] if loads else ():
         requests = (action for action in life.actions if isinstance(action, Save))
         saves = zip(requests, histories[life].saves, strict=False)
@@ -103,7 +104,7 @@ def _compare(
     standard = departures.standard.name
     for life in check.actual.lives:
         if isinstance(check, MatchesReferee):  # an earlier life may go on under its own recipe
-            departures.standard = _referee(life, histories)
+            departures.standard = _referee(_recipes(life, histories))
         departures.compared = 0  # the last life must be compared in something
         departures.follow(life, histories[life])
         first = departures.first()
