@@ -53,7 +53,7 @@ class Paddle(Backend):
         "dualpipe_v_saves",
         "every_optimizer_describes_its_state",
         "failed_background_save_raises",
-        "flex_load_into_fresh_optimizer",
+        "flex_load_fills_a_fresh_optimizer",
         "float_of_one_element",
         "lamb_takes_whole_norms",
         "one_stage_averages_gradients",

@@ -20,7 +20,7 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "background_save_takes_a_snapshot"),
         reproduction(ONE_RANK, "failed_background_save_raises"),
         reproduction(ONE_RANK, "every_optimizer_describes_its_state"),
-        reproduction(ONE_RANK, "flex_load_into_fresh_optimizer"),
+        reproduction(ONE_RANK, "flex_load_fills_a_fresh_optimizer"),
         reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
         reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
         reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),

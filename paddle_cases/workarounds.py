@@ -79,7 +79,7 @@ def avoids_layer_files() -> bool:
 
 def make_state_to_load_into(allocate: Callable[[], None]) -> None:
     """A flex load fills only the tensors that exist, and a fresh optimizer has none yet."""
-    if use("flex_load_into_fresh_optimizer"):
+    if use("flex_load_fills_a_fresh_optimizer"):
         allocate()
 
 

@@ -74,7 +74,7 @@ NEEDED = {
         ours("paddle", "TestOptimizers.test_adam"),
         "no attribute 'sharded_state_dict'",
     ),
-    "flex_load_into_fresh_optimizer": (
+    "flex_load_fills_a_fresh_optimizer": (
         ours("paddle", "TestResume.test_one_process"),
         "Not restored: optimizer",
     ),

@@ -108,7 +108,7 @@ def every_optimizer_describes_its_state(_place: Place) -> None:
         expect(f"Tensors that {kind.__name__} describes", len(described), len(stepper.state_dict()))
 
 
-def flex_load_into_fresh_optimizer(place: Place) -> None:
+def flex_load_fills_a_fresh_optimizer(place: Place) -> None:
     def flex_state(layer: nn.Layer, adamw: Any) -> dict[str, Any]:
         return {**(weights := layer.sharded_state_dict()), **adamw.sharded_state_dict(weights)}
 
