@@ -47,6 +47,7 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
             portable.write(folder, manifest, tensor, manifest.extra_files(source))
         finally:
             verified.result()  # a wrong checksum explains any other failure best
+        _require_replaceable(target, overwrite)  # files may have come in the meantime
     return manifest
 
 
@@ -54,10 +55,25 @@ def _require_free(source: Path, target: Path, overwrite: bool) -> None:
     touched = (target, aside(target), displaced(target))
     if any(map(source.is_relative_to, touched)) or target.is_relative_to(source):
         raise CheckpointError(f"the target {target} overlaps the source {source}")
+    portable.require_own_leftovers(target)
     recover(target)
+    _require_replaceable(target, overwrite)
+
+
+def _require_replaceable(target: Path, overwrite: bool) -> None:
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
         return
     if not overwrite:
         raise CheckpointError(f"{target} exists: choose another target, or pass --force")
-    if not (target / portable.FILES["parameters"]).is_file() or not (target / NAME).is_file():
-        raise CheckpointError(f"{target} is no portable checkpoint, so even --force leaves it")
+    refusal = f"{target} is no portable checkpoint, so even --force leaves it"
+    try:
+        manifest = Manifest.read(target)
+    except CheckpointError as error:
+        raise CheckpointError(f"{refusal}: {error}") from None
+    if manifest.kind != PORTABLE:
+        raise CheckpointError(refusal)
+    if path := portable.foreign_file(target, manifest):
+        raise CheckpointError(
+            f"sameloss did not write {path}, so even --force leaves it: "
+            "move it, or choose another target"
+        )

@@ -8,6 +8,7 @@ import re
 import shutil
 import tracemalloc
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from sameloss.suite.inspection import reader_of
 from sameloss.suite.scenario import Case, Holds
 from sameloss.suite.scenarios.patterns import REFEREED
 
+RELEASED_PORTABLE = Path(__file__).parent / "released/portable-1"
 WIDE = REFEREED.with_model(hidden=128)  # so that Paddle's pickles have strings that stay on disk
 SAVERS = {
     "dcp": ("torch", Layout(2, 2, 1), Save()),
@@ -143,6 +145,42 @@ def test_a_target_is_replaced_only_when_asked_and_only_if_it_is_a_checkpoint(
     assert "overlaps" in command("convert", source, source, "--force")[2]
     assert (photos / "cat.png").exists()
     assert command("convert", out, tmp_path / "copy")[0] == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "out/notes",
+        "out/extra/notes",
+        ".out.partial/notes",
+        ".out.partial/manifest.json",
+        ".out.old/a",
+    ],
+)
+def test_force_deletes_no_file_of_the_users(command, tmp_path, name):
+    assert command("convert", RELEASED_PORTABLE, tmp_path / "out")[0] == 0
+    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    status, _, error = command("convert", RELEASED_PORTABLE, tmp_path / "out", "--force")
+    assert (status, f"did not write {mine}" in error, mine.read_text()) == (2, True, "mine")
+    mine.unlink()
+    assert command("convert", RELEASED_PORTABLE, tmp_path / "out", "--force")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["extra/note.txt", "manifest.json"])
+def test_force_replaces_no_file_that_the_user_rewrote(command, tmp_path, name):
+    out = shutil.copytree(RELEASED_PORTABLE, tmp_path / "out")
+    (out / name).write_text("{}")
+    assert command("convert", RELEASED_PORTABLE, out, "--force")[0] == 2
+    assert (out / name).read_text() == "{}"
+
+
+@pytest.mark.parametrize("name", [".out.partial", ".out.old"])
+def test_a_link_is_not_taken_for_a_leftover(command, tmp_path, name):
+    kept = shutil.copytree(RELEASED_PORTABLE, tmp_path / "kept")
+    (tmp_path / name).symlink_to(kept)
+    assert command("convert", RELEASED_PORTABLE, tmp_path / "out")[0] == 2
+    assert list_files(kept) == list_files(RELEASED_PORTABLE)
 
 
 KILLED = """

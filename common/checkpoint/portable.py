@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,15 @@ import numpy as np
 from sameloss.common import state
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint import tensorfile
-from sameloss.common.checkpoint.manifest import EXTRA, PORTABLE, Manifest, list_files
-from sameloss.common.checkpoint.store import aside, put_in_place
+from sameloss.common.checkpoint.manifest import (
+    EXTRA,
+    NAME,
+    PORTABLE,
+    Manifest,
+    checksum,
+    list_files,
+)
+from sameloss.common.checkpoint.store import aside, displaced, put_in_place, recover
 from sameloss.common.errors import CheckpointError
 from sameloss.common.locking import locking
 from sameloss.common.recipe import Recipe
@@ -27,6 +35,7 @@ FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safeten
 @contextmanager
 def writing(target: Path) -> Iterator[Path]:
     """A folder that becomes `target` if the block ends well, and vanishes if not."""
+    require_own_leftovers(target)
     folder = aside(target)
     folder.mkdir(parents=True, exist_ok=True)
     with locking(folder) as ours:
@@ -39,7 +48,44 @@ def writing(target: Path) -> Iterator[Path]:
             put_in_place(target)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
+            recover(target)
             raise
+
+
+def require_own_leftovers(target: Path) -> None:
+    """Writing `target` clears two hidden folders beside it, so they must be a killed writer's."""
+    for folder in (aside(target), displaced(target)):
+        if os.path.lexists(folder) and (path := _foreign_in_leftover(folder)):
+            raise CheckpointError(
+                f"sameloss did not write {path}: move it, or choose another target"
+            )
+
+
+def foreign_file(folder: Path, manifest: Manifest) -> Path | None:
+    """Something that was added to the checkpoint, or put in the place of one of its extras."""
+    own = {Path(name) for name in (NAME, *manifest.files)}
+    parents = {parent for name in own for parent in name.parents}
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if path.is_symlink() or name not in (own if path.is_file() else parents):
+            return path
+        is_extra = name in own and name.parts[0] == EXTRA
+        if is_extra and checksum(path) != manifest.files[name.as_posix()]["sha256"]:
+            return path
+    return None
+
+
+def _foreign_in_leftover(folder: Path) -> Path | None:
+    if folder.is_symlink() or not folder.is_dir():
+        return folder
+    with suppress(CheckpointError):
+        manifest = Manifest.read(folder)
+        return foreign_file(folder, manifest) if manifest.kind == PORTABLE else folder
+    # It is not whole, so only the names can tell. The tensors are written first.
+    tensors = {folder / name for name in FILES.values()}
+    later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
+    paths = sorted(folder.iterdir())
+    return next((path for path in paths if path.is_symlink() or path not in tensors | later), None)
 
 
 def write(

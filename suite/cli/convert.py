@@ -1,6 +1,7 @@
 """`sameloss convert`"""
 
 import argparse
+import errno
 from pathlib import Path
 
 from sameloss.common.checkpoint.manifest import NAME
@@ -21,7 +22,12 @@ def main(arguments: argparse.Namespace) -> int:
         raise CheckpointError(
             f"{source} has no {NAME}: only checkpoints that sameloss saved can be converted"
         )
-    manifest = convert(source, arguments.target, arguments.force)
+    try:
+        manifest = convert(source, arguments.target, arguments.force)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):  # these name no file
+            raise
+        raise CheckpointError(f"cannot write {arguments.target}: {error.strerror}") from None
     print(
         f"Wrote {arguments.target}: step {manifest.step}, "
         f"from {manifest.framework} {manifest.layout} ({manifest.kind})"
