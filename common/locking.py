@@ -8,11 +8,15 @@ from pathlib import Path
 
 
 @contextmanager
-def locking(folder: Path) -> Iterator[bool]:
-    """Whether the folder is ours for this block. The lock ends with its process, too."""
+def locking(folder: Path, shared: bool = False, wait: bool = False) -> Iterator[bool]:
+    """Whether the folder is ours for this block. The lock ends with its process, too.
+
+    A `shared` lock keeps out only those that are not shared.
+    """
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     descriptor, ours = os.open(folder, os.O_RDONLY), True
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind if wait else kind | fcntl.LOCK_NB)
     except BlockingIOError:
         ours = False
     except OSError:

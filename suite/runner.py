@@ -19,7 +19,7 @@ from sameloss.common.errors import UsageError, require
 from sameloss.suite import expectations
 from sameloss.suite.judge.expectations import reconcile
 from sameloss.suite.judge.result import result_of
-from sameloss.suite.keeping import keep
+from sameloss.suite.keeping import keep, with_logs
 from sameloss.suite.launch import slurm
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Ran, Task
@@ -30,6 +30,8 @@ from sameloss.suite.report.text import counted
 from sameloss.suite.scenario import Case, Identical
 from sameloss.suite.settings import Settings
 
+FAILED_SKIP = "Skipped under --fail-on-skip: "
+
 
 @dataclass(frozen=True)
 class _Started:
@@ -37,6 +39,11 @@ class _Started:
     device: str
     notes: tuple[str, ...]
     futures: dict[Task, Future[Ran]]
+
+
+def failed_skip(result: Result) -> Result:
+    """What `--fail-on-skip` makes of a skip."""
+    return replace(result, status="fail", message=f"{FAILED_SKIP}{result.message}")
 
 
 class Runner:
@@ -52,6 +59,7 @@ class Runner:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
         self.setup_seconds = self.work_seconds = 0.0
+        self.unkept = ""  # why the files of some case could not be kept
         self._began = time.monotonic()
         self._expectations = expectations.load(settings.expectations)
         pythons = {framework: settings.python(framework) for framework in frameworks}
@@ -188,7 +196,7 @@ class Runner:
         self.start(case)
         started = self._started.pop(case.id)
         if isinstance(started, Result):
-            return started
+            return self._reconciled(case, started) if started.status == "skip" else started
         self._pool.hurry(list(started.futures))
         ran = {task: future.result() for task, future in started.futures.items()}
         runs, twins = ([ran[t] for t in ran if t.twin == twin] for twin in (False, True))
@@ -200,14 +208,27 @@ class Runner:
             result = Result(case.id, "error", message=f"It cannot be judged: {reason}")
             histories = {}
         result = replace(result, notes=(*started.notes, *result.notes))
-        versions = {name: self.installations[name].findings.version for name in case.frameworks}
-        result = reconcile(self._expectations, case, result, versions)
-        result = keep(result, [*runs, *twins], self.out, self.keep_all)
+        result = self._kept(self._reconciled(case, result), [*runs, *twins])
         for task in ran:
             if self._pool.release(task) and task in histories:
                 self.setup_seconds += histories[task].setup_seconds
                 self.work_seconds += histories[task].work_seconds
         return result
+
+    def _reconciled(self, case: Case, result: Result) -> Result:
+        # Where a fault is planted, red means caught, and a skip catches nothing.
+        if result.status == "skip" and self.settings.fail_on_skip and not case.plant:
+            result = replace(failed_skip(result), repeat=case.repeat)
+        versions = {name: self.installations[name].findings.version for name in case.frameworks}
+        return reconcile(self._expectations, case, result, versions)
+
+    def _kept(self, result: Result, runs: list[Ran]) -> Result:
+        result = with_logs(result, runs)
+        try:
+            return keep(result, runs, self.out, self.keep_all) if self.out else result
+        except UsageError as error:  # which must not cost the verdict
+            self.unkept = self.unkept or str(error)
+            return replace(result, notes=(*result.notes, f"Its files were not kept: {error}."))
 
     def _install(self, framework: str, python: str) -> None:
         wants_devices = self.settings.device != "cpu"

@@ -42,6 +42,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "device": word,
     "share_devices": _switch,
     "no_workarounds": _switch,
+    "fail_on_skip": _switch,
     "launcher": word,
     "out": Path,
     "seed": int,
@@ -68,6 +69,7 @@ class Settings:
     paddle_python: str | None = None
     share_devices: bool = False
     no_workarounds: bool = False
+    fail_on_skip: bool = False
 
     def __post_init__(self) -> None:
         require_choice("the tier", self.tier, TIERS)

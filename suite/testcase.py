@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import unittest
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from parameterized import parameterized
 
-from sameloss.common.errors import UsageError, require
+from sameloss.common.errors import require
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.report.results import Result, Run
 from sameloss.suite.scenario import Case, Scenario
-from sameloss.suite.settings import Settings, word
-
-if TYPE_CHECKING:
-    from sameloss.suite.runner import Runner
+from sameloss.suite.settings import word
+from sameloss.suite.testrun import SharedRun
 
 __unittest = True  # keeps this file's frames out of failure messages
 
@@ -67,9 +63,14 @@ class ScenarioTest(unittest.TestCase):
         super().__init__(methodName)
         if methodName in self.cases:
             _loaded[id(self)] = self
+            _shared.announce()
+
+    def run(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        _shared.outcome = result
+        return super().run(result)
 
     def _check(self, case: Case) -> None:
-        result = _shared.result(case)
+        result = _shared.result(case, _newly_loaded())
         if result.status == "skip":
             self.skipTest(result.message)
         if result.status == "fail":
@@ -80,59 +81,20 @@ class ScenarioTest(unittest.TestCase):
             print(f"\n{result.status.upper()} {result.id}")
 
 
+def _newly_loaded() -> list[Case]:
+    tests = list(_loaded.values())
+    _loaded.clear()
+    if tests and _shared.session:  # which also loads the tests that it then deselects
+        selected = {(getattr(item, "cls", None), item.name) for item in _shared.session.items}
+        tests = [test for test in tests if (type(test), test._testMethodName) in selected]
+    return [test.cases[test._testMethodName] for test in tests]
+
+
 def selects(case: Case, tier: str | None, framework: str | None) -> bool:
     """Asking for one framework leaves out the cases that need the other one too."""
     in_tier = tier != "quick" or case.scenario.tier == "quick"
     return in_tier and (framework not in FRAMEWORKS or case.frameworks == [framework])
 
 
-class _SharedRun:
-    """One runner for all tests of this process.
-
-    The first test starts the phases of every test that was loaded, so they overlap and share
-    just as under `sameloss run`.
-    """
-
-    def __init__(self) -> None:
-        self._runner: Runner | None = None
-        self._refusal = ""
-        self._results: list[Result] = []
-
-    def result(self, case: Case) -> Result:
-        waiting = [test.cases[test._testMethodName] for test in _loaded.values()]
-        _loaded.clear()
-        if not self._runner and not self._refusal:
-            try:
-                self._runner = self._open([case, *waiting])
-            except UsageError as error:
-                self._refusal = str(error)
-        if not self._runner:
-            raise CaseError(self._refusal)
-        for each in (case, *waiting):
-            self._runner.start(each)
-        self._results.append(self._runner.result(case))
-        return self._results[-1]
-
-    def _open(self, cases: list[Case]) -> Runner:
-        from sameloss.suite.report.outputs import DEFAULT_OUT
-        from sameloss.suite.runner import Runner
-
-        settings = Settings.from_environment()
-        frameworks = {framework for case in cases for framework in case.frameworks}
-        runner = Runner(settings, sorted(frameworks), settings.out or DEFAULT_OUT)
-        atexit.register(self._close, runner)
-        runner.require_what_was_asked_for()
-        return runner
-
-    def _close(self, runner: Runner) -> None:
-        from sameloss.suite.report.outputs import write_outputs
-
-        runner.close()
-        if runner.settings.out and self._results:
-            run = Run(runner.environment(), self._results)
-            runner.account_for(run)
-            write_outputs(run, runner.settings.out)
-
-
 _loaded: weakref.WeakValueDictionary[int, ScenarioTest] = weakref.WeakValueDictionary()
-_shared = _SharedRun()
+_shared = SharedRun()

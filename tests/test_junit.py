@@ -3,7 +3,7 @@
 import pytest
 from lxml import etree
 
-from sameloss.suite.report.junit import write_junit
+from sameloss.suite.report.outputs import write_reports
 from sameloss.suite.report.results import STATUSES, Result, Run
 
 # Written for this test: the elements and attributes that those two schemas have in common.
@@ -44,8 +44,8 @@ SCHEMA = """
 
 
 def written(run, folder):
-    write_junit(run, folder)
-    suites = [etree.parse(path).getroot() for path in sorted(folder.glob("*.xml"))]
+    write_reports(run, folder)
+    suites = [etree.parse(path).getroot() for path in sorted(folder.glob("junit/*.xml"))]
     for suite in suites:
         etree.XMLSchema(etree.fromstring(SCHEMA)).assertValid(suite)
     return suites
@@ -91,10 +91,10 @@ def test_markup_and_control_characters_stay_text(tmp_path, status):
 
 @pytest.mark.parametrize("case", ["check", "python ../train.py", "../../a/b.c", "x" * 300 + ".y"])
 def test_any_id_is_kept_and_its_file_stays_in_the_folder(tmp_path, case):
-    (suite,) = written(Run({}, [Result(case, "pass")]), tmp_path / "junit")
+    (suite,) = written(Run({}, [Result(case, "pass")]), tmp_path / "out")
     (test,) = suite
     assert f"{test.get('classname')}.{test.get('name')}".removeprefix("sameloss.") == case
-    assert [path.name for path in tmp_path.iterdir()] == ["junit"]
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
 def test_an_earlier_runs_files_are_replaced(tmp_path):

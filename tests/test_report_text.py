@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from sameloss.suite.report import markdown, sentences
-from sameloss.suite.report.outputs import write_outputs
+from sameloss.suite.report.outputs import finish
 from sameloss.suite.report.results import Result, Run
 
 SHOW = r"""
@@ -121,7 +121,7 @@ def test_the_summary_is_appended_and_its_text_is_not_markup(tmp_path, monkeypatc
     (path := tmp_path / "summary.md").write_text("Earlier.\n\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(path))
     text = "<img src=x>\n```\n# heading [link](x)\n````"
-    write_outputs(Run({"torch": text}, [Result(text, "fail", message=text)]), tmp_path)
+    finish(Run({"torch": text}, [Result(text, "fail", message=text)]), tmp_path)
     html = MarkdownIt().render(path.read_text())
     assert html.startswith("<p>Earlier.</p>\n<h2>:x: sameloss: The case failed</h2>")
     assert "<strong>0 passed, 1 failed, 0 skipped</strong>" in html
@@ -139,6 +139,6 @@ def test_the_summary_stays_within_githubs_limit():
 
 def test_a_summary_that_cannot_be_written_costs_no_result(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "not/there"))
-    write_outputs(Run({}, [Result("a", "pass")]), tmp_path)
+    finish(Run({}, [Result("a", "pass")]), tmp_path)
     assert "cannot write the summary" in capsys.readouterr().err
     assert {path.name for path in tmp_path.iterdir()} == {"results.json", "junit", "report.html"}

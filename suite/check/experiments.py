@@ -5,11 +5,13 @@ import shutil
 import textwrap
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
 from sameloss.common.history import Loading
+from sameloss.suite import signals
 from sameloss.suite.check import keeper
 from sameloss.suite.check.against import judge_against
 from sameloss.suite.check.journal import Life, Plan, read_life, sources
@@ -19,9 +21,11 @@ from sameloss.suite.judge.result import curve
 from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.keeping import LOG_LINES_GREEN, LOG_LINES_RED
 from sameloss.suite.launch import processes
+from sameloss.suite.report import case_folders
 from sameloss.suite.report.results import Result
 
 Command = tuple[str, ...]
+FULL_BYTES = 1 << 16  # a disk with less room than this counts as full
 
 
 @dataclass(frozen=True)
@@ -70,11 +74,11 @@ class Experiments:
     def result(self) -> Result:
         """A check that cannot tell is a `skip`. The folders stay unless it passes."""
         started, request = time.monotonic(), self._request
-        if self._folder.exists():
-            shutil.rmtree(self._folder)  # an old checkpoint in it would be resumed from
+        case_folders.clear(self._folder)  # an old checkpoint in it would be resumed from
         result = Result(request.id, "pass", repeat=request.repeat)
         try:
-            verdict = self._against() if request.against else self._resume()
+            with signals.allowed():
+                verdict = self._against() if request.against else self._resume()
             result = replace(
                 result,
                 status="fail" if verdict.problems else "pass",
@@ -88,11 +92,22 @@ class Experiments:
             result = replace(result, status="skip", message=str(doubt))
         except Broken as broken:
             result = replace(result, status=broken.status, message=str(broken))
+        except (OSError, ValueError):  # such as from a file that a full disk left empty
+            if not self._is_full():
+                raise
+            result = replace(result, status="error")
+        finally:
+            with suppress(OSError):
+                case_folders.record(self._folder)
         passed = result.status == "pass"
+        if not passed and self._is_full():  # then the command could not save, or the probe write
+            full = f"No space is left on the device of {self._folder}: choose another --out."
+            result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
         lines = LOG_LINES_GREEN if passed else LOG_LINES_RED
         logs = {f"{log.parent.name}/{log.name}": processes.tail(log, lines) for log in self._logs}
         if passed:
-            shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(UsageError):
+                case_folders.clear(self._folder)
         return replace(
             result,
             seconds=round(time.monotonic() - started, 2),
@@ -100,6 +115,10 @@ class Experiments:
             logs={name: text for name, text in logs.items() if text},
             folder="" if passed else str(self._folder),
         )
+
+    def _is_full(self) -> bool:
+        disk = shutil.disk_usage(self._folder.parent)
+        return disk.free < FULL_BYTES < disk.total  # some file systems report no sizes
 
     def _baseline(self) -> tuple[Life, Life]:
         request = self._request
@@ -132,7 +151,7 @@ class Experiments:
     def _live(self, label: str, command: Command, experiment: str, halt: int) -> Life:
         root = self._folder.absolute()
         plan = Plan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
-        own = root / "dirs" / experiment
+        own = root / case_folders.DIRS / experiment
         own.mkdir(parents=True, exist_ok=True)
         self._logs.append(plan.folder / keeper.LOG)
         try:

@@ -5,16 +5,18 @@ import math
 import platform
 import shlex
 import shutil
-import sys
 import textwrap
 from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
+from sameloss.suite import signals
 from sameloss.suite.check.experiments import Command, Experiments, Request
-from sameloss.suite.report.outputs import claimed, write_outputs
+from sameloss.suite.report import outputs
+from sameloss.suite.report.ownership import PAGE
 from sameloss.suite.report.results import Run
 from sameloss.suite.report.terminal import Terminal
+from sameloss.suite.streams import complain
 
 DEFAULT_STOP, STEPS_PAST_STOP, DEFAULT_TIMEOUT = 6, 5, 600.0
 MAX_STEP = 10**9
@@ -47,25 +49,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="your trainer")
 
 
+@signals.held()
 def main(arguments: argparse.Namespace) -> int:
     request, terminal = _request(arguments), Terminal(0)
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
-    with claimed(arguments.out) as out:
-        run = Run(environment | {"command": shlex.join(request.command)}, unfinished=[request.id])
+    run = Run(environment | {"command": shlex.join(request.command)}, unfinished=[request.id])
+    with outputs.claimed(arguments.out, run, [request.id]) as out:
+        outputs.begin(run, out)
         try:
             result = Experiments(request, out, terminal.say).result()
             run.results, run.unfinished, run.seconds = [result], [], result.seconds
-        finally:  # even if interrupted, or an earlier pass would stand
-            write_outputs(run, out)
+        finally:
+            if unwritten := outputs.finish(run, out):
+                complain(unwritten)
     if result.status not in VERDICTS:
-        print(f"sameloss: {result.message}\nLogs: {result.folder}", file=sys.stderr)
+        complain(f"{result.message}\nLogs: {result.folder}")
         return 2
     heading, style, status = VERDICTS[result.status]
     terminal.say(f"\n{heading}", style)
-    terminal.say(
-        textwrap.indent(f"{result.explanation}\n{'Report:':<14}{out / 'report.html'}", "  ")
-    )
-    return status
+    report = "" if unwritten else f"\n{'Report:':<14}{out / PAGE}"
+    terminal.say(textwrap.indent(result.explanation + report, "  "))
+    return status or 2 * bool(unwritten)
 
 
 def _request(arguments: argparse.Namespace) -> Request:

@@ -1,17 +1,22 @@
 """What `run`, `reshard` and `selftest` all do around their cases."""
 
-import signal
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
+import sameloss
+from sameloss.suite import signals
 from sameloss.suite.cli.drivers import visible_gpus
-from sameloss.suite.report.outputs import PAGE, claimed, write_outputs
+from sameloss.suite.report import outputs
+from sameloss.suite.report.ownership import PAGE
 from sameloss.suite.report.results import Run
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.runner import Runner
+from sameloss.suite.runner import Runner, failed_skip
 from sameloss.suite.scenario import Case
 from sameloss.suite.settings import Settings
+from sameloss.suite.streams import complain
 
 
+@signals.held()
 def conduct(
     run: Run,
     settings: Settings,
@@ -20,30 +25,32 @@ def conduct(
     sum_up: Callable[[Terminal, Run], None] = Terminal.sum_up,
     keep_all: bool = False,
     all_frameworks: bool = False,
+    unlisted: Sequence[str] = (),
 ) -> int:
-    """`work` adds a result to `run` for each id in `run.unfinished`. They are written out even if
-    it is interrupted. Returns the exit status."""
+    """`work` adds a result to `run` for each id in `run.unfinished`. They are written out however
+    it ends. `unlisted` are the ids of other cases that it runs. Returns the exit status."""
     frameworks = dict.fromkeys(framework for case in cases for framework in case.frameworks)
-    hint = None
-    with claimed(settings.out) as out:
-        with (
-            Runner(settings, frameworks, out, keep_all) as runner,
-            Terminal(len(cases)) as terminal,
-        ):
-            try:
+    hint = runner = None
+    run.environment = {"sameloss": sameloss.__version__}
+    with outputs.claimed(settings.out, run, [*run.unfinished, *unlisted]) as out:
+        outputs.begin(run, out)
+        try:
+            with (
+                Runner(settings, frameworks, out, keep_all) as runner,
+                Terminal(len(cases)) as terminal,
+                suppress(KeyboardInterrupt),
+                signals.allowed(),
+            ):
                 runner.require_what_was_asked_for(all_frameworks)
                 run.environment = runner.environment()
                 terminal.say(", ".join(f"{key} {value}" for key, value in run.environment.items()))
                 hint = runner.sharing_hint(cases)
                 work(runner, terminal)
-            except KeyboardInterrupt:
-                for again in (signal.SIGINT, signal.SIGTERM):
-                    signal.signal(again, signal.SIG_IGN)
-        done = {result.id: result for result in run.results}
-        run.results = [done[name] for name in run.unfinished if name in done]
-        run.unfinished = [name for name in run.unfinished if name not in done]
-        runner.account_for(run)
-        write_outputs(run, out)
+        finally:
+            _settle(run, settings)
+            if runner:
+                runner.account_for(run)
+            unwritten = outputs.finish(run, out)
     sum_up(terminal, run)
     on_devices = set(run.environment["device"].split(", ")) - {"cpu", "none"}
     if hint:
@@ -52,6 +59,18 @@ def conduct(
         terminal.say(
             "Warning: GPUs are visible, but no case used one. Try `sameloss doctor`.", "yellow"
         )
-    terminal.say(f"Took {run.seconds:.0f} s. Report: {out / PAGE}")
+    terminal.say(f"Took {run.seconds:.0f} s." + ("" if unwritten else f" Report: {out / PAGE}"))
+    troubles = list(filter(None, [runner.unkept, unwritten]))
+    for trouble in troubles:
+        complain(trouble)
     terminal.close_with(run)
-    return run.exit_status
+    return run.exit_status or 2 * bool(troubles)
+
+
+def _settle(run: Run, settings: Settings) -> None:
+    """Put the results in the order of their ids, and leave as unfinished those without one."""
+    done = {result.id: result for result in run.results}
+    run.results = [done[name] for name in run.unfinished if name in done]
+    run.unfinished = [name for name in run.unfinished if name not in done]
+    if settings.fail_on_skip:  # for those that no runner gave, such as a fault that was not planted
+        run.results = [failed_skip(r) if r.status == "skip" else r for r in run.results]

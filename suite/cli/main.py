@@ -1,69 +1,46 @@
-"""The `sameloss` command.
+"""The `sameloss` command. It imports next to nothing before it can take a Ctrl-C."""
 
-Each command is a module with `configure(parser)` and `main(arguments) -> exit status`. Only the
-one that is asked for is imported, which keeps `--help` and `list` quick.
-"""
-
-import argparse
-import difflib
-import importlib
 import os
-import signal
 import sys
 from collections.abc import Sequence
 
-import sameloss
 from sameloss.common.errors import UsageError
-
-COMMANDS = {
-    "run": "run the cases",
-    "list": "print the ids of the cases, one a line",
-    "reshard": "save in one framework and layout, and go on in another",
-    "check": "tell whether your own trainer resumes exactly",
-    "convert": "turn a native checkpoint into a portable one",
-    "inspect": "say what a checkpoint holds, and whether it is whole",
-    "report": "merge runs and draw the report",
-    "diff": "say what changed between two runs",
-    "selftest": "plant faults, and show that each is caught",
-    "doctor": "say what will run here, and why the rest will not",
-}
+from sameloss.suite import signals, streams
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+    with signals.held():
+        signals.listen()
+        streams.open_closed_ones()
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        except BrokenPipeError:  # as in `sameloss list | head`
+            return 1
+        except (UsageError, OSError) as error:
+            streams.complain(error)
+            return 2
+        except KeyboardInterrupt:
+            streams.complain("interrupted")
+            return 1
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                try:
+                    stream.flush()
+                except OSError:
+                    streams.discard(stream)
+            if argv is None:  # the process is ours, and ends here
+                signals.ignore()
+
+
+def _run(argv: list[str]) -> int:
+    from sameloss.suite.cli.parsing import parse
+
     # The referee's matrices are tiny, and the cores belong to the ranks.
     if argv[:1] != ["check"]:  # whose command must get the user's own environment
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    parser = argparse.ArgumentParser(
-        prog="sameloss",
-        description="Does a training run that is saved, killed and loaded go on to the same loss?",
-        epilog="Exit status: 0 green, 1 red, 2 bad usage or nothing ran, 3 cannot tell.",
-    )
-    parser.add_argument("--version", action="version", version=sameloss.__version__)
-    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
-        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if argv[:1] == [name]:
-            command, own_parser = importlib.import_module(f"sameloss.suite.cli.{name}"), subparser
-            command.configure(subparser)
-    arguments, unknown = parser.parse_known_args(argv)
-    if unknown:
-        options = [option for action in own_parser._actions for option in action.option_strings]
-        near = difflib.get_close_matches(unknown[0].partition("=")[0], options, 1)
-        own_parser.error(
-            f"unknown argument {unknown[0]}" + (f": did you mean {near[0]}?" if near else "")
-        )
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(ending) != signal.SIG_IGN:
-            signal.signal(ending, signal.default_int_handler)
-    try:
-        return int(command.main(arguments))
-    except BrokenPipeError:  # as in `sameloss list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except (UsageError, OSError) as error:
-        print(f"sameloss: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("sameloss: interrupted", file=sys.stderr)
-        return 1
+    # Signals wait for this: an import may swallow an interruption, or make another error of it.
+    command, arguments = parse(argv)
+    with signals.allowed():
+        status = int(command.main(arguments))
+        sys.stdout.flush()
+    return status

@@ -46,6 +46,8 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
     add("--launcher", type=word, choices=LAUNCHERS, help="how ranks start (default: fork)")
     add("--no-workarounds", action="store_true", default=None,
         help="leave the frameworks' known bugs as a user would meet them")  # fmt: skip
+    add("--fail-on-skip", action="store_true", default=None,
+        help="count a case that skips as failed")  # fmt: skip
     add_interpreters(parser)
 
 

@@ -5,11 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import require
+from sameloss.suite import signals
+from sameloss.suite.report import outputs
 from sameloss.suite.report.merge import merge
-from sameloss.suite.report.outputs import PAGE, claimed, write_outputs
+from sameloss.suite.report.ownership import PAGE
 from sameloss.suite.report.reading import read_run, results_file
 from sameloss.suite.report.results import NAME, Run
 from sameloss.suite.report.terminal import Terminal
+from sameloss.suite.streams import complain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +23,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     files = [results_file(path) for path in arguments.parts]
+    in_place = (arguments.out / NAME).resolve() in map(Path.resolve, files)
     # With `parts/*`, an earlier merge would stand in for a shard that is now missing.
     require(
-        len(files) == 1 or (arguments.out / NAME).resolve() not in map(Path.resolve, files),
+        len(files) == 1 or not in_place,
         f"{arguments.out} is one of the runs to merge: choose another --out",
     )
     absent = [file for file in files if not file.exists()]
@@ -30,15 +34,20 @@ def main(arguments: argparse.Namespace) -> int:
     # A shard that died before it wrote anything is reported. Any other absence is a mistake.
     if absent and not run.missing_shards:
         read_run(absent[0])
-    with claimed(arguments.out) as out:
-        write_outputs(run, out)
+    with signals.held(), outputs.claimed(arguments.out, run) as out:
+        if not in_place:
+            outputs.withdraw(out)
+        unwritten = outputs.finish(run, out)
     terminal = Terminal()
     for file in absent:
         terminal.say(f"There is no {file}", "red")
     terminal.sum_up(run)
-    terminal.say(f"Report: {out / PAGE}")
+    if unwritten:
+        complain(unwritten)
+    else:
+        terminal.say(f"Report: {out / PAGE}")
     terminal.close_with(run)
-    return run.exit_status
+    return run.exit_status or 2 * bool(unwritten)
 
 
 def _part(file: Path) -> Run:

@@ -52,7 +52,7 @@ def execute(
 
 def _repeated_options(settings: Settings) -> str:
     """The options that a case needs to go the same way again."""
-    names = ("share_devices", "no_workarounds", "seed", "device", "launcher")
+    names = ("share_devices", "no_workarounds", "fail_on_skip", "seed", "device", "launcher")
     words = []
     for name in (*names, "torch_python", "paddle_python"):
         if (value := getattr(settings, name)) != getattr(Settings, name):

@@ -4,16 +4,17 @@ import io
 import re
 import unittest
 from functools import partial
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 from xmlrunner import XMLTestRunner
 from xmlrunner.result import _TestInfo, _XMLTestResult
 
+from sameloss.suite.report.ownership import SIGNATURE
 from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.text import first_line, one_line, printable
 
+DECLARATION = b"<?xml version='1.0' encoding='UTF-8'?>\n"
 # The library writes these, and the schemas of Jenkins' xUnit plugin or of Surefire refuse them.
 UNCOMMON = {
     "testsuite": ("file", "timestamp"),
@@ -22,28 +23,47 @@ UNCOMMON = {
 }
 
 
-def write_junit(run: Run, folder: Path) -> None:
+def file_names(run: Run) -> list[str]:
+    return sorted({f"TEST-{_class_name(case)}.xml" for case in _cases(run)})
+
+
+def render(run: Run) -> dict[str, bytes]:
+    """The files, by name."""
+    suite: Any = unittest.TestSuite(map(_Replay, _cases(run)))
+    suite.properties = {one_line(key): one_line(value) for key, value in run.environment.items()}
+    xml = io.BytesIO()
+    resultclass = partial(_XMLTestResult, infoclass=_Recorded)
+    XMLTestRunner(xml, "", stream=io.StringIO(), resultclass=resultclass).run(suite)
+
+    files = {}
+    for testsuite in ElementTree.fromstring(xml.getvalue()):
+        for element in testsuite.iter():
+            for name in UNCOMMON.get(element.tag, ()):
+                element.attrib.pop(name, None)
+        text = ElementTree.tostring(testsuite, "unicode").encode()
+        files[f"TEST-{testsuite.get('name')}.xml"] = DECLARATION + SIGNATURE + text
+    return files
+
+
+def _cases(run: Run) -> list[Result]:
     """What never ran is written as an error, so that a CI system shows an incomplete run red."""
     absent = [Result(case, "error", message="The run was interrupted.") for case in run.unfinished]
     absent += [
         Result(f"shards.{index}_of_{count}", "error", message=f"Shard {index}/{count} is missing.")
         for index, count in run.missing_shards
     ]
-    suite: Any = unittest.TestSuite(map(_Replay, [*run.results, *absent]))
-    suite.properties = {one_line(key): one_line(value) for key, value in run.environment.items()}
-    xml = io.BytesIO()
-    resultclass = partial(_XMLTestResult, infoclass=_Recorded)
-    XMLTestRunner(xml, "", stream=io.StringIO(), resultclass=resultclass).run(suite)
+    return [*run.results, *absent]
 
-    folder.mkdir(exist_ok=True)
-    for earlier in folder.glob("TEST-*.xml"):
-        earlier.unlink()
-    for testsuite in ElementTree.fromstring(xml.getvalue()):
-        for element in testsuite.iter():
-            for name in UNCOMMON.get(element.tag, ()):
-                element.attrib.pop(name, None)
-        path = folder / f"TEST-{testsuite.get('name')}.xml"
-        ElementTree.ElementTree(testsuite).write(path, "UTF-8", xml_declaration=True)
+
+def _test_id(case: Result) -> str:
+    name = one_line(case.id)
+    return name if re.match(r"[^ .]+\.[^ ]", name) else f"sameloss.{name}"
+
+
+def _class_name(case: Result) -> str:
+    """It also names the file."""
+    name = re.sub(r"[^\w.-]", "_", _test_id(case).split()[0], flags=re.ASCII)
+    return name.rpartition(".")[0][:200]
 
 
 class _Replay(unittest.TestCase):
@@ -54,8 +74,7 @@ class _Replay(unittest.TestCase):
         self.case = case
 
     def id(self) -> str:
-        name = one_line(self.case.id)
-        return name if re.match(r"[^ .]+\.[^ ]", name) else f"sameloss.{name}"
+        return _test_id(self.case)
 
     def run(self, result: Any = None) -> None:
         result.startTest(self)
@@ -77,9 +96,7 @@ class _Recorded(_TestInfo):  # type: ignore[misc]
     def __init__(self, result: Any, test: _Replay, *outcome: Any) -> None:
         super().__init__(result, test, *outcome)
         case = test.case
-        # It also names the file.
-        self.test_name = re.sub(r"[^\w.-]", "_", test.id().split()[0], flags=re.ASCII)
-        self.test_name = self.test_name.rpartition(".")[0][:200]
+        self.test_name = _class_name(case)
         self.elapsed_time = case.seconds
         self.test_exception_name = case.status
         self.test_exception_info = printable(case.explanation) if case.red else ""

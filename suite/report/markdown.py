@@ -10,10 +10,13 @@ from sameloss.suite.report.text import one_line, printable
 MAX_CASES, MAX_CHARACTERS = 50, 4000
 
 
-def summary(run: Run) -> str:
-    mark = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[run.exit_status]
+def summary(run: Run, trouble: str = "") -> str:
+    """`trouble` is why the reports could not be written."""
+    status = run.exit_status or 2 * bool(trouble)
+    mark = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[status]
     blocks = [f"## {mark} sameloss: {sentences.headline(run)}", f"**{run.summary}**"]
     blocks += [f"**{line}**" for line in sentences.absences(run)]
+    blocks.append(_fenced(trouble))
     facts = [", ".join(f"{key} {value}" for key, value in run.environment.items())]
     blocks.append(_fenced("\n".join(map(one_line, filter(None, facts + sentences.remarks(run))))))
     # Skips are told only where they are all that there is to tell.

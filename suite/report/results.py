@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any
 
+from sameloss.suite.report.drafts import write_whole
+
 FORMAT = 1
 NAME = "results.json"
 MAX_SHARDS = 1000
@@ -106,6 +108,7 @@ class Run:
     merged_shards: list[tuple[int, int]] = field(default_factory=list)
     selection: list[str] = field(default_factory=list)
     work_seconds: float = 0.0  # the CPU time of the ranks' actions
+    test_run: str = ""  # by which the processes of one unittest or pytest run know their results
 
     @property
     def missing_shards(self) -> list[tuple[int, int]]:
@@ -139,10 +142,11 @@ class Run:
             return 1
         return 0 if any(result.status in GREEN for result in self.results) else 2
 
+    def encoded(self) -> bytes:
+        return json.dumps({"format": FORMAT, **as_json(self)}, indent=1).encode() + b"\n"
+
     def write(self, folder: Path) -> None:
-        draft = folder / f".{NAME}.new"
-        draft.write_text(json.dumps({"format": FORMAT, **as_json(self)}, indent=1) + "\n")
-        draft.rename(folder / NAME)
+        write_whole({folder / NAME: self.encoded()})
 
 
 def as_json(value: Any) -> Any:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from sameloss.suite import streams
 from sameloss.suite.report import sentences
 from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.text import one_line, printable
@@ -18,14 +19,17 @@ COLOURS = {"pass": "green", "known": "cyan", "fixed": "magenta", "skip": "yellow
 
 
 class _Console(Console):
+    working = False
+
     def on_broken_pipe(self) -> None:
-        """As in `sameloss run | head`. It counts as an interruption, so results are written."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise KeyboardInterrupt
+        """`sameloss run | head` is an interruption. A verdict that is already there stands."""
+        streams.discard(sys.stdout)
+        if self.working:
+            raise KeyboardInterrupt
 
 
 class Terminal:
-    """In a `with` block on a real terminal, it also shows progress towards `total` results."""
+    """A `with` block marks the work. A real terminal then shows progress to `total` results."""
 
     def __init__(self, total: int = 0) -> None:
         self._console = _Console(
@@ -46,11 +50,13 @@ class Terminal:
         self._task = self._progress.add_task("", total=total)
 
     def __enter__(self) -> Terminal:
+        self._console.working = True
         if not self._progress.disable:
             self._progress.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._console.working = False
         if not self._progress.disable:
             self._progress.stop()
 

@@ -1,0 +1,70 @@
+"""The folder of a case's files: a subfolder for each phase, and a list of what they hold.
+
+Whatever else is beside those subfolders is the user's, and stays.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from sameloss.common.errors import require
+from sameloss.suite.report.drafts import write_whole
+from sameloss.suite.report.ownership import is_real_folder
+
+LISTING = ".sameloss-files.json"
+DIRS = "dirs"  # where `check` has its command save
+_PHASE = re.compile(
+    r"[0-9]+-([a-z]+-[0-9]+_[0-9]+_[0-9]+(-.+)?"
+    r"|uninterrupted|repeated|interrupted|resumed(-[0-9]+)?|other-command)"
+)
+
+
+def foreign_file(folder: Path) -> Path | None:
+    """Something that writing the folder anew would destroy, and that is not ours."""
+    if not is_real_folder(folder):
+        return folder if os.path.lexists(folder) else None
+    parts, listing = _parts(folder), folder / LISTING
+    if odd := [part for part in parts if not is_real_folder(part)]:
+        return odd[0]
+    if not os.path.lexists(listing):  # version 0.1.0 wrote it, or a run that was killed
+        return parts[0] if parts == [folder / DIRS] else None
+    try:
+        listed = set(json.loads(listing.read_bytes())["files"])
+    except (OSError, ValueError, TypeError, KeyError):
+        return listing
+    return next((folder / name for name in _names(folder) if name not in listed), None)
+
+
+def clear(folder: Path) -> None:
+    """Remove what sameloss put there."""
+    foreign = foreign_file(folder)
+    require(not foreign, f"sameloss did not write {foreign}: move it, or choose another --out")
+    if folder.exists():
+        for part in _parts(folder):
+            shutil.rmtree(part, ignore_errors=True)
+        require(not _parts(folder), f"cannot clear {folder}: remove it, or choose another --out")
+        (folder / LISTING).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def record(folder: Path) -> None:
+    """List what is there now, so that a file that is added later can be told from it."""
+    if folder.exists():
+        write_whole({folder / LISTING: json.dumps({"files": sorted(_names(folder))}).encode()})
+
+
+def _parts(folder: Path) -> list[Path]:
+    """`DIRS` comes first, so that a removal that is cut short does not leave it alone."""
+    own = (path for path in folder.iterdir() if path.name == DIRS or _PHASE.fullmatch(path.name))
+    return sorted(own, reverse=True)
+
+
+def _names(folder: Path) -> Iterator[str]:
+    for part in _parts(folder):
+        for parent, folders, files in os.walk(part):
+            yield from (os.path.relpath(Path(parent, name), folder) for name in files + folders)

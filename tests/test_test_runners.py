@@ -1,0 +1,155 @@
+"""The results of scenarios that run under unittest, pytest and pytest-xdist.
+
+The runner is a stand-in whose cases end as their names say, so no rank starts.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sameloss.suite.report.outputs import write_reports
+from sameloss.suite.report.reading import read_run
+from sameloss.suite.report.results import Result, Run
+
+TESTS = """
+import os, signal, sys, unittest
+from sameloss import Identical, Phase, Recipe, Scenario, ScenarioTest, Train
+from sameloss.suite.report.results import Result
+from sameloss.suite.runner import Runner
+
+def storm(event, arguments):
+    if event in ("open", "os.rename", "shutil.rmtree"):
+        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.raise_signal(each)
+
+def start(self, case):
+    with open("started", "a") as file:
+        print(case.id, file=file)
+
+def result(self, case):
+    how = case.id.rpartition("_")[2]
+    if how == "SIGTERM":
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            sys.addaudithook(storm)
+    if how == "SIGKILL":
+        signal.raise_signal(signal.SIGKILL)
+    return Result(case.id, how)
+
+Runner._install, Runner.start, Runner.result = lambda *_: None, start, result
+phase = Phase("1_1_1", Recipe(), [Train(1)])
+
+class TestMine(ScenarioTest):
+    framework = "torch"
+    scenarios = [Scenario(name, [Identical(phase, phase)]) for name in os.environ["NAMES"].split()]
+"""
+OTHER = """
+class TestOther(unittest.TestCase):
+    def test_dies(self):
+        signal.raise_signal(signal.SIGKILL)
+"""
+OUT, XDIST = Path("out"), ("pytest", "-n", "2", "-p", "xdist.plugin")
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    """Starts from the folder of a green run."""
+    monkeypatch.chdir(tmp_path)
+    write_reports(Run({}, [Result("earlier.case", "pass")]), OUT)
+    (tmp_path / "scratch").mkdir()
+
+    def run(names, *words, text=TESTS, **variables):
+        Path("test_mine.py").write_text(text)
+        own = {"SAMELOSS_OUT": "out", "NAMES": names, "TMPDIR": str(tmp_path / "scratch")}
+        own |= {"GITHUB_STEP_SUMMARY": "summary", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        return subprocess.run(
+            [sys.executable, "-m", *words],
+            env=os.environ | own | variables,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+    return run
+
+
+def names(ids):
+    return sorted(each.rpartition(".test_")[2] for each in ids)
+
+
+@pytest.mark.parametrize(("last", "status"), [("pass", 0), ("fail", 1)])
+def test_workers_add_up_their_results_and_start_only_their_own_cases(drive, last, status):
+    cases = ["a_pass", "b_pass", "c_pass", f"d_{last}"]
+    done = drive(" ".join(cases), *XDIST)
+    run = read_run(OUT)
+    assert (done.returncode, run.exit_status, run.unfinished) == (status, status, []), done.stdout
+    assert names(result.id for result in run.results) == cases
+    assert names(Path("started").read_text().split()) == cases
+    (junit,) = OUT.glob("junit/*")
+    assert 'tests="4"' in junit.read_text()
+    assert Path("summary").read_text().count("## ") == 1
+
+
+@pytest.mark.parametrize(
+    ("cases", "more"), [("a_pass b_SIGKILL c_pass", ""), ("a_pass", OTHER)], ids=["case", "other"]
+)
+def test_a_worker_that_dies_leaves_the_run_red(drive, cases, more):
+    drive(cases, *XDIST, text=TESTS + more)
+    run = read_run(OUT)
+    assert any(name.startswith("sameloss.workers.") for name in run.unfinished)
+    assert "earlier.case" not in [result.id for result in run.results]
+
+
+def test_a_killed_run_reads_as_unfinished(drive):
+    assert drive("a_pass b_SIGKILL", "unittest").returncode == -9
+    assert names(read_run(OUT).unfinished) == ["a_pass", "b_SIGKILL"]
+
+
+@pytest.mark.parametrize("driver", ["unittest", "pytest"])
+def test_repeated_signals_cut_nothing_short(drive, driver):
+    assert drive("a_pass b_SIGTERM c_pass", driver).returncode
+    run = read_run(OUT)
+    assert (len(run.results), names(run.unfinished)) == (1, ["b_SIGTERM", "c_pass"])
+    assert not list(Path("scratch").glob("sameloss-*"))
+
+
+@pytest.mark.parametrize("words", [("unittest", "-f"), ("pytest", "-x")])
+def test_what_an_early_stop_left_out_is_unfinished(drive, words):
+    drive("a_fail b_pass", *words)
+    assert names(read_run(OUT).unfinished) == ["b_pass"]
+
+
+def test_what_is_deselected_is_neither_started_nor_missed(drive):
+    assert drive("a_pass b_fail", "pytest", "-k", "a_pass").returncode == 0
+    assert read_run(OUT).exit_status == 0
+    assert names(set(Path("started").read_text().split())) == ["a_pass"]
+
+
+def test_a_file_of_the_users_is_not_replaced(drive):
+    (OUT / "report.html").write_text("mine")
+    done = drive("a_pass", "unittest")
+    assert (done.returncode, "did not write" in done.stderr) == (1, True)
+    assert (OUT / "report.html").read_text() == "mine"
+
+
+def test_without_room_the_run_is_not_green(drive):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
+    done = drive("a_pass", "unittest", text=TESTS + limit, PYTHONDONTWRITEBYTECODE="1")
+    assert (done.returncode, "report.html: File too large" in done.stderr) == (1, True)
+    assert not (OUT / "results.json").exists()
+
+
+def test_a_skip_can_fail_its_test(drive):
+    hide = "import sys; sys.modules['torch'] = None"
+    Path("sitecustomize.py").write_text(hide)
+    path = f"{Path.cwd()}{os.pathsep}{os.environ['PYTHONPATH']}"
+    case = "sameloss.torch_cases.test_pipeline"
+    done = drive("", "unittest", case, SAMELOSS_FAIL_ON_SKIP="1", PYTHONPATH=path)
+    assert "FAILED (failures=2)" in done.stderr
+    assert read_run(OUT).exit_status == 1
