@@ -70,7 +70,9 @@ class ScenarioTest(unittest.TestCase):
         return super().run(result)
 
     def _check(self, case: Case) -> None:
-        result = _shared.result(case, _newly_loaded())
+        loaded = [test.cases[test._testMethodName] for test in _loaded.values()]
+        _loaded.clear()
+        result = _shared.result(case, loaded)
         if result.status == "skip":
             self.skipTest(result.message)
         if result.status == "fail":
@@ -79,15 +81,6 @@ class ScenarioTest(unittest.TestCase):
             raise CaseError(f"{result.status}: {result.explanation}")
         if result.status != "pass":
             print(f"\n{result.status.upper()} {result.id}")
-
-
-def _newly_loaded() -> list[Case]:
-    tests = list(_loaded.values())
-    _loaded.clear()
-    if tests and _shared.session:  # which also loads the tests that it then deselects
-        selected = {(getattr(item, "cls", None), item.name) for item in _shared.session.items}
-        tests = [test for test in tests if (type(test), test._testMethodName) in selected]
-    return [test.cases[test._testMethodName] for test in tests]
 
 
 def selects(case: Case, tier: str | None, framework: str | None) -> bool:

@@ -6,10 +6,9 @@ import atexit
 import os
 import sys
 import threading
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sameloss.common.errors import UsageError
 from sameloss.suite import signals
@@ -17,6 +16,7 @@ from sameloss.suite.report.results import Result, Run
 from sameloss.suite.scenario import Case
 from sameloss.suite.settings import Settings
 from sameloss.suite.streams import complain
+from sameloss.suite.under_pytest import Watcher
 
 if TYPE_CHECKING:
     from sameloss.suite.report.sharing import SharedFolder
@@ -36,14 +36,14 @@ class SharedRun:
         self._run = Run({})
         self._refusal = ""
         self._announced = self._interrupted = False
-        self.session: Any = None  # pytest's
+        self._pytest: Watcher | None = None
         self.outcome: object = None  # unittest's
 
     def announce(self) -> None:
         """Called as tests are loaded. A worker signs in now: it may die before its first case."""
         if self._announced:
             return
-        self._announced, self.session = True, _pytest_session()
+        self._announced, self._pytest = True, Watcher.attach()
         if self._worker:
             with suppress(UsageError):  # its first case meets this again, and tells it
                 self._expect(Settings.from_environment(), [])
@@ -65,6 +65,8 @@ class SharedRun:
         return result
 
     def _result(self, case: Case, loaded: Sequence[Case]) -> Result:
+        if self._pytest:  # which also loads the tests that it then deselects
+            loaded = [] if self._runner else list(self._pytest.selected().values())
         if not self._runner and not self._refusal:
             try:
                 self._open([case, *loaded])
@@ -104,16 +106,12 @@ class SharedRun:
         with signals.held():
             self._folder.expect(ids)
         with signals.allowed():
-            pass
+            pass  # a signal that had to wait is raised here
 
-    def _ended_early(self) -> bool:
-        """By a signal, at the first failure, or because pytest-xdist's controller is gone."""
-        if self._interrupted or signals.came() or getattr(self.outcome, "shouldStop", False):
-            return True
-        session = self.session
-        return bool(
-            session and (session.shouldstop or session.shouldfail or session.exitstatus > 1)
-        )
+    def _rest_was_skipped(self) -> bool:
+        """Whether unittest itself skipped the tests that never asked for their result."""
+        stopped = getattr(self.outcome, "shouldStop", True) or getattr(self.outcome, "errors", ())
+        return not (self._pytest or stopped or self._interrupted or signals.came())
 
     def _close_at_exit(self) -> None:
         atexit.unregister(self._close)
@@ -123,11 +121,14 @@ class SharedRun:
         with signals.held():
             _ignore_signals()
         trouble = ""
+        if self._pytest:
+            done = {result.id for result in self._run.results}
+            self._run.results += [skip for skip in self._pytest.skips if skip.id not in done]
         try:
             if self._runner:
                 self._runner.account_for(self._run)
             if self._folder:  # first, since pytest-xdist kills a worker that is slow to end
-                trouble = self._folder.leave(self._run, self._ended_early())
+                trouble = self._folder.leave(self._run, self._rest_was_skipped())
         finally:
             if self._runner:
                 self._runner.close()
@@ -136,15 +137,6 @@ class SharedRun:
             with suppress(OSError, ValueError, AttributeError):
                 sys.stdout.flush()
             os._exit(1)  # nothing else changes the exit status by now
-
-
-def _pytest_session() -> Any:
-    """Only a plugin would be handed it, and a checkout that is not installed has none."""
-    if kind := getattr(sys.modules.get("pytest"), "Session", None):
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if isinstance(session := frame.f_locals.get("session"), kind):
-                return session
-    return None
 
 
 def _ignore_signals() -> None:

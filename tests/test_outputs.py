@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -242,6 +243,25 @@ def test_without_room_a_run_that_is_drawn_again_is_not_lost(out):
     before = contents(out)
     assert sameloss("report", out, "--out", out, prelude=limited(4096)).returncode == 2
     assert contents(out) == before
+
+
+def test_files_that_cannot_be_kept_cost_no_verdict(command, out, monkeypatch):
+    def copy(source, target, real=shutil.copyfile, **options):
+        real(source, target, **options)
+        if Path(target).is_relative_to(out):
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(shutil, "copyfile", copy)
+    status, output, error = command("reshard", *["paddle:1_1_1"] * 2, "--keep", "--out", out)
+    assert (status, output.splitlines()[-1]) == (2, "1 passed, 0 failed, 0 skipped")
+    assert error.endswith("_to_paddle_1_1_1: No space left on device\n")
+    assert not list(out.glob("reshard.*"))
+
+
+def test_a_check_that_fails_on_a_full_disk_says_so(command, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 30, free=0))
+    status, _, error = command(*CHECK, "load_fails")
+    assert (status, "No space is left on the device of out/check.resume" in error) == (2, True)
 
 
 @pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])

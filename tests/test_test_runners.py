@@ -131,6 +131,20 @@ def test_what_is_deselected_is_neither_started_nor_missed(drive):
     assert names(set(Path("started").read_text().split())) == ["a_pass"]
 
 
+@pytest.mark.parametrize("words", [("unittest",), XDIST], ids=["unittest", "xdist"])
+def test_what_the_test_runner_skips_is_not_missed(drive, words):
+    skip = "TestMine.test_b_fail = unittest.skip('Not today.')(TestMine.test_b_fail)"
+    assert drive("a_pass b_fail", *words, text=TESTS + skip).returncode == 0
+    assert read_run(OUT).exit_status == 0
+
+
+@pytest.mark.parametrize("words", [("unittest",), XDIST], ids=["unittest", "xdist"])
+def test_a_case_that_never_got_its_turn_is_missed(drive, words):
+    set_up = "TestMine.setUp = lambda self: 1 / self.id().endswith('a_pass')"
+    drive("a_pass b_pass", *words, text=TESTS + set_up)
+    assert names(read_run(OUT).unfinished) == ["b_pass"]
+
+
 def test_a_file_of_the_users_is_not_replaced(drive):
     (OUT / "report.html").write_text("mine")
     done = drive("a_pass", "unittest")

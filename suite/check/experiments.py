@@ -25,7 +25,7 @@ from sameloss.suite.report import case_folders
 from sameloss.suite.report.results import Result
 
 Command = tuple[str, ...]
-FULL_BYTES = 1 << 16  # a disk with less room than this counts as full
+FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Experiments:
 
     def _is_full(self) -> bool:
         disk = shutil.disk_usage(self._folder.parent)
-        return disk.free < FULL_BYTES < disk.total  # some file systems report no sizes
+        return disk.total > 0 and disk.free < FULL_BYTES  # some file systems report no sizes
 
     def _baseline(self) -> tuple[Life, Life]:
         request = self._request

@@ -60,7 +60,8 @@ def record(folder: Path) -> None:
 
 def _parts(folder: Path) -> list[Path]:
     """`DIRS` comes first, so that a removal that is cut short does not leave it alone."""
-    own = (path for path in folder.iterdir() if path.name == DIRS or _PHASE.fullmatch(path.name))
+    dirs = DIRS if folder.name.startswith("check.") else None
+    own = (path for path in folder.iterdir() if path.name == dirs or _PHASE.fullmatch(path.name))
     return sorted(own, reverse=True)
 
 

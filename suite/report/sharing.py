@@ -43,20 +43,16 @@ class SharedFolder:
                 outputs.withdraw(self._folder)
             outputs.write_for_now(self._with(part), self._folder)
 
-    def leave(self, part: Run, interrupted: bool) -> str:
+    def leave(self, part: Run, rest_was_skipped: bool) -> str:
         """Add this process's results. Returns what went wrong, if anything."""
         if not self._joined:
             return ""
         try:
             with self._turn():
                 self._presence.close()
-                # If a full disk took the list of workers, the others' results may be lost too.
-                lost = [f"{WORKERS}others"] if self._own and not self._so_far() else []
-                run = self._with(replace(part, unfinished=[*self._expected, *lost]))
-                if not interrupted:
-                    run.unfinished = [name for name in run.unfinished if name not in self._own]
-                    if not any(name.startswith(WORKERS) for name in run.unfinished):
-                        run.unfinished = []  # the test runner itself skipped those
+                run = self._with(replace(part, unfinished=self._expected))
+                left = [name for name in run.unfinished if name not in self._own]
+                run.unfinished = [] if rest_was_skipped else left
                 with locking(self._folder) as last:
                     if last:
                         return outputs.finish(run, self._folder)
