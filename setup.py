@@ -50,6 +50,7 @@ setup(
             "mypy",
             "playwright",
             "pytest",
+            "pytest-xdist",
             "ruff",
             "safetensors",
             "transformers",

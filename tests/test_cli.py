@@ -138,7 +138,10 @@ def test_a_framework_that_fails_to_import_is_an_error(command, monkeypatch, tmp_
 
 
 def test_the_selftest_records_its_device_and_work_as_a_run_does(command, tmp_path):
+    (mine := tmp_path / "paddle.data_starts_over/notes").parent.mkdir()
+    mine.touch()
     status, output, _ = command("selftest", "-k", "paddle.data_starts_over", "--out", tmp_path)
+    assert list(tmp_path.glob("paddle.*/*")) == [mine]
     assert (status, output.splitlines()[-1]) == (0, "2 passed, 0 failed, 0 skipped")
     assert "Caught: 1 of 1" in output
     results = json.loads((tmp_path / "results.json").read_text())

@@ -16,6 +16,7 @@ from sameloss.common.journal import read_history
 from sameloss.common.phase import Call, Kill
 from sameloss.suite.catalogue import select
 from sameloss.suite.launch.warm_handle import RANK_ENVIRONMENT
+from sameloss.suite.report.reading import read_run
 from sameloss.suite.runner import Runner
 from sameloss.suite.scenario import Case, Holds, Identical
 from sameloss.suite.scenarios.patterns import DEMANDING
@@ -175,7 +176,7 @@ def test_nothing_outlives_the_runner(tmp_path, ending, launcher, moment):
         for leftover in marked(str(tmp_path)):
             leftover.kill()
     assert not list(scratch.iterdir())
-    assert (tmp_path / "out/results.json").exists() == (ending != signal.SIGKILL)
+    assert read_run(tmp_path / "out").unfinished
 
 
 ATTENDED = """

@@ -1,7 +1,6 @@
 """`sameloss selftest`"""
 
 import argparse
-import shutil
 import textwrap
 from collections import Counter
 
@@ -10,9 +9,10 @@ from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.conduct import conduct
 from sameloss.suite.faults.trials import Trial, trials, upstream_catches
+from sameloss.suite.report import case_folders
 from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.runner import Runner
+from sameloss.suite.runner import FAILED_SKIP, Runner
 from sameloss.suite.settings import TIERS, word
 
 UPSTREAM = {True: "catches it too", False: "misses it", None: "did not run to its end"}
@@ -50,6 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
 
     def sum_up(terminal: Terminal, run: Run) -> None:
         clean = [each for each in run.results if each.id in controls and each.status != "skip"]
+        clean = [each for each in clean if not each.message.startswith(FAILED_SKIP)]
         for result in clean:
             if result.red:
                 terminal.say(f"\nFALSE ALARM {result.id}\n{result.explanation}", "red")
@@ -60,7 +61,8 @@ def main(arguments: argparse.Namespace) -> int:
             f"False alarms: {sum(result.red for result in clean)} in {len(clean)} clean controls"
         )
 
-    return conduct(run, settings, list(controls.values()), work, sum_up)
+    usual = [trial.upstream().id for trial in chosen]
+    return conduct(run, settings, list(controls.values()), work, sum_up, unlisted=usual)
 
 
 def _plant_all(
@@ -80,7 +82,8 @@ def _plant_all(
         result, usual_catches = runner.result(planted), upstream_catches(runner.result(usual))
         run.results.append(judged := trial.judged(result))
         for case in [usual] if judged.red else [usual, planted]:  # red as they should be
-            shutil.rmtree(f"{runner.out}/{case.id}", ignore_errors=True)
+            if runner.out:
+                case_folders.clear(runner.out / case.id)
         caught, loses = trial.caught(result), bool(trial.fault.lost)
         tally.update(planted=1, caught=int(caught), upstream=int(usual_catches is True))
         tally.update(losing=int(loses), named=int(loses and trial.named(result)))
