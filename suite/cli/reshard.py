@@ -2,7 +2,9 @@
 
 import argparse
 import shlex
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.layout import Layout
@@ -13,11 +15,13 @@ from sameloss.common.transformer import parameter_count
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.run import execute
+from sameloss.suite.launch import memory
 from sameloss.suite.scenario import Case, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on
 
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")
-# The referee keeps each step's state, in float64 and with its bounds.
+MAX_LAYERS, MAX_SIZE = 10_000, 1_000_000
+# The referee works in NumPy on one core, so these hold however much memory there is.
 MAX_PARAMETER_STEPS = 200_000_000
 MAX_ACTIVATIONS = 50_000_000
 
@@ -46,6 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     saver = Phase(first, recipe, (*before, Save(reshardable=True), after), framework=giver)
     routes = [(Load(),)] * (giver == taker) + [(Convert(), Load())]
     loaders = [Phase(second, recipe, (*route, after), saver, taker) for route in routes]
+    _require_room([saver, *loaders], steps)
     name = f"{giver}_{first}_to_{taker}_{second}"
     scenario = Scenario(name, tuple(check for loader in loaders for check in goes_on(loader)))
     given = {
@@ -71,20 +76,50 @@ def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
     """Sizes that the user gives stand, even if a layout is then refused. The rest is fitted."""
     given = {size: value for size in SIZES if (value := vars(arguments)[size]) is not None}
     for size, value in given.items():
+        most = MAX_LAYERS if size == "layers" else MAX_SIZE
         require(value > 0, f"--{size} must be 1 or more")
+        require(value <= most, f"--{size} is too large: it is limited to {most:,}")
     recipe = fit(REFEREED, *layouts)
     if "heads" in given and "hidden" not in given:
         given["hidden"] = given["heads"] * recipe.model.head_size
     schedule = replace(recipe.schedule, total=max(recipe.schedule.total, 2 * arguments.steps))
-    recipe = replace(recipe.with_model(**given), schedule=schedule)
-    model = recipe.model
-    scores = recipe.data.batch * model.heads * model.length**2 * model.layers
+    return replace(recipe.with_model(**given), schedule=schedule)
+
+
+def _require_room(phases: list[Phase], steps: int) -> None:
+    need, free = _bytes_needed(phases, steps), memory.free()
     require(
-        max(scores, recipe.data.batch * model.length * model.vocabulary) <= MAX_ACTIVATIONS,
+        need <= free,
+        f"too large: it needs about {need / 2**30:,.2f} GiB of memory, and {free / 2**30:,.2f} GiB "
+        "is free. Choose smaller sizes or fewer --steps",
+    )
+    recipe = phases[0].recipe
+    require(
+        max(_activations(recipe)) <= MAX_ACTIVATIONS,
         f"too large for the referee: a step's scores and logits are limited to {MAX_ACTIVATIONS:,}",
     )
     require(
-        model.layers <= 10_000 and parameter_count(model) * arguments.steps <= MAX_PARAMETER_STEPS,
+        parameter_count(recipe.model) * steps <= MAX_PARAMETER_STEPS,
         f"too large for the referee: parameters times steps is limited to {MAX_PARAMETER_STEPS:,}",
     )
-    return recipe
+
+
+def _bytes_needed(phases: list[Phase], steps: int) -> int:
+    """Of all processes together. The factors are fitted to measured peaks, and rounded up."""
+    recipe = phases[0].recipe
+    model, (scores, logits) = recipe.model, _activations(recipe)
+    frameworks, ranks = {p.framework for p in phases}, max(p.layout.world for p in phases)
+    processes = (100 + 300 * len(frameworks) + 60 * ranks) << 20
+    # The referee keeps each step's state in float64, with its bounds. Each replica records its own.
+    recorded = 45 * sum(phase.layout.dp for phase in phases)
+    in_files = recorded + 50 if memory.holds(Path(tempfile.gettempdir()).resolve()) else 0
+    states = parameter_count(model) * (60 + 42 * steps + recorded + in_files)
+    features = recipe.data.batch * model.length * model.hidden * model.layers
+    one_step = 50 * (scores + logits) + 300 * features
+    return processes + states + one_step + 40_000 * model.layers * steps
+
+
+def _activations(recipe: Recipe) -> tuple[int, int]:
+    """How many attention scores and logits a step has."""
+    model, tokens = recipe.model, recipe.data.batch * recipe.model.length
+    return tokens * model.length * model.heads * model.layers, tokens * model.vocabulary
