@@ -42,6 +42,7 @@ def box(monkeypatch):
     """Makes a runner whose frameworks report those devices, on a machine with much memory."""
     memory = SimpleNamespace(total=1 << 40, available=1 << 40)
     monkeypatch.setattr("psutil.virtual_memory", lambda: memory)
+    monkeypatch.setattr("sameloss.suite.launch.memory.free", lambda: memory.available)
     runners = []
 
     def make(devices, **settings):

@@ -55,5 +55,5 @@ class Outcome(NamedTuple):
     def read(cls, folder: Path) -> Outcome:
         try:
             return cls(*json.loads((folder / "outcome.json").read_text()))
-        except (OSError, ValueError):
+        except (FileNotFoundError, ValueError):
             return cls("crash", "The process that watches the ranks was killed.")

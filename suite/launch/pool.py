@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import threading
@@ -19,7 +20,7 @@ from sameloss.common.device import CPU, Device
 from sameloss.common.history import History
 from sameloss.common.journal import read_history
 from sameloss.common.phase import FillDisk, Phase
-from sameloss.suite.launch import slurm
+from sameloss.suite.launch import memory, processes, shortage, slurm
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.job import Job, Outcome
@@ -60,6 +61,8 @@ class Ran:
     @property
     def as_planned(self) -> bool:
         status, message = self.outcome
+        if message.startswith(shortage.HEADING):
+            return False
         if self.phase.is_killed:
             return status == "crash" and "SIGKILL" in message
         if self.phase.has(FillDisk):
@@ -91,7 +94,7 @@ class Pool:
         self._running: list[_Entry] = []
         self._lock, self._count = threading.RLock(), 0
         self._cores = len(os.sched_getaffinity(0))
-        self._memory = psutil.virtual_memory()
+        self._total_memory, self._free_memory = psutil.virtual_memory().total, memory.free()
         self._on_slurm = settings.launcher == "slurm"
 
     def submit(self, task: Task) -> Future[Ran]:
@@ -138,7 +141,7 @@ class Pool:
         return sum(capacity(each, share) for each in self._devices(framework, kind)) * self._nodes
 
     def lacks_memory(self, task: Task) -> str | None:
-        need, have = self._bytes(task) / 2**30, self._memory.total / 2**30
+        need, have = self._bytes(task) / 2**30, self._total_memory / 2**30
         if need > have and not self._on_slurm:
             world = task.phase.layout.world
             return f"{world} ranks need about {need:.0f} GiB, and this machine has {have:.0f}"
@@ -158,10 +161,17 @@ class Pool:
                 continue
             if self._admit(entry):
                 self._queue.remove(entry)
-                self._running.append(entry)
-                threading.Thread(target=self._work, args=(entry,), daemon=True).start()
+                self._start(entry)
             else:
                 refused.add(demand)
+
+    def _start(self, entry: _Entry) -> None:
+        try:
+            threading.Thread(target=self._work, args=(entry,), daemon=True).start()
+        except RuntimeError as error:
+            entry.future.set_result(self._failed(entry, error))
+        else:
+            self._running.append(entry)
 
     def _admit(self, entry: _Entry) -> bool:
         if not self._fits_memory(entry.task):
@@ -193,7 +203,7 @@ class Pool:
 
     def _fits_memory(self, task: Task) -> bool:
         need = self._bytes(task) + sum(self._bytes(entry.task) for entry in self._running)
-        return not self._running or need <= self._memory.available * 0.8
+        return not self._running or need <= self._free_memory * 0.8
 
     def _bytes(self, task: Task) -> int:
         on_cpu = FORKED_RANK_BYTES if self._is_forked(task) else FRESH_RANK_BYTES
@@ -225,14 +235,24 @@ class Pool:
 
     def _work(self, entry: _Entry) -> None:
         try:
-            ran = self._run(entry)
-        except Exception:
-            failure = Outcome("error", f"The phase could not start:\n{traceback.format_exc()}")
-            ran = Ran(entry.task.phase, entry.folder, failure)
+            ran = _with_shortage_named(self._run(entry))
+        except Exception as error:
+            ran = self._failed(entry, error)
         entry.future.set_result(ran)
         with self._lock:
             self._running.remove(entry)
             self._dispatch()
+
+    def _failed(self, entry: _Entry, error: Exception) -> Ran:
+        if isinstance(error, shortage.Shortage):
+            lack = str(error)
+        elif number := shortage.found_in(error):
+            lack = shortage.describe(number, self._scratch)
+        else:
+            trace = "".join(traceback.format_exception(error))
+            failure = Outcome("error", f"The phase could not start:\n{trace}")
+            return Ran(entry.task.phase, entry.folder, failure)
+        return Ran(entry.task.phase, entry.folder, _ran_short(lack))
 
     def _run(self, entry: _Entry) -> Ran:
         task, folder, source = entry.task, entry.folder, entry.source and entry.source.result()
@@ -260,6 +280,26 @@ class Pool:
             replace(job, devices=entry.devices.result()).write(folder)
         started = time.monotonic()
         return Ran(task.phase, folder, over.result(), time.monotonic() - started)
+
+
+def _with_shortage_named(ran: Ran) -> Ran:
+    """The rank that is blamed may only have lost its peer, so all the logs are searched."""
+    status, message = ran.outcome
+    if status in ("done", "skip") or not ran.folder.exists():
+        return ran
+    if ran.as_planned and (ran.phase.is_killed or not shortage.is_full(ran.folder)):
+        return ran
+    text = "\n".join([message, *(processes.tail(log, 200) for log in ran.folder.glob("*.log"))])
+    if ran.phase.has(FillDisk):
+        text = text.replace(os.strerror(errno.ENOSPC), "")
+    if lack := shortage.explain(text, ran.folder.parent):
+        return replace(ran, outcome=_ran_short(lack))
+    return replace(ran, outcome=Outcome(status, "\n".join([message, *shortage.suspicions()])))
+
+
+def _ran_short(lack: str) -> Outcome:
+    """What the ranks said is left to their logs, or it might match a known failure."""
+    return Outcome("error", f"{shortage.HEADING}: {lack}")
 
 
 def _link(source: str, target: str) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
+from sameloss.suite.launch import shortage
+
 _SET_DEATH_SIGNAL, _SET_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -25,7 +27,10 @@ def die_with_parent(parent: int, by: signal.Signals) -> None:
 
 
 def fork(work: Callable[[], object], orphaned: signal.Signals = signal.SIGKILL) -> int:
-    """Do `work` in a child process, which gets the signal `orphaned` if this process dies."""
+    """Do `work` in a child process, which gets the signal `orphaned` if this process dies.
+
+    If the child runs out of something, its exit status says so to `shortage.raise_for`.
+    """
     parent = os.getpid()
     if child := os.fork():
         return child
@@ -36,8 +41,9 @@ def fork(work: Callable[[], object], orphaned: signal.Signals = signal.SIGKILL) 
         status = 0
     except SystemExit:
         pass
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        if (status := shortage.exit_status(error)) == 1:
+            traceback.print_exc()
     finally:
         with suppress(BaseException):
             sys.stdout.flush()
@@ -46,15 +52,35 @@ def fork(work: Callable[[], object], orphaned: signal.Signals = signal.SIGKILL) 
 
 
 def children() -> list[int]:
-    found, me = [], os.getpid()
+    return _families().get(os.getpid(), [])
+
+
+def descendants() -> list[int]:
+    families, found = _families(), [os.getpid()]
+    for pid in found:
+        found += families.pop(pid, [])
+    return found[1:]
+
+
+def _families() -> dict[int, list[int]]:
+    """The children of every process that has some."""
+    found: dict[int, list[int]] = {}
     for entry in os.listdir("/proc"):
         with suppress(OSError, ValueError, IndexError):
-            if (
-                int(Path(f"/proc/{int(entry)}/stat").read_bytes().rpartition(b")")[2].split()[1])
-                == me
-            ):
-                found.append(int(entry))
+            stat = Path(f"/proc/{int(entry)}/stat").read_bytes()
+            found.setdefault(int(stat.rpartition(b")")[2].split()[1]), []).append(int(entry))
     return found
+
+
+def freeze_descendants() -> set[int]:
+    """Stop them all, so that none starts another process or makes another file."""
+    frozen: set[int] = set()
+    while moving := [pid for pid in descendants() if pid not in frozen]:
+        for pid in moving:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGSTOP)
+        frozen.update(moving)
+    return frozen
 
 
 def end_descendants() -> None:

@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch import processes, rank, slurm
+from sameloss.suite.launch import processes, rank, shortage, slurm
 from sameloss.suite.launch.job import Job, Outcome
+from sameloss.suite.launch.shortage import SHARED_MEMORY
 from sameloss.suite.worker.place import write_whole
 
 POLL = 0.02
 FORKED_POLL = 0.5  # a rank that is our own child wakes us when it ends
 GRACE = 0.5  # for a death to show, when a peer that lost its connection has raised first
 STACK_WAIT = 3.0
-SHARED_MEMORY = Path("/dev/shm")
 
 
 class Supervisor:
@@ -119,6 +119,8 @@ class Supervisor:
     def _cause(self) -> Outcome:
         describe = self.job.phase.layout.describe
         if exits := self._exits():
+            for code in exits.values():
+                shortage.raise_for(code)
             # A peer that loses its connection inside C++ aborts, so any other death came first.
             number = min(exits, key=lambda each: exits[each] == -signal.SIGABRT)
             status = "crash" if exits[number] < 0 else "error"

@@ -1,8 +1,8 @@
 """The warm process: it imports one framework once, and forks a supervisor for each phase.
 
-It reads folders from standard input and writes each back when its phase is over. When the input
-closes, as it does however the runner dies, it ends all its descendants and removes the scratch
-folder.
+It reads folders from standard input and writes each back when its phase is over, with the exit
+status of its supervisor. When the input closes, as it does however the runner dies, it ends all its
+descendants and removes the scratch folder.
 """
 
 import gc
@@ -18,7 +18,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.discovery import Findings, discover
 
 
@@ -42,21 +42,32 @@ def serve(requests: int, replies: int) -> None:
 
     # A pipe that a supervisor and its forked ranks hold open turns readable once all are gone.
     running: dict[int, tuple[int, str]] = {}
+
+    def start(folder: str) -> None:
+        alive, held = os.pipe()
+        try:
+            pid = processes.fork(partial(supervise, folder, alive), signal.SIGTERM)
+        except OSError:
+            os.close(alive)
+            raise
+        finally:
+            os.close(held)
+        running[alive] = pid, folder
+
     unread = b""
     while True:
         for ready in select.select([requests, *running], [], [])[0]:
             if ready != requests:
                 pid, folder = running.pop(ready)
                 os.close(ready)
-                os.waitpid(pid, 0)
-                _send(replies, folder)
+                _send(replies, [folder, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])])
             elif chunk := os.read(requests, 1 << 16):
                 *lines, unread = (unread + chunk).split(b"\n")
                 for folder in map(json.loads, lines):
-                    alive, held = os.pipe()
-                    pid = processes.fork(partial(supervise, folder, alive), signal.SIGTERM)
-                    running[alive] = pid, folder
-                    os.close(held)
+                    try:
+                        start(folder)
+                    except OSError as error:  # there may be enough again for the next phase
+                        _send(replies, [folder, shortage.exit_status(error)])
             else:
                 for pid, _ in running.values():
                     os.kill(pid, signal.SIGTERM)
@@ -102,9 +113,10 @@ def main() -> None:
         processes.end_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
     except BaseException:
+        processes.end_descendants()  # first, since the log may be on a full disk
         traceback.print_exc()
-        processes.end_descendants()
-    os._exit(0)
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 import subprocess
 import tempfile
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.discovery import Findings
 from sameloss.suite.launch.job import Outcome
 
@@ -39,7 +41,10 @@ class WarmHandle:
         # Another interpreter gets this package alone, none of the runner's other packages.
         own = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
         path = {"PYTHONPATH": os.pathsep.join([str(scratch / "lib"), *own]), "TMPDIR": str(scratch)}
-        with tempfile.NamedTemporaryFile(suffix=".log", dir=scratch, delete=False) as log:
+        with (
+            shortage.named(scratch),
+            tempfile.NamedTemporaryFile(suffix=".log", dir=scratch, delete=False) as log,
+        ):
             self._log = Path(log.name)
             self._process = subprocess.Popen(
                 [python, "-m", "sameloss.suite.launch.warm", framework, str(scratch)],
@@ -51,7 +56,12 @@ class WarmHandle:
                 start_new_session=True,  # Ctrl-C goes to the runner alone, which then ends it
                 bufsize=0,
             )
-        threading.Thread(target=self._listen, daemon=True).start()
+            try:
+                threading.Thread(target=self._listen, daemon=True).start()
+            except RuntimeError:
+                with self._process:  # a hang-up would have it remove the folder that others share
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                raise
 
     @property
     def findings(self) -> Findings:
@@ -92,14 +102,26 @@ class WarmHandle:
                 if isinstance(reply, dict):
                     self._settle(Findings.from_dict(reply))
                 else:
-                    self._waiting.pop(reply).set_result(Outcome.read(Path(reply)))
+                    self._finish(*reply)
         self._settle(Findings(broken=self._last_words()))
         with self._lock:
             self._gone = True
-            for folder, over in self._waiting.items():
-                over.set_result(Outcome.read(Path(folder)))
+            for over in self._waiting.values():
+                over.set_result(Outcome("crash", self._last_words()))
+
+    def _finish(self, folder: str, status: int) -> None:
+        over = self._waiting.pop(folder)
+        try:
+            shortage.raise_for(status)
+            over.set_result(Outcome.read(Path(folder)))
+        except OSError as error:
+            over.set_exception(error)
 
     def _settle(self, findings: Findings) -> None:
+        if findings.broken:
+            text = f"{findings.broken}\n{processes.tail(self._log)}"
+            if lack := shortage.explain(text, self._log.parent):
+                findings = replace(findings, broken=f"{shortage.HEADING}: {lack}")
         with self._lock:
             if not self._findings.done():
                 self._findings.set_result(findings)

@@ -1,0 +1,129 @@
+"""Telling that the machine ran out of something, and saying of what.
+
+A shortage is known by its error number. Frameworks pass on only its words. A forked process that
+cannot even write those tells it by its exit status.
+"""
+
+import errno
+import os
+import re
+import resource
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sameloss.common.errors import UsageError
+
+SHARED_MEMORY = Path("/dev/shm")
+HEADING = "The machine ran short"  # in the message of every phase that did
+FULL_BYTES = 64 << 10  # a file system refuses writes a little before its last block
+USUAL_LIMIT = 1024  # few machines allow less, of open files or of processes
+_FIRST_STATUS = 200  # above those that a shell gives for signals
+_SIGNS = {
+    errno.ENOSPC: "No space left on device",
+    errno.EDQUOT: "Disk quota exceeded",
+    errno.EFBIG: "File too large",
+    errno.ENFILE: "Too many open files in system",
+    errno.EMFILE: "Too many open files",
+    errno.ENOMEM: "Cannot allocate memory",
+    errno.EAGAIN: "Resource temporarily unavailable|can't start new thread|start watchdog thread",
+}
+
+
+class Shortage(UsageError):
+    """The machine ran out of processes, open files, space or memory."""
+
+
+def found_in(text: object) -> int | None:
+    """The shortage that an error or a log tells of."""
+    return next((number for number, sign in _SIGNS.items() if re.search(sign, str(text))), None)
+
+
+def exit_status(error: BaseException) -> int:
+    number = found_in(error)
+    return _FIRST_STATUS + list(_SIGNS).index(number) if number else 1
+
+
+def raise_for(status: int) -> None:
+    """Raise here what ended a process that `processes.fork` started, if that was a shortage."""
+    if number := dict(enumerate(_SIGNS, _FIRST_STATUS)).get(status):
+        raise OSError(number, os.strerror(number))
+
+
+@contextmanager
+def named(*folders: Path) -> Iterator[None]:
+    """Turn a bare error into a `Shortage`. The block writes to `folders`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if number := found_in(error):
+            raise Shortage(describe(number, *folders)) from None
+        raise
+
+
+def explain(text: str, folder: Path) -> str | None:
+    """What work in `folder` ran out of, if anything. On a full disk, `text` may be cut short."""
+    number = errno.ENOSPC if is_full(folder) else found_in(text)
+    return describe(number, folder, SHARED_MEMORY) if number else None
+
+
+def suspicions() -> list[str]:
+    """Paddle's store aborts without a word when it runs short, so a low limit is worth a remark."""
+    limits = {"-n": resource.RLIMIT_NOFILE, "-u": resource.RLIMIT_NPROC}
+    return [
+        f"`ulimit {flag}` is only {soft}, which may be the cause."
+        for flag, which in limits.items()
+        if 0 <= (soft := resource.getrlimit(which)[0]) < USUAL_LIMIT
+    ]
+
+
+def is_full(folder: Path) -> bool:
+    return _room(folder) < FULL_BYTES
+
+
+def describe(number: int, *folders: Path) -> str:
+    """Of several `folders`, the one with the least room is named."""
+    if number == errno.EAGAIN:
+        return (
+            f"cannot start another process or thread: `ulimit -u` is "
+            f"{_limit(resource.RLIMIT_NPROC)}, and a container may have a pids limit of its own"
+        )
+    if number == errno.EMFILE:
+        return f"too many open files: `ulimit -n` is {_limit(resource.RLIMIT_NOFILE)}"
+    if number == errno.ENFILE:
+        return "too many open files on this machine: see /proc/sys/fs/file-max"
+    if number == errno.ENOMEM:
+        return f"out of memory: `ulimit -v` is {_limit(resource.RLIMIT_AS, 1024)}"
+    where = _where(min(folders, key=_room) if number == errno.ENOSPC else folders[0])
+    if number == errno.EFBIG:
+        return (
+            f"a file in {where} is too large: `ulimit -f` is {_limit(resource.RLIMIT_FSIZE, 1024)}"
+        )
+    return f"no space is left in {where}" + ": the disk quota is used up" * (number == errno.EDQUOT)
+
+
+def _where(folder: Path) -> str:
+    """A scratch folder will be gone when the user looks, so its place is named instead."""
+    with suppress(OSError):
+        temporary = Path(tempfile.gettempdir()).resolve()
+        inside = folder.resolve().is_relative_to(temporary)
+        if inside and re.match(r"\.$|sameloss-", str(folder.resolve().relative_to(temporary))):
+            return f"{temporary} (TMPDIR)"
+    return str(folder)
+
+
+def _room(folder: Path) -> float:
+    for existing in (folder, *folder.parents):
+        with suppress(OSError):
+            disk = os.statvfs(existing)
+            if disk.f_files and not disk.f_ffree:
+                return 0
+            blocks = disk.f_bavail if os.geteuid() else disk.f_bfree  # root has a reserve
+            return blocks * disk.f_frsize if disk.f_blocks else float("inf")
+    return float("inf")
+
+
+def _limit(which: int, unit: int = 1) -> str:
+    soft = resource.getrlimit(which)[0]
+    return "unlimited" if soft == resource.RLIM_INFINITY else str(soft // unit)
