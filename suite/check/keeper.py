@@ -1,7 +1,8 @@
 """Running the user's command until the probe halts, then killing all that it started.
 
 A keeper process stands between the runner and the command. It adopts every orphan, so workers in
-process groups of their own cannot escape, and it ends them all however the runner dies.
+process groups of their own cannot escape, and it ends them all however the runner dies. Then
+it removes the files that their data loaders had no time to.
 """
 
 import os
@@ -13,18 +14,27 @@ from functools import partial
 from pathlib import Path
 
 import sameloss
+from sameloss.common.errors import require
 from sameloss.suite.check import journal
 from sameloss.suite.check.journal import Plan
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import processes, shortage
+from sameloss.suite.launch.leftovers import Leftovers
 
 LOG, STATUS = "output.log", "status"
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5  # for ranks that have never called the probe, once all the others have halted
-_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+NOTE_SECONDS = 0.5  # a launcher may kill its workers before the keeper does
+_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_SIGNALS = {*_ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
 def run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
-    """The command's exit status, or None if it halted. Raises TimeoutError."""
+    """The command's exit status, or None if it halted. Raises TimeoutError or UsageError."""
+    with shortage.named(plan.folder, Path(tempfile.gettempdir())):
+        return _run(command, own, plan, timeout)
+
+
+def _run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
     plan.folder.mkdir(parents=True)
     plan.open.touch()
     command = [word.replace("{dir}", str(own)) for word in command]
@@ -35,13 +45,20 @@ def run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | 
         journal.VARIABLE: str(plan),
     }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    keeper = processes.fork(partial(_keep, command, environment, plan), signal.SIGTERM)
+    try:
+        keeper = processes.fork(partial(_keep, command, environment, plan), signal.SIGTERM)
+    except OSError:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         halted = _watch(keeper, plan.folder, time.monotonic() + timeout)
     finally:
         os.kill(keeper, signal.SIGTERM)
-        os.waitpid(keeper, 0)
+        status = os.waitstatus_to_exitcode(os.waitpid(keeper, 0)[1])
+    shortage.raise_for(status)
+    how = processes.describe_exit(status)
+    require(not status, f"the process that watches the command {how}: see {plan.folder / LOG}")
     return None if halted else int((plan.folder / STATUS).read_text())
 
 
@@ -62,22 +79,36 @@ def _watch(keeper: int, folder: Path, deadline: float) -> bool:
 def _keep(command: list[str], environment: Mapping[str, str], plan: Plan) -> None:
     os.setsid()  # Ctrl-C goes to the runner alone
     processes.adopt_orphans()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
     processes.redirect_output(plan.folder / LOG)
     with tempfile.TemporaryDirectory(prefix="sameloss-") as library:
         # Whichever Python the command uses can import this package, and gains no other.
         Path(library, "sameloss").symlink_to(Path(sameloss.__file__).absolute().parent)
         path = os.pathsep.join(filter(None, [library, environment.get("PYTHONPATH")]))
+        leftovers = Leftovers()
         try:
             child = processes.fork(partial(_become, command, {**environment, "PYTHONPATH": path}))
-            while signal.sigwait(_SIGNALS) == signal.SIGCHLD:
+            signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
+            while (received := signal.sigwait(_SIGNALS)) not in _ENDINGS:
                 ended, status = os.waitpid(child, os.WNOHANG)
                 if ended:
                     (plan.folder / STATUS).write_text(str(os.waitstatus_to_exitcode(status)))
                     break
+                if received == signal.SIGALRM:
+                    leftovers.note(processes.descendants())
+                    signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
         finally:
-            processes.end_descendants()
+            _end_all(leftovers)
             plan.open.unlink(missing_ok=True)
+
+
+def _end_all(leftovers: Leftovers) -> None:
+    try:
+        leftovers.note(processes.freeze_descendants())
+    finally:
+        processes.end_descendants()
+    leftovers.remove()
 
 
 def _become(command: list[str], environment: Mapping[str, str]) -> None:
