@@ -4,4 +4,4 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/scripts/environments.sh"
 
 set_up "$@"
-exec "$RUNNER" -m sameloss run "$@"
+exec "$RUNNER" "$RUN_MODULE" sameloss run "$@"

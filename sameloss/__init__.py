@@ -31,6 +31,11 @@ if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here witho
 
 __version__ = "0.1.0"
 
+# A zip, or git without symlinks, has lost the links. The folders that they lead to are one level up.
+_HERE = os.path.dirname(os.path.realpath(__file__))
+if not os.path.isfile(os.path.join(_HERE, "common", "__init__.py")):
+    __path__.append(os.path.dirname(_HERE))
+
 __all__ = [
     "Close",
     "Convert",
@@ -82,6 +87,13 @@ def load_tests(
     loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None
 ) -> unittest.TestSuite:
     """Discovery in a checkout has met the cases in their real folders before it comes here."""
+    import fnmatch
+    import pkgutil
+
     if "paddle_cases" not in sys.modules:
-        tests.addTests(loader.discover(os.path.dirname(__file__), pattern or "test*.py"))
+        for name in ("paddle_cases", "suite", "torch_cases"):  # by name, as the links may be lost
+            package = importlib.import_module(f"sameloss.{name}")
+            for found in pkgutil.iter_modules(package.__path__):
+                if fnmatch.fnmatch(f"{found.name}.py", pattern or "test*.py"):
+                    tests.addTests(loader.loadTestsFromName(f"{package.__name__}.{found.name}"))
     return tests

@@ -17,7 +17,7 @@ environment() {
   for argument in "${@:2}"; do
     [[ "$argument" == --editable ]] || wanted+=("$argument")
   done
-  "$ACTIVE" -m pip download --quiet --only-binary=:all: --dest "$folder" \
+  "$ACTIVE" "$RUN_MODULE" pip download --quiet --only-binary=:all: --dest "$folder" \
     pip setuptools "${wanted[@]}" || fail "the download for $1 failed"
 }
 

@@ -13,6 +13,8 @@ CUDA_BUILDS=(
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 VENVS="${SAMELOSS_VENVS:-$ROOT}"
+# In place of -m, which would import a user's random.py from the working folder.
+RUN_MODULE="$ROOT/scripts/run_module.py"
 
 fail() {
   echo "sameloss: $*" >&2
@@ -20,13 +22,11 @@ fail() {
 }
 
 ACTIVE="$(command -v "${PYTHON:-python3}")" || fail "${PYTHON:-python3} is not on the PATH"
-"$ACTIVE" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+"$ACTIVE" -I -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
   fail "$ACTIVE is older than Python 3.10: set PYTHON to a newer one"
 
-# Looks without importing, so that a broken install is reported by the run and not replaced.
 has_module() {
-  "$1" -c 'import importlib.util, sys; del sys.path[0]
-found = importlib.util.find_spec(sys.argv[1]); sys.exit(not (found and found.origin))' "$2"
+  "$1" "$ROOT/scripts/has_module.py" "$2"
 }
 
 can_run_the_suite() {
@@ -35,9 +35,9 @@ can_run_the_suite() {
 
 # install_online FOLDER PIP_ARGUMENT...
 install_online() {
-  [[ -x "$1/bin/pip" && -x "$1/bin/python" ]] || "$ACTIVE" -m venv "$1" ||
+  [[ -x "$1/bin/pip" && -x "$1/bin/python" ]] || "$ACTIVE" "$RUN_MODULE" venv "$1" ||
     fail "$ACTIVE cannot make a virtual environment (Debian and Ubuntu need python3-venv)"
-  "$1/bin/python" -m pip install "${@:2}" >"$1/install.log" 2>&1
+  "$1/bin/python" "$RUN_MODULE" pip install "${@:2}" >"$1/install.log" 2>&1
 }
 
 # pip runs from its own wheel, since a box without a network may have no way to get python3-venv.
@@ -45,7 +45,8 @@ install_offline() {
   local pip=("$SAMELOSS_WHEELS"/pip-*.whl)
   [[ -f "${pip[0]}" ]] ||
     fail "SAMELOSS_WHEELS=$SAMELOSS_WHEELS has no wheel of pip: fill it with scripts/download_wheels.sh"
-  "$ACTIVE" -m venv --without-pip "$1" || fail "$ACTIVE cannot make a virtual environment"
+  "$ACTIVE" "$RUN_MODULE" venv --without-pip "$1" ||
+    fail "$ACTIVE cannot make a virtual environment"
   "$1/bin/python" "${pip[0]}/pip" install --no-index --find-links "$SAMELOSS_WHEELS" pip "${@:2}" \
     >"$1/install.log" 2>&1
 }
@@ -142,5 +143,4 @@ set_up() {
     cpu_environment
     RUNNER="$VENVS/.venv/bin/python"
   fi
-  export PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
 }

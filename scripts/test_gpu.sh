@@ -40,7 +40,7 @@ step() {
   if ((began < limit)); then
     status=0
     timeout --foreground --kill-after 15 $((limit - began)) \
-      "$RUNNER" -m sameloss "$@" "${devices[@]}" 2>&1 | tee "$log" || status=$?
+      "$RUNNER" "$RUN_MODULE" sameloss "$@" "${devices[@]}" 2>&1 | tee "$log" || status=$?
   fi
   outcome="exit status $status"
   ((status != 124 && status != 137)) || outcome="NOT FINISHED within $limit s"

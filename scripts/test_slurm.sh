@@ -101,4 +101,4 @@ start unshare --mount sh -c 'mount -t tmpfs local "$0" && exec slurmd -D -N node
 await both_are_idle
 
 cd "$ROOT"
-"$ACTIVE" -m pytest tests/slurm/on_cluster.py --basetemp="$CLUSTER/shared" "$@"
+"$ACTIVE" "$RUN_MODULE" pytest tests/slurm/on_cluster.py --basetemp="$CLUSTER/shared" "$@"

@@ -11,7 +11,7 @@ source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/environments.sh"
 
 declare -A PYTHONS
 while [[ $# -gt 0 && "$1" != -* ]]; do
-  version="$("$1" -c 'import sys; print(*sys.version_info[:2], sep=".")')" || fail "$1 is no Python"
+  version="$("$1" -I -c 'import sys; print(*sys.version_info[:2], sep=".")')" || fail "$1 is no Python"
   PYTHONS[$version]="$1"
   shift
 done
