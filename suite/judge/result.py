@@ -9,7 +9,7 @@ from sameloss.common.phase import Phase
 from sameloss.suite.judge.checks import judge
 from sameloss.suite.launch.pool import Ran
 from sameloss.suite.report.results import Curve, Result
-from sameloss.suite.scenario import Case
+from sameloss.suite.scenario import Case, Close, Identical, Scenario
 
 MAX_DIFFERENCES = 200
 
@@ -23,7 +23,11 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
         round(math.fsum(ran.seconds for ran in every), 2),
         device=device,
         transport=", ".join(sorted(transports - {""})),
-        curves=tuple(curve(ran.phase.label, ran.history) for ran in runs if ran.history.steps),
+        curves=tuple(
+            curve(ran.phase.label, ran.history, role(ran.phase, case.scenario))
+            for ran in runs
+            if ran.history.steps
+        ),
         repeat=case.repeat,
         workarounds=tuple(sorted({name for ran in every for name in ran.history.workarounds})),
         unproven=tuple(sorted({what for ran in every for what in ran.history.unproven})),
@@ -58,7 +62,23 @@ def result_of(case: Case, runs: Sequence[Ran], twins: Sequence[Ran], device: str
     return result
 
 
-def curve(label: str, history: History) -> Curve:
+def role(phase: Phase, scenario: Scenario) -> str:
+    """What tells a phase from the others of its case, whose labels may be the same."""
+    followers = [
+        check.actual
+        for check in scenario.checks
+        if isinstance(check, Identical | Close) and check.expected == phase != check.actual
+    ]
+    if not phase.after and any(follower.after for follower in followers):
+        return "the uninterrupted run"
+    if followers:
+        return "the run to match"
+    if phase.resumes:
+        return "the resumed run"
+    return "the run that saved" if any(other.after == phase for other in scenario.phases) else ""
+
+
+def curve(label: str, history: History, role: str = "") -> Curve:
     steps, losses = zip(*((step.number, step.loss) for step in history.steps), strict=True)
     loads = tuple(load.step for load in history.loads if load.tag)
-    return Curve(label, steps, losses, tuple(history.saves), loads)
+    return Curve(label, steps, losses, tuple(history.saves), loads, role)
