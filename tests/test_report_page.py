@@ -1,88 +1,30 @@
-"""`report.html`, in headless Chromium."""
+"""What `report.html` shows, in headless Chromium."""
 
-import math
-import shutil
 from dataclasses import replace
 
+import in_browser
 import pytest
+from in_browser import FAILURE, LINK, RUN, figures, wait_until_at_its_end
 
+from sameloss.common.layout import Layout
+from sameloss.common.phase import Call, Phase
 from sameloss.suite import catalogue
+from sameloss.suite.judge.result import role
 from sameloss.suite.report.overview import arrange
-from sameloss.suite.report.page import MARKS, render
+from sameloss.suite.report.page import MARKS
 from sameloss.suite.report.results import STATUSES, Curve, Difference, Gaps, Result, Run
+from sameloss.suite.scenario import Case, Holds, Scenario
+from sameloss.suite.scenarios.patterns import DEMANDING
 
-FAILURE = Result(
-    "torch_cases.test_resume.TestResume.test_mid_epoch",
-    "fail",
-    message="It leaves at step 3.\nNot restored: optimizer.",
-    lost=("optimizer",),
-    differences=(Difference("optimizer/embed.weight/exp_avg", 2, 0.25, 0.0, "stage 1, rank 1"),),
-    curves=(
-        Curve("whole", (1, 2, 3, 4), (4.0, 3.5, 3.0, 2.5), saves=(1,)),
-        Curve("second life", (2, 3, 4), (3.5, 3.25, math.nan), loads=(1,)),
-    ),
-    gaps=(Gaps("second life against whole", (2, 3, 4), (0.0, 0.25, math.nan), (1e-6,) * 3),),
-    logs={"rank1.log": "the rank's last words"},
-    repeat="sameloss run -k mid_epoch",
-)
-LINK = "https://example.org/issues/1"
-RUN = Run(
-    {"torch": "2.13.0"},
-    [
-        FAILURE,
-        Result("paddle_cases.test_resume.TestResume.test_mid_epoch", "pass"),
-        Result("paddle_cases.test_resume.TestResume.test_twice", "known", notes=(f"See {LINK}.",)),
-        Result("torch_cases.test_reshard.TestReshard.test_1_2_1_to_2_1_1", "skip", 0, "No GPU."),
-    ],
-)
+browser, visit = in_browser.browser, in_browser.visit
 
 
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-    if not program:
-        pytest.skip("neither chromium nor google-chrome is on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=flags, timeout=300_000)
+def case_of_the_suite(name):
+    return next(case for case in catalogue.all_cases() if case.id.endswith(name))
 
 
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Whatever the test does, the page may raise no error and ask for no other file."""
-    complaints, path = [], tmp_path / "report.html"
-
-    def visit(run, case="", **options):
-        path.write_text(render(run), encoding="utf-8")
-        page = browser.new_page(offline=True, **options)
-        page.set_default_timeout(180_000)
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("console", lambda line: line.type == "error" and complaints.append(line.text))
-        page.on("request", lambda r: path.as_uri() in r.url or complaints.append(r.url))
-        page.goto(f"{path.as_uri()}#{case}")
-        return page
-
-    yield visit
-    for context in browser.contexts:
-        context.close()
-    assert complaints == []
-
-
-def figures(page):
-    page.locator(".chart .scatterlayer .trace").locator("nth=0").wait_for(state="attached")
-    page.wait_for_function("() => [...document.querySelectorAll('.chart')].every((c) => c.data)")
-    return page.locator(".chart").evaluate_all(
-        """(charts) => charts.map(({ data, layout }) => ({
-          scale: layout.yaxis.type, ticks: layout.yaxis.ticktext,
-          lines: data.filter((trace) => !trace.name).map(({ y }) => y),
-          named: Object.fromEntries(data.map(({ name, x, y }) => [name, { x, y }])) }))"""
-    )
-
-
-def shown(page):
-    return page.locator("a.mark:visible").evaluate_all("(all) => all.map((a) => a.title)")
+def open_logs(page):
+    return page.locator("#case details[open] summary").all_inner_texts()
 
 
 def test_every_case_of_the_suite_has_a_cell_of_its_own():
@@ -128,25 +70,13 @@ def test_a_failure_opens_with_its_charts_and_evidence(visit):
     assert page.get_attribute("dialog a", "href") == LINK
 
 
-def test_filters_by_status_and_by_text(visit):
-    page = visit(RUN)
-    everything = shown(page)
-    assert len(everything) == 4
-    page.fill("[type=search]", "OPTIMIZER resume")
-    assert shown(page) == [f"fail: {FAILURE.id}"]
-    page.fill("[type=search]", "")
-    page.click("#filter label:has(.skip)")
-    assert shown(page) == [f"skip: {RUN.results[3].id}"]
-    page.fill("[type=search]", "paddle")
-    assert (shown(page), page.inner_text("output")) == ([], "0 of 4 cases")
-
-
 def test_names_and_logs_stay_text(visit):
     text = "</script><!--<script>\"'><u>x</u>&lt;{{ 1 }}\x1b[31m\x00\udc80"
-    curves, gaps = (Curve(text, (1,), (1.0,)),), (Gaps(text, (1,), (1.0,), (0.0,)),)
+    curves, gaps = (Curve(text, (1,), (1.0,), role=text),), (Gaps(text, (1,), (1.0,), (0.0,)),)
     differences = (Difference(text, 1, 1.0, 0.0, text),)
     odd = Result(text, "fail", 1, text, (text,), text, text, (text,), None, differences, curves)
     odd = replace(odd, gaps=gaps, logs={text: text}, folder=text, repeat=text)
+    odd = replace(odd, workarounds=(text,), unproven=(text,))
     page = visit(Run({text: text}, [odd, FAILURE], unfinished=[text]))
     page.click(".listed a >> nth=0")
     figures(page)
@@ -181,3 +111,106 @@ def test_with_2000_cases_only_the_open_one_is_drawn(visit):
     page.click("a.mark:not([hidden])")
     assert len(figures(page)) == 2
     assert page.inner_text("#case h2").endswith("_1999")
+
+
+@pytest.mark.parametrize(
+    ("how", "words"), [("raise", "the <second> rank gives up"), ("segfault", "Segmentation fault")]
+)
+def test_a_real_error_opens_on_the_traceback_of_its_rank(visit, runner, how, words):
+    phase = Phase(Layout(pp=2), DEMANDING, [Call("in_ranks:misbehave", (how,))], framework="torch")
+    result = runner.result(Case(f"page.{how}", Scenario("call", [Holds(phase)])))
+    result = replace(result, logs={"1-torch-1_2_1/rank-0.log": "a warning", **result.logs})
+    page = visit(Run({}, [result, FAILURE]), result.id)
+    assert open_logs(page) == ["1-torch-1_2_1/rank-1.log"]
+    assert words in page.inner_text("details[open] pre")
+
+
+HANG = """Phase 2 (torch): The phase did not end within 8 s.
+Stage 0, rank 0:
+  had finished
+Stage 1, rank 1:
+  File "train.py", line 1 in step"""
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "opened"),
+    [
+        ("error", "Phase 2 (torch): On stage 1, rank 1: no rank 0", ["2-resumed/rank-1.log"]),
+        ("error", "Phase 1 (torch): On stage 1, rank 10: OSError", ["1-first/rank-10.log"]),
+        ("crash", "Phase 2 (torch): The node of stage 0, rank 0 is lost", ["2-resumed/rank-0.log"]),
+        ("timeout", HANG, ["2-resumed/rank-1.log"]),
+        ("error", "Phase 2 (torch): The stock launcher exited", ["2-resumed/launcher.log"]),
+        ("error", "The command (resumed 2) exited with status 1.", ["5-resumed-2/output.log"]),
+        ("error", "Phase 2 (torch): On stage 0, rank 7: it wrote no log", []),
+        ("fail", "It leaves at step 3 (stage 1, rank 1).", []),
+    ],
+)
+def test_the_log_that_the_message_names_is_in_view_at_its_end(visit, status, message, opened):
+    files = ("launcher.log", "rank-0.log", "rank-1.log", "rank-10.log")
+    names = [f"{phase}/{file}" for phase in ("1-first", "2-resumed") for file in files]
+    names += ["4-resumed-1/output.log", "5-resumed-2/output.log"]
+    logs = dict.fromkeys(names, "line\n" * 200)
+    result = Result("red", status, 1, message, differences=FAILURE.differences * 50, logs=logs)
+    page = visit(Run({}, [result, Result("green", "pass")]), result.id)
+    assert open_logs(page) == opened
+    assert sorted(page.locator("#case summary").all_inner_texts()) == sorted(names)
+    for log in page.locator("details[open] pre").all():
+        wait_until_at_its_end(log)
+        box = log.bounding_box()
+        assert box["y"] + box["height"] <= page.viewport_size["height"]
+
+
+@pytest.mark.parametrize("results", [RUN.results, [FAILURE], []], ids=["several", "one", "none"])
+def test_a_link_to_an_absent_case_says_so(visit, results):
+    page = visit(Run({}, results, unfinished=["cut.short"]), "<u>gone</u>")
+    notice = page.get_by_role("alert")
+    assert notice.inner_text() == "This report has no case <u>gone</u>."
+    for address, words in (("cut.short", "cut.short did not finish"), ("a%2", "no case a%2")):
+        page.goto(f"{page.url.partition('#')[0]}#{address}")
+        notice.filter(has_text=words).wait_for()
+    page.evaluate("() => (location.hash = '')")
+    notice.wait_for(state="hidden")
+
+
+def test_a_known_failure_says_its_sentence_once(visit, runner):
+    result = runner.result(case_of_the_suite("test_fused_sgd_takes_distributed_tensors"))
+    if result.status != "known":
+        pytest.skip("this version of Torch does not have the failure")
+    sentence = result.message.splitlines()[0]
+    text = visit(Run({}, [result, FAILURE]), result.id).inner_text("#case")
+    assert text.count(sentence.partition("Error: ")[2]) == 1
+    assert result.notes[-1].removeprefix(sentence).strip() in text
+
+
+def test_the_legend_tells_apart_runs_with_the_same_label(visit, runner):
+    result = runner.result(case_of_the_suite(FAILURE.id))
+    page = visit(Run({}, [result]))
+    keys = page.locator(".legend").first.locator("span").all_inner_texts()
+    assert [key[1:].partition(",")[0] for key in keys[:3]] == [
+        "the run that saved: torch 1_2_1",
+        "the resumed run: torch 1_2_1 resumed",
+        "the uninterrupted run: torch 1_2_1",
+    ]
+
+
+def test_a_run_is_called_uninterrupted_only_beside_one_that_resumes():
+    scenario = case_of_the_suite("test_saving_changes_nothing").scenario
+    assert [role(phase, scenario) for phase in scenario.phases] == ["", "the run to match"]
+
+
+def test_the_legends_words_are_explained_where_it_uses_them(visit):
+    curves = (Curve("torch 2_1_1 portable", (1, 2), (2.0, 1.0)),)
+    gaps = (Gaps("torch 2_1_1 portable against the referee", (1,), (1e-7,), (1e-6,)),)
+    result = Result("reshard", "pass", curves=curves, gaps=gaps)
+    run = Run({}, [result, FAILURE])
+    page = visit(run, result.id)
+    assert page.inner_text(".legend span") == "○torch 2_1_1 portable, steps 1\u20132"
+    assert page.locator(".terms b").all_inner_texts() == ["referee", "portable", "layout"]
+    assert visit(run, FAILURE.id).locator(".terms").count() == 0
+
+
+def test_a_pass_says_what_it_rests_on(visit):
+    result = Result("green", "pass", workarounds=("a_bug",), unproven=("a copy", "a send"))
+    page = visit(Run({}, [result, FAILURE]), result.id)
+    facts = page.locator("#case dl div").all_inner_texts()
+    assert facts[1:] == ["workarounds\na_bug", "not proven here\na copy; a send"]

@@ -1,5 +1,11 @@
 // One case in full. Whatever comes from the results goes in as text, never as markup.
 
+const TERMS = [
+  ["referee", /\breferee\b/, "the same training, computed in NumPy in float64, with no framework"],
+  ["portable", /\bportable\b/, "resumed from sameloss's own checkpoint of whole tensors, converted from the framework's"],
+  ["layout", /\b\d+_\d+_\d+\b/, "the three numbers are the sizes of tensor, pipeline and data parallelism (TP_PP_DP)"],
+];
+
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   if (className) made.className = className;
@@ -8,6 +14,9 @@ function element(tag, className, ...children) {
 }
 
 const section = (title, ...children) => element("section", "", element("h3", "", title), ...children);
+
+// Not every browser lets the keyboard reach a box that scrolls.
+const scrollable = (box) => Object.assign(box, { tabIndex: 0 });
 
 function brief(number) {
   if (number === null) return "not finite";
@@ -38,6 +47,7 @@ function facts(result) {
     ["device", result.device],
     ["transport", result.transport],
     ["workarounds", result.workarounds.join(", ")],
+    ["not proven here", result.unproven.join("; ")],
     ["nearest to its bound", near && `${near}: ${closest.key}, step ${closest.step}`],
   ].filter(([, value]) => value);
   const pair = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
@@ -45,7 +55,10 @@ function facts(result) {
 }
 
 function diagnosis({ status, message, notes }) {
-  const texts = [...new Set([message, ...notes])].filter(Boolean);
+  // A known failure's note quotes a line of the message before it gives the reason.
+  const lines = status === "known" ? message.split("\n").map((line) => `${line.trim()} `) : [];
+  const unquoted = (note) => note.slice(lines.find((line) => note.startsWith(line))?.length);
+  const texts = [...new Set([message, ...notes.map(unquoted)])].filter(Boolean);
   // Indented lines are a traceback, or something else that must keep its shape.
   const blocks = texts.flatMap((text) =>
     text.includes("\n  ")
@@ -62,9 +75,13 @@ function chart(title, figure) {
     swatch.style.color = colour;
     return element("span", "", swatch, label);
   });
+  const hint = element("span", "", "Drag to zoom");
+  const reset = Object.assign(element("button", "", "Reset zoom"), { hidden: true });
+  const onZoom = (zoomed) => ([hint.hidden, reset.hidden] = [zoomed, !zoomed]);
+  reset.addEventListener("click", () => draw(target, figure, onZoom));
   // The rest of the case shows first, since the first chart has to load the library.
-  setTimeout(() => target.isConnected && draw(target, figure), 20);
-  return section(title, target, element("div", "legend", ...keys));
+  setTimeout(() => target.isConnected && draw(target, figure, onZoom), 20);
+  return section(title, element("div", "zoom", hint, reset), target, element("div", "legend", ...keys));
 }
 
 function gapChart(comparisons, curves) {
@@ -91,6 +108,14 @@ function charts({ curves, gaps }) {
   return drawn.length && element("div", "charts", ...drawn);
 }
 
+function glossary({ curves, gaps }) {
+  const labels = [...curves, ...gaps].map((each) => each.label).join("\n");
+  const lines = TERMS.filter(([, pattern]) => pattern.test(labels)).map(([term, , meaning]) =>
+    element("p", "", element("b", "", term), `: ${meaning}`),
+  );
+  return lines.length && element("div", "terms", ...lines);
+}
+
 function tensors(differences) {
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
   const rows = differences.map((each) => {
@@ -100,39 +125,59 @@ function tensors(differences) {
   });
   const head = element("thead", "", row("th", ["state", "step", "gap", "bound", "where"]));
   const table = element("table", "", head, element("tbody", "", ...rows));
-  return rows.length && section(`State that differs (${rows.length})`, element("div", "tensors", table));
+  return rows.length && section(`State that differs (${rows.length})`, scrollable(element("div", "tensors", table)));
 }
 
 function command(title, text) {
   if (!text) return null;
   const [code, button] = [element("code", "", text), element("button", "", "Copy")];
-  button.onclick = async () => {
+  button.addEventListener("click", async () => {
     getSelection().selectAllChildren(code); // all that can be done where there is no clipboard
     await navigator.clipboard?.writeText(text).then(() => (button.textContent = "Copied"), () => {});
-  };
+  });
   return section(title, element("div", "command", code, button));
 }
 
-function logs(result) {
-  const each = Object.entries(result.logs).map(([name, text], _, all) => {
-    const details = element("details", "", element("summary", "", name), element("pre", "", text));
-    details.open = all.length === 1 && result.status !== "pass";
+// The name of the log that the message points to, if the result has that log.
+function blamedLog({ message, logs }) {
+  const names = Object.keys(logs);
+  const life = message.match(/^The command \((.+?)\)/)?.[1].replaceAll(" ", "-");
+  if (life) return names.find((name) => name.replace(/^\d+-/, "").startsWith(`${life}/`));
+  const [, phase, line = ""] = message.match(/Phase (\d+) \(.*?\): (.*)/) ?? [];
+  // A timeout lists every rank, and the first that had not finished is taken.
+  const rank = line.match(/stage \d+, rank (\d+)/) ?? message.match(/^Stage \d+, rank (\d+):\n(?! +had finished)/m);
+  const file = rank ? `rank-${rank[1]}.log` : "launcher.log";
+  return names.find((name) => name.startsWith(`${phase}-`) && name.endsWith(`/${file}`));
+}
+
+function logs(title, entries, open) {
+  const each = entries.map(([name, text]) => {
+    const lines = scrollable(element("pre", "", text));
+    const details = element("details", "", element("summary", "", name), lines);
+    details.addEventListener("toggle", () => (lines.scrollTop = lines.scrollHeight));
+    details.open = open;
     return details;
   });
-  return each.length && section("The end of each log", ...each);
+  return each.length && section(title, ...each);
 }
 
 function showCase(article, result) {
   article.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
+  const known = result.status === "known"; // its reason says more than its traceback
+  const blamed = !known && blamedLog(result);
+  const others = Object.entries(result.logs).filter(([name]) => name !== blamed);
+  const alone = others.length === 1 && !blamed && !known && result.status !== "pass";
   const parts = [
     element("h2", "", element("span", `mark ${result.status}`, MARKS[result.status]), result.id),
     facts(result),
     diagnosis(result),
+    blamed && logs("Where it failed", [[blamed, result.logs[blamed]]], true),
     charts(result),
+    glossary(result),
     command("Repeat it", result.repeat),
     tensors(result.differences),
     command("Its logs, histories and checkpoints", result.folder),
-    logs(result),
+    logs(blamed ? "The end of each other log" : "The end of each log", others, alone),
   ];
   article.replaceChildren(...parts.filter(Boolean));
 }

@@ -53,9 +53,9 @@ function notFinite(lines, name) {
 function lossFigure(curves) {
   const [saves, loads] = ["saves", "loads"].map((name) => curves.flatMap((curve) => curve[name]));
   const parts = [
-    ...curves.map(({ label, steps, losses }, number) => {
+    ...curves.map(({ label, steps, losses, role }, number) => {
       const span = steps.length > 1 ? `, steps ${steps[0]}–${steps.at(-1)}` : "";
-      return series(number, label + span, steps, losses);
+      return series(number, (role && `${role}: `) + label + span, steps, losses);
     }),
     ...events(saves, 1, "triangle-down", "▼", "saved", token("soft")),
     ...events(loads, 0, "triangle-up", "▲", "resumed", token("ink")),
@@ -138,7 +138,9 @@ function gapFigure(comparisons, curves) {
   return { parts, yaxis };
 }
 
-function draw(target, { parts, shapes, yaxis }) {
+// `onZoom` hears whether the chart shows anything but its first view.
+async function draw(target, figure, onZoom) {
+  const { parts, shapes, yaxis } = structuredClone(figure); // Plotly writes each zoom into it
   if (!window.Plotly) {
     const script = document.createElement("script");
     script.text = document.getElementById("plotly").text;
@@ -160,5 +162,11 @@ function draw(target, { parts, shapes, yaxis }) {
     hovermode: "x unified",
     hoverlabel: { bordercolor: token("line"), font: { color: token("ink") } },
   };
-  return Plotly.newPlot(target, traces, layout, { responsive: true, displayModeBar: false });
+  // Plotly's own tip on how to zoom out would show behind the panel.
+  const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "reset" };
+  await Plotly.newPlot(target, traces, layout, config);
+  const view = () => [target.layout.xaxis, target.layout.yaxis].map((each) => each.autorange || each.range).join();
+  const whole = view();
+  target.on("plotly_relayout", () => onZoom(view() !== whole));
+  onZoom(false);
 }

@@ -1,9 +1,8 @@
 // Filtering, and opening the case that the address names.
 
 const results = JSON.parse(document.getElementById("cases").text);
-const [article, dialog, filter] = ["#case", "dialog", "#filter"].map((s) => document.querySelector(s));
+const [article, dialog, filter, notice] = ["#case", "dialog", "#filter", "#notice"].map((s) => document.querySelector(s));
 const links = [...document.querySelectorAll("[data-case]")];
-const addresses = results.map((result) => `#${encodeURIComponent(result.id)}`);
 let opened = -1;
 
 function openCase(number) {
@@ -17,8 +16,8 @@ function openCase(number) {
 function applyFilter() {
   const statuses = [...filter.querySelectorAll(":checked")].map((box) => box.value);
   const words = filter.querySelector("[type=search]").value.toLowerCase().split(/\s+/);
-  const shown = results.map(({ id, status, message, notes, lost }) => {
-    const text = [id, status, message, ...notes, ...lost].join("\n").toLowerCase();
+  const shown = results.map(({ id, status, message, notes, lost, workarounds, unproven }) => {
+    const text = [id, status, message, ...notes, ...lost, ...workarounds, ...unproven].join("\n").toLowerCase();
     return (!statuses.length || statuses.includes(status)) && words.every((word) => text.includes(word));
   });
   for (const link of links) link.hidden = !shown[link.dataset.case];
@@ -30,20 +29,63 @@ function applyFilter() {
   filter.querySelector("output").value = count < shown.length ? `${count} of ${shown.length} cases` : "";
 }
 
+function idInAddress() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1); // cut off in the middle of an escape
+  }
+}
+
+function follow(change) {
+  const id = idInAddress();
+  const number = results.findIndex((result) => result.id === id);
+  const unfinished = document.querySelector("#absent pre")?.textContent.split("\n").includes(id);
+  notice.hidden = !id || number >= 0;
+  notice.textContent = unfinished ? `The case ${id} did not finish.` : `This report has no case ${id}.`;
+  // A new entry of the history notes whether the overview is one step back.
+  if (!history.state) {
+    history.replaceState({ afterOverview: Boolean(change) && opened < 0 }, "");
+    if (!notice.hidden) notice.scrollIntoView({ block: "center" });
+  }
+  if (dialog) openCase(number);
+}
+
+// Closing undoes the step that opened the case, so that no step of Back shows the same page again.
+function leaveCase() {
+  if (dialog.open || opened < 0) return; // the address has changed already
+  opened = -1;
+  if (history.state?.afterOverview) history.back();
+  else history.replaceState(history.state, "", location.href.split("#")[0]);
+}
+
+// A drag that ends on the backdrop is a click on the dialog too, and so is one on its scroll bar.
+function closeOnBackdrop() {
+  const outside = (event) => event.target === dialog && event.clientX < dialog.getBoundingClientRect().left;
+  let pressedOutside = false;
+  dialog.addEventListener("pointerdown", (event) => (pressedOutside = outside(event)));
+  dialog.addEventListener("click", (event) => {
+    if (pressedOutside && outside(event) && event.detail < 2) dialog.close();
+  });
+}
+
+// The second click of a double click lands on whatever the first one brought up.
+function ignoreSecondClick(event) {
+  if (event.detail > 1 && event.target.closest("a, dialog form")) event.preventDefault();
+}
+
 if (dialog) {
-  const follow = () => openCase(addresses.indexOf(location.hash));
-  for (const link of links) link.href = addresses[link.dataset.case];
-  addEventListener("hashchange", follow);
-  dialog.onclick = (event) => event.target === dialog && dialog.close(); // on the backdrop
-  dialog.onclose = () => {
-    if (dialog.open) return; // another case came first
-    opened = -1;
-    history.replaceState(null, "", location.href.split("#")[0]);
-  };
-  filter.oninput = applyFilter;
-  filter.onsubmit = (event) => event.preventDefault();
-  follow();
+  for (const link of links) link.href = `#${encodeURIComponent(results[link.dataset.case].id)}`;
+  closeOnBackdrop();
+  dialog.addEventListener("close", leaveCase);
+  addEventListener("click", ignoreSecondClick);
+  filter.addEventListener("input", applyFilter);
+  filter.addEventListener("submit", (event) => event.preventDefault());
+  // After Back, the browser fills the form in again once this script has run.
+  addEventListener("pageshow", () => setTimeout(applyFilter));
 } else if (article) {
   openCase(0);
 }
-matchMedia("(prefers-color-scheme: dark)").onchange = () => opened >= 0 && openCase(opened);
+follow();
+addEventListener("hashchange", follow);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => opened >= 0 && openCase(opened));
