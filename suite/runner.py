@@ -20,7 +20,7 @@ from sameloss.suite import expectations
 from sameloss.suite.judge.expectations import reconcile
 from sameloss.suite.judge.result import result_of
 from sameloss.suite.keeping import keep, with_logs
-from sameloss.suite.launch import slurm
+from sameloss.suite.launch import shortage, slurm
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Pool, Ran, Task
 from sameloss.suite.placement import Placement, place
@@ -68,15 +68,15 @@ class Runner:
             slurm.require_allocation()
             shared = (out or settings.out or DEFAULT_OUT).resolve()  # every node must see it
             shared.mkdir(parents=True, exist_ok=True)
-        self._scratch = Path(tempfile.mkdtemp(prefix="sameloss-", dir=shared)).resolve()
+        with shortage.named(shared or Path(tempfile.gettempdir())):
+            self._scratch = Path(tempfile.mkdtemp(prefix="sameloss-", dir=shared)).resolve()
         self._started: dict[str, _Started | Result] = {}
         self.installations: dict[str, Installation] = {}
         self._pool = Pool(settings, self.installations, self._scratch)
         try:
-            (self._scratch / "lib").mkdir()
-            (self._scratch / "lib" / "sameloss").symlink_to(
-                Path(sameloss.__file__).resolve().parent
-            )
+            with shortage.named(self._scratch):
+                (library := self._scratch / "lib").mkdir()
+                (library / "sameloss").symlink_to(Path(sameloss.__file__).resolve().parent)
             for framework, python in pythons.items():
                 self._install(framework, python)
         except BaseException:

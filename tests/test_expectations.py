@@ -255,6 +255,10 @@ def test_a_vendors_file_adds_to_the_built_in_ones(path, tmp_path, driver):
     assert statuses[fails] in ("known", "fixed")  # the latter once the framework is mended
 
 
+def test_a_known_failure_is_explained_without_saying_it_twice(path):
+    assert reconciled(path).explanation.count("row 0 is wrong") == 1
+
+
 def test_the_example_for_vendors_is_valid(path):
     (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/vendors.md").read_text(), re.DOTALL)
     assert [each.device for each in read(path, example)] == ["npu"]

@@ -38,6 +38,11 @@ def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
     assert trial.judged(raised).status == "fail"
 
 
+def test_a_machine_that_ran_short_catches_nothing():
+    short = Result("x", "error", message="Phase 1: The machine ran short: too many open files")
+    assert not TRIALS["torch.distributed.checkpoint.save"].caught(short)
+
+
 def test_the_selftest_is_red_for_a_miss_or_a_wrong_name():
     trial = TRIALS["torch.data_starts_over"]
     assert trial.judged(Result("x", "fail", lost=("data",))).status == "pass"

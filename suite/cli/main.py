@@ -33,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
+    from pathlib import Path
+
     from sameloss.suite.cli.parsing import parse
+    from sameloss.suite.launch import shortage
 
     # The referee's matrices are tiny, and the cores belong to the ranks.
     if argv[:1] != ["check"]:  # whose command must get the user's own environment
@@ -41,6 +44,7 @@ def _run(argv: list[str]) -> int:
     # Signals wait for this: an import may swallow an interruption, or make another error of it.
     command, arguments = parse(argv)
     with signals.allowed():
-        status = int(command.main(arguments))
+        with shortage.named(getattr(arguments, "out", None) or Path()):
+            status = int(command.main(arguments))
         sys.stdout.flush()
     return status

@@ -11,7 +11,9 @@ import numpy as np
 from sameloss.suite.backend import backend_for
 from sameloss.suite.catalogue import all_cases
 from sameloss.suite.faults.catalogue import KINDS, Fault
+from sameloss.suite.launch import shortage
 from sameloss.suite.report.results import Result
+from sameloss.suite.runner import FAILED_SKIP
 from sameloss.suite.scenario import Case
 from sameloss.suite.scenarios import pipeline
 
@@ -46,12 +48,16 @@ class Trial:
     def obstacle(self, control: Result) -> str | None:
         """Why the fault cannot be planted, given how its case went without it."""
         if control.status != "pass":
-            return control.message if control.status == "skip" else "its control is not green"
+            skipped = control.status == "skip" or control.message.startswith(FAILED_SKIP)
+            own = control.message.removeprefix(FAILED_SKIP)
+            return own if skipped else "its control is not green"
         if self.fault.api and self.fault.api.cpu_only and control.device != "cpu":
             return "a device has a function of its own for that"
         return None
 
     def caught(self, result: Result) -> bool:
+        if shortage.HEADING in result.message:
+            return False
         return result.status in self.fault.statuses and bool(
             re.search(self.fault.message, result.message)
         )

@@ -89,7 +89,13 @@ class Result:
         """The message, with where to look and how to see it again."""
         extras = (("Logs:", self.folder), ("Repeat:", self.repeat if self.red else ""))
         lines = [f"{label:<14}{text}" for label, text in extras if text]
-        return "\n".join(filter(None, dict.fromkeys((self.message, *self.notes, *lines))))
+        # A known failure's note starts with the line of the message that has the figures.
+        told = [each.strip() for each in self.message.split("\n")] if self.status == "known" else []
+        notes = [
+            next((note.removeprefix(f"{t} ") for t in told if note.startswith(f"{t} ")), note)
+            for note in self.notes
+        ]
+        return "\n".join(filter(None, dict.fromkeys((self.message, *notes, *lines))))
 
 
 @dataclass
