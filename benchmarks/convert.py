@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from sameloss.suite.convert import convert, locate
+from sameloss.common.checkpoint.convert import convert, locate
 
 
 def plain_copy(source, target):
@@ -48,9 +48,9 @@ def measure(way, source, target):
 
 def main():
     from sameloss import Layout, Phase, Recipe, Save, Scenario
-    from sameloss.common.phase import Call
-    from sameloss.suite.runner import Runner
-    from sameloss.suite.scenario import Case, Holds
+    from sameloss.common.spec.phase import Call
+    from sameloss.common.spec.scenario import Case, Holds
+    from sameloss.suite.run.runner import Runner
     from sameloss.suite.settings import Settings
 
     print("format  size MB  largest tensor MB  convert s  copy s  ratio  peak MB")

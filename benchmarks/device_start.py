@@ -13,9 +13,9 @@ import os
 import time
 from unittest import mock
 
-from sameloss.suite import catalogue
 from sameloss.suite.launch.pool import Pool
-from sameloss.suite.runner import Runner
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 CASES = [

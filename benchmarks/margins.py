@@ -10,9 +10,9 @@ from dataclasses import replace
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-from sameloss.suite import catalogue
-from sameloss.suite.faults.trials import trials
-from sameloss.suite.runner import Runner
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.runner import Runner
+from sameloss.suite.selftest.trials import trials
 from sameloss.suite.settings import Settings
 
 CASES = [

@@ -52,8 +52,8 @@ def megabytes(field):
 
 
 def inside(framework, millions, folder):
-    from sameloss.suite.check.inside.fingerprints import memory_of
-    from sameloss.suite.check.journal import VARIABLE, Plan
+    from sameloss.suite.check.probe.hashing import memory_of
+    from sameloss.suite.check.probe.log import VARIABLE, Plan
 
     os.environ[VARIABLE] = str(Plan(Path(folder), CALLS))
     from sameloss import probe

@@ -26,9 +26,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import psutil
 
-from sameloss.suite import catalogue
-from sameloss.suite.report.results import Run
-from sameloss.suite.runner import Runner
+from sameloss.suite.results import Run
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 CORES = len(os.sched_getaffinity(0))

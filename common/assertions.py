@@ -9,7 +9,7 @@ from numbers import Real
 from typing import SupportsFloat
 
 from sameloss.common.errors import require
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.recipe import Recipe
 
 
 def within(actual: float, expected: float, bound: float) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array, generator
 from sameloss.common.errors import require
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.recipe import Recipe
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sameloss.common.arrays import Array, generator
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.recipe import Recipe
 
 Generator = Callable[[list[int], int | None], list[int]]
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape, Tensors, generator
-from sameloss.common.recipe import Model
+from sameloss.common.spec.recipe import Model
 
 EMBEDDING = "embed.weight"
 NORM_EPSILON = 1e-5

@@ -15,15 +15,15 @@ import numpy as np
 import psutil
 
 from sameloss import Convert, Data, Layout, Load, Model, Phase, Recipe, Save, Schedule, Train
-from sameloss.common import state
 from sameloss.common.assertions import within
 from sameloss.common.checkpoint import portable
 from sameloss.common.checkpoint.manifest import PORTABLE, Manifest
 from sameloss.common.data import Sampler
 from sameloss.common.errors import UsageError, require
+from sameloss.common.recording import state
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case, ResumesFrom, Scenario
+from sameloss.common.spec.scenario import Case, ResumesFrom, Scenario
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 BEFORE, AFTER = 3, 3  # steps on either side of the hand-over
@@ -47,7 +47,7 @@ def prepare(source, text_file, folder):
 
     from transformers import AutoTokenizer, logging
 
-    from sameloss.torch_cases.experiments.counterparts import to_ours
+    from sameloss.torch_cases.backend.transformers_models import to_ours
 
     logging.disable_progress_bar()
     tokens = AutoTokenizer.from_pretrained(source)(text, verbose=False)["input_ids"]

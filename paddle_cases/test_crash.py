@@ -1,8 +1,8 @@
-from sameloss.common.layout import Layout
+from sameloss.common.spec.layout import Layout
 from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
 
-FORMATS = "sameloss.paddle_cases.experiments.loaders"
+FORMATS = "sameloss.paddle_cases.repros.loaders"
 
 
 class TestCrash(ScenarioTest):

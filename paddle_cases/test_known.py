@@ -1,10 +1,10 @@
-from sameloss.common.layout import Layout
+from sameloss.common.spec.layout import Layout
 from sameloss.paddle_cases.backend import STAGE3
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
-ONE_RANK = "sameloss.paddle_cases.experiments.one_rank"
-TWO_RANKS = "sameloss.paddle_cases.experiments.two_ranks"
+ONE_RANK = "sameloss.paddle_cases.repros.one_rank"
+TWO_RANKS = "sameloss.paddle_cases.repros.two_ranks"
 
 
 class TestKnown(ScenarioTest):

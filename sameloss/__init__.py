@@ -14,16 +14,27 @@ if TYPE_CHECKING:
     import unittest
 
     from sameloss import probe
-    from sameloss.common.assertions import (
-        assert_close_losses,
-        assert_matches_referee,
-        assert_same_losses,
-    )
-    from sameloss.common.layout import Layout
-    from sameloss.common.phase import Convert, Evaluate, Generate, Load, Phase, Save, Train
-    from sameloss.common.recipe import Data, Model, Optimizer, Recipe, Schedule
+    from sameloss.common.assertions import assert_close_losses
+    from sameloss.common.assertions import assert_matches_referee
+    from sameloss.common.assertions import assert_same_losses
+    from sameloss.common.spec.layout import Layout
+    from sameloss.common.spec.phase import Convert
+    from sameloss.common.spec.phase import Evaluate
+    from sameloss.common.spec.phase import Generate
+    from sameloss.common.spec.phase import Load
+    from sameloss.common.spec.phase import Phase
+    from sameloss.common.spec.phase import Save
+    from sameloss.common.spec.phase import Train
+    from sameloss.common.spec.recipe import Data
+    from sameloss.common.spec.recipe import Model
+    from sameloss.common.spec.recipe import Optimizer
+    from sameloss.common.spec.recipe import Recipe
+    from sameloss.common.spec.recipe import Schedule
     from sameloss.common.referee.bounds import Referee
-    from sameloss.suite.scenario import Close, Identical, MatchesReferee, Scenario
+    from sameloss.common.spec.scenario import Close
+    from sameloss.common.spec.scenario import Identical
+    from sameloss.common.spec.scenario import MatchesReferee
+    from sameloss.common.spec.scenario import Scenario
     from sameloss.suite.testcase import ScenarioTest
 
 if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check

@@ -29,20 +29,22 @@ def step(
     rest it is given, the more the diagnosis can name.
     """
     if _PLAN:
-        from sameloss.suite.check.inside.recorder import record
+        from sameloss.suite.check.probe.recorder import record
 
         record(_PLAN, step, loss, model, optimizer, scheduler, batch, scaler)
 
 
 def transformers_callback() -> Any:
     """For `transformers.Trainer(callbacks=[...])`: it calls `step` after each update."""
-    from sameloss.suite.check.inside.for_transformers import Probe, TrainerCallback
+    from sameloss.suite.check.probe.for_transformers import Probe
+    from sameloss.suite.check.probe.for_transformers import TrainerCallback
 
     return Probe(step) if _PLAN else TrainerCallback()
 
 
 def lightning_callback() -> Any:
     """For `lightning.Trainer(callbacks=[...])`: it calls `step` after each update."""
-    from sameloss.suite.check.inside.for_lightning import Callback, Probe
+    from sameloss.suite.check.probe.for_lightning import Callback
+    from sameloss.suite.check.probe.for_lightning import Probe
 
     return Probe(step) if _PLAN else Callback()

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from sameloss.common.errors import UsageError, require, require_choice
-from sameloss.common.recipe import MAX_SEED
+from sameloss.common.spec.recipe import MAX_SEED
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.launch.job import LAUNCHERS
+from sameloss.suite.launch.plan import LAUNCHERS
 
 TIERS = ("quick", "full")
 

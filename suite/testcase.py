@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 from parameterized import parameterized
 
 from sameloss.common.errors import require
+from sameloss.common.spec.scenario import Case, Scenario
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.scenario import Case, Scenario
+from sameloss.suite.run.shared_run import SharedRun
 from sameloss.suite.settings import word
-from sameloss.suite.testrun import SharedRun
 
 __unittest = True  # keeps this file's frames out of failure messages
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from sameloss.suite.cli.main import main
-from sameloss.suite.runner import Runner
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 ROOT = Path(__file__).parents[1]

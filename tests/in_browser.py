@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from sameloss.suite.report.page import render
-from sameloss.suite.report.results import Curve, Difference, Gaps, Result, Run
+from sameloss.suite.results import Curve, Difference, Gaps, Result, Run
 
 FAILURE = Result(
     "torch_cases.test_resume.TestResume.test_mid_epoch",

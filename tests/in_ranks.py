@@ -21,35 +21,35 @@ def wait_for_ever():
         time.sleep(1)
 
 
-def misbehave(place, how):
+def misbehave(context, how):
     """Rank 1 goes wrong, while rank 0 waits for it."""
-    if place.rank == 1 and how == "raise":
+    if context.rank == 1 and how == "raise":
         raise RuntimeError("the <second> rank gives up")
-    if place.rank == 1 and how == "segfault":
+    if context.rank == 1 and how == "segfault":
         os.kill(os.getpid(), signal.SIGSEGV)
-    if place.rank == 1 and how == "exit":
+    if context.rank == 1 and how == "exit":
         os._exit(0)
     wait_for_ever()
 
 
-def die_in_a_collective(place):
+def die_in_a_collective(context):
     import torch.distributed as dist
 
-    if place.rank == 1:
+    if context.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
 
 
-def hang_with_a_daemon(place, folder):
+def hang_with_a_daemon(context, folder):
     """Leaves a grandchild in a session of its own, as `torchrun` and data loaders do."""
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
-    (Path(folder) / f"hanging-{place.rank}").touch()
+    (Path(folder) / f"hanging-{context.rank}").touch()
     wait_for_ever()
 
 
-def assert_only_loopback(place):
+def assert_only_loopback(context):
     listening = [c for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN]
-    assert listening or place.rank, "rank 0 listens nowhere, so this shows nothing"
+    assert listening or context.rank, "rank 0 listens nowhere, so this shows nothing"
     for each in listening:
         with socket.socket(fileno=os.dup(each.fd)) as listener:
             device = listener.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16)
@@ -57,11 +57,11 @@ def assert_only_loopback(place):
         assert confined, f"{each.laddr} takes callers from other hosts"
 
 
-def assert_not_imported(place, module):
+def assert_not_imported(context, module):
     assert module not in sys.modules
 
 
-def save_plain_dcp(place, together=True):
+def save_plain_dcp(context, together=True):
     import torch
     import torch.distributed.checkpoint as dcp
     from torch.distributed.device_mesh import init_device_mesh
@@ -72,29 +72,33 @@ def save_plain_dcp(place, together=True):
     )
     state = {"table": table, "half": torch.ones(3, dtype=torch.bfloat16), "epoch": 3}
     state |= {"turned": torch.arange(6.0).reshape(2, 3).T, "nothing": torch.zeros(0, 2)}
-    dcp.save(state, checkpoint_id=place.folder / "checkpoints" / "plain", use_collectives=together)
+    dcp.save(
+        state, checkpoint_id=context.folder / "checkpoints" / "plain", use_collectives=together
+    )
 
 
-def save_plain_dcp_by_rank(place):
-    save_plain_dcp(place, together=False)
+def save_plain_dcp_by_rank(context):
+    save_plain_dcp(context, together=False)
 
 
-def save_plain_flex(place):
+def save_plain_flex(context):
     import paddle
     import paddle.distributed as dist
 
     dist.init_parallel_env()
-    rows = paddle.arange(35, dtype="float32").reshape([7, 5])[4 * place.rank : 4 * place.rank + 4]
-    table = dist.ShardedWeight("table", rows.clone(), rows.shape, (7, 5), (4 * place.rank, 0))
+    rows = paddle.arange(35, dtype="float32").reshape([7, 5])[
+        4 * context.rank : 4 * context.rank + 4
+    ]
+    table = dist.ShardedWeight("table", rows.clone(), rows.shape, (7, 5), (4 * context.rank, 0))
     state = {"table": table, "nested": {"half": paddle.ones([3]).astype("bfloat16")}}
-    dist.save_state_dict(state, str(place.folder / "checkpoints" / "plain"))
+    dist.save_state_dict(state, str(context.folder / "checkpoints" / "plain"))
     dist.barrier()
 
 
 def stay_in_fp32(phase):
     """Paddle does that by itself on a CPU, as on a GPU that lacks the type."""
     if phase.framework == "torch":
-        from sameloss.torch_cases.parallel import TYPES
+        from sameloss.torch_cases.backend.parallel import TYPES
 
         TYPES["bf16"] = None
 
@@ -102,18 +106,17 @@ def stay_in_fp32(phase):
 def have_a_v100(phase):
     import paddle
 
-    from sameloss.paddle_cases import device
-    from sameloss.paddle_cases.backend import BACKEND
+    from sameloss.paddle_cases.backend import BACKEND, device
 
     require = device.require_precision
     gpu = BACKEND.devices["cuda"]
-    device.require_precision = lambda place, type_: require(replace(place, device=gpu), type_)
+    device.require_precision = lambda context, type_: require(replace(context, device=gpu), type_)
     paddle.device.cuda.get_device_capability = lambda: (7, 0)
 
 
 def always_loop(phase):
     if phase.framework == "torch":
-        from sameloss.torch_cases.optimizer import IMPLEMENTATIONS
+        from sameloss.torch_cases.backend.optimizer import IMPLEMENTATIONS
 
         IMPLEMENTATIONS["foreach"] = IMPLEMENTATIONS["loop"]
     else:
@@ -124,13 +127,13 @@ def always_loop(phase):
 
 
 def keep_groups_mixed(phase):
-    from sameloss.torch_cases import workarounds
+    from sameloss.torch_cases.backend import workarounds
 
     workarounds.apart_by_type = lambda parameters, _: [parameters]
 
 
 def leave_reduce_avg_on(phase):
-    from sameloss.paddle_cases.parallel import Parallel
+    from sameloss.paddle_cases.backend.parallel import Parallel
 
     make = Parallel._strategy
 
@@ -142,7 +145,7 @@ def leave_reduce_avg_on(phase):
     Parallel._strategy = strategy
 
 
-def note_where(place, folder):
+def note_where(context, folder):
     """Leaves the rank's process, the device of a new tensor, and what NCCL would be told."""
     if "torch" in sys.modules:
         import torch
@@ -153,7 +156,7 @@ def note_where(place, folder):
 
         index = paddle.ones([1]).place.custom_device_id()
     facts = [os.getpid(), index, os.environ.get("NCCL_HOSTID")]
-    (Path(folder) / f"{time.time_ns()}-{place.rank}").write_text(json.dumps(facts))
+    (Path(folder) / f"{time.time_ns()}-{context.rank}").write_text(json.dumps(facts))
 
 
 def leave_off(phase, name):
@@ -176,22 +179,22 @@ def swallow_errors_in_loading(phase):
 
 
 def keep_the_old_schedule(phase):
-    from sameloss.torch_cases import optimizer
+    from sameloss.torch_cases.backend import optimizer
 
-    build, old = optimizer.build_scheduler, phase.lives[0].recipe.schedule
+    build, old = optimizer.build_scheduler, phase.chain[0].recipe.schedule
     optimizer.build_scheduler = lambda stepper, _, *done: build(stepper, old, *done)
 
 
-def overwrite_a_tensor_in_flight(place, waits_first):
+def overwrite_a_tensor_in_flight(context, waits_first):
     import paddle
     import paddle.distributed as dist
     from paddle.distributed import fleet
 
-    from sameloss.paddle_cases.experiments.two_ranks import start_fleet
+    from sameloss.paddle_cases.repros.two_ranks import start_fleet
 
-    start_fleet(place)
+    start_fleet(context)
     group, tensor = fleet.get_hybrid_communicate_group().get_pipe_parallel_group(), paddle.ones([2])
-    if place.rank == 1:
+    if context.rank == 1:
         dist.recv(tensor, 0, group)
         return
     task = dist.isend(tensor, 1, group)
@@ -202,7 +205,7 @@ def overwrite_a_tensor_in_flight(place, waits_first):
         task.wait()
 
 
-def assert_cpu_copies_nothing(place):
+def assert_cpu_copies_nothing(context):
     import paddle
 
     tensor = paddle.ones([1])

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from sameloss.common.errors import UsageError
-from sameloss.common.history import History, Step
-from sameloss.suite.check.against import judge_against
-from sameloss.suite.check.journal import Entry, Life, Writer, read_life
-from sameloss.suite.check.resume import judge_resume
-from sameloss.suite.check.yardstick import CannotTell
+from sameloss.common.recording.history import History, Step
+from sameloss.suite.check.compare.against import judge_against
+from sameloss.suite.check.compare.resume import judge_resume
+from sameloss.suite.check.compare.tolerance import CannotTell
+from sameloss.suite.check.probe.log import Entry, Recording, Writer, read_recording
 
 WEIGHT, MOMENT, COUNT = "parameters/w@0", "optimizer/w/exp_avg@0", "optimizer/step count@0"
 BATCH, ELEMENTS, RATE = "data/batch@0", "data/elements@0", "scheduler/rate@0"
@@ -22,9 +22,9 @@ MOVING = (WEIGHT, MOMENT, COUNT, BATCH, ELEMENTS, RATE, EPOCH, DRAWN, GROWTH)
 def life(first=1, last=11, **fields):
     steps = []
     for n in range(first, last + 1):
-        marks = dict.fromkeys(MOVING, str(n)) | {IDLE: "0", SELDOM: str(n > 2), SCALE: "8"}
-        steps.append(Step(n, 3 - n / 10, 1 / (n + 1), marks=marks))
-    return Life("a run", History(steps), **fields)
+        fingerprints = dict.fromkeys(MOVING, str(n)) | {IDLE: "0", SELDOM: str(n > 2), SCALE: "8"}
+        steps.append(Step(n, 3 - n / 10, 1 / (n + 1), fingerprints=fingerprints))
+    return Recording("a run", History(steps), **fields)
 
 
 def each_step(run, change):
@@ -35,9 +35,9 @@ def spoilt(run, *keys, since=0, gap=0.0, lag=0, mark="7777"):
     """These marks differ from step `since` on, and the loss from `lag` steps later."""
 
     def change(step):
-        marks = step.marks | dict.fromkeys(keys if step.number >= since else (), mark)
+        fingerprints = step.fingerprints | dict.fromkeys(keys if step.number >= since else (), mark)
         off = step.number >= max(since, run.numbers[0]) + lag
-        return replace(step, loss=step.loss + gap if off else step.loss, marks=marks)
+        return replace(step, loss=step.loss + gap if off else step.loss, fingerprints=fingerprints)
 
     return each_step(run, change)
 
@@ -45,7 +45,7 @@ def spoilt(run, *keys, since=0, gap=0.0, lag=0, mark="7777"):
 def only(run, *keys):
     def change(step):
         rate = step.rate if RATE in keys else None
-        return replace(step, rate=rate, marks={key: step.marks[key] for key in keys})
+        return replace(step, rate=rate, fingerprints={key: step.fingerprints[key] for key in keys})
 
     return each_step(run, change)
 
@@ -91,7 +91,7 @@ def test_loading_the_weights_but_not_the_step_fails():
         (life(7, 6, halted=False), "made no step"),
         (life(5, 9, halted=False), "does not make step 10"),
         (life(5, 12), "makes step 12"),
-        (Life("a run", History(life(5, 7).steps + life(9).steps)), "does not make step 8"),
+        (Recording("a run", History(life(5, 7).steps + life(9).steps)), "does not make step 8"),
         (spoilt(life(5), since=11, gap=math.nan), "at step 11: loss nan"),
         (spoilt(life(5), since=8, gap=1e-15), "at step 8"),
         (spoilt(life(5), MOMENT, since=11), "w exp_avg differs"),
@@ -229,12 +229,12 @@ def write(folder, rank, losses):
 def test_a_steps_loss_is_the_mean_over_the_ranks_that_have_one(tmp_path):
     for rank, loss in enumerate([None, 1.0, 2.0]):
         write(tmp_path, rank, [loss])
-    (step,) = read_life("a run", tmp_path, True).steps
-    assert (step.loss, step.marks["rng/Torch@2"]) == (1.5, "2")
+    (step,) = read_recording("a run", tmp_path, True).steps
+    assert (step.loss, step.fingerprints["rng/Torch@2"]) == (1.5, "2")
 
 
 def test_a_rank_that_misses_a_step_is_an_error(tmp_path):
     write(tmp_path, 0, [1.0, 2.0])
     write(tmp_path, 1, [1.0])
     with pytest.raises(UsageError, match="step 2, but not on rank 1"):
-        read_life("a run", tmp_path, True)
+        read_recording("a run", tmp_path, True)

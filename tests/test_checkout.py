@@ -12,7 +12,7 @@ import pytest
 from test_cli import DISCOVER
 from test_setup import shell
 
-from sameloss.suite import catalogue
+from sameloss.suite.run import catalogue
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("common", "suite", "torch_cases", "paddle_cases")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sameloss.suite import catalogue
+from sameloss.suite.run import catalogue
 
 ROOT = Path(__file__).parents[1]
 DISCOVER = """

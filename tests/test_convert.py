@@ -15,14 +15,14 @@ import pytest
 from safetensors.numpy import load_file
 
 from sameloss import Layout, MatchesReferee, Phase, Save, Scenario, Train
+from sameloss.common.checkpoint.convert import convert
+from sameloss.common.checkpoint.formats.unpickling import Extent, unpickle
+from sameloss.common.checkpoint.inspection import reader_of
 from sameloss.common.checkpoint.manifest import Manifest, list_files
-from sameloss.common.checkpoint.unpickling import Extent, unpickle
-from sameloss.common.journal import read_history
-from sameloss.common.phase import Call
-from sameloss.common.state import tensor_shapes
-from sameloss.suite.convert import convert
-from sameloss.suite.inspection import reader_of
-from sameloss.suite.scenario import Case, Holds
+from sameloss.common.recording.journal import read_history
+from sameloss.common.recording.state import tensor_shapes
+from sameloss.common.spec.phase import Call
+from sameloss.common.spec.scenario import Case, Holds
 from sameloss.suite.scenarios.patterns import REFEREED
 
 RELEASED_PORTABLE = Path(__file__).parent / "released/portable-1"

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 
 from sameloss import Layout, MatchesReferee, Phase, Recipe, Scenario, Train
 from sameloss.common.errors import UsageError
+from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import backend_for
-from sameloss.suite.catalogue import all_cases, select
 from sameloss.suite.cli import drivers
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.discovery import Findings
-from sameloss.suite.launch.job import Job, Outcome
-from sameloss.suite.launch.pool import Pool, Task
-from sameloss.suite.placement import Placement
-from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case
+from sameloss.suite.launch.plan import LaunchPlan, Outcome
+from sameloss.suite.launch.pool import PhaseRequest, Pool
+from sameloss.suite.run.catalogue import all_cases, select
+from sameloss.suite.run.placement import Placement
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 
@@ -118,7 +118,7 @@ def test_phases_run_side_by_side_on_disjoint_gpus_and_equal_ones_run_once(tmp_pa
     together, busy, seen = threading.Barrier(2, timeout=60), set(), []
 
     def start(folder):
-        indices = tuple(device.index for device in Job.read(folder).devices)
+        indices = tuple(device.index for device in LaunchPlan.read(folder).devices)
         assert busy.isdisjoint(indices)
         busy.update(indices)
         seen.append(indices)
@@ -134,7 +134,7 @@ def test_phases_run_side_by_side_on_disjoint_gpus_and_equal_ones_run_once(tmp_pa
         for n in (1, 2)
         for f in ("torch", "paddle")
     ]
-    futures = [pool.submit(Task(phase, "gpu")) for phase in phases * 2]
+    futures = [pool.submit(PhaseRequest(phase, "gpu")) for phase in phases * 2]
     assert [future.result(120).outcome for future in futures] == [Outcome("done")] * 8
     assert sorted(seen) == [(0, 1), (0, 1), (2, 3), (2, 3)]
 

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sameloss.suite.cli.main import main
-from sameloss.suite.report.results import RED, Curve, Result, Run
+from sameloss.suite.results import RED, Curve, Result, Run
 
 STEADY = Result("steady", "pass")
 

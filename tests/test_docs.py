@@ -13,9 +13,9 @@ import pytest
 
 import sameloss
 from sameloss import Data, Generate, Layout, Optimizer, Phase, Recipe, Save, Train
-from sameloss.suite import catalogue
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.faults.apis import APIS
+from sameloss.suite.run import catalogue
+from sameloss.suite.selftest.apis import APIS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

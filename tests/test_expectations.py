@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from sameloss.common.errors import UsageError
-from sameloss.suite import expectations
-from sameloss.suite.catalogue import all_cases
-from sameloss.suite.judge.expectations import reconcile
-from sameloss.suite.report.results import Result
+from sameloss.suite.results import Result
+from sameloss.suite.run import expectations_file
+from sameloss.suite.run.catalogue import all_cases
+from sameloss.suite.run.expectations import reconcile
 
 ROOT = Path(__file__).parents[1]
 CASES = all_cases()
@@ -49,7 +49,7 @@ def path(tmp_path):
 
 def read(path, text=FILE, encoding="utf-8"):
     path.write_bytes(text.encode(encoding))
-    return expectations.read(path, CASES)
+    return expectations_file.read(path, CASES)
 
 
 def reconciled(path, result=FAILED, version="2.13.0+cpu", case=CASE, text=FILE):
@@ -182,7 +182,7 @@ def test_a_mistake_gets_its_place(path, right, wrong, line, words):
         (FILE + 'note = """open\n', "utf-8", "not valid TOML.*line 17"),
         ("format = 1\n[expectation]\n", "utf-8", r":2: each entry must start with \[\["),
         (FILE, "cp1252", ":15: this is not UTF-8"),
-        (FILE + "#" * expectations.MAX_BYTES, "utf-8", "over the limit of 1 MiB"),
+        (FILE + "#" * expectations_file.MAX_BYTES, "utf-8", "over the limit of 1 MiB"),
     ],
     ids=["bare_word", "open_string", "one_table", "cp1252", "too_large"],
 )
@@ -193,12 +193,14 @@ def test_a_broken_file_is_refused(path, text, encoding, words):
 
 def test_a_missing_file_is_refused(path):
     with pytest.raises(UsageError, match="cannot be read: No such file"):
-        expectations.load(path)
+        expectations_file.load(path)
 
 
-@pytest.mark.parametrize("built_in", expectations.built_in(), ids=lambda each: each.parent.name)
+@pytest.mark.parametrize(
+    "built_in", expectations_file.built_in(), ids=lambda each: each.parent.name
+)
 def test_each_built_in_entry_names_a_case(built_in):
-    assert expectations.read(built_in, CASES)
+    assert expectations_file.read(built_in, CASES)
 
 
 def test_the_findings_page_has_every_finding_and_its_link():
@@ -206,7 +208,7 @@ def test_the_findings_page_has_every_finding_and_its_link():
     patterns = re.findall(r"\| `sameloss run -k (\w+)` \|", page)
     selected = [[case.id for case in CASES if pattern in case.id] for pattern in patterns]
     assert sorted(selected) == sorted([case.id] for case in CASES if ".test_known." in case.id)
-    assert [each.link for each in expectations.load() if f"({each.link})" not in page] == []
+    assert [each.link for each in expectations_file.load() if f"({each.link})" not in page] == []
 
 
 def test_the_example_on_the_findings_page_is_valid(path):

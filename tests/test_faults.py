@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from sameloss.suite.catalogue import select
-from sameloss.suite.faults.catalogue import KINDS
-from sameloss.suite.faults.trials import trials
-from sameloss.suite.report.results import Result
+from sameloss.suite.results import Result
+from sameloss.suite.run.catalogue import select
+from sameloss.suite.selftest.faults import KINDS
+from sameloss.suite.selftest.trials import trials
 
 TRIALS = {trial.id: trial for trial in trials("full")}
 
@@ -32,9 +32,11 @@ def test_a_resume_that_loses_state_is_red(runner, framework, fault, lost):
 
 def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
     trial = TRIALS["torch.gelu_of_the_other_kind"]
-    unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.faults:no_such_fault")
+    unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.backend.faults:no_such_fault")
     assert trial.judged(runner.result(unplanted)).status == "fail"
-    raised = Result("x", "error", message="TypeError\n(in hook, /sameloss/torch_cases/faults.py:3)")
+    raised = Result(
+        "x", "error", message="TypeError\n(in hook, /sameloss/torch_cases/backend/faults.py:3)"
+    )
     assert trial.judged(raised).status == "fail"
 
 

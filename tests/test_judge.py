@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from sameloss import Close, Identical, Layout, Load, MatchesReferee, Phase, Save, Scenario, Train
-from sameloss.common.history import History, Loading, Snapshot, Step
+from sameloss.common.recording.history import History, Loading, Snapshot, Step
+from sameloss.common.recording.shards import Shard
 from sameloss.common.referee.training import Training
-from sameloss.common.shards import Shard
+from sameloss.common.spec.scenario import ResumesFrom
 from sameloss.suite.judge.checks import judge
-from sameloss.suite.scenario import ResumesFrom
 from sameloss.suite.scenarios.patterns import REFEREED
 
 FIRST = Phase(Layout(), REFEREED, (Train(2), Save(), Train(2)), framework="torch")

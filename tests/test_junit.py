@@ -4,7 +4,7 @@ import pytest
 from lxml import etree
 
 from sameloss.suite.report.outputs import write_reports
-from sameloss.suite.report.results import STATUSES, Result, Run
+from sameloss.suite.results import STATUSES, Result, Run
 
 # Written for this test: the elements and attributes that those two schemas have in common.
 SCHEMA = """

@@ -12,13 +12,13 @@ import psutil
 import pytest
 
 from sameloss import Layout, Load, Phase, Save, Scenario, Train
-from sameloss.common.journal import read_history
-from sameloss.common.phase import Call, Kill
-from sameloss.suite.catalogue import select
+from sameloss.common.recording.journal import read_history
+from sameloss.common.spec.phase import Call, Kill
+from sameloss.common.spec.scenario import Case, Holds, Identical
 from sameloss.suite.launch.warm_handle import RANK_ENVIRONMENT
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case, Holds, Identical
+from sameloss.suite.run.catalogue import select
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.scenarios.patterns import DEMANDING
 from sameloss.suite.settings import Settings
 
@@ -119,7 +119,7 @@ def test_fork_and_stock_give_identical_histories(runner, tmp_path, framework, la
 
 HANGING_RUN = """
 import sys
-from sameloss.suite import catalogue
+from sameloss.suite.run import catalogue
 from sameloss.suite.cli.main import main
 from test_launcher import calling
 

@@ -8,15 +8,15 @@ from autograd import grad
 
 from sameloss.common.arrays import largest
 from sameloss.common.data import Sampler
-from sameloss.common.recipe import Data, Model, Recipe
 from sameloss.common.referee.bounds import MULTIPLE, Referee
 from sameloss.common.referee.model import Network
+from sameloss.common.spec.recipe import Data, Model, Recipe
 from sameloss.common.transformer import initial_weights
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from sameloss.torch_cases.experiments import counterparts, generation  # noqa: E402
+from sameloss.torch_cases.repros import counterparts, generation  # noqa: E402
 
 # The narrowest type that each class computes in, although its weights are float64. BLOOM takes
 # its softmax and its slopes in fp32, and Qwen2 its norms and its rotary angles.

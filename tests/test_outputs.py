@@ -17,8 +17,8 @@ import pytest
 from sameloss.common.errors import UsageError
 from sameloss.suite.report.outputs import write_reports
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.results import Result, Run
-from sameloss.suite.runner import Runner
+from sameloss.suite.results import Result, Run
+from sameloss.suite.run.runner import Runner
 
 ROOT = Path(__file__).parents[1]
 CLASS = "torch_cases.test_pipeline.TestPipeline"

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from sameloss import Data, Layout, Load, MatchesReferee, Optimizer, Phase, Save, Scenario, Train
-from sameloss.common.recipe import Schedule
-from sameloss.suite.catalogue import select
-from sameloss.suite.scenario import Case
+from sameloss.common.spec.recipe import Schedule
+from sameloss.common.spec.scenario import Case
+from sameloss.suite.run.catalogue import select
 from sameloss.suite.scenarios.patterns import REFEREED
 
 

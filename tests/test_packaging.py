@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from test_cli import DISCOVER
 
-from sameloss.suite import catalogue
+from sameloss.suite.run import catalogue
 
 ROOT = Path(__file__).parents[1]
 

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
-from sameloss.suite.check.inside.fingerprints import PIECE
-from sameloss.suite.check.inside.observation import Observation
-from sameloss.suite.check.journal import VARIABLE, Plan, read_life
+from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.suite.check.probe.log import VARIABLE, Plan, read_recording
+from sameloss.suite.check.probe.observation import Observation
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,7 +44,7 @@ def packages_imported_by(code, **environment):
 def marks_of(batch):
     seen = Observation()
     seen.batch(batch)
-    return seen.marks
+    return seen.fingerprints
 
 
 def test_outside_check_it_imports_nothing_and_looks_at_nothing():
@@ -56,7 +56,7 @@ def test_inside_check_it_needs_only_numpy(tmp_path):
     code = "from sameloss import probe; probe.step(0, loss=1.5, batch=[1])"
     plan = {VARIABLE: str(Plan(tmp_path, 9))}
     assert packages_imported_by(code, **plan) == {"sameloss", "numpy"}
-    assert read_life("a run", tmp_path, False).steps[0].loss == 1.5
+    assert read_recording("a run", tmp_path, False).steps[0].loss == 1.5
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])

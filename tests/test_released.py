@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from sameloss.suite import catalogue, expectations
 from sameloss.suite.report.reading import read_run
+from sameloss.suite.run import catalogue, expectations_file
 
 RELEASED = Path(__file__).parent / "released"
 
@@ -18,6 +18,6 @@ def test_results_of_format_1_still_open_whole():
 
 
 def test_expectations_of_format_1_still_open():
-    (entry,) = expectations.read(RELEASED / "expectations-1.toml", catalogue.all_cases())
+    (entry,) = expectations_file.read(RELEASED / "expectations-1.toml", catalogue.all_cases())
     assert entry.reason
     assert any(map(entry.names, catalogue.all_cases()))

@@ -6,7 +6,7 @@ import in_browser
 import pytest
 from in_browser import FAILURE, LINK, RUN, figures, shown, wait_until_at_its_end
 
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.results import Result, Run
 
 browser, visit = in_browser.browser, in_browser.visit
 

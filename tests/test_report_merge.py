@@ -7,7 +7,7 @@ import pytest
 from sameloss.suite.cli.main import main
 from sameloss.suite.report.merge import merge
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.results import Result, Run
 
 
 def shard(index, count, selection="torch"):

@@ -6,14 +6,14 @@ import in_browser
 import pytest
 from in_browser import FAILURE, LINK, RUN, figures, wait_until_at_its_end
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Call, Phase
-from sameloss.suite import catalogue
-from sameloss.suite.judge.result import role
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call, Phase
+from sameloss.common.spec.scenario import Case, Holds, Scenario
 from sameloss.suite.report.overview import arrange
 from sameloss.suite.report.page import MARKS
-from sameloss.suite.report.results import STATUSES, Curve, Difference, Gaps, Result, Run
-from sameloss.suite.scenario import Case, Holds, Scenario
+from sameloss.suite.results import STATUSES, Curve, Difference, Gaps, Result, Run
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.judging import role
 from sameloss.suite.scenarios.patterns import DEMANDING
 
 browser, visit = in_browser.browser, in_browser.visit

@@ -11,10 +11,11 @@ from markdown_it import MarkdownIt
 
 from sameloss.suite.report import markdown, sentences
 from sameloss.suite.report.outputs import finish
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.results import Result, Run
 
 SHOW = r"""
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.results import Result
+from sameloss.suite.results import Run
 from sameloss.suite.report.terminal import Terminal
 
 noisy = "[bold]:smile: \x1b[31mred\x1b[0m \x1b]0;title\x07 \u03b2\nsecond"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sameloss.common.errors import UsageError
 from sameloss.suite.report import reading
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.results import Curve, Difference, Gaps, Result, Run, as_json
+from sameloss.suite.results import Curve, Difference, Gaps, Result, Run, as_json
 
 DIFFERENCE = Difference("parameters/embed.weight", 2, 0.5, 1e-6, "stage 1, rank 1")
 FAILURE = Result(

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from sameloss import Layout, Model
 from sameloss.common import transformer
-from sameloss.common.history import Snapshot
-from sameloss.common.shards import Region, Shard, covers, merge
+from sameloss.common.recording.history import Snapshot
+from sameloss.common.recording.shards import Region, Shard, covers, merge
 
 
 def split(name, values, layout, style):

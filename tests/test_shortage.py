@@ -9,9 +9,9 @@ import pytest
 from test_launcher import eventually, marked
 
 from sameloss import Layout, Phase, Save
-from sameloss.common.phase import FillDisk
+from sameloss.common.spec.phase import FillDisk
 from sameloss.suite.launch import pool, shortage
-from sameloss.suite.launch.job import Outcome
+from sameloss.suite.launch.plan import Outcome
 from sameloss.suite.scenarios.patterns import DEMANDING
 
 TESTS = Path(__file__).parent
@@ -127,5 +127,7 @@ def test_a_disk_that_is_really_full_is_not_the_one_that_a_case_plans(
 ):
     monkeypatch.setattr(shortage, "is_full", lambda _: really_full)
     (tmp_path / "rank-0.log").write_text("OSError: [Errno 28] No space left on device")
-    ran = pool.Ran(Phase(Layout(), DEMANDING, (FillDisk(), Save())), tmp_path, Outcome("error"))
+    ran = pool.PhaseResult(
+        Phase(Layout(), DEMANDING, (FillDisk(), Save())), tmp_path, Outcome("error")
+    )
     assert pool._with_shortage_named(ran).as_planned != really_full

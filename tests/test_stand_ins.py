@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from sameloss import Layout, Load, Phase, Save, Scenario, Train
-from sameloss.common.phase import Call
-from sameloss.suite.catalogue import select
+from sameloss.common.spec.phase import Call
+from sameloss.common.spec.scenario import Case, Identical
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case, Identical
+from sameloss.suite.run.catalogue import select
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.scenarios.patterns import DEMANDING
 from sameloss.suite.settings import Settings
 

@@ -13,13 +13,18 @@ import pytest
 
 from sameloss.suite.report.outputs import write_reports
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.results import Result, Run
 
 TESTS = """
 import os, signal, sys, unittest
-from sameloss import Identical, Phase, Recipe, Scenario, ScenarioTest, Train
-from sameloss.suite.report.results import Result
-from sameloss.suite.runner import Runner
+from sameloss import Identical
+from sameloss import Phase
+from sameloss import Recipe
+from sameloss import Scenario
+from sameloss import ScenarioTest
+from sameloss import Train
+from sameloss.suite.results import Result
+from sameloss.suite.run.runner import Runner
 
 def storm(event, arguments):
     if event in ("open", "os.rename", "shutil.rmtree"):

@@ -22,8 +22,8 @@ from sameloss import (
 )
 from sameloss.common.data import Sampler
 from sameloss.common.errors import UsageError
-from sameloss.common.layout import split_layers
-from sameloss.common.sizing import fit
+from sameloss.common.spec.layout import split_layers
+from sameloss.common.spec.sizing import fit
 
 layouts = st.builds(Layout, st.integers(1, 12), st.integers(1, 6), st.integers(1, 12))
 

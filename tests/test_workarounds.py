@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 
 from sameloss import Identical, Layout, Load, Phase, Recipe, Save, Scenario, Schedule, Train
-from sameloss.common.phase import Call
-from sameloss.suite import expectations
+from sameloss.common.spec.phase import Call
+from sameloss.common.spec.scenario import Case, Holds
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.catalogue import select
-from sameloss.suite.judge.expectations import reconcile
-from sameloss.suite.report.results import Result
-from sameloss.suite.scenario import Case, Holds
+from sameloss.suite.results import Result
+from sameloss.suite.run import expectations_file
+from sameloss.suite.run.catalogue import select
+from sameloss.suite.run.expectations import reconcile
 from sameloss.suite.scenarios.patterns import DEMANDING
 
 ROOT = Path(__file__).parents[1]
@@ -45,7 +45,7 @@ def test_the_workarounds_are_in_one_file_and_each_has_its_known_failure(framewor
     }
     names = backend_for(framework).workarounds
     assert asked == {("workarounds.py", name) for name in names}
-    known, page = {each.case for each in expectations.load()}, ROOT / "docs/workarounds.md"
+    known, page = {each.case for each in expectations_file.load()}, ROOT / "docs/workarounds.md"
     for name in names:
         assert f"{framework}_cases.test_known.TestKnown.test_{name}" in known
         assert f"| `{name}` |" in page.read_text()
@@ -122,7 +122,7 @@ def test_no_workarounds_shows_the_framework_as_it_is(command, tmp_path):
 )
 def test_a_fixed_bug_says_that_its_workaround_can_go(name, told):
     case = ours("paddle", name)
-    result = reconcile(expectations.load(), case, Result(case.id, "pass"), {"paddle": "3.4"})
+    result = reconcile(expectations_file.load(), case, Result(case.id, "pass"), {"paddle": "3.4"})
     assert (result.status, "workaround can go" in result.explanation) == ("fixed", told)
 
 

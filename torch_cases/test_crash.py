@@ -1,4 +1,4 @@
-from sameloss.common.layout import Layout
+from sameloss.common.spec.layout import Layout
 from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
 
@@ -10,6 +10,4 @@ class TestCrash(ScenarioTest):
 
 class TestOwnLoader(ScenarioTest):
     framework = "torch"
-    scenarios = loaders.scenarios(
-        "dcp", "sameloss.torch_cases.experiments.loaders:Dcp", Layout(dp=2)
-    )
+    scenarios = loaders.scenarios("dcp", "sameloss.torch_cases.repros.loaders:Dcp", Layout(dp=2))

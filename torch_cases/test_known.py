@@ -1,10 +1,10 @@
-from sameloss.common.layout import Layout
+from sameloss.common.spec.layout import Layout
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
-ONE_RANK = "sameloss.torch_cases.experiments.one_rank"
-TWO_RANKS = "sameloss.torch_cases.experiments.two_ranks"
-PIPELINES = "sameloss.torch_cases.experiments.pipelines"
+ONE_RANK = "sameloss.torch_cases.repros.one_rank"
+TWO_RANKS = "sameloss.torch_cases.repros.two_ranks"
+PIPELINES = "sameloss.torch_cases.repros.pipelines"
 
 
 class TestKnown(ScenarioTest):

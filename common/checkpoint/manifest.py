@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
 
 from sameloss.common.errors import CheckpointError
-from sameloss.common.layout import Layout
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Recipe
 
 FORMAT = 1
 NAME = "manifest.json"

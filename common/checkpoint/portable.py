@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common import state
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint import tensorfile
 from sameloss.common.checkpoint.manifest import (
@@ -27,7 +26,8 @@ from sameloss.common.checkpoint.manifest import (
 from sameloss.common.checkpoint.store import aside, displaced, put_in_place, recover
 from sameloss.common.errors import CheckpointError
 from sameloss.common.locking import locking
-from sameloss.common.recipe import Recipe
+from sameloss.common.recording import state
+from sameloss.common.spec.recipe import Recipe
 
 FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safetensors"}
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sameloss.common import state
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Batch, Sampler
 from sameloss.common.errors import require
 from sameloss.common.generation import continuations, greedy
-from sameloss.common.recipe import Recipe
+from sameloss.common.recording import state
 from sameloss.common.referee.model import Network, cross_entropy
 from sameloss.common.referee.training import Progress, Training
+from sameloss.common.spec.recipe import Recipe
 from sameloss.common.transformer import initial_weights
 
 MULTIPLE = 16

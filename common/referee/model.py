@@ -12,7 +12,7 @@ from autograd.tracer import getval
 from sameloss.common import transformer
 from sameloss.common.arrays import Array, Tensors
 from sameloss.common.data import Batch
-from sameloss.common.recipe import Model
+from sameloss.common.spec.recipe import Model
 
 
 @functools.cache

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from autograd import grad_and_aux
 
-from sameloss.common import state
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Sampler
-from sameloss.common.recipe import LossScale, Recipe
+from sameloss.common.recording import state
 from sameloss.common.referee.model import Network, token_losses
+from sameloss.common.spec.recipe import LossScale, Recipe
 from sameloss.common.transformer import initial_weights
 
 CLIP_EPSILON = 1e-6

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
-from sameloss.suite import signals
-from sameloss.suite.check.experiments import Command, Experiments, Request
+from sameloss.suite.check.runs import Command, Request, Runs
+from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.ownership import PAGE
-from sameloss.suite.report.results import Run
+from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.streams import complain
+from sameloss.suite.results import Run
 
 DEFAULT_STOP, STEPS_PAST_STOP, DEFAULT_TIMEOUT = 6, 5, 600.0
 MAX_STEP = 10**9
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> int:
     with outputs.claimed(arguments.out, run, [request.id]) as out:
         outputs.begin(run, out)
         try:
-            result = Experiments(request, out, terminal.say).result()
+            result = Runs(request, out, terminal.say).result()
             run.results, run.unfinished, run.seconds = [result], [], result.seconds
         finally:
             if unwritten := outputs.finish(run, out):

@@ -4,10 +4,10 @@ import argparse
 import errno
 from pathlib import Path
 
+from sameloss.common.checkpoint.convert import convert, locate
+from sameloss.common.checkpoint.inspection import reader_of
 from sameloss.common.checkpoint.manifest import NAME
 from sameloss.common.errors import CheckpointError
-from sameloss.suite.convert import convert, locate
-from sameloss.suite.inspection import reader_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,15 +4,15 @@ import argparse
 import os
 from collections import Counter
 
-from sameloss.common.device import names_of
-from sameloss.suite import catalogue
+from sameloss.common.spec.device import names_of
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.drivers import visible_gpus
 from sameloss.suite.launch.installation import Installation
-from sameloss.suite.report.results import Result
 from sameloss.suite.report.text import count_of
-from sameloss.suite.runner import Runner
+from sameloss.suite.results import Result
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.runner import Runner
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import math
 from pathlib import Path
 
-from sameloss.suite.inspection import inspect
+from sameloss.common.checkpoint.inspection import inspect
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
-from sameloss.suite import catalogue
 from sameloss.suite.cli import options
+from sameloss.suite.run import catalogue
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from sameloss.common.errors import UsageError
-from sameloss.suite import signals, streams
+from sameloss.suite.launch import signals
+from sameloss.suite.report import streams
 
 
 def main(argv: Sequence[str] | None = None) -> int:

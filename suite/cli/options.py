@@ -6,11 +6,11 @@ import re
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite import catalogue
+from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.launch.job import LAUNCHERS
-from sameloss.suite.report.results import MAX_SHARDS
-from sameloss.suite.scenario import Case
+from sameloss.suite.launch.plan import LAUNCHERS
+from sameloss.suite.results import MAX_SHARDS
+from sameloss.suite.run import catalogue
 from sameloss.suite.settings import TIERS, Settings, word
 
 

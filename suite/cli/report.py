@@ -5,14 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import require
-from sameloss.suite import signals
+from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.merge import merge
 from sameloss.suite.report.ownership import PAGE
 from sameloss.suite.report.reading import read_run, results_file
-from sameloss.suite.report.results import NAME, Run
+from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.streams import complain
+from sameloss.suite.results import NAME, Run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

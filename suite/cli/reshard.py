@@ -7,16 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require, require_choice
-from sameloss.common.layout import Layout
-from sameloss.common.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
-from sameloss.common.recipe import Recipe
-from sameloss.common.sizing import fit
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Case, Scenario
+from sameloss.common.spec.sizing import fit
 from sameloss.common.transformer import parameter_count
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.run import execute
 from sameloss.suite.launch import memory
-from sameloss.suite.scenario import Case, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on
 
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sameloss.suite import catalogue
+from sameloss.common.spec.scenario import Case
 from sameloss.suite.cli import options
-from sameloss.suite.cli.conduct import conduct
-from sameloss.suite.report.results import Run
+from sameloss.suite.cli.execution import execute_cases
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.runner import Runner
-from sameloss.suite.scenario import Case
+from sameloss.suite.results import Run
+from sameloss.suite.run import catalogue
+from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 
 
@@ -47,7 +47,7 @@ def execute(
             run.results.append(result)
             terminal.show(result)
 
-    return conduct(run, settings, cases, work, keep_all=keep_all, all_frameworks=asked)
+    return execute_cases(run, settings, cases, work, keep_all=keep_all, all_frameworks=asked)
 
 
 def _repeated_options(settings: Settings) -> str:

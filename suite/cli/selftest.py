@@ -7,12 +7,12 @@ from collections import Counter
 from sameloss.common.errors import require
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
-from sameloss.suite.cli.conduct import conduct
-from sameloss.suite.faults.trials import Trial, trials, upstream_catches
+from sameloss.suite.cli.execution import execute_cases
 from sameloss.suite.report import case_folders
-from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.runner import FAILED_SKIP, Runner
+from sameloss.suite.results import Result, Run
+from sameloss.suite.run.runner import FAILED_SKIP, Runner
+from sameloss.suite.selftest.trials import Trial, trials, upstream_catches
 from sameloss.suite.settings import TIERS, word
 
 UPSTREAM = {True: "catches it too", False: "misses it", None: "did not run to its end"}
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         )
 
     usual = [trial.upstream().id for trial in chosen]
-    return conduct(run, settings, list(controls.values()), work, sum_up, unlisted=usual)
+    return execute_cases(run, settings, list(controls.values()), work, sum_up, unlisted=usual)
 
 
 def _plant_all(

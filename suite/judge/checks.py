@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 
-from sameloss.common.history import History, Snapshot, Step
-from sameloss.common.phase import Call, FillDisk, Load, Phase, Save, Train
-from sameloss.common.recipe import Recipe
+from sameloss.common.recording.history import History, Snapshot, Step
+from sameloss.common.recording.state import kind_of, spoken, tensor_shapes
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
-from sameloss.common.state import kind_of, spoken, tensor_shapes
+from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
 from sameloss.suite.backend import backend_for
-from sameloss.suite.judge.departures import Departures
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
+from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
 from sameloss.suite.judge.verdict import Verdict
-from sameloss.suite.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
 
 Histories = Mapping[Phase, History]
 
@@ -31,13 +31,13 @@ def judge(scenario: Scenario, histories: Histories) -> Verdict:
         if isinstance(check, ResumesFrom):
             problems += _resumes_from(check, histories[check.actual])
         elif isinstance(check, Identical | Close | MatchesReferee):
-            departures = Departures(_standard(check, histories, verdict), verdict)
-            found = list(_compare(check, histories, departures))
+            mismatches = Mismatches(_standard(check, histories, verdict), verdict)
+            found = list(_compare(check, histories, mismatches))
             if found and not problems:
-                with_tensors = (each for each in departures.found if each.differences)
+                with_tensors = (each for each in mismatches.found if each.differences)
                 first = min(with_tensors, key=lambda each: each.order, default=None)
                 verdict.differences = list(first.differences) if first else []
-                inferred = infer_lost(_suspects(departures))
+                inferred = infer_lost(_suspects(mismatches))
             problems += found
     problems += [problem for phase in scenario.phases for problem in _drift(histories[phase])]
     verdict.problems = [*verdict.problems, *problems][:1]
@@ -78,7 +78,7 @@ def _standard(
     name = "the uninterrupted run" if uninterrupted else f"the run in {check.expected.label}"
     if check.expected == check.actual:
         name = "its own first pass"
-    return AnotherRun(name, [histories[life] for life in check.expected.lives], bounds)
+    return AnotherRun(name, [histories[earlier] for earlier in check.expected.chain], bounds)
 
 
 def _referee(recipes: list[tuple[int, Recipe]]) -> TheReferee:
@@ -90,36 +90,36 @@ def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
     """The recipes that led to this phase's state, each with the step from which it held."""
     whole = phase.resumes and not next(a for a in phase.actions if isinstance(a, Load)).weights_only
     loads = histories[phase].loads if whole else []
-    for life in phase.lives[-2::-1] if loads else ():
-        requests = (action for action in life.actions if isinstance(action, Save))
-        saves = zip(requests, histories[life].saves, strict=False)
+    for earlier in phase.chain[-2::-1] if loads else ():
+        requests = (action for action in earlier.actions if isinstance(action, Save))
+        saves = zip(requests, histories[earlier].saves, strict=False)
         if any(loads[0].tag == (request.tag or f"step-{step}") for request, step in saves):
-            return [*_recipes(life, histories), (loads[0].step, phase.recipe)]
+            return [*_recipes(earlier, histories), (loads[0].step, phase.recipe)]
     return [(0, phase.recipe)]
 
 
 def _compare(
-    check: Identical | Close | MatchesReferee, histories: Histories, departures: Departures
+    check: Identical | Close | MatchesReferee, histories: Histories, mismatches: Mismatches
 ) -> Iterator[str]:
-    standard = departures.standard.name
-    for life in check.actual.lives:
+    standard = mismatches.standard.name
+    for earlier in check.actual.chain:
         if isinstance(check, MatchesReferee):  # an earlier life may go on under its own recipe
-            departures.standard = _referee(_recipes(life, histories))
-        departures.compared = 0  # the last life must be compared in something
-        departures.follow(life, histories[life])
-        first = departures.first()
+            mismatches.standard = _referee(_recipes(earlier, histories))
+        mismatches.compared = 0  # the last life must be compared in something
+        mismatches.follow(earlier, histories[earlier])
+        first = mismatches.first()
         if first and isinstance(check, MatchesReferee):
             yield (
-                f"{life.label.capitalize()} leaves the referee at step {first.step}, first in "
+                f"{earlier.label.capitalize()} leaves the referee at step {first.step}, first in "
                 f"{first.part}: {first.text}."
             )
         elif first:
-            first = departures.first("the forward pass") or first
-            who = "The resumed run" if histories[life].loads else "The run"
-            yield f"{who} ({life.label}) leaves {standard} at step {first.step}: {first.text}."
+            first = mismatches.first("the forward pass") or first
+            who = "The resumed run" if histories[earlier].loads else "The run"
+            yield f"{who} ({earlier.label}) leaves {standard} at step {first.step}: {first.text}."
         if first:
             return
-    if not departures.compared:
+    if not mismatches.compared:
         yield f"{check.actual.label} recorded nothing that could be compared with {standard}."
     elif not isinstance(check, MatchesReferee) and check.actual.has(Train):
         ours, theirs = (histories[phase].steps for phase in (check.actual, check.expected))
@@ -128,12 +128,12 @@ def _compare(
             yield f"The run ends at step {ends[0]}, and {standard} at step {ends[1]}."
 
 
-def _suspects(departures: Departures) -> list[tuple[Step, Step]]:
+def _suspects(mismatches: Mismatches) -> list[tuple[Step, Step]]:
     """The steps between a load and the first departure. What differs later is a consequence."""
-    first = departures.first()
+    first = mismatches.first()
     return [
         (step, right)
-        for step, right in departures.pairs
+        for step, right in mismatches.pairs
         if step.loads and first and step.number <= first.step
     ]
 

@@ -7,11 +7,11 @@ first step that differs has to tell.
 
 from collections.abc import Iterable, Mapping
 
-from sameloss.common.history import History, Snapshot, Step
-from sameloss.common.phase import Load, Phase, Save
+from sameloss.common.recording.history import History, Snapshot, Step
+from sameloss.common.recording.state import KINDS, kind_of, spoken
 from sameloss.common.referee.bounds import Bounded
-from sameloss.common.state import KINDS, kind_of, spoken
-from sameloss.suite.judge.departures import same_rate
+from sameloss.common.spec.phase import Load, Phase, Save
+from sameloss.suite.judge.mismatches import same_rate
 from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
 from sameloss.suite.judge.verdict import Verdict
 
@@ -21,7 +21,7 @@ INPUTS_OF_A_STEP: tuple[str, ...] = ("data", "scheduler", "rng", "scaler", "opti
 def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdict:
     """The first save of this phase that changes the state, or load that does not restore it."""
     verdict, history = Verdict(), histories[phase]
-    saves = {s.tag: s for life in phase.lives[:-1] for s in histories[life].at("saving")}
+    saves = {s.tag: s for earlier in phase.chain[:-1] for s in histories[earlier].at("saving")}
     requests = iter(action for action in phase.actions if isinstance(action, Load))
     for index, snapshot in enumerate(history.snapshots):
         if snapshot.moment == "saving":
@@ -47,9 +47,9 @@ def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:
     """From the first (actual, expected) steps that differ in what goes into a step."""
     for step, right in pairs:
         signs = {
-            kind_of(key): f"{spoken(key)} is {mark}, expected {right.marks[key]}"
-            for key, mark in reversed(step.marks.items())
-            if right.marks.get(key, mark) != mark
+            kind_of(key): f"{spoken(key)} is {value}, expected {right.fingerprints[key]}"
+            for key, value in reversed(step.fingerprints.items())
+            if right.fingerprints.get(key, value) != value
         }
         if step.samples != right.samples:
             signs["data"] = f"the samples are {list(step.samples)}, expected {list(right.samples)}"
@@ -85,9 +85,9 @@ def _name(
 
 def _check_extra(phase: Phase, histories: Mapping[Phase, History], verdict: Verdict) -> None:
     saved = {}
-    for life in phase.lives:
-        requests = (action for action in life.actions if isinstance(action, Save))
-        for request, step in zip(requests, histories[life].saves, strict=False):
+    for earlier in phase.chain:
+        requests = (action for action in earlier.actions if isinstance(action, Save))
+        for request, step in zip(requests, histories[earlier].saves, strict=False):
             saved[request.tag or f"step-{step}"] = dict(request.extra)
     for load in histories[phase].loads:
         if load.tag in saved and load.extra != saved[load.tag]:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from sameloss.common.arrays import Array, largest
-from sameloss.common.history import History, Snapshot, Step
+from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.referee.bounds import MULTIPLE, Bounded, Referee
 
 STATE_MOMENTS = ("saving", "stepped", "end")
@@ -63,16 +63,16 @@ class TheReferee:
 class AnotherRun:
     """The first thing that a run recorded at each step, with the bounds of `within` if given."""
 
-    def __init__(self, name: str, lives: Sequence[History], within: Standard | None = None) -> None:
+    def __init__(self, name: str, chain: Sequence[History], within: Standard | None = None) -> None:
         self.name, self._within = name, within
-        self._steps = {s.number: s for life in lives[::-1] for s in life.steps[::-1]}
+        self._steps = {s.number: s for history in chain[::-1] for s in history.steps[::-1]}
         self._snapshots = {
             (snapshot.moment == "gradient", snapshot.step): snapshot
-            for life in lives[::-1]
-            for snapshot in life.at("gradient", *STATE_MOMENTS)[::-1]
+            for history in chain[::-1]
+            for snapshot in history.at("gradient", *STATE_MOMENTS)[::-1]
         }
-        self._logits = {step: x for life in lives[::-1] for step, x in life.logits[::-1]}
-        self._tokens = {(s, p): x for life in lives[::-1] for s, p, x in life.tokens[::-1]}
+        self._logits = {step: x for history in chain[::-1] for step, x in history.logits[::-1]}
+        self._tokens = {(s, p): x for history in chain[::-1] for s, p, x in history.tokens[::-1]}
 
     def step(self, record: Step) -> Expected | None:
         own = self._steps.get(record.number)

@@ -8,10 +8,10 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.assertions import describe_gap
-from sameloss.common.history import Snapshot
+from sameloss.common.recording.history import Snapshot
+from sameloss.common.recording.state import kind_of, spoken
 from sameloss.common.referee.bounds import Bounded
-from sameloss.common.state import kind_of, spoken
-from sameloss.suite.report.results import Difference
+from sameloss.suite.results import Difference
 
 
 class Comparison(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from sameloss.suite.report.results import Difference, Gaps
+from sameloss.suite.results import Difference, Gaps
 
 
 @dataclass

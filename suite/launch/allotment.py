@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from sameloss.common.device import Device
+from sameloss.common.spec.device import Device
 
 # An estimate of what a rank takes of a shared device: its context, kernels and NCCL's buffers.
 RANK_BYTES = 1 << 30

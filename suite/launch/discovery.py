@@ -17,7 +17,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.device import Device
+from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.launch import processes
 
@@ -47,7 +47,7 @@ class Findings:
 def import_for_ranks(framework: str) -> Any:
     """Import all that a rank needs, and return the framework's `device` module."""
     device = backend_for(framework).module("device")
-    for name in (*device.WARM_MODULES, "sameloss.suite.worker.life"):
+    for name in (*device.WARM_MODULES, "sameloss.suite.worker.phase_runner"):
         with suppress(ImportError):  # a rank that needs it will say so
             importlib.import_module(name)
     return device

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from sameloss.common.device import Device
+from sameloss.common.spec.device import Device
 from sameloss.suite.backend import backend_for
 from sameloss.suite.launch.discovery import Findings
 from sameloss.suite.launch.warm_handle import WarmHandle

@@ -13,8 +13,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from sameloss.suite.backend.context import RankContext, is_loopback
 from sameloss.suite.launch import processes, slurm
-from sameloss.suite.worker.place import Place, is_loopback
 
 _LIST_INTERFACES = 0x8912  # SIOCGIFCONF
 _INTERFACE = struct.Struct("16s4x4s16x")
@@ -46,24 +46,24 @@ def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[i
         processes.end_descendants()
 
 
-def locate(place: Place) -> Place:
+def locate(context: RankContext) -> RankContext:
     """The place with the address at which other nodes reach it, and gloo told to use that.
 
     A host's own name often resolves to loopback, so it is no guide. But each node knows the address
     that `srun` called from, and its own way there leads through the cluster's network.
     """
     if int(os.environ["SLURM_STEP_NUM_NODES"]) == 1:
-        return place
-    place.publish(f"caller-{place.rank}", os.environ["SLURM_LAUNCH_NODE_IPADDR"])
-    callers = [place.receive(f"caller-{rank}") for rank in range(place.layout.world)]
+        return context
+    context.publish(f"caller-{context.rank}", os.environ["SLURM_LAUNCH_NODE_IPADDR"])
+    callers = [context.receive(f"caller-{rank}") for rank in range(context.layout.world)]
     caller = next((each for each in callers if not is_loopback(each)), None)
     if caller is None:  # the nodes are one machine
-        return place
+        return context
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((caller, 9))  # this chooses a route, and sends nothing
         address = probe.getsockname()[0]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _interfaces(probe)[address])
-    return replace(place, address=address)
+    return replace(context, address=address)
 
 
 def _interfaces(probe: socket.socket) -> dict[str, str]:

@@ -16,14 +16,14 @@ from pathlib import Path
 
 import psutil
 
-from sameloss.common.device import CPU, Device
-from sameloss.common.history import History
-from sameloss.common.journal import read_history
-from sameloss.common.phase import FillDisk, Phase
+from sameloss.common.recording.history import History
+from sameloss.common.recording.journal import read_history
+from sameloss.common.spec.device import CPU, Device
+from sameloss.common.spec.phase import FillDisk, Phase
 from sameloss.suite.launch import memory, processes, shortage, slurm
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.installation import Installation
-from sameloss.suite.launch.job import Job, Outcome
+from sameloss.suite.launch.plan import LaunchPlan, Outcome
 from sameloss.suite.settings import Settings
 
 # Ranks often wait for each other, so it takes more ranks than cores to fill them.
@@ -33,7 +33,7 @@ FORKED_RANK_BYTES, FRESH_RANK_BYTES, DEVICE_RANK_BYTES = 150 << 20, 500 << 20, 1
 
 
 @dataclass(frozen=True)
-class Task:
+class PhaseRequest:
     """A phase on a kind of device. `twin` marks a second run of a phase that is already there."""
 
     phase: Phase
@@ -43,12 +43,12 @@ class Task:
     twin: bool = False
 
     @property
-    def source(self) -> Task | None:
+    def source(self) -> PhaseRequest | None:
         return replace(self, phase=self.phase.after, twin=False) if self.phase.after else None
 
 
 @dataclass
-class Ran:
+class PhaseResult:
     phase: Phase
     folder: Path
     outcome: Outcome
@@ -73,10 +73,10 @@ class Ran:
 
 @dataclass(eq=False)
 class _Entry:
-    task: Task
+    request: PhaseRequest
     folder: Path
-    source: Future[Ran] | None
-    future: Future[Ran] = field(default_factory=Future)
+    source: Future[PhaseResult] | None
+    future: Future[PhaseResult] = field(default_factory=Future)
     devices: Future[tuple[Device, ...]] = field(default_factory=Future)
     users: int = 0
 
@@ -89,7 +89,7 @@ class Pool:
         self, settings: Settings, installations: Mapping[str, Installation], scratch: Path
     ) -> None:
         self._settings, self._installations, self._scratch = settings, installations, scratch
-        self._entries: dict[Task, _Entry] = {}
+        self._entries: dict[PhaseRequest, _Entry] = {}
         self._queue: list[_Entry] = []
         self._running: list[_Entry] = []
         self._lock, self._count = threading.RLock(), 0
@@ -97,31 +97,33 @@ class Pool:
         self._total_memory, self._free_memory = psutil.virtual_memory().total, memory.free()
         self._on_slurm = settings.launcher == "slurm"
 
-    def submit(self, task: Task) -> Future[Ran]:
+    def submit(self, request: PhaseRequest) -> Future[PhaseResult]:
         """Its source must have been submitted. Each submit needs one `release`."""
         with self._lock:
-            if task not in self._entries:
+            if request not in self._entries:
                 self._count += 1
-                source = self._entries[task.source].future if task.source else None
-                self._entries[task] = _Entry(task, self._scratch / f"phase-{self._count}", source)
-                self._queue.append(self._entries[task])
+                source = self._entries[request.source].future if request.source else None
+                self._entries[request] = _Entry(
+                    request, self._scratch / f"phase-{self._count}", source
+                )
+                self._queue.append(self._entries[request])
                 self._dispatch()
-            self._entries[task].users += 1
-            return self._entries[task].future
+            self._entries[request].users += 1
+            return self._entries[request].future
 
-    def hurry(self, tasks: list[Task]) -> None:
+    def hurry(self, requests: list[PhaseRequest]) -> None:
         with self._lock:
-            wanted = {self._entries[task] for task in tasks}
+            wanted = {self._entries[request] for request in requests}
             self._queue.sort(key=lambda entry: entry not in wanted)
 
-    def release(self, task: Task) -> bool:
+    def release(self, request: PhaseRequest) -> bool:
         """Returns whether that was its last user, in which case its files are removed."""
         with self._lock:
-            entry = self._entries[task]
+            entry = self._entries[request]
             entry.users -= 1
             if entry.users:
                 return False
-            del self._entries[task]
+            del self._entries[request]
         shutil.rmtree(entry.folder, ignore_errors=True)
         return True
 
@@ -140,10 +142,10 @@ class Pool:
         share = self._settings.share_devices
         return sum(capacity(each, share) for each in self._devices(framework, kind)) * self._nodes
 
-    def lacks_memory(self, task: Task) -> str | None:
-        need, have = self._bytes(task) / 2**30, self._total_memory / 2**30
+    def lacks_memory(self, request: PhaseRequest) -> str | None:
+        need, have = self._bytes(request) / 2**30, self._total_memory / 2**30
         if need > have and not self._on_slurm:
-            world = task.phase.layout.world
+            world = request.phase.layout.world
             return f"{world} ranks need about {need:.0f} GiB, and this machine has {have:.0f}"
         return None
 
@@ -155,8 +157,8 @@ class Pool:
         for entry in list(self._queue):
             if not self._has_room():
                 return
-            task = entry.task
-            demand = task.phase.framework, task.device, task.phase.layout.world
+            request = entry.request
+            demand = request.phase.framework, request.device, request.phase.layout.world
             if demand in refused or (entry.source and not entry.source.done()):
                 continue
             if self._admit(entry):
@@ -174,10 +176,10 @@ class Pool:
             self._running.append(entry)
 
     def _admit(self, entry: _Entry) -> bool:
-        if not self._fits_memory(entry.task):
+        if not self._fits_memory(entry.request):
             return False
-        behind_others = entry.task.device != "cpu" and self._waiting
-        return (not behind_others and self._give_devices(entry)) or self._may_wait(entry.task)
+        behind_others = entry.request.device != "cpu" and self._waiting
+        return (not behind_others and self._give_devices(entry)) or self._may_wait(entry.request)
 
     @property
     def _waiting(self) -> list[_Entry]:
@@ -187,27 +189,29 @@ class Pool:
         if self._settings.jobs:
             return len(self._running) < self._settings.jobs
         # One wide phase can wait on one rank at a time, so it does not fill the cores by itself.
-        ranks = sum(entry.task.phase.layout.world for entry in self._running)
+        ranks = sum(entry.request.phase.layout.world for entry in self._running)
         return ranks < RANKS_PER_CORE * self._cores or len(self._running) < self._cores
 
-    def _may_wait(self, task: Task) -> bool:
+    def _may_wait(self, request: PhaseRequest) -> bool:
         """An import takes about as long as a phase, so two rounds of ranks are kept ready."""
-        if self._settings.launcher != "fork" or self._is_forked(task):
+        if self._settings.launcher != "fork" or self._is_forked(request):
             return False
-        ranks = sum(entry.task.phase.layout.world for entry in self._waiting)
-        return ranks < 2 * self.room(task.phase.framework, task.device)
+        ranks = sum(entry.request.phase.layout.world for entry in self._waiting)
+        return ranks < 2 * self.room(request.phase.framework, request.device)
 
-    def _is_forked(self, task: Task) -> bool:
-        findings = self._installations[str(task.phase.framework)].findings
-        return self._settings.launcher == "fork" and (task.device == "cpu" or findings.forks)
+    def _is_forked(self, request: PhaseRequest) -> bool:
+        findings = self._installations[str(request.phase.framework)].findings
+        return self._settings.launcher == "fork" and (request.device == "cpu" or findings.forks)
 
-    def _fits_memory(self, task: Task) -> bool:
-        need = self._bytes(task) + sum(self._bytes(entry.task) for entry in self._running)
+    def _fits_memory(self, request: PhaseRequest) -> bool:
+        need = self._bytes(request) + sum(self._bytes(entry.request) for entry in self._running)
         return not self._running or need <= self._free_memory * 0.8
 
-    def _bytes(self, task: Task) -> int:
-        on_cpu = FORKED_RANK_BYTES if self._is_forked(task) else FRESH_RANK_BYTES
-        return task.phase.layout.world * (on_cpu if task.device == "cpu" else DEVICE_RANK_BYTES)
+    def _bytes(self, request: PhaseRequest) -> int:
+        on_cpu = FORKED_RANK_BYTES if self._is_forked(request) else FRESH_RANK_BYTES
+        return request.phase.layout.world * (
+            on_cpu if request.device == "cpu" else DEVICE_RANK_BYTES
+        )
 
     @property
     def _nodes(self) -> int:
@@ -217,16 +221,19 @@ class Pool:
         return [each for each in self._installations[str(framework)].devices if each.kind == kind]
 
     def _give_devices(self, entry: _Entry) -> bool:
-        task, share = entry.task, self._settings.share_devices
-        world, own = task.phase.layout.world, self._devices(task.phase.framework, task.device)
-        given = [e for e in self._running if e.task.device != "cpu" and e.devices.done()]
+        request, share = entry.request, self._settings.share_devices
+        world, own = (
+            request.phase.layout.world,
+            self._devices(request.phase.framework, request.device),
+        )
+        given = [e for e in self._running if e.request.device != "cpu" and e.devices.done()]
         devices: tuple[Device, ...] | None = (CPU,)
-        if task.device != "cpu" and self._on_slurm:
+        if request.device != "cpu" and self._on_slurm:
             # Each rank takes one of its own node's. Only Slurm can keep two steps apart there.
-            ranks = world + sum(each.task.phase.layout.world for each in given)
-            apart = slurm.assigns(task.device, share) and ranks <= len(own) * self._nodes
+            ranks = world + sum(each.request.phase.layout.world for each in given)
+            apart = slurm.assigns(request.device, share) and ranks <= len(own) * self._nodes
             devices = tuple(own) if apart or not given else None
-        elif task.device != "cpu":
+        elif request.device != "cpu":
             taken = (device for each in given for device in each.devices.result())
             devices = allot(own, taken, world, share)
         if devices:
@@ -235,15 +242,15 @@ class Pool:
 
     def _work(self, entry: _Entry) -> None:
         try:
-            ran = _with_shortage_named(self._run(entry))
+            finished = _with_shortage_named(self._run(entry))
         except Exception as error:
-            ran = self._failed(entry, error)
-        entry.future.set_result(ran)
+            finished = self._failed(entry, error)
+        entry.future.set_result(finished)
         with self._lock:
             self._running.remove(entry)
             self._dispatch()
 
-    def _failed(self, entry: _Entry, error: Exception) -> Ran:
+    def _failed(self, entry: _Entry, error: Exception) -> PhaseResult:
         if isinstance(error, shortage.Shortage):
             lack = str(error)
         elif number := shortage.found_in(error):
@@ -251,16 +258,20 @@ class Pool:
         else:
             trace = "".join(traceback.format_exception(error))
             failure = Outcome("error", f"The phase could not start:\n{trace}")
-            return Ran(entry.task.phase, entry.folder, failure)
-        return Ran(entry.task.phase, entry.folder, _ran_short(lack))
+            return PhaseResult(entry.request.phase, entry.folder, failure)
+        return PhaseResult(entry.request.phase, entry.folder, _ran_short(lack))
 
-    def _run(self, entry: _Entry) -> Ran:
-        task, folder, source = entry.task, entry.folder, entry.source and entry.source.result()
+    def _run(self, entry: _Entry) -> PhaseResult:
+        request, folder, source = (
+            entry.request,
+            entry.folder,
+            entry.source and entry.source.result(),
+        )
         if source and not source.as_planned:
-            return Ran(task.phase, folder, Outcome("skip", "the phase before it failed"))
-        warm = self._installations[str(task.phase.framework)].warm_process(task.device)
+            return PhaseResult(request.phase, folder, Outcome("skip", "the phase before it failed"))
+        warm = self._installations[str(request.phase.framework)].warm_process(request.device)
         if warm.findings.broken:
-            return Ran(task.phase, folder, Outcome("error", warm.findings.broken))
+            return PhaseResult(request.phase, folder, Outcome("error", warm.findings.broken))
         folder.mkdir()
         checkpoints = folder / "checkpoints"
         if source:
@@ -268,33 +279,37 @@ class Pool:
                 source.folder / checkpoints.name, checkpoints, True, copy_function=_link
             )
         checkpoints.mkdir(exist_ok=True)
-        settings, forked = self._settings, self._is_forked(task)
-        timeout, share = task.timeout or settings.timeout, settings.share_devices
-        job = Job(task.phase, settings.launcher, timeout, (), task.plant, forked, share)
-        job = replace(job, workarounds=not settings.no_workarounds)
+        settings, forked = self._settings, self._is_forked(request)
+        timeout, share = request.timeout or settings.timeout, settings.share_devices
+        plan = LaunchPlan(
+            request.phase, settings.launcher, timeout, (), request.plant, forked, share
+        )
+        plan = replace(plan, workarounds=not settings.no_workarounds)
         if entry.devices.done():
-            job = replace(job, devices=entry.devices.result())
-        job.write(folder)
+            plan = replace(plan, devices=entry.devices.result())
+        plan.write(folder)
         over = warm.start(folder)
-        if not job.devices:
-            replace(job, devices=entry.devices.result()).write(folder)
+        if not plan.devices:
+            replace(plan, devices=entry.devices.result()).write(folder)
         started = time.monotonic()
-        return Ran(task.phase, folder, over.result(), time.monotonic() - started)
+        return PhaseResult(request.phase, folder, over.result(), time.monotonic() - started)
 
 
-def _with_shortage_named(ran: Ran) -> Ran:
+def _with_shortage_named(finished: PhaseResult) -> PhaseResult:
     """The rank that is blamed may only have lost its peer, so all the logs are searched."""
-    status, message = ran.outcome
-    if status in ("done", "skip") or not ran.folder.exists():
-        return ran
-    if ran.as_planned and (ran.phase.is_killed or not shortage.is_full(ran.folder)):
-        return ran
-    text = "\n".join([message, *(processes.tail(log, 200) for log in ran.folder.glob("*.log"))])
-    if ran.phase.has(FillDisk):
+    status, message = finished.outcome
+    if status in ("done", "skip") or not finished.folder.exists():
+        return finished
+    if finished.as_planned and (finished.phase.is_killed or not shortage.is_full(finished.folder)):
+        return finished
+    text = "\n".join(
+        [message, *(processes.tail(log, 200) for log in finished.folder.glob("*.log"))]
+    )
+    if finished.phase.has(FillDisk):
         text = text.replace(os.strerror(errno.ENOSPC), "")
-    if lack := shortage.explain(text, ran.folder.parent):
-        return replace(ran, outcome=_ran_short(lack))
-    return replace(ran, outcome=Outcome(status, "\n".join([message, *shortage.suspicions()])))
+    if lack := shortage.explain(text, finished.folder.parent):
+        return replace(finished, outcome=_ran_short(lack))
+    return replace(finished, outcome=Outcome(status, "\n".join([message, *shortage.suspicions()])))
 
 
 def _ran_short(lack: str) -> Outcome:

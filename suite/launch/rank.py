@@ -17,10 +17,10 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
+from sameloss.suite.backend.context import RankContext, write_whole
 from sameloss.suite.launch import node, processes, slurm
 from sameloss.suite.launch.discovery import import_for_ranks
-from sameloss.suite.launch.job import Job
-from sameloss.suite.worker.place import Place, write_whole
+from sameloss.suite.launch.plan import LaunchPlan
 
 # NCCL refuses two ranks on one GPU of one host. So each rank gets a host id of its own, and NCCL
 # is kept to sockets, which is the one way between hosts that needs nothing more of the GPU.
@@ -42,12 +42,12 @@ def run_rank(folder: Path, rank: int) -> None:
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     write_whole(folder / f"rank-{rank}.pid", str(os.getpid()))
-    job = _await_devices(folder)
+    plan = _await_devices(folder)
     with (folder / f"rank-{rank}.stack").open("w") as stack:
         left = float((folder / "deadline").read_text()) - time.time()
         faulthandler.dump_traceback_later(max(left, 0.01), file=stack)
         try:
-            status, message = _live(folder, job, rank)
+            status, message = _run(folder, plan, rank)
         except BaseException as error:  # DCP's CheckpointException is no Exception
             status, message = "error", _summary(error)
             traceback.print_exc()
@@ -60,48 +60,48 @@ def run_rank(folder: Path, rank: int) -> None:
         signal.pause()
 
 
-def _await_devices(folder: Path) -> Job:
+def _await_devices(folder: Path) -> LaunchPlan:
     """A rank that is started ahead imports its framework while others still use the devices."""
     if not (folder / "deadline").exists():
         with suppress(Exception):  # it raises again in `_live`, which reports it
-            import_for_ranks(str(Job.read(folder).phase.framework))
+            import_for_ranks(str(LaunchPlan.read(folder).phase.framework))
     while not (folder / "deadline").exists():
         time.sleep(0.02)
-    return Job.read(folder)
+    return LaunchPlan.read(folder)
 
 
-def _live(folder: Path, job: Job, rank: int) -> tuple[str, str]:
-    from sameloss.suite.worker.life import live, missing_api
-    from sameloss.suite.worker.trainer import Unsupported
+def _run(folder: Path, plan: LaunchPlan, rank: int) -> tuple[str, str]:
+    from sameloss.suite.backend.trainer import Unsupported
+    from sameloss.suite.worker.phase_runner import missing_api, run_phase
 
-    place = _place(folder, job, rank)
-    if missing := missing_api(job.phase, place.device):
+    context = _context(folder, plan, rank)
+    if missing := missing_api(plan.phase, context.device):
         return "skip", f"{missing} is not in this installation"
-    if job.plant:
-        function, *arguments = job.plant.split()
+    if plan.plant:
+        function, *arguments = plan.plant.split()
         try:
-            pkgutil.resolve_name(function)(job.phase, *arguments)
+            pkgutil.resolve_name(function)(plan.phase, *arguments)
         except (ImportError, AttributeError) as error:
             return "skip", f"the fault could not be planted: {error}"
-    if job.launcher == "slurm":
-        place = node.locate(place)
-    if not place.spans_hosts:
+    if plan.launcher == "slurm":
+        context = node.locate(context)
+    if not context.spans_hosts:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if place.shares_device:
+    if context.shares_device:
         os.environ.update(SHARING, NCCL_HOSTID=f"sameloss-rank-{rank}")
     try:
-        live(job.phase, place, job.workarounds)
+        run_phase(plan.phase, context, plan.workarounds)
     except Unsupported as reason:
         return "skip", str(reason)
     return "done", ""
 
 
-def _place(folder: Path, job: Job, rank: int) -> Place:
-    layout, on_slurm = job.phase.layout, job.launcher == "slurm"
+def _context(folder: Path, plan: LaunchPlan, rank: int) -> RankContext:
+    layout, on_slurm = plan.phase.layout, plan.launcher == "slurm"
     turn = int(os.environ["SLURM_LOCALID"]) if on_slurm else rank
-    device = job.devices[turn % len(job.devices)]
-    count = len(set(job.devices)) * (slurm.nodes() if on_slurm else 1)
-    return Place(rank, layout, folder, device, not device.is_cpu and layout.world > count)
+    device = plan.devices[turn % len(plan.devices)]
+    count = len(set(plan.devices)) * (slurm.nodes() if on_slurm else 1)
+    return RankContext(rank, layout, folder, device, not device.is_cpu and layout.world > count)
 
 
 def _summary(error: BaseException) -> str:
@@ -118,12 +118,12 @@ def report_exit(folder: Path, rank: int, status: int) -> None:
 def main() -> None:
     """The rank runs as a child, so that its exit is told the same way under every launcher."""
     folder = Path(sys.argv[1])
-    job = Job.read(folder)
-    stock = backend_for(job.phase.framework).rank_variable
-    variable = "SLURM_PROCID" if job.launcher == "slurm" else stock
+    plan = LaunchPlan.read(folder)
+    stock = backend_for(plan.phase.framework).rank_variable
+    variable = "SLURM_PROCID" if plan.launcher == "slurm" else stock
     rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ[variable])
     work, ended = partial(run_rank, folder, rank), partial(report_exit, folder, rank)
-    if job.launcher == "slurm":
+    if plan.launcher == "slurm":
         node.attend(folder, rank, work, ended)
     else:
         ended(os.waitpid(processes.fork(work), 0)[1])

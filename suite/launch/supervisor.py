@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.backend import backend_for
+from sameloss.suite.backend.context import write_whole
 from sameloss.suite.launch import processes, rank, shortage, slurm
-from sameloss.suite.launch.job import Job, Outcome
+from sameloss.suite.launch.plan import LaunchPlan, Outcome
 from sameloss.suite.launch.shortage import SHARED_MEMORY
-from sameloss.suite.worker.place import write_whole
 
 POLL = 0.02
 FORKED_POLL = 0.5  # a rank that is our own child wakes us when it ends
@@ -25,12 +25,12 @@ STACK_WAIT = 3.0
 
 class Supervisor:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.job = folder, Job.read(folder)
-        self.ranks = range(self.job.phase.layout.world)
+        self.folder, self.plan = folder, LaunchPlan.read(folder)
+        self.ranks = range(self.plan.phase.layout.world)
         self.forked: dict[int, int] = {}
         self.launchers: set[int] = set()
         self.launcher_exit: int | None = None
-        self.on_slurm = self.job.launcher == "slurm"
+        self.on_slurm = self.plan.launcher == "slurm"
         self.pulses = slurm.Pulses(folder, self.ranks if self.on_slurm else ())
 
     def run(self) -> None:
@@ -39,16 +39,16 @@ class Supervisor:
         os.chdir(self.folder)
         (self.folder / "rendezvous").mkdir()
         try:
-            if starts_ahead := not self.job.devices:
+            if starts_ahead := not self.plan.devices:
                 self._start()
-            while not self.job.devices:
+            while not self.plan.devices:
                 time.sleep(POLL)
-                self.job = Job.read(self.folder)
+                self.plan = LaunchPlan.read(self.folder)
             # The deadline is also the signal for ranks that were started ahead.
-            write_whole(self.folder / "deadline", str(time.time() + self.job.timeout))
+            write_whole(self.folder / "deadline", str(time.time() + self.plan.timeout))
             if not starts_ahead:
                 self._start()
-            outcome = self._watch(time.monotonic() + self.job.timeout)
+            outcome = self._watch(time.monotonic() + self.plan.timeout)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if self.on_slurm:
@@ -61,23 +61,23 @@ class Supervisor:
     def _free_shared_memory(self) -> None:
         """A rank that is killed in a background save leaves the tensors that it handed over."""
         pids = () if self.on_slurm else self._reports("pid").values()
-        ours = tuple(f"{self.job.phase.framework}_{pid}_" for pid in pids)
+        ours = tuple(f"{self.plan.phase.framework}_{pid}_" for pid in pids)
         with suppress(OSError):
             for name in os.listdir(SHARED_MEMORY):
                 if name.startswith(ours):
                     (SHARED_MEMORY / name).unlink(missing_ok=True)
 
     def _start(self) -> None:
-        job, world = self.job, len(self.ranks)
+        plan, world = self.plan, len(self.ranks)
         script = ["-m", rank.__name__, str(self.folder)]
         if self.on_slurm:
-            kind, command = job.devices[0].kind, [sys.executable, *script]
-            self._launch(slurm.step(world, kind, job.share_devices, command), {})
-        elif job.launcher == "stock":
-            backend = backend_for(job.phase.framework)
-            arguments, environment = backend.stock_launcher(world, self.folder, job.devices)
+            kind, command = plan.devices[0].kind, [sys.executable, *script]
+            self._launch(slurm.step(world, kind, plan.share_devices, command), {})
+        elif plan.launcher == "stock":
+            backend = backend_for(plan.phase.framework)
+            arguments, environment = backend.stock_launcher(world, self.folder, plan.devices)
             self._launch([sys.executable, *arguments, rank.__file__, str(self.folder)], environment)
-        elif job.forked:
+        elif plan.forked:
             for number in self.ranks:
                 self.forked[processes.fork(partial(rank.run_rank, self.folder, number))] = number
         else:
@@ -117,7 +117,7 @@ class Supervisor:
         )
 
     def _cause(self) -> Outcome:
-        describe = self.job.phase.layout.describe
+        describe = self.plan.phase.layout.describe
         if exits := self._exits():
             for code in exits.values():
                 shortage.raise_for(code)
@@ -136,7 +136,7 @@ class Supervisor:
             how = processes.describe_exit(self.launcher_exit or 0)
             log = processes.tail(self.folder / "launcher.log")
             started = any(name.endswith(".stack") for name in os.listdir(self.folder))
-            message = f"The {self.job.launcher} launcher {how} before the ranks were done.\n{log}"
+            message = f"The {self.plan.launcher} launcher {how} before the ranks were done.\n{log}"
             if self.on_slurm and len(self.pulses.counts()) < len(self.ranks):
                 return Outcome("error", f"{message}\n{slurm.MUST_BE_SHARED}")
             return Outcome("crash" if started or self.on_slurm else "error", message.strip())
@@ -154,10 +154,10 @@ class Supervisor:
 
         self._wait_until(lambda: all(stacks().values()), STACK_WAIT)
         time.sleep(POLL * 5)  # a stack is written in many small pieces
-        lines = [f"The phase did not end within {self.job.timeout:g} s."]
+        lines = [f"The phase did not end within {self.plan.timeout:g} s."]
         for number, stack in stacks().items():
             frames = _without_launcher(stack)
-            lines.append(f"{self.job.phase.layout.describe(number).capitalize()}:")
+            lines.append(f"{self.plan.phase.layout.describe(number).capitalize()}:")
             lines += [f"  {frame}" for frame in frames or ["had not started, or did not answer"]]
         return Outcome("timeout", "\n".join(lines))
 

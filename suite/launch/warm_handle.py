@@ -16,7 +16,7 @@ from pathlib import Path
 
 from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.discovery import Findings
-from sameloss.suite.launch.job import Outcome
+from sameloss.suite.launch.plan import Outcome
 
 IMPORT_SECONDS = 600
 EXIT_SECONDS = 20

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from sameloss.common.drafts import write_whole
 from sameloss.common.errors import require
-from sameloss.suite.report.drafts import write_whole
 from sameloss.suite.report.ownership import is_real_folder
 
 LISTING = ".sameloss-files.json"

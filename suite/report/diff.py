@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from sameloss.suite.report.merge import by_id
-from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.text import first_line
+from sameloss.suite.results import Result, Run
 
 PASSING = ("pass", "fixed")
 

@@ -11,8 +11,8 @@ from xmlrunner import XMLTestRunner
 from xmlrunner.result import _TestInfo, _XMLTestResult
 
 from sameloss.suite.report.ownership import SIGNATURE
-from sameloss.suite.report.results import Result, Run
 from sameloss.suite.report.text import first_line, one_line, printable
+from sameloss.suite.results import Result, Run
 
 DECLARATION = b"<?xml version='1.0' encoding='UTF-8'?>\n"
 # The library writes these, and the schemas of Jenkins' xUnit plugin or of Surefire refuse them.

@@ -3,8 +3,8 @@
 import re
 
 from sameloss.suite.report import sentences
-from sameloss.suite.report.results import Run
 from sameloss.suite.report.text import one_line, printable
+from sameloss.suite.results import Run
 
 # GitHub drops a summary of more than 1 MiB.
 MAX_CASES, MAX_CHARACTERS = 50, 4000

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from sameloss.suite.report.results import RED, Result, Run
+from sameloss.suite.results import RED, Result, Run
 
 WORST_FIRST = (*RED, "known", "fixed", "pass", "skip")
 # In these, a value is already a list of what the cases used.

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from sameloss.common.drafts import write_whole
 from sameloss.common.errors import UsageError, require
 from sameloss.common.locking import locking
 from sameloss.suite.report import case_folders, junit, markdown, page
-from sameloss.suite.report.drafts import write_whole
 from sameloss.suite.report.ownership import JUNIT, PAGE, foreign_report, own_reports
-from sameloss.suite.report.results import NAME, Run
-from sameloss.suite.streams import complain
+from sameloss.suite.report.streams import complain
+from sameloss.suite.results import NAME, Run
 
 DEFAULT_OUT = Path("results")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.report.results import Result
+from sameloss.suite.results import Result
 
 BOTH, OWN = "both", "result"
 _OURS = re.compile(rf"(?:({'|'.join(FRAMEWORKS)})_cases|suite)\.test_\w+\.Test(\w+)\.test_(\w+)")

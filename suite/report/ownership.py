@@ -9,8 +9,8 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from sameloss.suite.report.drafts import LEFTOVERS
-from sameloss.suite.report.results import NAME
+from sameloss.common.drafts import LEFTOVERS
+from sameloss.suite.results import NAME
 
 PAGE, JUNIT = "report.html", "junit"
 SIGNATURE = b"<!-- Written by sameloss, whose next run here replaces it. -->\n"

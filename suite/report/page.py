@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from sameloss.suite.report import sentences
 from sameloss.suite.report.overview import arrange
-from sameloss.suite.report.results import RED, STATUSES, Run, as_json
 from sameloss.suite.report.text import first_line, printable
+from sameloss.suite.results import RED, STATUSES, Run, as_json
 
 ASSETS = Path(__file__).with_name("assets")
 MARKS = {"pass": "✓", "known": "K", "fixed": "F", "skip": "/"}

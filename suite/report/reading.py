@@ -9,8 +9,8 @@ from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.report.results import FORMAT, MAX_SHARDS, NAME, STATUSES, Run
 from sameloss.suite.report.text import one_line
+from sameloss.suite.results import FORMAT, MAX_SHARDS, NAME, STATUSES, Run
 
 MAX_MEBIBYTES = 256
 _NAMES = {str: "text", int: "a whole number", float: "a number"}

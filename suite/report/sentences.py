@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from sameloss.suite.report.results import Run
 from sameloss.suite.report.text import counted
+from sameloss.suite.results import Run
 
 MAX_SHARDS_NAMED = 10
 

@@ -16,7 +16,7 @@ from sameloss.suite.report import outputs
 from sameloss.suite.report.merge import merge
 from sameloss.suite.report.ownership import JUNIT
 from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.results import Run
+from sameloss.suite.results import Run
 
 WORKERS = "sameloss.workers."
 

@@ -10,10 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from sameloss.suite import streams
-from sameloss.suite.report import sentences
-from sameloss.suite.report.results import Result, Run
+from sameloss.suite.report import sentences, streams
 from sameloss.suite.report.text import one_line, printable
+from sameloss.suite.results import Result, Run
 
 COLOURS = {"pass": "green", "known": "cyan", "fixed": "magenta", "skip": "yellow"}
 

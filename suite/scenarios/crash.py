@@ -5,27 +5,27 @@ the uninterrupted run's losses from the last whole checkpoint. Finding that one 
 own store; `loaders` tries the frameworks' loaders without it.
 """
 
-from sameloss.common.phase import Action, Damage, FillDisk, Kill, Load, Phase, Save, Train
-from sameloss.suite.scenario import Check, Identical, ResumesFrom, Scenario
+from sameloss.common.spec.phase import Action, Damage, FillDisk, Kill, Load, Phase, Save, Train
+from sameloss.common.spec.scenario import Check, Identical, ResumesFrom, Scenario
 from sameloss.suite.scenarios.patterns import DEMANDING
 from sameloss.suite.scenarios.resume import STEPS, TWO_STAGES, uninterrupted
 
 
-def _life(*actions: Action, after: Phase | None = None) -> Phase:
+def _phase(*actions: Action, after: Phase | None = None) -> Phase:
     return Phase(TWO_STAGES, DEMANDING, actions, after)
 
 
 def _troubled(*trouble: Action) -> Phase:
-    return _life(Train(2), Save(), Train(2), *trouble)
+    return _phase(Train(2), Save(), Train(2), *trouble)
 
 
 def _recovers(before: Phase, step: int, *damage: Damage, named: str = "") -> tuple[Check, ...]:
-    last = _life(*damage, Load(), Train(STEPS - step), after=before)
+    last = _phase(*damage, Load(), Train(STEPS - step), after=before)
     return ResumesFrom(last, step, named), Identical(last, uninterrupted())
 
 
 def _refuses(*actions: Action, named: str) -> tuple[Check, ...]:
-    return (ResumesFrom(_life(*actions, Train(1), after=_SAVED_TWICE), None, named),)
+    return (ResumesFrom(_phase(*actions, Train(1), after=_SAVED_TWICE), None, named),)
 
 
 _SAVED_TWICE = _troubled(Save())

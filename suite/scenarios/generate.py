@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Generate, Load, Phase, Save, Train
-from sameloss.common.recipe import Data
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Generate, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data
+from sameloss.common.spec.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.backend import Backend
-from sameloss.suite.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 from sameloss.suite.scenarios.sharded import suited
 

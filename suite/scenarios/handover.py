@@ -1,9 +1,9 @@
 """From one framework to the other, through the portable checkpoint."""
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Convert, Load, Phase, Save
-from sameloss.common.recipe import Recipe
-from sameloss.suite.scenario import Identical, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Convert, Load, Phase, Save
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Identical, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
 
 _DIRECTIONS = (("torch", "paddle"), ("paddle", "torch"))

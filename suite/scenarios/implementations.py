@@ -6,10 +6,10 @@ The judge checks which one really ran.
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.backend import Backend
-from sameloss.suite.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.optimizers import RECIPES
 from sameloss.suite.scenarios.patterns import matches_and_resumes, resumed, source
 

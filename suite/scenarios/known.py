@@ -1,9 +1,9 @@
 """Small reproductions that use a framework alone, without our trainers. See docs/findings.md."""
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Call, Phase
-from sameloss.common.recipe import Recipe
-from sameloss.suite.scenario import Holds, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call, Phase
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Holds, Scenario
 
 
 def reproduction(

@@ -6,10 +6,10 @@ one new process loads them all, so that a refusal leaves no peer waiting in a co
 
 from collections.abc import Iterator
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Call, Phase
-from sameloss.common.recipe import Recipe
-from sameloss.suite.scenario import Holds, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call, Phase
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Holds, Scenario
 
 TRIALS = "sameloss.suite.worker.loader_trials"
 DAMAGES = {"truncated_shard": "truncated", "missing_shard": "missing", "flipped_bit": "flipped"}

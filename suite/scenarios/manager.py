@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Evaluate, Load, Phase, Save, Train
-from sameloss.common.recipe import Data, Model, Recipe, Schedule
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Evaluate, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data, Model, Recipe, Schedule
+from sameloss.common.spec.scenario import Identical, MatchesReferee, Scenario
 from sameloss.suite.backend import Backend
-from sameloss.suite.scenario import Identical, MatchesReferee, Scenario
 
 TOKENIZER = (
     ("tokenizer.json", '{"model": {"type": "BPE", "vocab": {"\u0120the": 0, "\u4f60\u597d": 1}}}'),

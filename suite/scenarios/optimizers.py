@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.recipe import Optimizer, Schedule
-from sameloss.suite.scenario import Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Optimizer, Schedule
+from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
     goes_on,

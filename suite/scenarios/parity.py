@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Phase, Train
-from sameloss.suite.scenario import Close, MatchesReferee, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Phase, Train
+from sameloss.common.spec.scenario import Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 
 

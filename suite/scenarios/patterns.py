@@ -1,9 +1,9 @@
 """The arrangements of phases that many scenarios share."""
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Convert, Load, Phase, Save, Train
-from sameloss.common.recipe import Recipe
-from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Convert, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Check, Close, Identical, MatchesReferee
 
 # Time goes with the number of tensors, and two layers are enough to have two stages.
 DEMANDING = Recipe().with_model(layers=2)
@@ -28,7 +28,7 @@ def resumed(
 
 def goes_on(target: Phase) -> tuple[Check, ...]:
     """It follows its source and the referee: bit for bit where nothing about the job changed."""
-    first = target.lives[0]
+    first = target.chain[0]
     same = (first.layout, first.framework) == (target.layout, target.framework)
     return (Identical if same else Close)(target, first), MatchesReferee(target)
 

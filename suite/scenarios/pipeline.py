@@ -1,9 +1,9 @@
 """The classic test: warm up, save, train, load, and train the same steps again."""
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Load, Phase, Save, Train
-from sameloss.common.recipe import Data, Model, Optimizer, Recipe, Schedule
-from sameloss.suite.scenario import Identical, MatchesReferee, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
+from sameloss.common.spec.scenario import Identical, MatchesReferee, Scenario
 
 CLASSIC = Recipe(
     Model(vocabulary=128, length=8, dropout=0.0),

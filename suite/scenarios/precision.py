@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.suite.scenario import Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios import roundtrip
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,

@@ -1,8 +1,8 @@
 """Save in one layout and go on in another, by the framework's own checkpoint and by ours."""
 
-from sameloss.common.layout import Layout
-from sameloss.common.sizing import fit
-from sameloss.suite.scenario import Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.scenario import Scenario
+from sameloss.common.spec.sizing import fit
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
 
 _PAIRED = ("2_1_1", "1_2_1", "1_1_2")

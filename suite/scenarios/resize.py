@@ -2,10 +2,17 @@
 
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Action, Convert, Evaluate, Load, Phase, Save, Train
-from sameloss.common.recipe import Data
-from sameloss.suite.scenario import Check, Close, Identical, MatchesReferee, ResumesFrom, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Action, Convert, Evaluate, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data
+from sameloss.common.spec.scenario import (
+    Check,
+    Close,
+    Identical,
+    MatchesReferee,
+    ResumesFrom,
+    Scenario,
+)
 from sameloss.suite.scenarios.patterns import REFEREED
 
 RECIPE = replace(

@@ -6,10 +6,10 @@ A resume that changes the recipe has no such run, and is held against the refere
 from dataclasses import replace
 from typing import Any
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Action, Load, Phase, Save, Train
-from sameloss.common.recipe import Data, Optimizer, Recipe, Schedule
-from sameloss.suite.scenario import Identical, MatchesReferee, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Action, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data, Optimizer, Recipe, Schedule
+from sameloss.common.spec.scenario import Identical, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import DEMANDING, REFEREED, resumed, source
 
 STEPS = 8  # of three in an epoch
@@ -23,14 +23,14 @@ def uninterrupted(layout: Layout = TWO_STAGES, recipe: Recipe = DEMANDING) -> Ph
 def _interrupted(
     *stops: int, layout: Layout = TWO_STAGES, recipe: Recipe = DEMANDING
 ) -> tuple[Identical]:
-    life, done = None, 0
+    phase, done = None, 0
     for stop in (*stops, STEPS):
-        actions: list[Action] = [Load()] if life else []
+        actions: list[Action] = [Load()] if phase else []
         actions += [Train(stop - done)] if stop > done else []
         actions += [Save()] if stop < STEPS else []
-        life, done = Phase(layout, recipe, tuple(actions), after=life), stop
-    assert life
-    return (Identical(life, uninterrupted(layout, recipe)),)
+        phase, done = Phase(layout, recipe, tuple(actions), after=phase), stop
+    assert phase
+    return (Identical(phase, uninterrupted(layout, recipe)),)
 
 
 def _saving(*actions: Action) -> tuple[Identical]:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.phase import Convert, Evaluate, Load, Phase, Save, Train
-from sameloss.common.recipe import Optimizer, Recipe, Schedule
-from sameloss.suite.scenario import Check, Identical, MatchesReferee, Scenario
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Convert, Evaluate, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
+from sameloss.common.spec.scenario import Check, Identical, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import REFEREED
 
 RECIPE = replace(

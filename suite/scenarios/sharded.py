@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sameloss.common.layout import Layout
-from sameloss.common.recipe import Recipe
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.backend import Backend, Sharding
-from sameloss.suite.scenario import Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
     goes_on,

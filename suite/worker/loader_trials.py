@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from sameloss.common.arrays import Array
-from sameloss.suite.worker.place import Place
+from sameloss.suite.backend.context import RankContext
 
 # A row for each rank. No two values are alike, so each can be found in its file.
 OLD = np.arange(1, 129, dtype=np.float32).reshape(2, 64)
@@ -25,54 +25,54 @@ class Checkpoint(Protocol):
 
     shards: str  # a pattern for the files that hold values
 
-    def save(self, place: Place, folder: Path, row: Array) -> None: ...
+    def save(self, context: RankContext, folder: Path, row: Array) -> None: ...
 
-    def load(self, place: Place, folder: Path) -> Array:
+    def load(self, context: RankContext, folder: Path) -> Array:
         """Both rows, loaded over zeros."""
 
 
-def save(place: Place, checkpoint: str) -> None:
-    _resolve(checkpoint).save(place, _folder(place), OLD[place.rank])
+def save(context: RankContext, checkpoint: str) -> None:
+    _resolve(checkpoint).save(context, _folder(context), OLD[context.rank])
 
 
-def die_in_a_save(place: Place, checkpoint: str) -> None:
+def die_in_a_save(context: RankContext, checkpoint: str) -> None:
     """Rank 1 is killed as it is about to open its shard, once rank 0 has written its own."""
-    own, folder = _resolve(checkpoint), _folder(place)
-    if place.rank == 0 and folder.exists():  # its files are hard links that other phases share
+    own, folder = _resolve(checkpoint), _folder(context)
+    if context.rank == 0 and folder.exists():  # its files are hard links that other phases share
         shutil.copytree(folder.rename(folder.with_name("linked")), folder)
-    place.publish(f"ready-{place.rank}", "")
-    place.receive("ready-0")
+    context.publish(f"ready-{context.rank}", "")
+    context.receive("ready-0")
 
     def strike(event: str, arguments: tuple[Any, ...]) -> None:
         writes = (
             event == "open" and isinstance(arguments[0], str | Path) and arguments[2] & os.O_WRONLY
         )
         if writes and Path(arguments[0]).match(own.shards):
-            place.receive("written")
+            context.receive("written")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    if place.rank == 1:
+    if context.rank == 1:
         sys.addaudithook(strike)
     else:
-        threading.Thread(target=_tell_when_written, args=(place, own), daemon=True).start()
-    own.save(place, folder, NEW[place.rank])
+        threading.Thread(target=_tell_when_written, args=(context, own), daemon=True).start()
+    own.save(context, folder, NEW[context.rank])
 
 
-def _tell_when_written(place: Place, own: Checkpoint) -> None:
+def _tell_when_written(context: RankContext, own: Checkpoint) -> None:
     """A shard is written once it holds the values, and this process has closed it."""
 
     def is_open(path: Path) -> bool:
         return str(path) in map(os.path.realpath, Path("/proc/self/fd").iterdir())
 
-    while not any(not is_open(path) for path in _holders(place, own, NEW[0])):
+    while not any(not is_open(path) for path in _holders(context, own, NEW[0])):
         time.sleep(0.02)
-    place.publish("written", "")
+    context.publish("written", "")
 
 
-def damage_and_load(place: Place, checkpoint: str, how: str) -> None:
+def damage_and_load(context: RankContext, checkpoint: str, how: str) -> None:
     own = _resolve(checkpoint)
-    assert (own.load(place, _folder(place)) == OLD).all(), "The whole checkpoint loads wrongly."
-    (shard,) = _holders(place, own, OLD[1])
+    assert (own.load(context, _folder(context)) == OLD).all(), "The whole checkpoint loads wrongly."
+    (shard,) = _holders(context, own, OLD[1])
     content = bytearray(shard.read_bytes())
     middle = content.index(OLD[1].tobytes()) + OLD[1].nbytes // 2
     content[middle] ^= 1
@@ -81,29 +81,31 @@ def damage_and_load(place: Place, checkpoint: str, how: str) -> None:
     (damaged / shard.name).unlink()
     if how != "missing":
         (damaged / shard.name).write_bytes(content[:middle] if how == "truncated" else content)
-    if (loaded := _unless_refused(own, place, damaged)) is not None:
+    if (loaded := _unless_refused(own, context, damaged)) is not None:
         wrong = int((loaded != OLD).sum())
         assert not wrong, f"With a {how} shard, {wrong} of 128 values load wrongly, with no error."
 
 
-def load_after_a_kill(place: Place, checkpoint: str) -> None:
+def load_after_a_kill(context: RankContext, checkpoint: str) -> None:
     own = _resolve(checkpoint)
-    assert _holders(place, own, NEW[0]), "The kill came before any shard was written."
-    if (loaded := _unless_refused(own, place, _folder(place))) is not None:
+    assert _holders(context, own, NEW[0]), "The kill came before any shard was written."
+    if (loaded := _unless_refused(own, context, _folder(context))) is not None:
         old, new = (int((loaded == each).sum()) for each in (OLD, NEW))
         assert old == OLD.size, f"Of 128 values, {old} are old and {new} new, with no error."
 
 
-def _unless_refused(own: Checkpoint, place: Place, folder: Path) -> Array | None:
+def _unless_refused(own: Checkpoint, context: RankContext, folder: Path) -> Array | None:
     try:
-        return own.load(place, folder)
+        return own.load(context, folder)
     except BaseException as refusal:  # DCP's CheckpointException is no Exception
         print(f"Refused: {type(refusal).__name__}: {str(refusal).strip()[-200:]}")
         return None
 
 
-def _holders(place: Place, own: Checkpoint, row: Array) -> list[Path]:
-    return [path for path in _folder(place).glob(own.shards) if row.tobytes() in path.read_bytes()]
+def _holders(context: RankContext, own: Checkpoint, row: Array) -> list[Path]:
+    return [
+        path for path in _folder(context).glob(own.shards) if row.tobytes() in path.read_bytes()
+    ]
 
 
 def _resolve(checkpoint: str) -> Checkpoint:
@@ -111,5 +113,5 @@ def _resolve(checkpoint: str) -> Checkpoint:
     return own
 
 
-def _folder(place: Place) -> Path:
-    return place.folder / "checkpoints" / "own"
+def _folder(context: RankContext) -> Path:
+    return context.folder / "checkpoints" / "own"

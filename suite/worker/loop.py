@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sameloss.common import state
 from sameloss.common.checkpoint import portable
+from sameloss.common.checkpoint.convert import convert
 from sameloss.common.checkpoint.manifest import EXTRA, PORTABLE, Manifest
 from sameloss.common.checkpoint.store import Store, aside
 from sameloss.common.data import Sampler
 from sameloss.common.errors import CheckpointError, require
 from sameloss.common.generation import continuations
-from sameloss.common.journal import Journal
-from sameloss.common.phase import (
+from sameloss.common.recording import state
+from sameloss.common.recording.journal import Journal
+from sameloss.common.recording.shards import Shard
+from sameloss.common.spec.phase import (
     Action,
     Convert,
     Damage,
@@ -31,13 +33,11 @@ from sameloss.common.phase import (
     Save,
     Train,
 )
-from sameloss.common.shards import Shard
 from sameloss.common.transformer import initial_weights, parameter_shapes
 from sameloss.suite.backend import backend_for
-from sameloss.suite.convert import convert
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.backend.trainer import Saving, Trainer
 from sameloss.suite.worker import sabotage
-from sameloss.suite.worker.place import Place
-from sameloss.suite.worker.trainer import Saving, Trainer
 from sameloss.suite.worker.workarounds import unproven
 
 CONVERTED = ".portable"
@@ -56,20 +56,20 @@ class Pending(NamedTuple):
 
 
 class Loop:
-    def __init__(self, phase: Phase, place: Place, journal: Journal) -> None:
-        self.phase, self.recipe, self.place, self.journal = phase, phase.recipe, place, journal
-        self.sampler, self.store = Sampler(phase.recipe), Store(place.folder / "checkpoints")
+    def __init__(self, phase: Phase, context: RankContext, journal: Journal) -> None:
+        self.phase, self.recipe, self.context, self.journal = phase, phase.recipe, context, journal
+        self.sampler, self.store = Sampler(phase.recipe), Store(context.folder / "checkpoints")
         self.step = self.loads = self.barriers = 0
         self.trained = False
         self.pending: Pending | None = None
         # A life that starts by loading starts from other weights and other generator states, so
         # only the checkpoint can carry state across.
-        life = len(phase.lives) if phase.resumes else 0
-        _, stage, replica = place.position  # tensor-parallel peers must draw the same masks
-        random_seed = zlib.crc32(f"{self.recipe.seed} {life} {stage} {replica}".encode()) >> 1
+        earlier = len(phase.chain) if phase.resumes else 0
+        _, stage, replica = context.position  # tensor-parallel peers must draw the same masks
+        random_seed = zlib.crc32(f"{self.recipe.seed} {earlier} {stage} {replica}".encode()) >> 1
         build = backend_for(phase.framework).module("trainer").build
-        self.trainer: Trainer = build(place, self.recipe, random_seed)
-        weights = initial_weights(self.recipe.model, self.recipe.seed + life)
+        self.trainer: Trainer = build(context, self.recipe, random_seed)
+        weights = initial_weights(self.recipe.model, self.recipe.seed + earlier)
         self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
 
     def run(self, action: Action) -> None:
@@ -91,11 +91,11 @@ class Loop:
                 self.generate(prompts)
             case Kill(at):
                 self.barrier()
-                sabotage.kill(at, self.place)
+                sabotage.kill(at, self.context)
             case FillDisk():
-                sabotage.fill_disk(self.place)
+                sabotage.fill_disk(self.context)
             case Damage(how, tag):
-                if self.place.rank == 0:
+                if self.context.rank == 0:
                     sabotage.damage(how, self.store, tag)
                 self.barrier()
 
@@ -107,23 +107,27 @@ class Loop:
     def barrier(self) -> None:
         """By files, since a collective may give up while rank 0 verifies or converts."""
         self.barriers += 1
-        self.place.publish(f"barrier-{self.barriers}-{self.place.rank}", "")
+        self.context.publish(f"barrier-{self.barriers}-{self.context.rank}", "")
         for rank in range(self.phase.layout.world):
-            self.place.receive(f"barrier-{self.barriers}-{rank}")
+            self.context.receive(f"barrier-{self.barriers}-{rank}")
 
     def train(self) -> None:
-        batch = self.sampler.next_batch().share(self.place.position.replica, self.phase.layout.dp)
+        batch = self.sampler.next_batch().share(self.context.position.replica, self.phase.layout.dp)
         loss, rate, gradients, settings = self.trainer.train(batch)
         self.step += 1
         squares = {
             f"{key}{region.offset}{region.flat}": float(np.square(values, dtype=np.float64).sum())
             for key, region, values in gradients
         }
-        marks = {key: repr(value) for key, value in {**self.trainer.scalars(), **settings}.items()}
+        fingerprints = {
+            key: repr(value) for key, value in {**self.trainer.scalars(), **settings}.items()
+        }
         if self.recipe.model.dropout:
-            where = self.phase.layout.describe(self.place.rank)
-            marks[f"rng/generator ({where})"] = f"{zlib.crc32(self.trainer.random_state()):08x}"
-        fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": marks}
+            where = self.phase.layout.describe(self.context.rank)
+            fingerprints[f"rng/generator ({where})"] = (
+                f"{zlib.crc32(self.trainer.random_state()):08x}"
+            )
+        fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": fingerprints}
         self.journal.record("step", (), step=self.step, squares=squares, **fields)
         if self.phase.watch == "steps" or (self.phase.watch == "state" and not self.trained):
             self.journal.record("snapshot", gradients, moment="gradient", step=self.step, tag="")
@@ -135,13 +139,13 @@ class Loop:
         tag = request.tag or f"step-{self.step}"
         folder = aside(self.store.root / tag)
         self.snapshot("saving", tag)
-        if self.place.rank == 0:
+        if self.context.rank == 0:
             self.store.begin(tag)
             for name, text in request.extra:
                 (folder / EXTRA).mkdir(exist_ok=True)
                 (folder / EXTRA / name).write_bytes(text.encode())
         self.barrier()
-        if request.background and self.place.device.is_cpu:
+        if request.background and self.context.device.is_cpu:
             unproven("a background save's copy from a device to the host")
         release = sabotage.hold_background_writes() if request.background else None
         saving = self.trainer.save(folder, request)
@@ -168,14 +172,14 @@ class Loop:
         saving.wait()
         self.journal.record("written")  # so the work counts even if a kill comes next
         self.barrier()
-        if self.place.rank == 0:
+        if self.context.rank == 0:
             self.store.commit(tag, manifest)
             if keep:
                 self.store.prune(keep)
         self.barrier()
 
     def convert(self) -> None:
-        if self.place.rank == 0:
+        if self.context.rank == 0:
             source = self.store.latest()
             convert(source, source.with_name(source.name + CONVERTED))
             self.store.point_at(source.name + CONVERTED)
@@ -218,15 +222,15 @@ class Loop:
     def choose(self, tag: str | None) -> tuple[Path | None, list[str]]:
         """Rank 0 verifies and chooses for all."""
         self.loads += 1
-        if self.place.rank == 0:
+        if self.context.rank == 0:
             found, damage = self.store.find(tag)
             damage = [line.replace(f"{self.store.root}/", "") for line in damage]
-            self.place.publish(f"load-{self.loads}", json.dumps([found and str(found), damage]))
-        name, damage = json.loads(self.place.receive(f"load-{self.loads}"))
+            self.context.publish(f"load-{self.loads}", json.dumps([found and str(found), damage]))
+        name, damage = json.loads(self.context.receive(f"load-{self.loads}"))
         return Path(name) if name else None, damage
 
     def evaluate(self) -> None:
-        batch = self.sampler.held_out.share(self.place.position.replica, self.phase.layout.dp)
+        batch = self.sampler.held_out.share(self.context.position.replica, self.phase.layout.dp)
         logits = self.trainer.evaluate(batch)
         shards = [] if logits is None else [Shard.whole("logits", logits)]
         self.journal.record("logits", shards, step=self.step)
@@ -234,7 +238,7 @@ class Loop:
     def generate(self, prompts: int) -> None:
         replicas = self.phase.layout.dp
         for first in range(0, prompts, replicas):
-            number = first + self.place.position.replica
+            number = first + self.context.position.replica
             tokens = continuations(self.trainer.generate, self.recipe, number)
             self.journal.record("tokens", step=self.step, tokens=[number, tokens])
 
@@ -245,5 +249,5 @@ class Loop:
         shards = [*self.trainer.tensors(), *(Shard.whole(*item) for item in scalars.items())]
         if self.recipe.model.dropout:  # without dropout nothing draws from the generators
             random_state = np.frombuffer(self.trainer.random_state(), np.uint8)
-            shards.append(Shard.whole(f"rng/generator {self.place.rank}", random_state))
+            shards.append(Shard.whole(f"rng/generator {self.context.rank}", random_state))
         self.journal.record("snapshot", shards, moment=moment, step=self.step, tag=tag)

@@ -14,7 +14,7 @@ from typing import Any
 from sameloss.common.checkpoint import manifest
 from sameloss.common.checkpoint.store import LATEST, Store
 from sameloss.common.errors import require_choice
-from sameloss.suite.worker.place import Place
+from sameloss.suite.backend.context import RankContext
 
 Moment = Callable[[str, tuple[Any, ...]], bool]
 
@@ -35,10 +35,10 @@ DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 HOLD_SECONDS = 30  # in case the save itself waits for its writer
 
 
-def kill(at: str, place: Place) -> None:
+def kill(at: str, context: RankContext) -> None:
     """Any rank writes shards, so the last one dies there. Rank 0 does the rest of a save."""
     require_choice("Kill.at", at, ("now", *MOMENTS))
-    if place.rank != (place.layout.world - 1 if at in ("now", "shards") else 0):
+    if context.rank != (context.layout.world - 1 if at in ("now", "shards") else 0):
         return
 
     def strike(event: str, arguments: tuple[Any, ...]) -> None:
@@ -50,14 +50,14 @@ def kill(at: str, place: Place) -> None:
     sys.addaudithook(strike)
 
 
-def fill_disk(place: Place) -> None:
+def fill_disk(context: RankContext) -> None:
     """The last rank's next checkpoint files lead to /dev/full, where writes fail with ENOSPC."""
 
     def redirect(event: str, arguments: tuple[Any, ...]) -> None:
         if _writes(event, arguments) and not os.path.lexists(arguments[0]):
             os.symlink("/dev/full", arguments[0])
 
-    if place.rank == place.layout.world - 1:
+    if context.rank == context.layout.world - 1:
         sys.addaudithook(redirect)
 
 

@@ -6,11 +6,11 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from sameloss.suite.worker.place import Place
+from sameloss.suite.backend.context import RankContext
 
 
 @contextmanager
-def tuning_new_sockets(place: Place) -> Iterator[None]:
+def tuning_new_sockets(context: RankContext) -> Iterator[None]:
     before = _sockets()
     yield
     for descriptor in (fd for inode, fd in _sockets().items() if inode not in before):
@@ -18,7 +18,7 @@ def tuning_new_sockets(place: Place) -> Iterator[None]:
             # Paddle's store writes a request in pieces, and each would wait 40 ms for an ACK.
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             listens = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-            if listens and not place.spans_hosts:  # it would take callers on every interface
+            if listens and not context.spans_hosts:  # it would take callers on every interface
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 

@@ -1,6 +1,6 @@
 """What a rank does about its framework's bugs, and what it cannot prove. Its result lists both."""
 
-from sameloss.common.journal import Journal
+from sameloss.common.recording.journal import Journal
 
 _journal: Journal | None = None
 _enabled = True

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import psutil
 
-from sameloss.suite.worker.place import write_whole
+from sameloss.suite.backend.context import write_whole
 
 NETWORK = "203.0.113.2"
 
 
-def gather(place, value):
+def gather(context, value):
     if "torch" in sys.modules:
         import torch.distributed as dist
 
-        values = [None] * place.layout.world
+        values = [None] * context.layout.world
         dist.all_gather_object(values, value)
     else:
         import paddle.distributed as dist
@@ -28,53 +28,53 @@ def gather(place, value):
     return values
 
 
-def assert_spread(place, _folder):
-    nodes = gather(place, os.environ["SLURMD_NODENAME"])
+def assert_spread(context, _folder):
+    nodes = gather(context, os.environ["SLURMD_NODENAME"])
     assert sorted(nodes) == ["node1", "node1", "node2", "node2"], nodes
-    assert place.address == NETWORK, place.address
+    assert context.address == NETWORK, context.address
     connections = psutil.Process().net_connections()
     own = {each.laddr.ip for each in connections if each.status == psutil.CONN_ESTABLISHED}
     assert own == {NETWORK}, f"another host could not reach {own}"
 
 
-def announce(place, folder):
+def announce(context, folder):
     """Leaves a grandchild in a session of its own, as data loaders do."""
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
     write_whole(Path(folder) / os.environ["SLURMD_NODENAME"], f"{step} {os.getpid()}")
 
 
-def hang(place, folder):
-    announce(place, folder)
+def hang(context, folder):
+    announce(context, folder)
     while True:
         time.sleep(1)
 
 
-def keep_talking(place, folder):
-    announce(place, folder)
+def keep_talking(context, folder):
+    announce(context, folder)
     while True:
-        gather(place, None)
+        gather(context, None)
         time.sleep(0.1)
 
 
-def lose_a_rank(place, folder):
-    if place.rank == 1:
+def lose_a_rank(context, folder):
+    if context.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
-    keep_talking(place, folder)
+    keep_talking(context, folder)
 
 
-def give_up(place, folder):
-    if place.rank == 1:
+def give_up(context, folder):
+    if context.rank == 1:
         raise RuntimeError("the second rank gives up")
-    hang(place, folder)
+    hang(context, folder)
 
 
 def main(framework, function, layout, *options):
     from sameloss import Layout, Phase, Recipe, Scenario, Train
-    from sameloss.common.phase import Call
-    from sameloss.suite import catalogue
+    from sameloss.common.spec.phase import Call
+    from sameloss.common.spec.scenario import Case, Holds
     from sameloss.suite.cli.main import main
-    from sameloss.suite.scenario import Case, Holds
+    from sameloss.suite.run import catalogue
 
     write_whole(Path("runner"), str(os.getpid()))
     # Paddle forms its groups only for training.

@@ -5,8 +5,8 @@ import sys
 import paddle
 from paddle import nn
 
-from sameloss.suite.check.inside.fingerprints import PIECE
-from sameloss.suite.check.inside.observation import Observation
+from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.suite.check.probe.observation import Observation
 
 
 def marks_of(**given):
@@ -14,7 +14,7 @@ def marks_of(**given):
     seen.generators()
     for name, value in given.items():
         getattr(seen, name)(value)
-    return seen.marks
+    return seen.fingerprints
 
 
 def mark(tensor):

@@ -15,8 +15,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
-from sameloss.suite.check.inside.fingerprints import PIECE
-from sameloss.suite.check.inside.observation import Observation
+from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.suite.check.probe.observation import Observation
 
 CPU = torch.device("cpu")
 
@@ -26,7 +26,7 @@ def marks_of(**given):
     seen.generators()
     for name, value in given.items():
         getattr(seen, name)(value)
-    return seen.marks
+    return seen.fingerprints
 
 
 def tensors():

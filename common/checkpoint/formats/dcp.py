@@ -1,0 +1,144 @@
+"""Reads a distributed checkpoint (DCP) without PyTorch, one shard at a time."""
+
+import io
+import math
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
+from sameloss.common.checkpoint.formats.unpickling import reading, unpickle
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.errors import CheckpointError
+from sameloss.common.recording import state
+from sameloss.common.recording.shards import Region
+from sameloss.torch_cases.naming import SLOTS
+
+METADATA = ".metadata"
+ALLOWED = re.compile(
+    r"torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+|pathlib(\._local)?\.\w*Path"
+    r"|torch\.(Size|serialization\._get_layout|_utils\._rebuild_tensor_v[23]|\w+Storage)"
+    r"|torch\.storage\.UntypedStorage|torch\.(bool|(b?float|u?int|complex|quint|qint)\d\w*)"
+)
+
+
+def recognises(folder: Path) -> bool:
+    return bool(_metadata_files(folder))
+
+
+def _metadata_files(folder: Path) -> list[Path]:
+    """A save without collectives leaves one for each rank."""
+    joint = folder / METADATA
+    return [joint] if joint.exists() else sorted(folder.glob(f"__[0-9]*{METADATA}"))
+
+
+def read(folder: Path) -> Contents:
+    tensors: dict[str, StoredTensor] = {}
+    objects: dict[str, None] = {}
+    for path in _metadata_files(folder) or [folder / METADATA]:
+        for name, tensor in _entries(path):
+            if tensor is None:
+                objects[name] = None
+            else:
+                earlier = tensors[name].shards if name in tensors else ()
+                tensors[name] = replace(tensor, shards=earlier + tensor.shards)
+    contents = Contents("dcp", tensors, tuple(objects))
+    contents.require_complete(folder)
+    return contents
+
+
+def _entries(path: Path) -> Iterator[tuple[str, StoredTensor | None]]:
+    with reading(path), path.open("rb") as file:
+        metadata, extents = unpickle(file, ALLOWED, path).state, {}
+        for index, stored in metadata["storage_data"].items():
+            offset = index.state.get("offset")
+            extents[index.state["fqn"], offset and _size(offset)] = _extent(
+                path.parent, stored.state
+            )
+        for name, entry in metadata["state_dict_metadata"].items():
+            if entry.name.endswith("BytesStorageMetadata"):
+                yield name, None
+                continue
+            shape, properties = _size(entry.state["size"]), entry.state["properties"].state
+            dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
+            dtype, shards = dtype.removeprefix("torch."), []
+            for chunk in entry.state["chunks"]:
+                region = Region(shape, _size(chunk.state["offsets"]), _size(chunk.state["sizes"]))
+                if region.size and (extent := extents.get((name, region.offset))):
+                    shards.append(StoredShard(region, partial(_load, *extent, dtype)))
+            yield name, StoredTensor(dtype, shape, tuple(shards))
+
+
+def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
+    """The tensors of a checkpoint that our trainer wrote, under canonical keys."""
+    found, slots = {}, {theirs: ours for ours, theirs in SLOTS.items()}
+    for key, tensor in read(folder).tensors.items():
+        if key.startswith("model."):
+            found[state.parameter_key(key.removeprefix("model."))] = tensor
+        elif key.startswith("optimizer.state."):
+            name, _, slot = key.removeprefix("optimizer.state.").rpartition(".")
+            if slot == "step":
+                tensor = scalar(partial(lambda count: int(count.read()), tensor))
+            found[state.optimizer_key(name, slots.get(slot, slot))] = tensor
+    return found
+
+
+def _size(record: Any) -> Shape:
+    return tuple(map(int, record.arguments[0]))
+
+
+def _extent(folder: Path, stored: dict[str, Any]) -> tuple[Path, int, int]:
+    name, end = Path(stored["relative_path"]), stored["offset"] + stored["length"]
+    if name.is_absolute() or ".." in name.parts:
+        raise CheckpointError(f"{folder / METADATA} points outside its folder, to {name}")
+    with reading(folder / name):
+        size = (folder / name).stat().st_size
+    if size < end:
+        raise CheckpointError(f"{folder / name} is truncated: {size} bytes, but needs {end}")
+    return folder / name, stored["offset"], stored["length"]
+
+
+class _Window(io.RawIOBase):
+    """A range of a file, as a file."""
+
+    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
+        self._file, self._start, self._end = file, start, start + length
+        file.seek(start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        base = (self._start, self._file.tell(), self._end)[whence]
+        return self._file.seek(max(self._start, base + offset)) - self._start
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._end - self._file.tell())
+        return self._file.read(left if size < 0 else min(size, left))
+
+
+def _load(path: Path, start: int, length: int, dtype: str) -> Array:
+    """Each shard is what `torch.save` writes: a zip of a small pickle and the raw storage."""
+    with reading(path), path.open("rb") as file:
+        window = _Window(file, start, length)
+        archive = zipfile.ZipFile(window)
+        root = archive.namelist()[0].partition("/")[0]
+        record = unpickle(io.BytesIO(archive.read(f"{root}/data.pkl")), ALLOWED, path)
+        (_, _, key, *_), first, shape, strides = record.arguments[:4]
+        # Straight from the file: `archive.read` would copy the storage, and checksum it again.
+        entry = archive.getinfo(f"{root}/data/{key}")
+        window.seek(entry.header_offset + 26)
+        skipped = sum(int.from_bytes(window.read(2), "little") for _ in range(2))
+        window.seek(skipped, io.SEEK_CUR)
+        storage, size = window.read(entry.file_size), np.dtype(dtype).itemsize
+        strides = [stride * size for stride in strides]
+        return np.ndarray(
+            shape, dtype, storage, first * size, strides if math.prod(shape) > 1 else None
+        )

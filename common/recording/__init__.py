@@ -1,0 +1,1 @@
+"""What ranks record while they train, and how it reaches the judge."""

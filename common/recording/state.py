@@ -1,0 +1,45 @@
+"""Canonical keys for training state. A key starts with its kind, as in `scheduler/step`."""
+
+from sameloss.common.arrays import Shape
+from sameloss.common.spec.recipe import Recipe
+from sameloss.common.transformer import parameter_shapes
+
+KINDS = ("parameters", "optimizer", "scheduler", "rng", "data", "scaler")
+
+SCHEDULER_STEP = "scheduler/step"
+CONSUMED = "data/consumed"
+SCALE = "scaler/scale"
+GOOD_STEPS = "scaler/good_steps"
+
+
+def parameter_key(name: str) -> str:
+    return f"parameters/{name}"
+
+
+def optimizer_key(name: str, slot: str) -> str:
+    return f"optimizer/{name}/{slot}"
+
+
+def gradient_key(name: str) -> str:
+    return f"gradient/{name}"
+
+
+def kind_of(key: str) -> str:
+    return key.partition("/")[0]
+
+
+def spoken(key: str) -> str:
+    """`optimizer/embed.weight/exp_avg` reads as `embed.weight exp_avg`."""
+    kind, *rest = key.split("/")
+    return " ".join(rest if kind in ("parameters", "optimizer", "gradient") else [kind, *rest])
+
+
+def tensor_shapes(recipe: Recipe) -> dict[str, Shape]:
+    """Every parameter and piece of optimizer state that training this recipe must have."""
+    shapes = {}
+    for name, shape in parameter_shapes(recipe.model).items():
+        shapes[parameter_key(name)] = shape
+        shapes |= {optimizer_key(name, slot): shape for slot in recipe.optimizer.moments}
+        if recipe.optimizer.counts_steps:
+            shapes[optimizer_key(name, "step")] = ()
+    return shapes

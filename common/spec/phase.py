@@ -1,0 +1,189 @@
+"""One life of a job: a framework, a layout, a recipe and the actions to take."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+
+from sameloss.common.errors import require, require_choice, require_counts
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Recipe
+
+MAX_STEPS = 1000  # Paddle keeps its step count as a power of beta, which underflows later on
+
+
+@dataclass(frozen=True)
+class Train:
+    steps: int
+
+    def __post_init__(self) -> None:
+        require_counts(self, "steps")
+
+
+@dataclass(frozen=True)
+class Save:
+    """Write a native checkpoint, named `step-N` unless `tag` is given.
+
+    `reshardable` asks for the framework's format that other layouts can load. `extra` holds the
+    user's own files as (name, text) pairs. `keep` prunes all but the last so many checkpoints.
+    """
+
+    tag: str | None = None
+    reshardable: bool = False
+    background: bool = False
+    keep: int | None = None
+    extra: tuple[tuple[str, str], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extra", tuple(dict(self.extra).items()))
+        for name in (self.tag or "step", *dict(self.extra)):
+            require(re.fullmatch(r"\w[\w. -]{0,99}", name), f"{name!r} is no plain file name")
+        require(self.tag != "latest", "the tag 'latest' is taken: it points to the last checkpoint")
+        if self.keep is not None:
+            require_counts(self, "keep")
+
+
+@dataclass(frozen=True)
+class Convert:
+    """Turn the latest checkpoint into a portable one, which becomes the latest."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """Load the latest whole checkpoint, or `tag`: a name, or a portable checkpoint's full path."""
+
+    tag: str | None = None
+    weights_only: bool = False
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """Record the logits of a held-out batch."""
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Continue seeded prompts greedily up to the model's length, one prompt for each replica."""
+
+    prompts: int = 2
+
+
+@dataclass(frozen=True)
+class Kill:
+    """SIGKILL a rank now, or when the next save reaches the named stage."""
+
+    at: str = "now"
+
+
+@dataclass(frozen=True)
+class FillDisk:
+    """The next save finds no space left."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Spoil a checkpoint on disk: the latest, or the one that `tag` names."""
+
+    how: str
+    tag: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """Run `module:function(place, *arguments)` in every rank. An AssertionError fails the case.
+
+    `needs` lists the modules and APIs, as dotted names, without which it is skipped. `kills` says
+    that the function ends a rank by SIGKILL.
+    """
+
+    function: str
+    arguments: tuple[str | int | float, ...] = ()
+    needs: tuple[str, ...] = ()
+    kills: bool = False
+
+
+Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Phases that are equal run once.
+
+    `after` is the phase whose checkpoints this one finds on disk. `framework` is left out where
+    it is the case's own. `watch` says what is recorded beside the losses: `state` at each save,
+    load and end, state and gradients at all `steps`, or `losses` alone, for large models.
+    """
+
+    layout: Layout
+    recipe: Recipe
+    actions: tuple[Action, ...]
+    after: Phase | None = field(default=None, repr=False)
+    framework: str | None = None
+    watch: str = "state"
+
+    def __post_init__(self) -> None:
+        if isinstance(spelled := vars(self)["layout"], str):  # as in "2_2_1"
+            object.__setattr__(self, "layout", Layout.parse(spelled))
+        object.__setattr__(self, "actions", tuple(self.actions))
+        require(self.actions, "a phase needs at least one action")
+        for action in self.actions:
+            require(isinstance(action, Action), f"{action!r} is no action, such as Train(3)")
+        require_choice("Phase.watch", self.watch, ("losses", "state", "steps"))
+        steps = sum(
+            a.steps for earlier in self.chain for a in earlier.actions if isinstance(a, Train)
+        )
+        require(steps <= MAX_STEPS, f"{steps} steps are over the limit of {MAX_STEPS}")
+        if self.trains:
+            _require_fit(self.layout, self.recipe)
+
+    @property
+    def lives(self) -> tuple[Phase, ...]:
+        """The phases that lead up to this one, and then this one."""
+        return (*self.after.chain, self) if self.after else (self,)
+
+    @property
+    def trains(self) -> bool:
+        return not all(isinstance(action, Call) for action in self.actions)
+
+    @property
+    def is_killed(self) -> bool:
+        return self.has(Kill) or any(isinstance(a, Call) and a.kills for a in self.actions)
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it loads before it uses the model."""
+        uses = (a for a in self.actions if isinstance(a, Train | Save | Load | Evaluate | Generate))
+        return isinstance(next(uses, None), Load)
+
+    def has(self, kind: type) -> bool:
+        return any(isinstance(action, kind) for action in self.actions)
+
+    @property
+    def label(self) -> str:
+        layout = self.layout
+        words = [self.framework, str(layout), layout.sharding]
+        words.append(layout.schedule if layout.schedule != "1f1b" else None)
+        implementation = self.recipe.optimizer.implementation
+        words.append(implementation if implementation != "default" else None)
+        words.append("recomputing" if self.recipe.recompute else None)
+        words.append("portable" if self.has(Convert) else "resumed" if self.resumes else None)
+        return " ".join(word for word in words if word)
+
+
+def _require_fit(layout: Layout, recipe: Recipe) -> None:
+    model, data = recipe.model, recipe.data
+    micro_batches = data.micro_batches(layout.dp)
+    for holds, reason in (
+        (model.key_heads % layout.tp == 0, f"TP does not divide {model.key_heads} key heads"),
+        (
+            layout.shares_out(model.vocabulary),
+            f"a vocabulary of {model.vocabulary} leaves a TP rank without tokens",
+        ),
+        (model.layers >= layout.pp, f"{model.layers} layers cannot fill {layout.pp} stages"),
+        (
+            data.batch % (layout.dp * micro_batches) == 0,
+            f"a batch of {data.batch} does not split into equal micro-batches over DP",
+        ),
+        (micro_batches >= layout.pp, f"{micro_batches} micro-batches cannot fill the stages"),
+    ):
+        require(holds, f"layout {layout} cannot train this recipe: {reason}")

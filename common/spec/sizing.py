@@ -1,0 +1,37 @@
+"""Growing a recipe until given layouts can train it."""
+
+import math
+from dataclasses import replace
+
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Recipe
+
+
+def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
+    """The recipe, with no more heads, tokens, layers and samples added than the layouts need."""
+    model, data = recipe.model, recipe.data
+    shards = math.lcm(*(layout.tp for layout in layouts))
+    heads = _round_up(model.key_heads, shards) * model.queries_per_key
+    vocabulary = model.vocabulary
+    while not all(layout.shares_out(vocabulary) for layout in layouts):
+        vocabulary += 1
+
+    def splits(batch: int, layout: Layout) -> bool:
+        micro_batches = replace(data, batch=batch).micro_batches(layout.dp)
+        return batch % (layout.dp * micro_batches) == 0 and micro_batches >= layout.pp
+
+    replicas = math.lcm(*(layout.dp for layout in layouts))
+    batch = _round_up(data.batch, replicas)
+    while not all(splits(batch, layout) for layout in layouts):
+        batch += replicas
+    data = replace(data, batch=batch, samples=data.samples * batch // data.batch)
+    return replace(recipe, data=data).with_model(
+        heads=heads,
+        hidden=heads * model.head_size,
+        vocabulary=vocabulary,
+        layers=max(model.layers, *(layout.pp for layout in layouts)),
+    )
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

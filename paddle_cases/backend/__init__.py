@@ -1,0 +1,113 @@
+"""What PaddlePaddle can run. This module imports no framework."""
+
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from sameloss.common.spec.device import Device
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
+from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
+
+STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"
+
+
+class Paddle(Backend):
+    name = "paddle"
+    distributions = ("paddlepaddle", "paddlepaddle-gpu")
+    oldest = "3.2.2"
+    source = "newer GPU builds come only from Paddle's own index, see https://www.paddlepaddle.org.cn/en/install/quick"
+    devices = {
+        "cuda": Device("gpu", "gpu", "nccl", "CUDA_VISIBLE_DEVICES"),
+        "rocm": Device("gpu", "gpu", "nccl", "HIP_VISIBLE_DEVICES", "-1"),
+        "xpu": Device("xpu", "xpu", "bkcl", "XPU_VISIBLE_DEVICES"),
+        "plug-in": Device("", "", "xccl", "CUSTOM_DEVICE_ROOT"),
+    }
+    rank_variable = "PADDLE_TRAINER_ID"
+    # fleet picks among the interleaved classes itself, by the number of micro-batches.
+    schedules = {
+        "1f1b": PipelineSchedule("PipelineParallel"),
+        "interleaved": PipelineSchedule(
+            "PipelineParallelWithInterleave", chunks=2, stages=3, micro_batches_per_stage=2
+        ),
+        "interleaved_fthenb": PipelineSchedule(
+            "PipelineParallelWithInterleaveFthenB", chunks=2, stages=3
+        ),
+        "interleaved_balanced": PipelineSchedule("VPPFhenBInBalancedMemory", chunks=2, stages=3),
+        "dualpipe_v": PipelineSchedule(
+            "DualPipeVParallel", chunks=2, v_shaped=True, micro_batches_per_stage=2
+        ),
+    }
+    shardings = {
+        "stage1": Sharding("DygraphShardingOptimizer", hybrid=True),
+        "stage2": Sharding("GroupShardedStage2"),
+        "stage3": Sharding("GroupShardedStage3"),
+    }
+    full_sharding = "stage3"
+    multi_tensor = {"foreach": ("momentum", "adam")}
+    workarounds = (
+        "background_save_takes_a_snapshot",
+        "clip_counts_tied_weights_once",
+        "clip_spans_parameter_groups",
+        "dualpipe_v_saves",
+        "every_optimizer_describes_its_state",
+        "failed_background_save_raises",
+        "flex_load_fills_a_fresh_optimizer",
+        "float_of_one_element",
+        "lamb_takes_whole_norms",
+        "one_stage_averages_gradients",
+        "stage3_restores_a_small_parameter",
+    )
+    cpu_precisions = ("fp32",)
+    cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
+
+    def stock_launcher(
+        self, world: int, folder: Path, devices: Sequence[Device]
+    ) -> tuple[list[str], dict[str, str]]:
+        # The launcher only writes these ports into the environment. The ranks reserve their own.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        options = ["--host=127.0.0.1", "--ips=127.0.0.1", f"--start_port={port}"]
+        options += [f"--nproc_per_node={world}", f"--log_dir={folder / 'launch'}"]
+        launch = ["-m", "paddle.distributed.launch", *options]
+        if devices[0].is_cpu:  # it wants an entry of these lists for each rank, and -1 is no device
+            lists = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES")
+            variables = dict.fromkeys(lists, ",".join(["-1"] * world))
+            return launch, variables | {"PADDLE_DISTRI_BACKEND": "gloo"}
+        # It takes a device by its entry in the user's list, if there is one.
+        prefix = "CUDA" if devices[0].kind == "gpu" else devices[0].type.upper()
+        listed = os.environ.get(f"{prefix}_VISIBLE_DEVICES", "all")
+        names = [str(d.index) if listed == "all" else listed.split(",")[d.index] for d in devices]
+        return [*launch, f"--devices={','.join(names)}"], {}
+
+    def needs(self, phase: Phase, device: Device) -> list[str]:
+        layout, names = phase.layout, []
+        if layout.pp > 1:
+            names.append(f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].runs}")
+        if layout.schedule == "dualpipe_v" and not device.is_cpu:  # a CPU needs no events
+            names.append("distributed.communication.deep_ep")
+        if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):
+            names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]
+        if layout.sharding == "stage3":  # its optimizer state must exist before a load
+            names.append(f"{STAGE3}.init_optimizer_for_slice_param")
+        return [f"paddle.{name}" for name in names]
+
+    def obstacle(self, phase: Phase, device: str) -> str | None:
+        layout, optimizer = phase.layout, phase.recipe.optimizer
+        if phase.has(Generate) and layout.pp > 1:
+            return "fleet's pipeline takes fixed shapes, so it cannot generate"
+        if phase.has(Evaluate) and layout.schedule != "1f1b":
+            return "fleet returns logits from a pipeline only under 1f1b"
+        if layout.sharding and optimizer.weight_decay and optimizer.kind in ("sgd", "adam"):
+            return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"
+        if layout.sharding == "stage3" and optimizer.kind == "lamb":
+            return "stage 3 steps on flat slices, whose norms are not LAMB's"
+        return super().obstacle(phase, device)
+
+    def saves_flex(self, layout: Layout, request: Save) -> bool:
+        """`save_state_dict` is a pipeline's, for one layout, and knows no sharding."""
+        return request.reshardable or request.background or layout.pp == 1 or bool(layout.sharding)
+
+
+BACKEND = Paddle()

@@ -1,0 +1,170 @@
+"""Saving and loading: a pipeline's own layer files (`fleet`), or the flex checkpoint (`flex`)."""
+
+from __future__ import annotations
+
+import importlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import paddle
+import paddle.distributed as dist
+
+from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.errors import require
+from sameloss.common.spec.phase import Save
+from sameloss.paddle_cases.backend import BACKEND, device, model, workarounds
+from sameloss.suite.backend.trainer import Saving
+
+if TYPE_CHECKING:
+    from sameloss.paddle_cases.backend.trainer import Trainer
+
+
+def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
+    scaler = trainer.scaler.state_dict() if trainer.scaler else {}
+    small = {
+        "scheduler": trainer.scheduler.state_dict(),
+        "scaler": scaler,
+        "rng": [device.generator_state(trainer.context)],
+    }
+    trainer.allocate_state()  # `convert` needs it, even before the first step
+    flex = BACKEND.saves_flex(trainer.context.layout, request) or (
+        trainer.parallel.kind.v_shaped and workarounds.avoids_layer_files()
+    )
+    if flex:
+        save_flex(trainer, folder, request.background)
+    else:
+        save_fleet(trainer, folder)
+    paddle.save(small, str(folder / f"rank-{trainer.context.rank}.pdstates"))
+    kind = "flex" if flex else "fleet"
+    return Saving(kind, wait_for_writer) if request.background else Saving(kind)
+
+
+def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+    layout, saved, recipe = trainer.context.layout, manifest.recipe, trainer.recipe
+    if manifest.kind == "fleet":
+        require(
+            manifest.layout == layout,
+            f"only {manifest.layout} can load this: save it as reshardable",
+        )
+        load_fleet(trainer, folder, weights_only)
+    else:
+        load_flex(trainer, folder, weights_only)
+    if weights_only:
+        return
+    if saved.optimizer.betas != recipe.optimizer.betas:
+        trainer.allocate_state()
+        trainer.local_shards.change_betas(trainer.inner, saved.optimizer.betas)
+    same_ranks = str(manifest.layout) == str(layout)
+    small = paddle.load(str(folder / f"rank-{trainer.context.rank if same_ranks else 0}.pdstates"))
+    if saved.schedule == recipe.schedule:
+        load_scheduler(trainer, small["scheduler"])
+    if trainer.scaler and small["scaler"]:
+        load_scaler(trainer, small["scaler"])
+    if same_ranks:  # a generator belongs to its rank
+        load_random_state(trainer, small["rng"])
+
+
+def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
+    trainer.scheduler.set_state_dict(saved)
+
+
+def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
+    trainer.scaler.load_state_dict(saved)
+
+
+def load_random_state(trainer: Trainer, saved: list[Any]) -> None:
+    device.set_generator_state(trainer.context, saved[0])
+
+
+def save_fleet(trainer: Trainer, folder: Path) -> None:
+    """The files name tensors by auto-numbered names, so an index says what each one is."""
+    trainer.parallel.layers.save_state_dict(str(folder))
+    stem, index = f"rank-{trainer.context.rank}", {}
+    optimizer_state = trainer.optimizer.state_dict()
+    optimizer_state.pop("LR_Scheduler")  # saved once, for both formats
+    paddle.save(optimizer_state, str(folder / f"{stem}.pdopt"))
+    for name in trainer.local_shards.parameters:
+        for accumulator, each in trainer.local_shards.of(trainer.inner, name).items():
+            index[each.tensor.name] = {
+                "key": paddle_state.flex_key(name, accumulator),
+                **asdict(each.region),
+            }
+    layers, (shard, _, replica) = trainer.parallel.layers, trainer.context.position
+    edges = layers.segment_parts
+    own = range(trainer.context.position.stage, len(edges) - 1, trainer.context.layout.pp)
+    patterns = (f"layer_{n:02}-*tensor_{shard:02}-*" for p in own for n in range(*edges[p : p + 2]))
+    files = [f"{stem}.pdopt", *(path.name for each in patterns for path in folder.glob(each))]
+    if replica == 0:  # the others hold copies
+        (folder / f"{stem}.index.json").write_text(json.dumps({"files": files, "tensors": index}))
+
+
+def load_fleet(trainer: Trainer, folder: Path, weights_only: bool) -> None:
+    trainer.parallel.layers.set_state_dir(str(folder))
+    if not weights_only:
+        saved = paddle.load(str(folder / f"rank-{trainer.context.rank}.pdopt"))
+        load_optimizer(trainer, saved | {"LR_Scheduler": trainer.scheduler.state_dict()})
+
+
+def load_optimizer(trainer: Trainer, saved: dict[str, Any]) -> None:
+    trainer.optimizer.set_state_dict(saved)
+
+
+def save_flex(trainer: Trainer, folder: Path, background: bool) -> None:
+    is_stage3 = (
+        trainer.context.layout.sharding == "stage3"
+    )  # whose layers hold no data between steps
+    if is_stage3:
+        trainer.model.get_all_parameters(convert2cpu=True)
+    state = flex_state(trainer)
+    if background:
+        workarounds.copy_what_is_on_the_host(state.values())
+    dist.save_state_dict(state, str(folder), async_save=background)
+    if is_stage3:
+        trainer.model.align_param_to_buffer_and_clear_slice_param()
+
+
+def wait_for_writer() -> None:
+    saver = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.save_state_dict")
+    writers = list(saver.async_save_queue)
+    saver.clear_async_save_task_queue()
+    workarounds.require_written(writers)
+
+
+def load_flex(trainer: Trainer, folder: Path, weights_only: bool) -> None:
+    if trainer.recipe.optimizer.moments and not weights_only and not trainer.has_state:
+        workarounds.make_state_to_load_into(trainer.allocate_state)
+    if is_stage3 := trainer.context.layout.sharding == "stage3":
+        trainer.model.init_slice_param()
+    state = flex_state(trainer)
+    if weights_only:
+        parts = (None, paddle_state.MASTER)
+        keys = {
+            paddle_state.flex_key(name, p)
+            for name in trainer.local_shards.parameters
+            for p in parts
+        }
+        state = {key: weight for key, weight in state.items() if key in keys}
+    dist.load_state_dict(state, str(folder))
+    if is_stage3:
+        trainer.model.align_param_to_buffer_and_clear_slice_param()
+
+
+def flex_state(trainer: Trainer) -> dict[str, Any]:
+    """Each tensor as Paddle describes it, under a name that no layout changes."""
+    weights: dict[str, Any] = {}
+    for prefix, layer in model.canonical_layers(trainer.parallel.layers):
+        weights |= layer.sharded_state_dict(prefix)
+    held = {name: trainer.local_shards.accumulators(trainer.inner, name) for name in weights}
+    if not any(held.values()):
+        return weights
+    if not workarounds.describes_state_itself(trainer.inner):
+        return weights | workarounds.without_empty_slices(
+            trainer.optimizer.sharded_state_dict(weights)
+        )
+    described = dict(weights)
+    for name, weight in weights.items():
+        described |= workarounds.describe_state(name, held[name], weight)
+    return described

@@ -1,0 +1,100 @@
+"""Answers to fleet's questions about a device that is not there."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+from sameloss.paddle_cases.backend.cpu_bridge import COPIES, patch
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.worker.workarounds import unproven
+
+FLEET = "paddle.distributed.fleet"
+SHARDING = f"{FLEET}.meta_parallel.sharding"
+
+
+class Answering:
+    """A module, as one of its users sees it: the same but for a few answers."""
+
+    def __init__(self, module: Any, **answers: Any) -> None:
+        self._module = module
+        vars(self).update(answers)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def install(context: RankContext) -> None:
+    if not hasattr(paddle.distributed.ParallelEnv(), "_device_id"):
+        paddle.distributed.ParallelEnv._device_id = 0
+    # The flex checkpoint moves each shard "to the device" before it passes it on.
+    patch("paddle:Tensor.cuda", lambda _: _stay_on_the_host)
+    patch("paddle.device:synchronize", lambda _: lambda *_: None)
+    if context.layout.tp > 1:
+        patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
+    if context.layout.schedule == "dualpipe_v":
+        _answer_for_streams()
+    if context.layout.sharding in ("stage2", "stage3"):
+        unproven(COPIES)
+        patch("paddle:Tensor.cpu", _copying_for_sharding)
+        _answer_for_group_sharding()
+
+
+def configure(strategy: Any) -> None:
+    """gloo has no partial sends and cannot average, which a CUDA build asks for on any device."""
+    strategy.pipeline_configs = {"enable_partial_send_recv": False}
+    strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
+
+
+def _stay_on_the_host(tensor: Any, *_: object, **__: object) -> Any:
+    unproven(COPIES)
+    return tensor
+
+
+def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """From a GPU, `cpu()` is a copy, and the sharding stages free the original afterwards. Any
+    other caller, such as a background save, gets Paddle's own."""
+
+    def cpu(tensor: Any) -> Any:
+        caller = sys._getframe(1).f_globals["__name__"]
+        return tensor.detach().clone() if caller.startswith(SHARDING) else original(tensor)
+
+    return cpu
+
+
+def _answer_for_streams() -> None:
+    """DualPipeV marks events on streams, to overlap work that on a CPU runs in turn."""
+    module = f"{FLEET}.meta_parallel.dualpipev"
+    no_stream = SimpleNamespace(stream_base=None)
+    patch(
+        f"{module}:deep_ep", lambda _: SimpleNamespace(get_event_from_custom_stream=lambda _: None)
+    )
+    patch("paddle.device:current_stream", lambda _: lambda *_: no_stream)
+    core.ProcessGroupGloo.get_stream = lambda *_: None
+
+
+def _answer_for_group_sharding() -> None:
+    """These modules refuse a CPU by name, and parse "gpu:0" for a number. They get "gpu:0", and
+    every move to that device stays where it is."""
+
+    def on_gpu(module: Any) -> Answering:
+        device = Answering(module.device, get_device=lambda: "gpu:0")
+        return Answering(module, get_device=lambda: "gpu:0", device=device)
+
+    def with_cuda(module: Any) -> Answering:
+        return Answering(module, is_compiled_with_cuda=lambda: True)
+
+    def stay(_original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *_, **__: nullcontext()
+
+    patch("paddle.distributed.sharding.group_sharded:paddle", on_gpu)
+    for stage in ("group_sharded_optimizer_stage2", "group_sharded_stage3"):
+        patch(f"{SHARDING}.{stage}:paddle", on_gpu)
+        patch(f"{SHARDING}.{stage}:core", with_cuda)
+    for module in ("group_sharded_utils", "group_sharded_storage"):
+        patch(f"{SHARDING}.{module}:device_guard", stay)
+    patch(f"{SHARDING}.group_sharded_storage:cvt_to_device", lambda _: lambda tensor, *_: tensor)

@@ -1,0 +1,27 @@
+"""A TCP store for one gloo group to meet at."""
+
+from typing import Any
+
+from paddle.base import core
+
+from sameloss.suite.backend.context import RankContext, reserve_port
+from sameloss.suite.worker.sockets import tuning_new_sockets
+
+STORE_SECONDS = 3600  # the phase's own time limit comes first
+
+
+def meet(context: RankContext, name: str, serves: bool) -> Any:
+    if not serves:
+        address, _, port = context.receive(name).partition(":")
+        return _open(context, address, int(port), serves)
+    with reserve_port(context.address) as holder:
+        address, port = holder.getsockname()
+        store = _open(context, address, int(port), serves)
+    # Only now: a client that comes before its server sleeps for three seconds.
+    context.publish(name, f"{address}:{port}")
+    return store
+
+
+def _open(context: RankContext, address: str, port: int, serves: bool) -> Any:
+    with tuning_new_sockets(context):
+        return core.TCPStore(address, port, serves, 0, STORE_SECONDS)

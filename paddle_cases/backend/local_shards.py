@@ -1,0 +1,143 @@
+"""Which part of each canonical tensor this rank holds.
+
+It is worked out from the live objects, apart from the checkpoint code that it helps to judge.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from sameloss.common import transformer
+from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.recording import state
+from sameloss.common.recording.shards import Region, Shard
+from sameloss.common.spec.recipe import Recipe
+from sameloss.paddle_cases.backend import model
+from sameloss.suite.backend.context import RankContext
+
+
+class LocalShard(NamedTuple):
+    """A live tensor. Its first elements are `region`, and the rest, if any, is padding."""
+
+    region: Region
+    tensor: Tensor
+
+    def read(self) -> Array:
+        values = self.tensor.astype("float32").numpy().reshape(-1)
+        return np.asarray(values[: self.region.size].reshape(self.region.shape))
+
+    def write(self, values: Array) -> None:
+        padded = np.zeros(self.tensor.shape, np.float32)
+        padded.reshape(-1)[: values.size] = values.reshape(-1)
+        with paddle.no_grad():  # in place: under sharding the tensor is a view of a buffer
+            paddle.assign(paddle.to_tensor(padded).astype(self.tensor.dtype), self.tensor)
+
+
+class LocalShards:
+    def __init__(self, layers: nn.Layer, context: RankContext, recipe: Recipe) -> None:
+        self.context, self.spec = context, recipe.optimizer
+        self.parameters = {
+            prefix + name: parameter
+            for prefix, layer in model.canonical_layers(layers)
+            for name, parameter in layer.named_parameters()
+        }
+        self._names = {parameter.name: name for name, parameter in self.parameters.items()}
+        shapes, self._regions = transformer.parameter_shapes(recipe.model), {}
+        for name, parameter in self.parameters.items():
+            turned = transformer.is_linear_weight(name)  # Paddle's matrices are [in, out]
+            region = Region.all_of(shapes[name][::-1] if turned else shapes[name], turned)
+            if parameter.is_distributed:
+                region = region.chunk(
+                    parameter.split_axis, context.position.shard, context.layout.tp
+                )
+            self._regions[name] = region
+
+    def weight(self, name: str) -> LocalShard:
+        """Stage 3 keeps a flat slice of each parameter, in `fw_storage`."""
+        parameter, region = self.parameters[name], self._regions[name]
+        if not hasattr(parameter, "fw_storage"):
+            return LocalShard(region, parameter)
+        size, replica = parameter.fw_storage.shape[0], self.context.position.replica
+        start, stop = (min(edge * size, region.size) for edge in (replica, replica + 1))
+        return LocalShard(replace(region, flat=(start, stop)), parameter.fw_storage)
+
+    def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
+        """The optimizer's state for a parameter, by Paddle's names. None if another rank has it."""
+        weight, found = self.weight(name), {}
+        parameter = self.parameters[name]
+        owner = parameter.name if weight.tensor is parameter else f"slice@{parameter.name}"
+        if (master := getattr(inner, "_master_weights", {}).get(owner)) is not None:
+            found[paddle_state.MASTER], owner = weight._replace(tensor=master), master.name
+        for accumulator, tensors in inner._accumulators.items():
+            if owner in tensors:
+                region = Region.all_of([1]) if accumulator in paddle_state.POWERS else weight.region
+                found[accumulator] = LocalShard(region, tensors[owner])
+        return found
+
+    def of(self, inner: Any, name: str) -> dict[str | None, LocalShard]:
+        """The parameter itself, under None, and its accumulators."""
+        return dict([(None, self.weight(name)), *self.accumulators(inner, name).items()])
+
+    def shards(self, inner: Any) -> Iterator[Shard]:
+        for name in self.parameters:
+            held = self.accumulators(inner, name)
+            tensors = {
+                state.optimizer_key(name, s): held.get(paddle_state.ACCUMULATORS[s])
+                for s in self.spec.moments
+            }
+            # In mixed precision the master is the parameter, and only its owner has it.
+            if paddle_state.MASTER in held or self.weight(name).tensor.dtype == paddle.float32:
+                tensors[state.parameter_key(name)] = held.get(paddle_state.MASTER) or self.weight(
+                    name
+                )
+            yield from (
+                Shard(key, each.region, each.read()) for key, each in tensors.items() if each
+            )
+            if paddle_state.POWERS[0] in held:
+                powers = [held[power].tensor.item() for power in paddle_state.POWERS]
+                steps = paddle_state.steps_of(powers, self.spec.betas)
+                yield Shard.whole(state.optimizer_key(name, "step"), steps)
+
+    def restore(self, inner: Any, saved: Mapping[str, Array]) -> None:
+        keys = set(saved)
+        for name in self.parameters:
+            held = self.accumulators(inner, name)
+            targets = [
+                (state.parameter_key(name), each)
+                for each in (self.weight(name), held.get(paddle_state.MASTER))
+            ]
+            targets += [
+                (state.optimizer_key(name, s), held.get(a))
+                for s, a in paddle_state.ACCUMULATORS.items()
+            ]
+            for key, target in targets:
+                if target and key in keys:
+                    target.write(target.region.cut(saved[key]))
+            if (key := state.optimizer_key(name, "step")) in keys and paddle_state.POWERS[
+                0
+            ] in held:
+                self._set_step_count(held, int(saved[key]))
+
+    def change_betas(self, inner: Any, old: tuple[float, float]) -> None:
+        """The powers of beta stand for the step count, and were saved under the `old` betas."""
+        for name in self.parameters:
+            if paddle_state.POWERS[0] in (held := self.accumulators(inner, name)):
+                steps = paddle_state.steps_of(
+                    [held[power].tensor.item() for power in paddle_state.POWERS], old
+                )
+                self._set_step_count(held, steps)
+
+    def _set_step_count(self, held: Mapping[str, LocalShard], steps: int) -> None:
+        for power, beta in zip(paddle_state.POWERS, self.spec.betas, strict=True):
+            held[power].write(paddle_state.power_after(steps, beta))
+
+    def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
+        for parameter, gradient in pairs:
+            name = self._names[parameter.name.removeprefix("slice@")]
+            region = self.weight(name).region
+            yield Shard(state.gradient_key(name), region, LocalShard(region, gradient).read())

@@ -1,0 +1,128 @@
+"""All that our trainer does about Paddle's bugs, each under the name of its known case."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor, optimizer
+from paddle.distributed import fleet
+
+from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.spec.layout import Layout
+from sameloss.paddle_cases.backend.local_shards import LocalShard
+from sameloss.suite.worker.workarounds import use
+
+
+def let_the_scaler_print() -> None:
+    """The loss scaler prints `float(scale)` at a skipped step, which raises from NumPy 2.4 on."""
+    try:
+        float(paddle.ones([1]))
+    except TypeError:
+        if use("float_of_one_element"):
+            paddle.Tensor.__float__ = lambda tensor: float(tensor.item())
+
+
+def avoids_pipeline_layer(layout: Layout) -> bool:
+    """With one stage, fleet never averages a PipelineLayer's gradients over its replicas."""
+    return layout.pp == 1 and (
+        layout.dp == 1 or bool(layout.sharding) or use("one_stage_averages_gradients")
+    )
+
+
+def count_tied_weight_once(weight: Tensor, is_first: bool) -> None:
+    """fleet fails to mark the second copy, and its clip then counts the weight twice."""
+    if use("clip_counts_tied_weights_once"):
+        weight.is_firstly_shared = is_first
+
+
+def avoids_parameter_groups() -> bool:
+    """Paddle clips each group by its own norm, so decay must be chosen parameter by parameter."""
+    return use("clip_spans_parameter_groups")
+
+
+def lamb_for(parameters: Iterable[Tensor]) -> Any:
+    is_split = any(parameter.is_distributed for parameter in parameters)
+    return WholeTensorLamb if is_split and use("lamb_takes_whole_norms") else optimizer.Lamb
+
+
+class WholeTensorLamb(optimizer.Lamb):
+    """Paddle's LAMB takes its trust ratio from the norms of this rank's shard alone.
+
+    For a tensor-parallel weight, its update is scaled here to the whole tensor's ratio.
+    """
+
+    def _append_optimize_op(self, block: Any, param_and_grad: tuple[Tensor, Tensor]) -> None:
+        weight = param_and_grad[0]
+        if not weight.is_distributed or self._exclude_from_weight_decay_fn(weight):
+            super()._append_optimize_op(block, param_and_grad)
+            return
+        master = self._master_weights.get(weight.name, weight)
+        names = ("moment1", "moment2", "beta1_pow_acc", "beta2_pow_acc")
+        mean, square, *powers = (self._get_accumulator_master(name, weight) for name in names)
+        before, corrections = master.detach().clone(), [1 - power.item() for power in powers]
+        super()._append_optimize_op(block, param_and_grad)  # for the moments
+        change = mean / corrections[0] / ((square / corrections[1]).sqrt() + self._epsilon)
+        change += self._lamb_weight_decay * before
+        squares = paddle.stack([before.square().sum(), change.square().sum()])
+        dist.all_reduce(
+            squares, group=fleet.get_hybrid_communicate_group().get_model_parallel_group()
+        )
+        master.set_value(before - self.get_lr() * (squares[0] / squares[1]).sqrt() * change)
+        weight.set_value(master.astype(weight.dtype))
+
+
+def avoids_layer_files() -> bool:
+    """Under DualPipeV, `PipelineLayer.save_state_dict` raises, so the flex checkpoint is used."""
+    return use("dualpipe_v_saves")
+
+
+def make_state_to_load_into(allocate: Callable[[], None]) -> None:
+    """A flex load fills only the tensors that exist, and a fresh optimizer has none yet."""
+    if use("flex_load_fills_a_fresh_optimizer"):
+        allocate()
+
+
+def describes_state_itself(inner: Any) -> bool:
+    """Only AdamW has a `sharded_state_dict`. Those of the sharded optimizers are copies of it."""
+    return not isinstance(inner, optimizer.AdamW) and use("every_optimizer_describes_its_state")
+
+
+def describe_state(name: str, held: Mapping[str, LocalShard], weight: Any) -> dict[str, Any]:
+    """A parameter's accumulators, which are split as Paddle's description `weight` says."""
+    described = {}
+    for accumulator, (region, tensor) in held.items():
+        key, context = (
+            paddle_state.flex_key(name, accumulator),
+            (weight.global_shape, weight.global_offset),
+        )
+        if accumulator in paddle_state.POWERS:
+            described[key] = dist.ShardedWeight(key, tensor, (1,), (1,), (0,))
+        elif not region.flat:
+            described[key] = dist.ShardedWeight(key, tensor, weight.local_shape, *context)
+        elif region.size:
+            own, flat = tensor._slice(0, region.size), slice(*region.flat)
+            described[key] = dist.ShardedWeight(key, own, weight.local_shape, *context, True, flat)
+    return described
+
+
+def without_empty_slices(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Stage 3 describes a rank's slice even if it is empty, and a load then loses the rest."""
+    empty = {key for key, weight in state.items() if 0 in weight.local_tensor.shape}
+    left_out = empty if empty and use("stage3_restores_a_small_parameter") else set()
+    return {key: weight for key, weight in state.items() if key not in left_out}
+
+
+def copy_what_is_on_the_host(weights: Iterable[Any]) -> None:
+    """A background save takes its snapshot by `cpu()`, which copies nothing that is there already.
+    On a device too, Adam keeps its powers of beta on the host."""
+    for weight in weights:
+        if weight.local_tensor.place.is_cpu_place() and use("background_save_takes_a_snapshot"):
+            weight.local_tensor = weight.local_tensor.detach().clone()
+
+
+def require_written(writers: Iterable[Any]) -> None:
+    """Paddle's wait for a background save only logs a writer that failed."""
+    if use("failed_background_save_raises"):
+        for code in filter(None, (writer.exitcode for writer in writers)):
+            raise OSError(f"the process that writes the checkpoint ended with {code}")

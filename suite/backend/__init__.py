@@ -1,0 +1,131 @@
+"""What the suite needs to know of a framework without importing it.
+
+A framework `name` is the package `sameloss.<name>_cases`, with these modules:
+
+    backend    BACKEND, an instance of the class below
+    reader     its native checkpoints, read without the framework
+    device     WARM_MODULES, version(), built_for_gpu(), visible_devices(), try_out(device)
+    rehearsal  rehearse(), for a warm process that sees no device
+    transport  join(place), which prepares the process group and names the transport; ON_CPU
+    trainer    build(place, recipe, random_seed): a `Trainer`
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.errors import require_choice
+from sameloss.common.spec.device import Device
+from sameloss.common.spec.phase import Phase
+
+FRAMEWORKS = ("torch", "paddle")
+
+
+@dataclass(frozen=True)
+class PipelineSchedule:
+    """`runs` is the framework's class. The last two fields are the smallest shape it takes."""
+
+    runs: str
+    chunks: int = 1
+    v_shaped: bool = False
+    stages: int = 2
+    micro_batches_per_stage: int = 1
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A way to shard over data-parallel ranks. `hybrid`: it also works beside TP and PP."""
+
+    runs: str
+    hybrid: bool = False
+    decay_groups: bool = True
+
+
+class Backend(ABC):
+    name: str
+    distributions: tuple[str, ...]  # its names for pip
+    oldest: str  # the oldest version on which the full tier has run
+    source: str  # how to get a newer one
+    devices: Mapping[str, Device]  # what is known of each sort before the framework is asked
+    rank_variable: str  # where the stock launcher leaves the rank
+    schedules: Mapping[str, PipelineSchedule]
+    shardings: Mapping[str, Sharding]
+    full_sharding: str
+    multi_tensor: Mapping[str, tuple[str, ...]]  # the optimizers that have `foreach` and `fused`
+    workarounds: tuple[str, ...]  # the known cases that `workarounds.py` has something for
+    cpu_precisions: tuple[str, ...]
+    cpu_precision_gap: str = ""
+
+    @abstractmethod
+    def stock_launcher(
+        self, world: int, folder: Path, devices: Sequence[Device]
+    ) -> tuple[list[str], dict[str, str]]:
+        """Python's arguments up to the script, and the environment, to start `world` ranks."""
+
+    @abstractmethod
+    def needs(self, phase: Phase, device: Device) -> list[str]:
+        """The APIs, as dotted names, that this phase uses and that some versions lack."""
+
+    def supports(self, version: str) -> bool:
+        """Paddle calls a build of its development branch 0.0.0, which counts as the newest."""
+        release, oldest = ([*map(int, re.findall(r"\d+", v)[:3])] for v in (version, self.oldest))
+        return not any(release) or release >= oldest
+
+    def without_devices(self) -> dict[str, str]:
+        """The variables under which the framework sees only the CPU."""
+        return {each.visibility: each.hidden for each in self.devices.values()}
+
+    def obstacle(self, phase: Phase, device: str) -> str | None:
+        """Why the phase cannot run on this kind of device, if it cannot."""
+        layout, recipe = phase.layout, phase.recipe
+        schedule = self.schedules.get(layout.schedule)
+        if schedule is None:
+            return (
+                f"{self.name} has no schedule {layout.schedule!r}, only {', '.join(self.schedules)}"
+            )
+        if layout.pp > 1 and phase.trains:
+            parts, needed = (
+                layout.pp * schedule.chunks,
+                layout.pp * schedule.micro_batches_per_stage,
+            )
+            if (
+                layout.pp < schedule.stages
+                or (schedule.chunks > 1 and recipe.model.layers % parts)
+                or recipe.data.micro_batches(layout.dp) < needed
+            ):
+                return (
+                    f"{schedule.runs} needs {schedule.stages} or more stages, a multiple of "
+                    f"{parts} layers and {needed} or more micro-batches"
+                )
+        if layout.sharding:
+            sharding = self.shardings.get(layout.sharding)
+            if sharding is None:
+                known = ", ".join(self.shardings)
+                return f"{self.name} has no sharding {layout.sharding!r}, only {known}"
+            if not sharding.hybrid and layout.world > layout.dp:
+                return f"{sharding.runs} does not combine with tensor or pipeline parallelism"
+            if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
+                return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
+        optimizer = recipe.optimizer
+        name = "momentum" if optimizer.moments == ("momentum",) else optimizer.kind
+        offered = self.multi_tensor.get(optimizer.implementation, ())
+        if optimizer.implementation not in ("default", "loop") and name not in offered:
+            return f"{self.name} has no {optimizer.implementation} implementation of {name}"
+        if device == "cpu" and recipe.precision not in self.cpu_precisions:
+            return f"{recipe.precision} needs a GPU: {self.cpu_precision_gap}"
+        return None
+
+    def module(self, part: str) -> Any:
+        return importlib.import_module(f"sameloss.{self.name}_cases.{part}")
+
+
+def backend_for(framework: str | None) -> Backend:
+    require_choice("the framework", framework, FRAMEWORKS)
+    backend: Backend = importlib.import_module(f"sameloss.{framework}_cases.backend").BACKEND
+    return backend

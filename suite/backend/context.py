@@ -1,0 +1,62 @@
+"""Where a rank runs, and how it finds its peers before they have a process group."""
+
+import ipaddress
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from sameloss.common.spec.device import CPU, Device
+from sameloss.common.spec.layout import Layout, Position
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """`shares_device` says that some ranks of this phase are on the same device."""
+
+    rank: int
+    layout: Layout
+    folder: Path
+    device: Device = CPU
+    shares_device: bool = False
+    address: str = "127.0.0.1"
+
+    @property
+    def position(self) -> Position:
+        return self.layout.position(self.rank)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return not is_loopback(self.address)
+
+    def publish(self, name: str, value: str) -> None:
+        write_whole(self.folder / "rendezvous" / name, value)
+
+    def receive(self, name: str) -> str:
+        """Wait for a value that some rank publishes. The phase's time limit bounds the wait."""
+        folder, pause = self.folder / "rendezvous", 0.001
+        # Listing the folder also refreshes a network file system's memory of absent files.
+        while name not in os.listdir(folder):
+            time.sleep(pause)
+            pause = min(0.02, pause * 1.5)
+        return (folder / name).read_text()
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write a file that no reader can see half-written."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(text, errors="backslashreplace")
+    draft.rename(path)
+
+
+def reserve_port(address: str) -> socket.socket:
+    """A bound socket that keeps other runs off its port, yet lets our own server listen on it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((address, 0))
+    return holder

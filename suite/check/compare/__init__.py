@@ -1,0 +1,1 @@
+"""Pure functions from the recorded runs of a user's trainer to a verdict."""

@@ -1,0 +1,55 @@
+"""The verdict on two trainers that should compute the same: a pure function of the lives."""
+
+from dataclasses import replace
+
+from sameloss.suite.check.compare.pooling import pooled
+from sameloss.suite.check.compare.resume import unheard
+from sameloss.suite.check.compare.tolerance import CannotTell, differing, measure, rounding
+from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.log import Recording
+from sameloss.suite.judge.mismatches import Mismatches
+from sameloss.suite.judge.verdict import Verdict
+
+HINTS = {
+    state_keys.ELEMENTS: ("data", "batches"),
+    state_keys.RATES: ("scheduler", "learning rates"),
+}
+
+
+def judge_against(
+    reference: Recording, twin: Recording, other: Recording, rtol: float | None = None
+) -> Verdict:
+    """Only losses decide: the two may hold the same batch or rate in different forms."""
+    tolerance = measure(reference, [twin], rtol)
+    if rtol is None:
+        tolerance = max(rounding([reference, other]), tolerance, key=lambda each: each.rtol)
+    verdict = Verdict(notes=[*tolerance.notes, *unheard([reference, other])])
+    reference, other = pooled([reference, other])
+    shift = reference.numbers[0] - other.numbers[0]
+    if shift:
+        verdict.notes.append(
+            f"Step {other.numbers[0]} of the other command counts as step {reference.numbers[0]}."
+        )
+    steps = [replace(step, number=step.number + shift, rate=None) for step in other.steps]
+    expected = [replace(step, rate=None) for step in reference.steps]
+    mismatches = Mismatches(tolerance.standard("the first command", expected), verdict)
+    mismatches.follow_steps(other.label, steps)
+    if first := mismatches.first():
+        verdict.problems.append(
+            f"The other command leaves the first at step {first.step}: {first.text}."
+        )
+        for name, (kind, plural) in HINTS.items():
+            apart = (s.number for s, right in mismatches.pairs if f"{name}@" in differing(s, right))
+            if (since := next(apart, None)) is not None and since <= first.step:
+                verdict.lost.append(kind)
+                verdict.problems.append(f"Their {plural} differ at step {since}.")
+        return verdict
+    ours, theirs = ({step.number for step in each} for each in (expected, steps))
+    for number in sorted(ours ^ theirs):
+        lacking, made = (other, theirs) if number in ours else (reference, ours)
+        if number < max(made) or not lacking.halted:
+            verdict.problems.append(f"Only one of the two commands makes step {number}.")
+            return verdict
+    if mismatches.compared < 2:
+        raise CannotTell("Only one step could be compared, so no update was. Raise --steps.")
+    return verdict

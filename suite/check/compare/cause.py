@@ -1,0 +1,188 @@
+"""Which state a resume lost, from the first step that differs.
+
+The probe sees state only after a step, when one loss has already spoilt much else. So the cause is
+read from what differs together with what does not: equal losses clear all that goes into the
+forward pass, and equal moments clear the gradient.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sameloss.common.assertions import within
+from sameloss.common.recording.history import Step
+from sameloss.common.recording.state import SCALE, kind_of
+from sameloss.suite.check.compare.tolerance import differing, moving
+from sameloss.suite.check.probe import state_keys
+
+_DATA = (state_keys.BATCH, state_keys.ELEMENTS)
+
+
+class Cause(NamedTuple):
+    """`kind` is empty where the probe saw too little to name one."""
+
+    kind: str
+    why: str
+
+
+class Evidence:
+    """`pairs` are (resumed, uninterrupted) steps, from the resume to the first that differs."""
+
+    def __init__(
+        self, pairs: Sequence[tuple[Step, Step]], reference: Sequence[Step], rtol: float, ranks: int
+    ) -> None:
+        self._pairs, self._reference, self._ranks = pairs, reference, ranks
+        self._step, self._right = pairs[-1]
+        self._off = differing(self._step, self._right)
+        self._moving = moving(reference)
+        self._same_loss = within(self._step.loss, self._right.loss, rtol * abs(self._right.loss))
+
+    def causes(self) -> list[Cause]:
+        """The likeliest first."""
+        if shifted := self._shifted():
+            return [shifted]
+        rate, count = (
+            self._named(state_keys.RATES),
+            self._named(*state_keys.COUNTS, state_keys.SETTINGS),
+        )
+        place = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
+        data = self._blame("data", self._named(*_DATA))
+        scaler = self._blame("scaler", self._named(SCALE))
+        if scaler:  # under which it may have skipped this update, and so not counted it
+            before = self._before(self._right).fingerprints
+            count = [key for key in count if self._step.fingerprints.get(key) != before.get(key)]
+        optimizer = self._blame("optimizer", count)
+        scheduler = self._blame("scheduler", rate + place if rate else [])
+        # Torch keeps the rate in the optimizer, and many schedulers compute the next one from it.
+        in_place = not place and self._sees_schedule()
+        if data or not self._same_loss:
+            ahead = data + self._generators() + scaler or self._forward(count + rate)
+            return ahead + ([] if optimizer and in_place else scheduler) + optimizer
+        moments = [] if optimizer or scaler else self._moments()
+        # With the count restored, noise added to the gradient is likelier than lost moments.
+        if moments and self._has(*state_keys.COUNTS) and (generators := self._generators()):
+            return generators + scheduler + moments
+        optimizer += moments
+        found = scaler + ([] if optimizer and in_place else scheduler) + optimizer + self._still()
+        return found or self._unseen_update(place)
+
+    def _forward(self, others: list[str]) -> list[Cause]:
+        """The loss differs, but not the batch, nor a generator that was drawn from."""
+        if len(self._pairs) == 1:
+            if still := self._still(buffers=False):
+                return still
+            if not self._has(*_DATA):
+                return [Cause("", "It is the data or the parameters: give the probe `batch=`.")]
+            why = (
+                "The first loss differs on the same batch and random state. If the weights are "
+                "loaded, look for state that the probe cannot see, such as a generator object."
+            )
+            return [Cause("parameters", why)]
+        if any(kind_of(key) == "parameters" for key in self._right.fingerprints):
+            hint = (
+                ""
+                if self._has(state_keys.BATCH)
+                else " It may be the data: give the probe `batch=`."
+            )
+            return [Cause("", f"All that the probe sees was right until this step.{hint}")]
+        if others:
+            return []
+        if self._has(state_keys.RATES) and (len(self._pairs) == 2 or self._has(*_DATA)):
+            why = "The first loss and the rate are right, and the loss after an update is not."
+            return [Cause("optimizer", why)]
+        why = (
+            "The first loss is right, so the parameters came back. To learn more, give the probe "
+            "`model=`, `optimizer=`, `scheduler=` and `batch=`."
+        )
+        return [Cause("", why)]
+
+    def _moments(self) -> list[Cause]:
+        """The forward pass was the same, and an optimizer's moments do not depend on the rate."""
+        slots = [k for k in self._off if kind_of(k) == "optimizer" and "/master@" not in k]
+        return self._blame("optimizer", slots)
+
+    def _unseen_update(self, place: list[str]) -> list[Cause]:
+        """The same loss, moments and next rate, and yet other parameters."""
+        if not self._has(state_keys.RATES):
+            why = "It is the optimizer or the scheduler: give the probe `optimizer=`."
+            return [Cause("", f"The loss is right and the update is not. {why}")]
+        if found := self._blame("scheduler", place) or self._generators():
+            return found
+        why = "The same loss and moments gave other parameters"
+        if any(state_keys.name_of(key) == state_keys.RATES for key in self._moving):
+            return [Cause("scheduler", f"{why}: the update used another rate, or master weights.")]
+        return [Cause("optimizer", f"{why}: look at its settings and master weights.")]
+
+    def _still(self, buffers: bool = True) -> list[Cause]:
+        """Weights that no update touches differ only if they were not loaded."""
+        keys = [
+            key
+            for key in self._off
+            if kind_of(key) == "parameters"
+            and (key not in self._moving or (buffers and state_keys.BUFFER in key))
+        ]
+        return self._blame("parameters", keys)
+
+    def _generators(self) -> list[Cause]:
+        """Those that differ and were drawn from in this step."""
+        guilty = self._drawn(*self._pairs[-1])
+        if not any(map(state_keys.is_tensor, self._right.fingerprints)):
+            # The last update may be to blame, so clear those that have differed without harm.
+            guilty -= {key for pair in self._pairs[:-1] for key in self._drawn(*pair)}
+        return self._blame("rng", sorted(guilty), ", and this step drew from it")
+
+    def _drawn(self, step: Step, right: Step) -> set[str]:
+        changed = differing(self._before(right), right)
+        return {key for key in differing(step, right) if kind_of(key) == "rng" and key in changed}
+
+    def _before(self, right: Step) -> Step:
+        """There is one, since a life that starts at the first step has not resumed."""
+        return [each for each in self._reference if each.number < right.number][-1]
+
+    def _shifted(self) -> Cause | None:
+        """Every counter has the value that belongs to another step."""
+        if self._same_loss or len(self._pairs) > 1:
+            return None
+        clocks = [
+            key
+            for key in self._moving
+            if kind_of(key) in ("scheduler", "rng") or state_keys.name_of(key) in state_keys.COUNTS
+        ]
+        if len({kind_of(key) for key in clocks if key in self._off}) < 2:
+            return None
+        for other in self._reference[1:]:  # the first step's values are those of lost state
+            if all(
+                self._step.fingerprints.get(key) == other.fingerprints.get(key) for key in clocks
+            ):
+                why = (
+                    f"What it calls step {self._step.number} has the counters of step "
+                    f"{other.number}: it goes on from the wrong step."
+                )
+                return Cause("data", why)
+        return None
+
+    def _sees_schedule(self) -> bool:
+        names = map(state_keys.name_of, self._right.fingerprints)
+        return any(kind_of(name) == "scheduler" and name != state_keys.RATES for name in names)
+
+    def _has(self, *names: str) -> bool:
+        return any(state_keys.name_of(key) in names for key in self._right.fingerprints)
+
+    def _named(self, *names: str) -> list[str]:
+        return [key for name in names for key in self._off if state_keys.name_of(key) == name]
+
+    def _blame(self, kind: str, keys: list[str], remark: str = "") -> list[Cause]:
+        if not keys:
+            return []
+        text = told(keys, self._step, self._right, self._ranks)
+        return [Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")]
+
+
+def told(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
+    """The first of these marks, with its values if it is a counter."""
+    key = keys[0]
+    text, others = state_keys.described(key, ranks), sum(map(state_keys.is_tensor, keys[1:]))
+    if state_keys.is_tensor(key):
+        return f"{text} and {others} more differ" if others else f"{text} differs"
+    if kind_of(key) in ("data", "rng") or state_keys.name_of(key) == state_keys.SETTINGS:
+        return f"{text} differs"
+    return f"{text} is {step.fingerprints.get(key, 'missing')}, expected {right.fingerprints.get(key, 'none')}"

@@ -1,0 +1,48 @@
+"""What can be compared between two different commands, whose ranks and tensors do not line up."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sameloss.common.recording.history import Step
+from sameloss.common.recording.state import kind_of
+from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.log import Recording
+
+
+def pooled(runs: Sequence[Recording]) -> list[Recording]:
+    """The lives with only those marks that all have, each taken over all ranks together."""
+    every = [[_pool(step) for step in run.steps] for run in runs]
+    filled = [steps for steps in every if steps]
+    shared = set.intersection(
+        *({key for step in steps for key in step.fingerprints} for steps in filled)
+    )
+    rated = all(steps[0].rate is not None for steps in filled)
+
+    def cut(step: Step) -> Step:
+        kept = {key: value for key, value in step.fingerprints.items() if key in shared}
+        return replace(step, fingerprints=kept, rate=step.rate if rated else None)
+
+    return [
+        replace(run, history=replace(run.history, steps=[cut(step) for step in steps]))
+        for run, steps in zip(runs, every, strict=True)
+    ]
+
+
+def _pool(step: Step) -> Step:
+    values: dict[str, set[str]] = {}
+    found = {}
+    for key, value in step.fingerprints.items():
+        name = state_keys.name_of(key)
+        if kind_of(key) == "rng":
+            found[key] = value
+        elif not state_keys.is_tensor(key) and name not in (state_keys.BATCH, state_keys.SETTINGS):
+            # A set, since stages and tensor-parallel ranks repeat one another.
+            values.setdefault(name, set()).update(value.split(", "))
+    if state_keys.ELEMENTS in values:
+        values[state_keys.ELEMENTS] = {str(sum(map(int, values[state_keys.ELEMENTS])) % 2**64)}
+    # The largest rate, to float32's digits: the two may group and hold their rates otherwise.
+    rate = step.rate and float(f"{step.rate:.6g}")
+    if rate is not None:
+        values[state_keys.RATES] = {str(rate)}
+    found |= {f"{name}@": ", ".join(sorted(each)) for name, each in values.items()}
+    return replace(step, rate=rate, fingerprints=found)

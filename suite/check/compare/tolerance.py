@@ -1,0 +1,159 @@
+"""How closely another run must follow the uninterrupted one, and in what."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from sameloss.common.recording.history import History, Step
+from sameloss.common.recording.state import SCALE, kind_of
+from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.log import Recording
+from sameloss.suite.judge.standards import AnotherRun, Expected
+
+# A type's epsilon, and how many of them two right computations may be apart. The 16-bit types get
+# few, because sums of them are accumulated in float32.
+ROUNDING = {
+    "bfloat16": (2.0**-7, 2),
+    "float16": (2.0**-10, 2),
+    "float32": (2.0**-23, 128),
+    "float64": (2.0**-52, 128),
+}
+# Runs that share fewer than half of float32's digits differ by more than rounding.
+NOISE_LIMIT = math.sqrt(ROUNDING["float32"][0])
+
+
+class CannotTell(Exception):
+    """The runs allow no verdict. The message says what to do about it."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`rtol` bounds each loss. Marks in `ignored` differ even between uninterrupted runs."""
+
+    rtol: float = 0.0
+    ignored: frozenset[str] = frozenset()
+    tensors: bool = True
+    notes: tuple[str, ...] = ()
+
+    def visible(self, step: Step) -> Step:
+        kept = {
+            key: value
+            for key, value in step.fingerprints.items()
+            if key not in self.ignored and (self.tensors or not state_keys.is_tensor(key))
+        }
+        return replace(step, fingerprints=kept)
+
+    def standard(self, name: str, steps: list[Step]) -> AnotherRun:
+        return AnotherRun(name, [History(steps)], _Relative(self.rtol))
+
+
+class _Relative(AnotherRun):
+    def __init__(self, rtol: float) -> None:
+        super().__init__("rounding", [])
+        self._rtol = rtol
+
+    def step(self, record: Step) -> Expected:
+        return Expected(record, self._rtol * abs(record.loss))
+
+
+def measure(
+    reference: Recording, repeats: Sequence[Recording], rtol: float | None = None
+) -> Tolerance:
+    """From runs that were not resumed. The first repeat is whole, and others may stop early."""
+    _require_usable(reference, repeats)
+    pairs = [pair for run in repeats for pair in zip(run.steps, reference.steps, strict=False)]
+    unsteady = frozenset(key for pair in pairs for key in differing(*pair))
+    spread = max(relative_gap(*pair) for pair in pairs)
+    limit = max(NOISE_LIMIT, rtol or 0.0)
+    if spread > limit:
+        step, right = next(pair for pair in pairs if relative_gap(*pair) > limit)
+        keys = sorted(key for key in differing(step, right) if kind_of(key) in ("data", "rng"))
+        suspects = ", ".join(dict.fromkeys(state_keys.described(key, 1) for key in keys))
+        raise CannotTell(
+            f"The command does not repeat itself: two uninterrupted runs have losses "
+            f"{right.loss:.7g} and {step.loss:.7g} at step {step.number}."
+            + (f" They also differ in {suspects}." if suspects else "")
+            + "\nSeed every generator and the data order, and choose deterministic kernels."
+        )
+    drifting = any(state_keys.is_tensor(key) for key in unsteady & moving(reference.steps))
+    found = Tolerance(0.0, unsteady, not drifting)
+    if spread or drifting:
+        # Two losses can hide a spread by rounding alike.
+        bound = MULTIPLE * max(spread, ROUNDING["float32"][0])
+        note = (
+            f"The command has rounding noise: uninterrupted runs differ by {spread:.2g} of the "
+            f"loss. The bound is {bound:.2g} of the loss, {MULTIPLE} times that spread or "
+            "float32's epsilon, whichever is more."
+        )
+        found = replace(found, rtol=bound, notes=(note,))
+    if rtol is not None:
+        note = f"The bound is {rtol:.2g} of the loss, from --rtol."
+        found = replace(found, rtol=rtol, tensors=found.tensors and not rtol, notes=(note,))
+    return found
+
+
+def rounding(runs: Iterable[Recording]) -> Tolerance:
+    """For the coarsest type that the probe saw. A loss scaler stands for float16."""
+    types: set[str] = set()
+    for run in runs:
+        scaled = any(
+            state_keys.name_of(key) == SCALE for step in run.steps[:1] for key in step.fingerprints
+        )
+        types |= (run.types & ROUNDING.keys() or {"float32"}) | ({"float16"} if scaled else set())
+    name = next(name for name in ROUNDING if name in types)
+    epsilon, multiple = ROUNDING[name]
+    note = f"The bound is {multiple * epsilon:.2g} of the loss, {multiple} times {name}'s epsilon."
+    return Tolerance(multiple * epsilon, tensors=False, notes=(note,))
+
+
+def differing(step: Step, other: Step) -> list[str]:
+    keys = {**other.fingerprints, **step.fingerprints}
+    return [key for key in keys if step.fingerprints.get(key) != other.fingerprints.get(key)]
+
+
+def moving(steps: Sequence[Step]) -> set[str]:
+    """The marks that change in the course of these steps."""
+    return {key for step in steps[1:] for key in differing(step, steps[0])}
+
+
+def relative_gap(step: Step, right: Step) -> float:
+    gap = abs(step.loss - right.loss)
+    return gap and (gap / abs(right.loss) if right.loss and math.isfinite(gap) else math.inf)
+
+
+def _require_usable(reference: Recording, repeats: Sequence[Recording]) -> None:
+    for step in reference.steps:
+        if not math.isfinite(step.loss):
+            raise CannotTell(
+                f"The loss is {step.loss} at step {step.number} with no interruption. Mend that "
+                "first, or end the runs before it with --steps."
+            )
+    if len({step.loss for step in reference.steps}) == 1 and not any(
+        map(state_keys.is_tensor, moving(reference.steps))
+    ):
+        raise CannotTell(
+            f"The loss is {reference.steps[0].loss:.7g} at every step, so any resume would match. "
+            "Give the probe the training loss, and let it see two steps or more."
+        )
+    for index, run in enumerate(repeats):
+        wanted = reference.numbers[: max(len(run.steps), 1) if index else None]
+        if run.numbers != wanted:
+            raise CannotTell(
+                f"Started on a fresh folder, the command made {span(reference.numbers)} once and "
+                f"{span(run.numbers)} another time.\nIt must keep its checkpoints in {{dir}} "
+                "($SAMELOSS_DIR), and look for them nowhere else."
+            )
+        if run.ranks != reference.ranks:
+            raise CannotTell(
+                f"Ranks {list(reference.ranks)} called the probe in one run, and "
+                f"{list(run.ranks)} in another. Call it on every rank."
+            )
+
+
+def span(numbers: Sequence[int]) -> str:
+    if len(numbers) < 2:
+        return f"step {numbers[0]}" if numbers else "no step"
+    return f"steps {numbers[0]} to {numbers[-1]}"

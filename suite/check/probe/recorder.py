@@ -1,0 +1,76 @@
+"""What `probe.step` does under `check`: write a line, and at a stop wait to be killed."""
+
+import os
+import signal
+import time
+from typing import Any
+
+from sameloss.common.errors import UsageError, require
+from sameloss.suite.check.probe.log import Entry, Plan, Writer
+from sameloss.suite.check.probe.observation import Observation
+
+# The variables in which launchers give a rank and a world size.
+PLACES = (
+    ("RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+_latest: dict[int, tuple[Writer, int]] = {}  # by process, so that a fork starts afresh
+
+
+def record(
+    planned: str,
+    step: Any,
+    loss: object,
+    model: object,
+    optimizer: object,
+    scheduler: object,
+    batch: object,
+    scaler: object,
+) -> None:
+    plan, number, seen = Plan.parse(planned), _whole(step), Observation()
+    writer, last = _latest.get(os.getpid()) or (Writer(plan.folder, *_place(seen)), number - 1)
+    require(
+        number > last,
+        f"probe.step: step {number} came after step {last}. Call it once for each update, with a "
+        "step that counts on across epochs",
+    )
+    _latest[os.getpid()] = writer, number
+    seen.generators()
+    seen.model(model)
+    seen.optimizer(optimizer)
+    seen.scheduler(scheduler)
+    seen.scaler(scaler)
+    seen.batch(batch)
+    value = seen.loss(loss)
+    writer.write(
+        Entry(number, value, max(seen.rates, default=None), sorted(seen.types), seen.fingerprints)
+    )
+    if number >= plan.halt:
+        writer.halt()
+        while plan.open.exists():
+            time.sleep(0.1)
+        # Only a rank that was started out of the runner's reach, as by srun, lives to get here.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _whole(step: Any) -> int:
+    try:
+        if (number := int(step)) == step:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise UsageError(f"probe.step: step must be a whole number, not {step!r}")
+
+
+def _place(seen: Observation) -> tuple[int, int]:
+    for reader in seen.readers:
+        if place := reader.place():
+            return place
+    for names in PLACES:
+        rank, world = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and world.isdecimal():
+            return int(rank), int(world)
+    return 0, 1

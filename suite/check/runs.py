@@ -1,0 +1,195 @@
+"""The runs that `check` makes, and the result that they come to."""
+
+import shlex
+import shutil
+import textwrap
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sameloss.common.errors import UsageError
+from sameloss.common.recording.history import Loading
+from sameloss.suite.check import supervisor
+from sameloss.suite.check.compare.against import judge_against
+from sameloss.suite.check.compare.resume import judge_resume
+from sameloss.suite.check.compare.tolerance import CannotTell, measure, span
+from sameloss.suite.check.probe.log import Plan, Recording, read_recording, sources
+from sameloss.suite.judge.verdict import Verdict
+from sameloss.suite.launch import processes, signals
+from sameloss.suite.report import case_folders
+from sameloss.suite.results import Result
+from sameloss.suite.run.artifacts import LOG_LINES_GREEN, LOG_LINES_RED
+from sameloss.suite.run.judging import curve
+
+Command = tuple[str, ...]
+FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
+
+
+@dataclass(frozen=True)
+class Request:
+    """`stops` rise, and are empty with `against`. `steps` is the last step of any run."""
+
+    command: Command
+    stops: tuple[int, ...]
+    steps: int
+    timeout: float
+    rtol: float | None = None
+    resume_with: Command = ()
+    against: Command = ()
+
+    @property
+    def id(self) -> str:
+        return "check.against" if self.against else "check.resume"
+
+    @property
+    def repeat(self) -> str:
+        options = [("--stop-at", stop) for stop in self.stops] + [("--steps", self.steps)]
+        words = [str(word) for option in options for word in option]
+        words += [] if self.rtol is None else ["--rtol", str(self.rtol)]
+        for name, other in (("--resume-with", self.resume_with), ("--against", self.against)):
+            words += [name, shlex.join(other)] if other else []
+        return shlex.join(["sameloss", "check", *words, "--", *self.command])
+
+
+class Broken(Exception):
+    """The command did not do its part."""
+
+    def __init__(self, message: str, status: str = "error") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Runs:
+    """Each life has a folder for its log and journals, and each experiment one for `{dir}`."""
+
+    def __init__(self, request: Request, out: Path, say: Callable[[str], None]) -> None:
+        self._request, self._say = request, say
+        self._folder = out / request.id
+        self._recordings: list[Recording] = []
+        self._logs: list[Path] = []
+
+    def result(self) -> Result:
+        """A check that cannot tell is a `skip`. The folders stay unless it passes."""
+        started, request = time.monotonic(), self._request
+        case_folders.clear(self._folder)  # an old checkpoint in it would be resumed from
+        result = Result(request.id, "pass", repeat=request.repeat)
+        try:
+            with signals.allowed():
+                verdict = self._against() if request.against else self._resume()
+            result = replace(
+                result,
+                status="fail" if verdict.problems else "pass",
+                message="\n".join(verdict.problems) or self._agreement(verdict),
+                lost=tuple(verdict.lost),
+                notes=tuple(verdict.notes),
+                closest=verdict.closest,
+                gaps=tuple(verdict.gaps),
+            )
+        except CannotTell as doubt:
+            result = replace(result, status="skip", message=str(doubt))
+        except Broken as broken:
+            result = replace(result, status=broken.status, message=str(broken))
+        except (OSError, ValueError):  # such as from a file that a full disk left empty
+            if not self._is_full():
+                raise
+            result = replace(result, status="error")
+        finally:
+            with suppress(OSError):
+                case_folders.record(self._folder)
+        passed = result.status == "pass"
+        if not passed and self._is_full():  # then the command could not save, or the probe write
+            full = f"No space is left on the device of {self._folder}: choose another --out."
+            result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
+        lines = LOG_LINES_GREEN if passed else LOG_LINES_RED
+        logs = {f"{log.parent.name}/{log.name}": processes.tail(log, lines) for log in self._logs}
+        if passed:
+            with suppress(UsageError):
+                case_folders.clear(self._folder)
+        return replace(
+            result,
+            seconds=round(time.monotonic() - started, 2),
+            curves=tuple(curve(run.label, run.history) for run in self._recordings if run.steps),
+            logs={name: text for name, text in logs.items() if text},
+            folder="" if passed else str(self._folder),
+        )
+
+    def _is_full(self) -> bool:
+        disk = shutil.disk_usage(self._folder.parent)
+        return disk.total > 0 and disk.free < FULL_BYTES  # some file systems report no sizes
+
+    def _baseline(self) -> tuple[Recording, Recording]:
+        request = self._request
+        reference = self._run("uninterrupted", request.command, "first", request.steps)
+        self._require_steps(reference, max(request.stops, default=None))
+        twin = self._run("repeated", request.command, "second", request.steps)
+        measure(reference, [twin], request.rtol)  # so as to give up before the other runs
+        return reference, twin
+
+    def _resume(self) -> Verdict:
+        request = self._request
+        reference, twin = self._baseline()
+        runs = [self._run("interrupted", request.command, "resumed", request.stops[0])]
+        for number, halt in enumerate([*request.stops[1:], request.steps], 1):
+            if not runs[-1].halted and len(runs) > 1:
+                break  # it ended early, which the verdict will say
+            label = f"resumed {number}" if request.stops[1:] else "resumed"
+            run = self._run(label, request.resume_with or request.command, "resumed", halt)
+            if earlier := [n for n in reference.numbers if run.steps and n < run.numbers[0]]:
+                run.history.loads.append(Loading("its own", earlier[-1]))
+            runs.append(run)
+        return judge_resume(reference, twin, runs, request.rtol, bool(request.resume_with))
+
+    def _against(self) -> Verdict:
+        reference, twin = self._baseline()
+        other = self._run("other command", self._request.against, "other", self._request.steps)
+        self._require_steps(other, None)
+        return judge_against(reference, twin, other, self._request.rtol)
+
+    def _run(self, label: str, command: Command, experiment: str, halt: int) -> Recording:
+        root = self._folder.absolute()
+        plan = Plan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
+        own = root / case_folders.DIRS / experiment
+        own.mkdir(parents=True, exist_ok=True)
+        self._logs.append(plan.folder / supervisor.LOG)
+        try:
+            status = supervisor.run(command, own, plan, self._request.timeout)
+        except TimeoutError:
+            found = sources(plan.folder)
+            late = [source.rank for source in found if not source.halted]
+            who = f" on ranks {late}" if len(late) < len(found) else ""
+            what = f"reach step {halt}{who}" if found else "call the probe"
+            problem = f"did not {what} within {self._request.timeout:g} s (--timeout)"
+            raise self._broken(label, problem, "timeout") from None
+        if status:
+            raise self._broken(label, processes.describe_exit(status))
+        try:
+            run = read_recording(label, plan.folder, halted=status is None)
+        except UsageError as error:
+            raise self._broken(label, str(error)) from None
+        self._recordings.append(run)
+        killed = run.halted and halt != self._request.steps
+        self._say(f"{label:<15}{span(run.numbers)}{', killed' * killed}")
+        return run
+
+    def _require_steps(self, run: Recording, stop: int | None) -> None:
+        if not run.steps:
+            problem = "never called the probe: add `probe.step(step, loss=loss)` after each update"
+            raise self._broken(run.label, problem)
+        if stop is not None and run.numbers[-1] < stop:
+            problem = f"ended at step {run.numbers[-1]}, before --stop-at {stop}"
+            raise self._broken(run.label, problem)
+
+    def _broken(self, label: str, problem: str, status: str = "error") -> Broken:
+        output = textwrap.indent(processes.tail(self._logs[-1], 30), "  ")
+        ending = f" Its last output:\n{output}" if output else ""
+        return Broken(f"The command ({label}) {problem}.{ending}", status)
+
+    @staticmethod
+    def _agreement(verdict: Verdict) -> str:
+        steps = " and ".join(span(gaps.steps) for gaps in verdict.gaps)
+        if not verdict.closest:
+            return f"The same, bit for bit, in {steps}."
+        largest = max(max(gaps.gaps) for gaps in verdict.gaps)
+        return f"The same within the bound in {steps}: the largest gap is {largest:.2g}."

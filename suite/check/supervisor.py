@@ -1,0 +1,122 @@
+"""Running the user's command until the probe halts, then killing all that it started.
+
+A keeper process stands between the runner and the command. It adopts every orphan, so workers in
+process groups of their own cannot escape, and it ends them all however the runner dies. Then
+it removes the files that their data loaders had no time to.
+"""
+
+import os
+import signal
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import sameloss
+from sameloss.common.errors import require
+from sameloss.suite.check.probe import log
+from sameloss.suite.check.probe.log import Plan
+from sameloss.suite.launch import processes, shortage
+from sameloss.suite.launch.leftovers import Leftovers
+
+LOG, STATUS = "output.log", "status"
+POLL_SECONDS = 0.02
+GRACE_SECONDS = 5  # for ranks that have never called the probe, once all the others have halted
+NOTE_SECONDS = 0.5  # a launcher may kill its workers before the keeper does
+_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+_SIGNALS = {*_ENDINGS, signal.SIGCHLD, signal.SIGALRM}
+
+
+def run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
+    """The command's exit status, or None if it halted. Raises TimeoutError or UsageError."""
+    with shortage.named(plan.folder, Path(tempfile.gettempdir())):
+        return _run(command, own, plan, timeout)
+
+
+def _run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
+    plan.folder.mkdir(parents=True)
+    plan.open.touch()
+    command = [word.replace("{dir}", str(own)) for word in command]
+    environment = {
+        **os.environ,
+        "PYTHONUNBUFFERED": "1",  # or a kill would lose the last output
+        "SAMELOSS_DIR": str(own),
+        log.VARIABLE: str(plan),
+    }
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        supervisor = processes.fork(partial(_supervise, command, environment, plan), signal.SIGTERM)
+    except OSError:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        raise
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        halted = _watch(supervisor, plan.folder, time.monotonic() + timeout)
+    finally:
+        os.kill(supervisor, signal.SIGTERM)
+        status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+    shortage.raise_for(status)
+    how = processes.describe_exit(status)
+    require(not status, f"the process that watches the command {how}: see {plan.folder / LOG}")
+    return None if halted else int((plan.folder / STATUS).read_text())
+
+
+def _watch(supervisor: int, folder: Path, deadline: float) -> bool:
+    moving = time.monotonic()
+    while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        found, now = log.sources(folder), time.monotonic()
+        if not found or not all(source.halted for source in found):
+            moving = now
+        elif len(found) >= found[0].world or now > moving + GRACE_SECONDS:
+            return True
+        if now > deadline:
+            raise TimeoutError
+        time.sleep(POLL_SECONDS)
+    return False
+
+
+def _supervise(command: list[str], environment: Mapping[str, str], plan: Plan) -> None:
+    os.setsid()  # Ctrl-C goes to the runner alone
+    processes.adopt_orphans()
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    processes.redirect_output(plan.folder / LOG)
+    with tempfile.TemporaryDirectory(prefix="sameloss-") as library:
+        # Whichever Python the command uses can import this package, and gains no other.
+        Path(library, "sameloss").symlink_to(Path(sameloss.__file__).absolute().parent)
+        path = os.pathsep.join(filter(None, [library, environment.get("PYTHONPATH")]))
+        leftovers = Leftovers()
+        try:
+            child = processes.fork(partial(_become, command, {**environment, "PYTHONPATH": path}))
+            signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
+            while (received := signal.sigwait(_SIGNALS)) not in _ENDINGS:
+                ended, status = os.waitpid(child, os.WNOHANG)
+                if ended:
+                    (plan.folder / STATUS).write_text(str(os.waitstatus_to_exitcode(status)))
+                    break
+                if received == signal.SIGALRM:
+                    leftovers.note(processes.descendants())
+                    signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
+        finally:
+            _end_all(leftovers)
+            plan.open.unlink(missing_ok=True)
+
+
+def _end_all(leftovers: Leftovers) -> None:
+    try:
+        leftovers.note(processes.freeze_descendants())
+    finally:
+        processes.end_descendants()
+    leftovers.remove()
+
+
+def _become(command: list[str], environment: Mapping[str, str]) -> None:
+    os.setpgid(0, 0)  # a launcher that signals its own group must not reach the keeper
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", flush=True)
+        os._exit(126)

@@ -1,0 +1,166 @@
+"""The results of a run, as `results.json` holds them. See docs/reports.md."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.drafts import write_whole
+
+FORMAT = 1
+NAME = "results.json"
+MAX_SHARDS = 1000
+GREEN = ("pass", "known", "fixed")
+RED = ("fail", "error", "timeout", "crash")
+STATUSES = (*GREEN, "skip", *RED)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The losses of one phase, and the steps after which it saved and loaded."""
+
+    label: str
+    steps: tuple[int, ...]
+    losses: tuple[float, ...]
+    saves: tuple[int, ...] = ()
+    loads: tuple[int, ...] = ()
+    role: str = ""  # its part in the case, such as "the uninterrupted run"
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """How far one comparison's losses are apart at each step. A bound of 0 means identical."""
+
+    label: str
+    steps: tuple[int, ...]
+    gaps: tuple[float, ...]
+    bounds: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The element of some value that is furthest from where it should be, for its bound."""
+
+    key: str
+    step: int
+    gap: float
+    bound: float
+    where: str = ""
+
+    @property
+    def ratio(self) -> float:
+        if self.gap == 0:
+            return 0.0
+        return self.gap / self.bound if self.bound and math.isfinite(self.gap) else math.inf
+
+
+@dataclass(frozen=True)
+class Result:
+    """`closest` came nearest to its bound. `logs` has the end of each rank's output, by name."""
+
+    id: str
+    status: str
+    seconds: float = 0.0
+    message: str = ""
+    lost: tuple[str, ...] = ()
+    device: str = ""
+    transport: str = ""
+    notes: tuple[str, ...] = ()
+    closest: Difference | None = None
+    differences: tuple[Difference, ...] = ()
+    curves: tuple[Curve, ...] = ()
+    gaps: tuple[Gaps, ...] = ()
+    logs: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    repeat: str = ""
+    workarounds: tuple[str, ...] = ()
+    unproven: tuple[str, ...] = ()
+
+    @property
+    def red(self) -> bool:
+        return self.status in RED
+
+    @property
+    def explanation(self) -> str:
+        """The message, with where to look and how to see it again."""
+        extras = (("Logs:", self.folder), ("Repeat:", self.repeat if self.red else ""))
+        lines = [f"{label:<14}{text}" for label, text in extras if text]
+        # A known failure's note starts with the line of the message that has the figures.
+        told = [each.strip() for each in self.message.split("\n")] if self.status == "known" else []
+        notes = [
+            next((note.removeprefix(f"{t} ") for t in told if note.startswith(f"{t} ")), note)
+            for note in self.notes
+        ]
+        return "\n".join(filter(None, dict.fromkeys((self.message, *notes, *lines))))
+
+
+@dataclass
+class Run:
+    """`unfinished` lists the cases that an interruption left without a result.
+
+    A part of a split has its `shard`, and the ids of all parts as its `selection`. A merged run
+    has `merged_shards`, one for each such part.
+    """
+
+    environment: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+    shard: tuple[int, int] | None = None
+    unfinished: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    merged_shards: list[tuple[int, int]] = field(default_factory=list)
+    selection: list[str] = field(default_factory=list)
+    work_seconds: float = 0.0  # the CPU time of the ranks' actions
+    test_run: str = ""  # by which the processes of one unittest or pytest run know their results
+
+    @property
+    def missing_shards(self) -> list[tuple[int, int]]:
+        """Two selections may be split alike, so every index is due as often as any other."""
+        held = Counter(self.merged_shards)
+        due = {count: times for (_, count), times in reversed(held.most_common())}
+        return [
+            (index, count)
+            for count in sorted(due)
+            for index in range(1, count + 1)
+            if held[index, count] < due[count]
+        ]
+
+    @property
+    def incomplete(self) -> bool:
+        return bool(self.unfinished or self.missing_shards)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(result.status for result in self.results)
+
+    @property
+    def summary(self) -> str:
+        counts = self.counts
+        passed, failed = (sum(counts[status] for status in group) for group in (GREEN, RED))
+        return f"{passed} passed, {failed} failed, {counts['skip']} skipped"
+
+    @property
+    def exit_status(self) -> int:
+        if self.incomplete or any(result.red for result in self.results):
+            return 1
+        return 0 if any(result.status in GREEN for result in self.results) else 2
+
+    def encoded(self) -> bytes:
+        return json.dumps({"format": FORMAT, **as_json(self)}, indent=1).encode() + b"\n"
+
+    def write(self, folder: Path) -> None:
+        write_whole({folder / NAME: self.encoded()})
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are stored as null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    return as_json(vars(value)) if is_dataclass(value) else value

@@ -1,0 +1,1 @@
+"""Running cases: finding them, placing them on devices, and turning phases into results."""

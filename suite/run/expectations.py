@@ -1,0 +1,78 @@
+"""Failures that are known, and what they make of a result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from sameloss.common.spec.scenario import Case
+from sameloss.suite.backend import backend_for
+from sameloss.suite.results import Result
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """`place` is the file and line that it comes from."""
+
+    place: str
+    case: str
+    status: str
+    message: re.Pattern[str]
+    reason: str
+    link: str = ""
+    device: str = "any"
+    versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
+
+    def names(self, case: Case) -> bool:
+        return fnmatchcase(case.id, self.case) and set(self.versions) <= set(case.frameworks)
+
+    def covers(self, device: str, versions: Mapping[str, str]) -> bool:
+        return self.device in ("any", device) and all(
+            _admits(specifier, versions[name]) for name, specifier in self.versions.items()
+        )
+
+
+def reconcile(
+    expectations: Iterable[Expectation], case: Case, result: Result, versions: Mapping[str, str]
+) -> Result:
+    """The result as `known` or `fixed`, where an expectation makes it so."""
+    fitting = [e for e in expectations if e.names(case) and e.covers(result.device, versions)]
+    if not fitting or case.plant or result.status == "skip":
+        return result
+
+    def noted(status: str, *notes: str) -> Result:
+        return replace(result, status=status, notes=(*result.notes, *notes))
+
+    if result.status == "pass":
+        reasons = (f"Expected to fail ({e.place}): {e.reason}" for e in fitting)
+        return noted("fixed", *reasons, *_spare_workarounds(case))
+    for each in fitting:
+        if each.status == result.status and (found := each.message.search(result.message)):
+            # The line in which the match starts has the figures.
+            line = result.message.split("\n")[result.message.count("\n", 0, found.start())]
+            return noted("known", " ".join(filter(None, (line.strip(), each.reason, each.link))))
+    others = (f"{e.status} with `{e.message.pattern}` ({e.place})" for e in fitting)
+    return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
+
+
+def _spare_workarounds(case: Case) -> list[str]:
+    return [
+        f"Its workaround can go for this version: see {name} in {framework}_cases/workarounds.py."
+        for framework in case.frameworks
+        for name in backend_for(framework).workarounds
+        if case.id == f"{framework}_cases.test_known.TestKnown.test_{name}"
+    ]
+
+
+def _admits(specifier: SpecifierSet, version: str) -> bool:
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return False
+    # Paddle calls a build of its development branch 0.0.0, and that is newer than any release.
+    return specifier.contains(parsed if any(parsed.release) else Version("9999"), prereleases=True)

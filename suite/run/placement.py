@@ -1,0 +1,75 @@
+"""Where a case runs, or why it cannot."""
+
+import difflib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sameloss.common.spec.phase import Phase
+from sameloss.common.spec.scenario import Case
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.launch.installation import Installation
+from sameloss.suite.launch.pool import PhaseRequest, Pool
+from sameloss.suite.report.text import count_of
+from sameloss.suite.results import Result
+from sameloss.suite.settings import Settings
+
+
+class Placement(NamedTuple):
+    device: str
+    notes: tuple[str, ...] = ()
+
+
+def place(
+    case: Case, settings: Settings, installations: Mapping[str, Installation], pool: Pool
+) -> Placement | Result:
+    if mistake := next(filter(None, map(_mistyped, case.scenario.phases)), None):
+        return Result(case.id, "error", message=mistake)
+    found = [installations[name].findings for name in case.frameworks]
+    if unusable := next(filter(None, (each.broken or each.outdated for each in found)), None):
+        return Result(case.id, "error", message=unusable)
+    if missing := next((each.missing for each in found if each.missing), None):
+        return Result(case.id, "skip", message=missing)
+
+    kinds = [each.kind for name in case.frameworks for each in installations[name].devices]
+    kind = settings.device if settings.device != "auto" else next(iter(kinds), "cpu")
+    phases, notes = case.scenario.phases, []
+    widest = max(phases, key=lambda phase: phase.layout.world - pool.room(phase.framework, kind))
+    if kind != "cpu" and (shortage := _shortage(widest, kind, pool)):
+        if settings.device != "auto":
+            return Result(case.id, "skip", message=shortage)
+        kind, notes = "cpu", [f"Ran on CPU: {shortage}."]
+    for phase in phases:
+        own = backend_for(phase.framework).obstacle(phase, kind)
+        if obstacle := own or pool.lacks_memory(PhaseRequest(phase, kind)):
+            return Result(case.id, "skip", message=obstacle)
+    if kind != "cpu":
+        world, count = max(
+            ((phase.layout.world, pool.count(phase.framework, kind)) for phase in phases),
+            key=lambda pair: pair[0] / pair[1],
+        )
+        notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
+    return Placement(kind, tuple(notes))
+
+
+def _mistyped(phase: Phase) -> str | None:
+    """A name that only the other framework has is a skip. One that none has is a mistake."""
+    backends = [backend_for(framework) for framework in FRAMEWORKS]
+    for what, name, known in (
+        ("schedule", phase.layout.schedule, {each for b in backends for each in b.schedules}),
+        ("sharding", phase.layout.sharding, {each for b in backends for each in b.shardings}),
+    ):
+        if name and name not in known:
+            near = difflib.get_close_matches(name.lower(), known, 1)
+            hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(sorted(known))}"
+            return f"There is no {what} {name!r}: {hint}"
+    return None
+
+
+def _shortage(phase: Phase, kind: str, pool: Pool) -> str | None:
+    framework, world = phase.framework, phase.layout.world
+    count, room = pool.count(framework, kind), pool.room(framework, kind)
+    if world <= room:
+        return None
+    if room > count:
+        return f"it has {world} ranks, and only {room} fit on {count_of(kind, count)}"
+    return f"it needs {count_of(kind, world)}, and {framework} sees {count}"

@@ -1,0 +1,40 @@
+"""What only pytest knows: which of the loaded tests it selected, and which it skipped itself."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+from sameloss.common.spec.scenario import Case
+from sameloss.suite.results import Result
+
+
+class Watcher:
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self.skips: list[Result] = []
+        session.config.pluginmanager.register(self)
+
+    @classmethod
+    def attach(cls) -> Watcher | None:
+        """Only a plugin is handed the session, and a checkout that is not installed has none."""
+        if kind := getattr(sys.modules.get("pytest"), "Session", None):
+            for frame, _ in traceback.walk_stack(sys._getframe()):
+                if isinstance(session := frame.f_locals.get("session"), kind):
+                    return cls(session)
+        return None
+
+    def selected(self) -> dict[str, Case]:
+        """By pytest's id."""
+        found = {}
+        for item in self._session.items:
+            cases = getattr(getattr(item, "cls", None), "cases", None)
+            if isinstance(cases, dict) and isinstance(case := cases.get(item.name), Case):
+                found[item.nodeid] = case
+        return found
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.skipped and (case := self.selected().get(report.nodeid)):
+            reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else "by pytest"
+            self.skips.append(Result(case.id, "skip", message=reason))

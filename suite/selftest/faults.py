@@ -1,0 +1,165 @@
+"""The planted faults, by the kind of real fault that they stand for.
+
+Each is a function of its name: in `shared`, or else in each framework's `faults` module. The
+last two kinds are the audit of `apis`.
+"""
+
+from dataclasses import dataclass
+
+from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.selftest import shared
+from sameloss.suite.selftest.apis import APIS, Api
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`case` must catch it, and name just the state in `lost`. None: that depends on chance.
+
+    It must do so with one of `statuses` and with a match for `message`, since a mistake in
+    planting it is red too.
+    """
+
+    name: str
+    case: str
+    lost: tuple[str, ...] | None = ()
+    frameworks: tuple[str, ...] = FRAMEWORKS
+    statuses: tuple[str, ...] = ("fail",)
+    message: str = ""
+    api: Api | None = None
+
+    def plant(self, framework: str) -> str:
+        if self.api:
+            return f"sameloss.suite.selftest.breakages:{self.api.how} {self.api.target}"
+        own = f"sameloss.{framework}_cases.faults"
+        return f"{shared.__name__ if hasattr(shared, self.name) else own}:{self.name}"
+
+
+def _case(family: str, scenario: str) -> str:
+    return f"{{framework}}_cases.test_{family}.Test{family.title()}.test_{scenario}"
+
+
+def _broken(framework: str, api: Api) -> Fault:
+    name = api.target.replace(":", ".").removeprefix(f"{framework}.")
+    case = f"{framework}_cases.{api.case}"
+    return Fault(name, case, None, (framework,), ("fail", "error"), api=api)
+
+
+RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
+SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
+HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
+TENSORS = ("parameters", "optimizer")
+# A rank that is still generating when the time is up, or whose wait Paddle's gloo gave up first.
+HANG = r"did not end within[\s\S]* in greedy\n|gloo/.* TIMEOUT "
+
+# The first fault of each kind makes up the quick tier.
+KINDS = {
+    "random state": (
+        Fault("generator_not_restored", RESUME, ("rng",)),
+        Fault("generator_consumed_by_the_loader", RESUME, ("rng",)),
+        Fault("generator_of_rank_0_for_all", RESUME, ("rng",)),
+        Fault("recompute_draws_new_masks", _case("recompute", "one_process")),
+    ),
+    "tied weights": (
+        Fault("tied_copies_drift", PARITY),
+        Fault("tied_moments_restored_on_one_stage", RESUME, ("optimizer",)),
+    ),
+    "data position": (
+        Fault("data_starts_over", RESUME, ("data",)),
+        Fault("data_off_by_one_batch", _case("resume", "epoch_end"), ("data",)),
+        Fault("data_counted_per_replica", _case("reshard", "1_1_2_to_1_1_1"), ("data",)),
+        Fault("shuffle_forgets_its_epoch", RESUME, ("data",)),
+    ),
+    "Torch and Paddle differ": (
+        Fault(
+            "square_matrices_not_transposed",
+            HANDOVER.format("paddle", "torch"),
+            TENSORS,
+            ("torch",),
+        ),
+        Fault(
+            "beta_power_one_short", HANDOVER.format("torch", "paddle"), ("optimizer",), ("paddle",)
+        ),
+        Fault("gelu_of_the_other_kind", _case("parity", "one_process")),
+        Fault("decay_reaches_every_vector", _case("parity", "one_process")),
+    ),
+    "optimizer state": (
+        Fault("optimizer_silently_empty", RESUME, ("optimizer",)),
+        Fault("optimizer_keys_collide", RESUME, ("optimizer",)),
+    ),
+    "partial or async checkpoint": (
+        Fault(
+            "background_save_sees_the_next_step",
+            _case("crash", "background_save"),
+            (*TENSORS, "scheduler", "rng"),
+        ),
+        Fault(
+            "newest_folder_taken_unchecked",
+            _case("crash", "killed_before_shards"),
+            statuses=("error",),
+            message="manifest.json is missing",
+        ),
+        Fault("checksums_not_verified", _case("crash", "flipped_bit"), None),
+        Fault("pruning_counts_damaged_ones", _case("crash", "keeping_two_spares_the_whole_one")),
+    ),
+    "uneven shards": (
+        Fault("leftover_vocabulary_dropped", SPLIT, TENSORS),
+        Fault("padding_enters_the_softmax", _case("parity", "tensor_parallel"), (), ("paddle",)),
+    ),
+    "gradient scaling and clipping": (
+        Fault("one_gradient_off_by_1e_4", PARITY),
+        Fault("gradients_rescaled_twice", PARITY),
+        Fault("clip_by_one_stage", PARITY),
+    ),
+    "master weights": (
+        Fault("masters_rebuilt_from_bf16", _case("precision", "bf16_pipeline"), ("parameters",)),
+        Fault("masters_not_refreshed", _case("precision", "bf16"), ("parameters",)),
+    ),
+    "learning-rate schedule": (
+        Fault("scheduler_not_restored", RESUME, ("scheduler",)),
+        Fault("rate_not_applied_after_loading", RESUME, ("scheduler",)),
+    ),
+    "fused QKV": (
+        Fault("qkv_split_as_one_block", SPLIT, TENSORS),
+        Fault("qkv_reordered_twice_in_a_merge", MERGE, TENSORS),
+    ),
+    "Adam's step count": (
+        Fault("step_count_reset", RESUME, ("optimizer",)),
+        Fault(
+            "step_count_advanced_by_saving", _case("resume", "before_first_step"), ("optimizer",)
+        ),
+    ),
+    "pipeline split": (
+        Fault("leftover_layer_dropped", _case("parity", "uneven_stages")),
+        Fault("layers_loaded_by_local_number", RESUME, ("parameters",)),
+    ),
+    "a silent fallback": (
+        Fault("sharding_keeps_whole_copies", _case("sharded", "fsdp1"), (), ("torch",)),
+    ),
+    "shard order": (
+        Fault(
+            "shards_sorted_as_text",
+            "{framework}_cases.test_reshard.TestOddLayouts.test_11_1_1_to_1_1_1",
+            TENSORS,
+        ),
+    ),
+    "loss scaler": (
+        Fault("scaler_growth_reset_by_loading", _case("precision", "fp16"), ("scaler",)),
+        Fault("scaler_not_restored", _case("precision", "fp16_pipeline"), ("scaler",)),
+    ),
+    "generation hangs": (
+        Fault(
+            "ranks_stop_generating_alone",
+            _case("generate", "{full_sharding}"),
+            statuses=("timeout", "error"),
+            message=HANG,
+        ),
+    ),
+    "the second resume": (
+        Fault("position_counted_from_the_restart", _case("resume", "twice"), ("data",)),
+        Fault("scheduler_saved_as_it_was_loaded", _case("resume", "twice"), ("scheduler",)),
+    ),
+    **{
+        f"{framework} API": tuple(_broken(framework, api) for api in apis)
+        for framework, apis in APIS.items()
+    },
+}

@@ -1,0 +1,64 @@
+"""A rank's life, from joining its peers to its last action."""
+
+import importlib
+import pkgutil
+from importlib.util import find_spec
+
+from sameloss.common.recording.journal import Journal
+from sameloss.common.spec.device import Device
+from sameloss.common.spec.phase import Call, Phase
+from sameloss.suite.backend import backend_for
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.worker import workarounds
+from sameloss.suite.worker.loop import Loop, Refused
+
+
+def missing_api(phase: Phase, device: Device) -> str | None:
+    """The first thing that the phase needs and this interpreter lacks."""
+    needs = backend_for(phase.framework).needs(phase, device) if phase.trains else []
+    needs += [name for call in phase.actions if isinstance(call, Call) for name in call.needs]
+    return next((name for name in needs if not _exists(name)), None)
+
+
+def _exists(dotted: str) -> bool:
+    """A module that is there but fails to import raises: that is no reason to skip."""
+    found: object = None
+    parts = dotted.split(".")
+    for depth, part in enumerate(parts, 1):
+        if depth > 1 and hasattr(found, part):
+            found = getattr(found, part)
+        elif (depth == 1 or hasattr(found, "__path__")) and find_spec(
+            name := ".".join(parts[:depth])
+        ):
+            found = importlib.import_module(name)
+        else:
+            return False
+    return True
+
+
+def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> None:
+    journal = Journal(context.folder, context.rank)
+    workarounds.start(journal, with_workarounds)
+    transport = backend_for(phase.framework).module("transport").join(context)
+    facts = {"transport": transport + " on shared devices" * context.shares_device}
+    loop = Loop(phase, context, journal) if phase.trains else None
+    journal.record("facts", facts=facts)
+    try:
+        for action in phase.actions:
+            if isinstance(action, Call):
+                journal.record("call", complaint=_call(action, context))
+            elif loop:
+                loop.run(action)
+        if loop:
+            loop.finish()
+    except Refused:
+        pass
+    journal.record("facts", facts=loop.trainer.facts if loop else {})
+
+
+def _call(call: Call, context: RankContext) -> str | None:
+    try:
+        pkgutil.resolve_name(call.function)(context, *call.arguments)
+    except AssertionError as error:
+        return str(error) or f"{call.function} failed an assertion"
+    return None

@@ -1,0 +1,86 @@
+"""All that differs between a CPU and an accelerator. Torch is asked which one it has."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from sameloss.common.spec.device import Device
+from sameloss.suite.backend.context import RankContext
+from sameloss.torch_cases.backend import BACKEND
+
+# What a rank would otherwise import for itself, some of it only on first use.
+WARM_MODULES = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.checkpoint._fsspec_filesystem",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+    "torch.distributed.tensor.parallel",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization.config",
+    "sameloss.torch_cases.backend.trainer",
+)
+
+
+def version() -> str:
+    return str(torch.__version__)
+
+
+def built_for_gpu() -> bool:
+    return bool(torch.backends.cuda.is_built())
+
+
+def visible_devices() -> list[Device]:
+    """This starts the driver. With one that is too old for the build, there are none."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not (module := torch.get_device_module(accelerator)).is_available():
+        return []
+    name = accelerator.type
+    sort = BACKEND.devices.get("rocm" if name == "cuda" and torch.version.hip else name)
+    if sort is None:
+        collectives = dist.Backend.default_device_backend_map.get(name, "gloo")
+        sort = replace(BACKEND.devices["plug-in"], kind=name, type=name, collectives=collectives)
+    return [_described(sort, module, index) for index in range(module.device_count())]
+
+
+def _described(sort: Device, module: Any, index: int) -> Device:
+    """A plug-in need not tell its name or its memory."""
+    properties = getattr(module, "get_device_properties", lambda _: None)(index)
+    name, memory = getattr(properties, "name", sort.kind), getattr(properties, "total_memory", 0)
+    return replace(sort, index=index, name=str(name), memory=int(memory))
+
+
+def try_out(device: Device) -> None:
+    torch.ones(1, device=_torch_device(device)).item()
+
+
+def device_of(context: RankContext) -> torch.device:
+    return _torch_device(context.device)
+
+
+def _torch_device(device: Device) -> torch.device:
+    return torch.device("cpu") if device.is_cpu else torch.device(device.type, device.index)
+
+
+def prepare(context: RankContext) -> None:
+    torch.set_num_threads(1)
+    if not context.device.is_cpu:
+        torch.get_device_module(context.device.type).set_device(context.device.index)
+        torch.use_deterministic_algorithms(True)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+def random_state(context: RankContext) -> torch.Tensor:
+    """Of the generator that dropout draws from."""
+    return _generator(context).get_rng_state()
+
+
+def set_random_state(context: RankContext, state: torch.Tensor) -> None:
+    _generator(context).set_rng_state(state)
+
+
+def _generator(context: RankContext) -> Any:
+    """The module that holds it. An accelerator's means its current device."""
+    return torch if context.device.is_cpu else torch.get_device_module(context.device.type)

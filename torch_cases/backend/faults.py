@@ -1,0 +1,161 @@
+"""Faults that are planted in PyTorch's own way. `suite/selftest/faults.py` lists them all."""
+
+import re
+from typing import Any
+
+import torch
+
+from sameloss.common.spec.phase import Phase
+from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
+from sameloss.torch_cases.backend import device
+from sameloss.torch_cases.backend.parallel import local
+
+OURS = "sameloss.torch_cases"
+LOAD = f"{OURS}.trainer:Trainer.load"
+
+
+def _groups(trainer: Any) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def generator_not_restored(phase: Phase) -> None:
+    skip(f"{OURS}.device:set_random_state")
+
+
+def generator_consumed_by_the_loader(phase: Phase) -> None:
+    contexts = []
+    after(LOAD, lambda trainer, *_: contexts.append(trainer.context))
+    at_first_batch_after_a_load(lambda: torch.rand(1, device=device.device_of(contexts[0])))
+
+
+def generator_of_rank_0_for_all(phase: Phase) -> None:
+    """What happens when every rank saves its generator under one key."""
+
+    def share(trainer: Any, *_: object) -> None:
+        random_state = device.random_state(trainer.context)
+        torch.distributed.broadcast(random_state, 0)
+        device.set_random_state(trainer.context, random_state)
+
+    after(LOAD, share)
+
+
+def recompute_draws_new_masks(phase: Phase) -> None:
+    instead(
+        f"{OURS}.model:checkpoint", lambda f, *args, **kw: f(*args, **kw, preserve_rng_state=False)
+    )
+
+
+def tied_copies_drift(phase: Phase) -> None:
+    skip(f"{OURS}.parallel:Parallel.sum_tied_gradients")
+
+
+def tied_moments_restored_on_one_stage(phase: Phase) -> None:
+    def forget(trainer: Any, *_: object) -> None:
+        if trainer.stages[-1].is_last:
+            for slot in phase.recipe.optimizer.moments:
+                trainer.optimizers[-1].state[trainer.stages[-1].embed.weight][slot].zero_()
+
+    after(LOAD, forget)
+
+
+def gelu_of_the_other_kind(phase: Phase) -> None:
+    instead("torch.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
+
+
+def optimizer_silently_empty(phase: Phase) -> None:
+    """As after `dcp.load` into a fresh optimizer's `state_dict()`: settings, but no state."""
+    after(LOAD, lambda trainer, *_: [each.state.clear() for each in trainer.optimizers])
+
+
+def optimizer_keys_collide(phase: Phase) -> None:
+    """Groups that are keyed by position end up with another group's settings."""
+
+    def collide(trainer: Any, *_: object) -> None:
+        first, *others = _groups(trainer)
+        for group in others:
+            group["weight_decay"] = first["weight_decay"]
+
+    after(LOAD, collide)
+
+
+def one_gradient_off_by_1e_4(phase: Phase) -> None:
+    def hook(trainer: Any, *_: object) -> None:
+        if weight := [
+            p for n, p in trainer.stages[0].named_parameters() if n == "blocks.1.up.weight"
+        ]:
+            weight[0].register_hook(lambda gradient: gradient * (1 + 1e-4))
+
+    after(f"{OURS}.trainer:Trainer.__init__", hook)
+
+
+def gradients_rescaled_twice(phase: Phase) -> None:
+    target = "torch.distributed.pipelining.stage:_PipelineStageBase.scale_grads"
+    instead(target, lambda scale, stage, factor: scale(stage, factor * factor))
+
+
+def clip_by_one_stage(phase: Phase) -> None:
+    def clip(_: Any, parallel: Any, limit: float) -> None:
+        torch.nn.utils.clip_grad_norm_(parallel.stages[0].parameters(), limit)
+
+    instead(f"{OURS}.optimizer:clip_gradients", clip)
+
+
+def masters_rebuilt_from_bf16(phase: Phase) -> None:
+    def round_off(trainer: Any, *_: object) -> None:
+        for master in map(local, trainer.stages[0].parameters()):
+            master.copy_(master.bfloat16())
+
+    if phase.recipe.precision != "fp32":
+        after(LOAD, round_off)
+
+
+def masters_not_refreshed(phase: Phase) -> None:
+    """The load fills a copy of the weights, and the fp32 ones that training uses stay."""
+
+    def copies(collect: Any, trainer: Any) -> dict[str, Any]:
+        return {name: weight.clone() for name, weight in collect(trainer).items()}
+
+    if phase.recipe.precision != "fp32":
+        instead(f"{OURS}.checkpoint:collect_model", copies)
+        skip(f"{OURS}.checkpoint:load_model")
+
+
+def rate_not_applied_after_loading(phase: Phase) -> None:
+    def reset(trainer: Any, *_: object) -> None:
+        for group in _groups(trainer):
+            group["lr"] = phase.recipe.schedule.at(0)
+
+    after(LOAD, reset)
+
+
+def step_count_advanced_by_saving(phase: Phase) -> None:
+    """No more than leaving the state to be made lazily: DCP then takes a step to fill it."""
+    skip(f"{OURS}.workarounds:make_state_before_reading")
+
+
+def leftover_layer_dropped(phase: Phase) -> None:
+    def split(original: Any, layers: int, parts: int) -> list[range]:
+        return [part[: layers // parts] for part in original(layers, parts)]
+
+    instead(f"{OURS}.parallel:split_layers", split)
+
+
+def layers_loaded_by_local_number(phase: Phase) -> None:
+    def load(original: Any, trainer: Any, folder: Any, *arguments: Any) -> None:
+        original(trainer, folder, *arguments)
+        first = int(next(iter(trainer.stages[0].blocks)))
+        renamed = {
+            "model." + re.sub(r"\d+", lambda number: str(int(number[0]) - first), name): weight
+            for name, weight in trainer.stages[0].state_dict().items()
+        }
+        torch.distributed.checkpoint.load(renamed, checkpoint_id=folder)
+
+    instead(LOAD, load)
+
+
+def sharding_keeps_whole_copies(phase: Phase) -> None:
+    def build(original: Any, *arguments: Any, **options: Any) -> None:
+        whole = torch.distributed.fsdp.ShardingStrategy.NO_SHARD
+        original(*arguments, **options | {"sharding_strategy": whole})
+
+    instead("torch.distributed.fsdp:FullyShardedDataParallel.__init__", build)

@@ -1,0 +1,96 @@
+"""Which part of each canonical tensor this rank holds.
+
+It is worked out from the live objects, apart from the checkpoint code that it helps to judge.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn, optim
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from sameloss.common.recording import state
+from sameloss.common.recording.shards import Region, Shard
+from sameloss.common.spec.recipe import Optimizer
+from sameloss.torch_cases.backend.optimizer import empty_state
+from sameloss.torch_cases.backend.parallel import local
+from sameloss.torch_cases.naming import SLOTS
+
+
+class LocalShard(NamedTuple):
+    """`tensor` shares its memory with the live one."""
+
+    key: str
+    region: Region
+    tensor: Tensor
+
+    def shard(self) -> Shard:
+        values = self.tensor.numpy(force=True).reshape(self.region.shape)
+        return Shard(
+            self.key, self.region, values.copy() if values.ndim else values.astype("int64")
+        )
+
+
+class _Part(NamedTuple):
+    """A canonical parameter, and how to pick it from `parameter` or a tensor shaped like that."""
+
+    name: str
+    parameter: Tensor
+    region: Region
+    pick: Callable[[Tensor], Tensor] = local
+
+
+def local_shards(
+    stage: nn.Module, optimizer: optim.Optimizer, spec: Optimizer
+) -> Iterator[LocalShard]:
+    for name, parameter, region, pick in _parts(stage):
+        yield LocalShard(state.parameter_key(name), region, pick(parameter))
+        slots = optimizer.state.get(parameter) or empty_state(parameter, spec)
+        for slot in spec.moments:
+            yield LocalShard(state.optimizer_key(name, slot), region, pick(slots[SLOTS[slot]]))
+        if spec.counts_steps:
+            yield LocalShard(state.optimizer_key(name, "step"), Region.all_of(()), slots["step"])
+
+
+def gradients(stage: nn.Module) -> Iterator[LocalShard]:
+    for name, parameter, region, pick in _parts(stage):
+        if parameter.grad is not None:
+            yield LocalShard(state.gradient_key(name), region, pick(parameter.grad))
+
+
+def _parts(stage: nn.Module) -> Iterator[_Part]:
+    if isinstance(stage, FullyShardedDataParallel):
+        yield from _flat_parts(stage)
+        return
+    for name, parameter in stage.named_parameters():
+        region = Region.all_of(parameter.shape)
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            for axis in reversed(range(mesh.ndim)):  # TP cuts first, and FSDP cuts its shards
+                if (dim := getattr(parameter.placements[axis], "dim", None)) is not None:
+                    region = region.chunk(dim, mesh.get_coordinate()[axis], mesh.size(axis))
+        yield _Part(name, parameter, region)
+
+
+def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:
+    """FSDP1 joins each unit's parameters into one flat tensor, and gives each rank a range."""
+    for prefix, unit in stage.named_modules():
+        if not isinstance(unit, FullyShardedDataParallel):
+            continue
+        flat = unit._flat_param
+        for index, share in enumerate(flat._shard_param_infos):
+            if not share.in_shard:
+                continue
+            name = f"{prefix}.{flat._fqns[index]}".replace("_fsdp_wrapped_module.", "").lstrip(".")
+            span = (share.intra_param_start_idx, share.intra_param_end_idx + 1)
+            region = replace(Region.all_of(flat._shapes[index]), flat=span)
+            if flat._params:  # use_orig_params
+                yield _Part(name, flat._params[index], region)
+            else:
+                yield _Part(name, flat, region, _range(share.offset_in_shard, share.numel_in_shard))
+
+
+def _range(start: int, size: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.detach()[start : start + size]

@@ -1,0 +1,125 @@
+"""The tiny transformer. Its parameter names are the canonical ones."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from sameloss.common import transformer
+from sameloss.common.arrays import Array
+from sameloss.common.generation import greedy
+from sameloss.common.spec.recipe import Model, Recipe
+
+
+def norm(model: Model) -> nn.Module:
+    kind = nn.RMSNorm if model.family == "qwen2" else nn.LayerNorm
+    return kind(model.hidden, transformer.NORM_EPSILON)
+
+
+class Block(nn.Module):
+    """Under tensor parallelism it sees only its own key heads, the `shard`-th share of them."""
+
+    def __init__(self, recipe: Recipe, shard: int, shards: int) -> None:
+        super().__init__()
+        self.model, self.recompute = recipe.model, recipe.recompute
+        self.attention_norm, self.mlp_norm = norm(self.model), norm(self.model)
+        for name, (inputs, outputs, biased) in transformer.linear_layers(self.model).items():
+            self.add_module(name, nn.Linear(inputs, outputs, biased))
+        self.score_bias = torch.tensor(transformer.attention_bias(self.model)).chunk(shards)[shard]
+        self.angles = torch.tensor(transformer.rotary_angles(self.model))
+
+    def forward(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        if self.recompute and self.training:
+            return checkpoint(self._residuals, x, positions, mask, use_reentrant=False)
+        return self._residuals(x, positions, mask)
+
+    def _residuals(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        attended = self._attention(self.attention_norm(x), positions, mask)
+        x = x + functional.dropout(attended, self.model.dropout, self.training)
+        return x + functional.dropout(
+            self._mlp(self.mlp_norm(x)), self.model.dropout, self.training
+        )
+
+    def _attention(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+        model, (rows, length, _) = self.model, x.shape
+        fused = self.qkv(x).reshape(rows, length, -1, model.queries_per_key + 2, model.head_size)
+        query, key, value = fused.permute(0, 2, 3, 1, 4).split([model.queries_per_key, 1, 1], 2)
+        if model.family == "qwen2":
+            query, key = self._rotate(query, positions), self._rotate(key, positions)
+        bias = self.score_bias[..., :length, :length].to(x)
+        if mask is not None:
+            hidden_keys = (1 - mask).to(x)[:, None, None, None] * (1 - torch.eye(length).to(x))
+            bias = bias + transformer.MASKED * hidden_keys
+        scores = query @ key.transpose(-1, -2) * model.head_size**-0.5 + bias
+        mixed = scores.softmax(-1) @ value
+        return self.out(mixed.permute(0, 3, 1, 2, 4).reshape(rows, length, -1))
+
+    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        angles = self.angles.to(x.device)[positions][:, None, None]
+        first, second = x.chunk(2, -1)
+        return x * angles.cos().to(x) + torch.cat([-second, first], -1) * angles.sin().to(x)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        if self.model.family == "qwen2":
+            return self.down(functional.silu(self.gate(x)) * self.up(x))
+        return self.down(functional.gelu(self.up(x), approximate="tanh"))
+
+
+class Stage(nn.Module):
+    """Some consecutive layers, or all. The first and the last stage each hold the embedding."""
+
+    def __init__(self, recipe: Recipe, layers: range, shard: int = 0, shards: int = 1) -> None:
+        super().__init__()
+        model = self.model = recipe.model
+        self.is_first, self.is_last = layers.start == 0, layers.stop == model.layers
+        if self.is_first or self.is_last:
+            self.embed = nn.Embedding(model.vocabulary, model.hidden)
+        if self.is_first and model.family == "gpt":
+            self.position = nn.Embedding(model.length, model.hidden)
+        if self.is_first and model.family == "bloom":
+            self.embed_norm = norm(model)
+        self.blocks = nn.ModuleDict({str(n): Block(recipe, shard, shards) for n in layers})
+        if self.is_last:
+            self.final_norm = norm(model)
+
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
+    ) -> Tensor:
+        if positions is None:
+            positions = torch.arange(x.shape[1], device=x.device)[None]
+        if self.is_first:
+            x = self.embed(x)
+            if self.model.family == "gpt":
+                x = x + self.position(positions)
+            if self.model.family == "bloom":
+                x = self.embed_norm(x)
+            x = functional.dropout(x, self.model.dropout, self.training)
+        for block in self.blocks.values():
+            x = block(x, positions, mask)
+        return self._logits(self.final_norm(x)) if self.is_last else x
+
+    def generate(
+        self, prompt: list[int], end: int | None, anyone: Callable[[bool], bool]
+    ) -> list[int]:
+        device = self.embed.weight.device
+
+        def next_logits(tokens: list[int]) -> Array:
+            logits = self.forward(torch.tensor([tokens], device=device))
+            last: Array = logits[0, -1].float().numpy(force=True)
+            return last
+
+        return greedy(next_logits, prompt, self.model.length, end, anyone)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        table = self.embed.weight
+        if not isinstance(table, DTensor):
+            return functional.linear(x, table)
+        x = DTensor.from_local(x, table.device_mesh, [Replicate()], run_check=False)
+        return functional.linear(x, table).full_tensor()
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())

@@ -1,0 +1,153 @@
+"""The optimizer, the learning-rate schedule and the global clip."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import DTensor
+from torch.optim import lr_scheduler
+from torch.overrides import TorchFunctionMode
+
+from sameloss.common.recording.state import optimizer_key
+from sameloss.common.spec.recipe import Optimizer, Schedule
+from sameloss.common.transformer import EMBEDDING
+from sameloss.torch_cases.backend import workarounds
+from sameloss.torch_cases.backend.parallel import Parallel, local
+from sameloss.torch_cases.naming import SLOTS
+
+SETTINGS = ("weight_decay", "betas", "eps", "momentum")
+IMPLEMENTATIONS = {
+    "default": {},
+    "loop": {"foreach": False},
+    "foreach": {"foreach": True},
+    "fused": {"fused": True},
+}
+
+
+class Lamb(optim.Optimizer):
+    """Torch has no LAMB. The norm of a DTensor is that of the whole tensor, as LAMB needs."""
+
+    def __init__(
+        self, groups: Iterable[Any], lr: float, betas: tuple[float, float], eps: float
+    ) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
+
+    def step(self, closure: None = None) -> None:
+        allocate_state(self, Optimizer("lamb"))
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    self._update(weight, self.state[weight], group)
+
+    @staticmethod
+    def _update(weight: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+        (beta1, beta2), step = group["betas"], float(state["step"].add_(1))
+        mean = state["exp_avg"].lerp_(weight.grad, 1 - beta1) / (1 - beta1**step)
+        square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - beta2) / (1 - beta2**step)
+        change = mean / (square.sqrt() + group["eps"]) + group["weight_decay"] * weight
+        trust = whole(weight.norm()) / whole(change.norm()) if group["weight_decay"] else 1.0
+        weight.sub_(change, alpha=group["lr"] * float(trust))
+
+
+def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Optimizer:
+    by_decay = defaultdict(list)
+    for name, parameter in stage.named_parameters():
+        by_decay[spec.decay(name.replace("_fsdp_wrapped_module.", ""))].append(parameter)
+    groups = [
+        {"params": parameters, "weight_decay": decay}
+        for decay in sorted(by_decay)
+        for parameters in workarounds.apart_by_type(by_decay[decay], spec)
+    ]
+    how = IMPLEMENTATIONS[spec.implementation]
+    if spec.kind == "sgd":
+        return optim.SGD(groups, rate, spec.momentum, **how)
+    if spec.kind == "lamb":
+        return Lamb(groups, rate, spec.betas, spec.epsilon)
+    kind = {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind]
+    return kind(groups, rate, spec.betas, spec.epsilon, **how)
+
+
+def allocate_state(optimizer: optim.Optimizer, spec: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if spec.moments and not optimizer.state.get(parameter):
+                optimizer.state[parameter] = empty_state(parameter, spec)
+
+
+def empty_state(parameter: Tensor, spec: Optimizer) -> dict[str, Tensor]:
+    """What an optimizer that has no state for a parameter would start from."""
+    state = {SLOTS[slot]: torch.zeros_like(parameter) for slot in spec.moments}
+    counter = parameter.device if spec.implementation == "fused" else "cpu"
+    return state | {"step": torch.zeros((), device=counter)} if spec.counts_steps else state
+
+
+class KernelWatch(TorchFunctionMode):
+    """Tells from the operations of an optimizer's step which implementation it is."""
+
+    implementation = "loop"
+
+    def __torch_function__(
+        self, function: Any, _types: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name.startswith("_fused_"):
+            self.implementation = "fused"
+        elif name.startswith("_foreach_") and self.implementation == "loop":
+            self.implementation = "foreach"
+        return function(*arguments, **options or {})
+
+
+def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict[str, object]:
+    """Each parameter's hyperparameters, which a checkpoint holds along with the moments."""
+    names = {parameter: name for stage in stages for name, parameter in stage.named_parameters()}
+    return {
+        optimizer_key(names[parameter], "settings"): {s: group[s] for s in SETTINGS if s in group}
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+
+
+def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -> Any:
+    for group in optimizer.param_groups:
+        group["lr"] = group["initial_lr"] = spec.rate
+    if spec.kind == "piecewise":
+        scheduler = lr_scheduler.MultiStepLR(optimizer, [spec.after], spec.factor)
+    elif spec.kind == "step":
+        scheduler = lr_scheduler.StepLR(optimizer, spec.after, spec.factor)
+    else:
+        warm_up = lr_scheduler.LinearLR(optimizer, 1 / (spec.after + 1), total_iters=spec.after)
+        decay = lr_scheduler.CosineAnnealingLR(optimizer, spec.total - spec.after)
+        scheduler = lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [spec.after])
+    optimizer._opt_called = True  # or stepping the schedule alone warns
+    for _ in range(done):
+        scheduler.step()
+    return scheduler
+
+
+def clip_gradients(parallel: Parallel, limit: float) -> None:
+    """By the norm over all stages, in which the tied embedding counts once."""
+    square = torch.zeros((), device=parallel.device)
+    by_mesh = defaultdict(list)
+    for stage in parallel.stages:
+        if hasattr(stage, "clip_grad_norm_"):  # FSDP1, which is never in a pipeline
+            stage.clip_grad_norm_(limit)
+            return
+        for name, parameter in stage.named_parameters():
+            if name != EMBEDDING or stage.is_first:
+                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter.grad)
+    for gradients in by_mesh.values():
+        square += whole(nn.utils.get_total_norm(gradients)).square()
+    if parallel.layout.pp > 1:
+        dist.all_reduce(square, group=parallel.mesh.get_group("pp"))
+    factor = (limit / (square.sqrt() + 1e-6)).clamp(max=1)
+    for stage in parallel.stages:
+        for parameter in stage.parameters():
+            local(parameter.grad).mul_(factor)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,126 @@
+"""All that our trainer does about Torch's bugs, each under the name of its known case.
+
+A bug that a release has fixed is worked around only before that release, so that its return shows.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import pipelining
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _default_to_fused_or_foreach
+
+from sameloss.common.spec.recipe import Optimizer
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.worker.workarounds import use
+
+
+def _before(release: str) -> bool:
+    return bool(torch.__version__ < f"{release}.dev0")
+
+
+def make_state_before_reading(allocate: Callable[[], None]) -> None:
+    """DCP fills an optimizer that has no state by taking a step, which then counts."""
+    if use("reading_state_takes_no_step"):
+        allocate()
+
+
+class Whole:
+    """Keeps DCP from taking a dictionary apart."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+
+def keep_whole(state: dict[str, Any]) -> Any:
+    """DCP turns the keys of a nested dictionary into text, and does not turn them back."""
+    keys = (key for value in state.values() if isinstance(value, dict) for key in value)
+    has_numbers = any(not isinstance(key, str) for key in keys)
+    return Whole(state) if has_numbers and use("milestones_come_back_as_numbers") else state
+
+
+def unwrapped(state: Any) -> Any:
+    return state.state if isinstance(state, Whole) else state
+
+
+def apart_by_type(parameters: list[Tensor], spec: Optimizer) -> list[list[Tensor]]:
+    """The multi-tensor kernels raise on a group that has both plain tensors and DTensors. Before
+    2.9, the fused ones also raise on DTensors of two meshes."""
+    how, meshes = spec.implementation, set(map(_mesh, parameters))
+    if how == "default":
+        multi = spec.kind != "lamb" and any(_default_to_fused_or_foreach(parameters, False))
+        how = "foreach" if multi else "loop"
+    if how == "loop" or len(meshes) == 1:
+        return [parameters]
+    by_type = None in meshes and use("foreach_takes_plain_and_distributed_tensors")
+    spans = how == "fused" and _before("2.9") and len(meshes - {None}) > 1
+    by_mesh = spans and use("fused_adam_spans_meshes")
+    groups: dict[object, list[Tensor]] = {}
+    for parameter in parameters:
+        mesh = _mesh(parameter)
+        groups.setdefault(mesh if by_mesh else by_type and mesh is None, []).append(parameter)
+    return list(groups.values())
+
+
+def _mesh(parameter: Tensor) -> object:
+    return parameter.device_mesh if isinstance(parameter, DTensor) else None
+
+
+def make_fsdp2_average(module: Any, context: RankContext) -> None:
+    """gloo's reduce-scatter sums when it is asked for the mean, so FSDP2 must divide by itself."""
+    over_gloo = context.device.is_cpu and context.layout.dp > 1
+    if _before("2.9") and over_gloo and use("fsdp2_averages_gradients"):
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
+    """It does not divide the gradients of a stage whose last backward pass is split in two."""
+    is_faulty = _before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"
+    if not (is_faulty and use("dualpipe_v_averages_gradients")):
+        return
+    step, schedule.scale_grads = schedule.step, False
+
+    def step_and_divide(*arguments: Any, **options: Any) -> Any:
+        outputs = step(*arguments, **options)
+        for stage in stages:
+            stage.scale_grads(micro_batches)
+        return outputs
+
+    schedule.step = step_and_divide
+
+
+class PipelineStage(pipelining.PipelineStage):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if _before("2.12"):
+            self.submod.register_forward_hook(self._contiguous)
+
+    def _shape_inference(self, *arguments: Any, **options: Any) -> Any:
+        """It runs the model, whose dropout would draw from the generator that was just loaded."""
+        draws = _before("2.12") and self.submod.training and self.submod.model.dropout
+        if not (draws and use("shape_inference_draws_nothing")):
+            return super()._shape_inference(*arguments, **options)
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type):
+            return super()._shape_inference(*arguments, **options)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """Stages greet their neighbours to set NCCL up. gloo needs none of that, and it fails on
+        a greeting of the wrong type, or on one from a rank to itself at the turn of a V."""
+        greetings = list(super()._get_init_p2p_neighbors_ops())
+        if not (_before("2.12") and self.device.type == "cpu"):
+            return greetings
+        if len({each.tensor.dtype for each in greetings}) > 1 and use("pipeline_starts_over_gloo"):
+            return []
+        to_others = [each for each in greetings if each.group_peer != self.group_rank]
+        greets_itself = len(to_others) < len(greetings)
+        return to_others if greets_itself and use("v_schedule_starts_over_gloo") else greetings
+
+    @staticmethod
+    def _contiguous(_stage: object, _inputs: object, output: Tensor) -> Tensor:
+        """The stage expects the strides of a contiguous copy, and refuses any others."""
+        if not output.is_contiguous() and use("stage_may_return_a_slice"):
+            return output.contiguous()
+        return output
