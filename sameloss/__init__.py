@@ -74,11 +74,11 @@ __all__ = [
 ]
 
 _HOMES = (  # the cheapest to import first
-    "common.layout",
-    "common.recipe",
-    "common.phase",
+    "common.spec.layout",
+    "common.spec.recipe",
+    "common.spec.phase",
     "common.assertions",
-    "suite.scenario",
+    "common.spec.scenario",
     "suite.testcase",
     "common.referee.bounds",
 )

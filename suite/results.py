@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from sameloss.common.drafts import write_whole
+from sameloss.common.recording.history import History
+from sameloss.common.spec.scenario import Case
 
 FORMAT = 1
 NAME = "results.json"
 MAX_SHARDS = 1000
+LOG_LINES_GREEN, LOG_LINES_RED = 5, 200  # how much of each log a result has
+BOTH = "both"  # as the framework of a case that needs two
 GREEN = ("pass", "known", "fixed")
 RED = ("fail", "error", "timeout", "crash")
 STATUSES = (*GREEN, "skip", *RED)
@@ -29,6 +33,12 @@ class Curve:
     saves: tuple[int, ...] = ()
     loads: tuple[int, ...] = ()
     role: str = ""  # its part in the case, such as "the uninterrupted run"
+
+    @staticmethod
+    def of(label: str, history: History, role: str = "") -> Curve:
+        steps, losses = zip(*((step.number, step.loss) for step in history.steps), strict=True)
+        loads = tuple(load.step for load in history.loads if load.tag)
+        return Curve(label, steps, losses, tuple(history.saves), loads, role)
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,17 @@ class Result:
     repeat: str = ""
     workarounds: tuple[str, ...] = ()
     unproven: tuple[str, ...] = ()
+    family: str = ""
+    scenario: str = ""
+    framework: str = ""  # or BOTH
+    layouts: tuple[str, ...] = ()  # in the order in which its phases use them
+
+    @staticmethod
+    def of(case: Case, status: str, **fields: Any) -> Result:
+        framework = case.frameworks[0] if len(case.frameworks) == 1 else BOTH
+        layouts = tuple(dict.fromkeys(str(phase.layout) for phase in case.scenario.phases))
+        fields |= {"family": case.family, "scenario": case.scenario.name}
+        return Result(case.id, status, framework=framework, layouts=layouts, **fields)
 
     @property
     def red(self) -> bool:

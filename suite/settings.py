@@ -14,10 +14,10 @@ from typing import Any
 
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.spec.recipe import MAX_SEED
+from sameloss.common.spec.scenario import TIERS
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.launch.plan import LAUNCHERS
 
-TIERS = ("quick", "full")
+LAUNCHERS = ("fork", "stock", "slurm")
 
 
 def word(text: str) -> str:

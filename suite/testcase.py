@@ -35,7 +35,7 @@ class ScenarioTest(unittest.TestCase):
         cls.scenarios = tuple(cls.scenarios)
         prefix = f"{cls.__module__.removeprefix('sameloss.')}.{cls.__qualname__}"
         ours = prefix.partition(".")[0] in ("suite", f"{cls.framework}_cases")
-        cls.cases = {}
+        cls.cases, family = {}, cls.__name__.removeprefix("Test") if ours else prefix
         for scenario in cls.scenarios:
             name, bound = f"test_{scenario.name}", scenario.bound(cls.framework)
             require(name not in cls.cases, f"{prefix} has two scenarios called {scenario.name}")
@@ -44,10 +44,11 @@ class ScenarioTest(unittest.TestCase):
             repeat = f"python -m unittest {prefix}.{name}"
             if ours:  # a plain pattern would also match longer names
                 repeat = f"sameloss run -k '*{prefix}.{name}'"
-            cls.cases[name] = Case(f"{prefix}.{name}", bound, repeat=repeat)
+            cls.cases[name] = Case(f"{prefix}.{name}", bound, repeat=repeat, family=family)
 
         tier, only = (word(os.environ.get(f"SAMELOSS_{n}", "")) for n in ("TIER", "FRAMEWORK"))
-        names = [(name,) for name, case in cls.cases.items() if selects(case, tier, only)]
+        only = only if only in FRAMEWORKS else ""  # a mistake in it is told when a test runs
+        names = [(name,) for name, case in cls.cases.items() if case.is_in(tier, only)]
         methods: dict[str, Any] = {}
         if names:
             parameterized.expand(
@@ -81,12 +82,6 @@ class ScenarioTest(unittest.TestCase):
             raise CaseError(f"{result.status}: {result.explanation}")
         if result.status != "pass":
             print(f"\n{result.status.upper()} {result.id}")
-
-
-def selects(case: Case, tier: str | None, framework: str | None) -> bool:
-    """Asking for one framework leaves out the cases that need the other one too."""
-    in_tier = tier != "quick" or case.scenario.tier == "quick"
-    return in_tier and (framework not in FRAMEWORKS or case.frameworks == [framework])
 
 
 _loaded: weakref.WeakValueDictionary[int, ScenarioTest] = weakref.WeakValueDictionary()

@@ -161,7 +161,7 @@ def note_where(context, folder):
 
 def leave_off(phase, name):
     """One workaround, where `--no-workarounds` leaves off all."""
-    module = importlib.import_module(f"sameloss.{phase.framework}_cases.workarounds")
+    module = importlib.import_module(f"sameloss.{phase.framework}_cases.backend.workarounds")
     use = module.use
     module.use = lambda asked: asked != name and use(asked)
 

@@ -8,9 +8,11 @@ import pytest
 from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import History, Step
 from sameloss.suite.check.compare.against import judge_against
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.probe.log import Entry, Recording, Writer, read_recording
+from sameloss.suite.check.merging import read_recording
+from sameloss.suite.check.probe.log import Entry, Writer
 
 WEIGHT, MOMENT, COUNT = "parameters/w@0", "optimizer/w/exp_avg@0", "optimizer/step count@0"
 BATCH, ELEMENTS, RATE = "data/batch@0", "data/elements@0", "scheduler/rate@0"

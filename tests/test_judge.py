@@ -12,6 +12,7 @@ from sameloss.common.recording.shards import Shard
 from sameloss.common.referee.training import Training
 from sameloss.common.spec.scenario import ResumesFrom
 from sameloss.suite.judge.checks import judge
+from sameloss.suite.run.judging import classes_asked_for
 from sameloss.suite.scenarios.patterns import REFEREED
 
 FIRST = Phase(Layout(), REFEREED, (Train(2), Save(), Train(2)), framework="torch")
@@ -49,7 +50,9 @@ def histories(recorded):
 
 
 def verdict_of(histories, *checks):
-    return judge(Scenario("any", checks or [Identical(SECOND, FIRST)]), histories)
+    return judge(
+        Scenario("any", checks or [Identical(SECOND, FIRST)]), histories, classes_asked_for
+    )
 
 
 def values(history, moment, key):

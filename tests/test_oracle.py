@@ -8,10 +8,10 @@ from autograd import grad
 
 from sameloss.common.arrays import largest
 from sameloss.common.data import Sampler
+from sameloss.common.models import initial_weights
 from sameloss.common.referee.bounds import MULTIPLE, Referee
-from sameloss.common.referee.model import Network
+from sameloss.common.referee.network import Network
 from sameloss.common.spec.recipe import Data, Model, Recipe
-from sameloss.common.transformer import initial_weights
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -92,16 +92,16 @@ def test_logits_and_gradients_agree(name):
 @pytest.mark.parametrize(
     ("name", "constant", "wrong"),
     [
-        ("gpt", "NORM_EPSILON", 1.0001e-5),
-        ("bloom", "NORM_EPSILON", 1.1e-5),
-        ("qwen2", "ROTARY_BASE", 10_010.0),
+        ("gpt", "decoder.NORM_EPSILON", 1.0001e-5),
+        ("bloom", "decoder.NORM_EPSILON", 1.1e-5),
+        ("qwen2", "qwen2.ROTARY_BASE", 10_010.0),
     ],
 )
 def test_a_slightly_wrong_referee_is_noticed(name, constant, wrong, monkeypatch):
     model, irregular = CASES[name]
     batch = batch_of(model, irregular)
     theirs = by_transformers(model, batch)
-    monkeypatch.setattr(f"sameloss.common.transformer.{constant}", wrong)
+    monkeypatch.setattr(f"sameloss.common.models.{constant}", wrong)
     assert outside_their_bounds(model, batch, theirs)
 
 

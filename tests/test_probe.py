@@ -15,8 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
+from sameloss.suite.check.merging import read_recording
 from sameloss.suite.check.probe.hashing import PIECE
-from sameloss.suite.check.probe.log import VARIABLE, Plan, read_recording
+from sameloss.suite.check.probe.log import VARIABLE, Plan
 from sameloss.suite.check.probe.observation import Observation
 
 ROOT = Path(__file__).parent.parent

@@ -16,7 +16,7 @@ from sameloss import (
     assert_same_losses,
 )
 from sameloss.common.data import Sampler
-from sameloss.common.referee.model import Network
+from sameloss.common.referee.network import Network
 from sameloss.common.referee.training import Training
 from sameloss.suite.scenarios import precision, resize
 from sameloss.suite.scenarios.patterns import REFEREED

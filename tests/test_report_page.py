@@ -11,6 +11,7 @@ from sameloss.common.spec.phase import Call, Phase
 from sameloss.common.spec.scenario import Case, Holds, Scenario
 from sameloss.suite.report.overview import arrange
 from sameloss.suite.report.page import MARKS
+from sameloss.suite.report.reading import with_fields_from_id
 from sameloss.suite.results import STATUSES, Curve, Difference, Gaps, Result, Run
 from sameloss.suite.run import catalogue
 from sameloss.suite.run.judging import role
@@ -29,7 +30,9 @@ def open_logs(page):
 
 def test_every_case_of_the_suite_has_a_cell_of_its_own():
     ids = [case.id for case in catalogue.all_cases()]
-    grid, matrices = arrange(Result(case, "pass") for case in ids)
+    grid, matrices = arrange([Result.of(case, "pass") for case in catalogue.all_cases()])
+    # Results of a release that had no such fields are laid out alike.
+    assert arrange([with_fields_from_id(Result(case, "pass")) for case in ids]) == (grid, matrices)
     cells = [cell for table in (*grid, *matrices) for cell in table.cells.values()]
     assert sorted(cells) == [[number] for number in range(len(ids))]
     assert {column for table in grid for column in table.columns} == {"torch", "paddle", "both"}

@@ -7,23 +7,19 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sameloss import Layout, Model
-from sameloss.common import transformer
+from sameloss.common.models import family_of, initial_weights, parameter_shapes
+from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.recording.history import Snapshot
 from sameloss.common.recording.shards import Region, Shard, covers, merge
 
 
 def split(name, values, layout, style):
     """As Torch does it (FSDP cuts rows), or as Paddle does ([in, out], and flat slices)."""
-    turned = style == "paddle" and transformer.is_linear_weight(name)
-    layer = name.split(".")[-2]
-    axis = None
-    if layer in ("embed", "qkv", "up", "gate"):
-        axis = 0
-    elif transformer.splits_inputs(layer) and values.ndim == 2:
-        axis = 1
+    row = family_of(Model("qwen2")).parameters[name]
+    turned, axis = style == "paddle" and row.is_linear, row.split_axis
     for rank in range(layout.world):
-        shard, stage, replica = layout.position(rank)
-        if stage and (name != transformer.EMBEDDING or stage != layout.pp - 1):
+        shard, stage, replica = map(layout.coordinates(rank).get, ("tp", "pp", "dp"))
+        if stage and (name != EMBEDDING or stage != layout.pp - 1):
             continue  # the last stage has the tied copy
         region = Region.all_of(values.T.shape if turned else values.shape, turned)
         if axis is not None:
@@ -47,9 +43,9 @@ def split(name, values, layout, style):
 def test_what_is_split_merges_back_in_any_order(layout, vocabulary, queries, style):
     heads = layout.tp * queries
     model = Model("qwen2", vocabulary, 2 * heads, 1, heads, queries)
-    weights = transformer.initial_weights(model, seed=vocabulary)
+    weights = initial_weights(model, seed=vocabulary)
     for name in (
-        transformer.EMBEDDING,
+        EMBEDDING,
         "blocks.0.qkv.weight",
         "blocks.0.out.weight",
         "final_norm.weight",
@@ -65,7 +61,7 @@ def test_what_is_split_merges_back_in_any_order(layout, vocabulary, queries, sty
 @given(st.integers(1, 12), st.integers(1, 3))
 def test_each_shard_of_the_fused_qkv_has_whole_heads(shards, queries):
     model = Model("gpt", 67, 2 * shards * queries, 1, shards * queries, queries)
-    rows = transformer.parameter_shapes(model)["blocks.0.qkv.bias"][0]
+    rows = parameter_shapes(model)["blocks.0.qkv.bias"][0]
     key_head = np.arange(rows) // ((queries + 2) * model.head_size)
     for rank, shard in split("blocks.0.qkv.bias", key_head, Layout(shards), "torch"):
         assert shard.values.tolist() == [rank] * (queries + 2) * model.head_size
@@ -78,7 +74,7 @@ def test_overlap_does_not_make_up_for_a_hole():
 
 def test_tied_copies_that_drift_are_found():
     layout, table = Layout(2, 2, 1), np.arange(21, dtype=np.float32).reshape(7, 3)
-    held = list(split(transformer.EMBEDDING, table, layout, "torch"))
+    held = list(split(EMBEDDING, table, layout, "torch"))
     assert not Snapshot("end", 1, layout, {"parameters/embed.weight": held}).disagreements
     held[3][1].values[0, 0] += 1e-6
     (text,) = Snapshot("end", 1, layout, {"parameters/embed.weight": held}).disagreements.values()

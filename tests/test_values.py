@@ -37,7 +37,8 @@ def test_nonsense_is_no_layout(text):
 @given(layouts)
 def test_every_rank_has_a_place_of_its_own(layout):
     assert Layout.parse(str(layout)) == layout
-    assert len({layout.position(rank) for rank in range(layout.world)}) == layout.world
+    ranks = list(range(layout.world))
+    assert [layout.rank_at(layout.coordinates(rank)) for rank in ranks] == ranks
 
 
 @given(layouts, layouts)

@@ -4,11 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sameloss.common.checkpoint import portable
+from sameloss.common.checkpoint import formats, portable
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
 from sameloss.common.checkpoint.store import LATEST, Store, aside, displaced, recover
 from sameloss.common.errors import CheckpointError
-from sameloss.suite.backend import backend_for
 
 
 def locate(path: Path) -> Path:
@@ -38,9 +37,7 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
             if manifest.kind == PORTABLE:
                 tensor = portable.read(source, manifest).__getitem__
             else:
-                stored = (
-                    backend_for(manifest.framework).module("reader").canonical(source, manifest)
-                )
+                stored = formats.canonical(source, manifest)
                 shapes = {key: tensor.shape for key, tensor in stored.items()}
                 portable.require_shapes(source, manifest.recipe, shapes)
                 tensor = lambda key: stored[key].read()  # noqa: E731

@@ -4,14 +4,12 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from sameloss.common.arrays import Shape
-from sameloss.common.checkpoint import portable
+from sameloss.common.checkpoint import formats, portable
 from sameloss.common.checkpoint.convert import locate
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
 from sameloss.common.errors import CheckpointError
-from sameloss.suite.backend import FRAMEWORKS, backend_for
 
 
 @dataclass(frozen=True)
@@ -25,28 +23,23 @@ class Inspection:
     objects: tuple[str, ...] = ()
 
 
-def reader_of(folder: Path) -> Any:
-    readers = (backend_for(framework).module("reader") for framework in FRAMEWORKS)
-    return next((reader for reader in readers if reader.recognises(folder)), None)
-
-
 def inspect(path: Path) -> Inspection:
     """Raises CheckpointError for one that is not whole."""
     folder = locate(path)
-    reader, manifest = reader_of(folder), None
-    if not reader and not (folder / NAME).exists():
+    kind, manifest = formats.recognise(folder), None
+    if not kind and not (folder / NAME).exists():
         raise CheckpointError(f"{folder} has neither a {NAME} nor the metadata of DCP or flex")
-    if not reader or _is_ours(folder / NAME):
+    if not kind or _is_ours(folder / NAME):
         manifest = Manifest.read(folder)
         manifest.verify(folder)
         if manifest.kind == PORTABLE:
             return Inspection(folder, PORTABLE, manifest, portable.outline(folder, manifest))
-        reader = backend_for(manifest.framework).module("reader")
-        shapes = {key: each.shape for key, each in reader.canonical(folder, manifest).items()}
+        kind = manifest.kind
+        shapes = {key: each.shape for key, each in formats.canonical(folder, manifest).items()}
         portable.require_shapes(folder, manifest.recipe, shapes)
-    contents = reader.read(folder)
+    contents = formats.read(folder, kind)
     tensors = {name: (tensor.dtype, tensor.shape) for name, tensor in contents.tensors.items()}
-    return Inspection(folder, contents.kind, manifest, tensors, contents.objects)
+    return Inspection(folder, kind, manifest, tensors, contents.objects)
 
 
 def _is_ours(path: Path) -> bool:

@@ -150,7 +150,7 @@ def _by_replica(
     values: dict[int, Any] = {}
     for rank, event in enumerate(events):
         if event[name] is not None and event[name] != []:
-            known = values.setdefault(layout.position(rank).replica, event[name])
+            known = values.setdefault(layout.coordinates(rank)["dp"], event[name])
             if bits(known) != bits(event[name]):
                 what = event["kind"] if name == "shards" else name
                 history.complaints.append(

@@ -2,7 +2,6 @@
 
 from sameloss.common.arrays import Shape
 from sameloss.common.spec.recipe import Recipe
-from sameloss.common.transformer import parameter_shapes
 
 KINDS = ("parameters", "optimizer", "scheduler", "rng", "data", "scaler")
 
@@ -37,9 +36,8 @@ def spoken(key: str) -> str:
 def tensor_shapes(recipe: Recipe) -> dict[str, Shape]:
     """Every parameter and piece of optimizer state that training this recipe must have."""
     shapes = {}
-    for name, shape in parameter_shapes(recipe.model).items():
-        shapes[parameter_key(name)] = shape
-        shapes |= {optimizer_key(name, slot): shape for slot in recipe.optimizer.moments}
-        if recipe.optimizer.counts_steps:
-            shapes[optimizer_key(name, "step")] = ()
+    for name, parameter in recipe.parameters.items():
+        shapes[parameter_key(name)] = parameter.shape
+        for slot, shape in recipe.optimizer.rule.slots(parameter).items():
+            shapes[optimizer_key(name, slot)] = shape
     return shapes

@@ -17,11 +17,11 @@ from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Batch, Sampler
 from sameloss.common.errors import require
 from sameloss.common.generation import continuations, greedy
+from sameloss.common.models import initial_weights
 from sameloss.common.recording import state
-from sameloss.common.referee.model import Network, cross_entropy
+from sameloss.common.referee.network import Network, cross_entropy
 from sameloss.common.referee.training import Progress, Training
 from sameloss.common.spec.recipe import Recipe
-from sameloss.common.transformer import initial_weights
 
 MULTIPLE = 16
 EPSILONS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
@@ -65,7 +65,7 @@ class Referee:
         """The referee of a run that resumes this one under `recipe`, once `step` steps are done."""
         require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
         require(
-            recipe.optimizer.moments == self.recipe.optimizer.moments,
+            state.tensor_shapes(recipe) == state.tensor_shapes(self.recipe),
             "the referee cannot follow a resume into an optimizer that keeps other state",
         )
         (_, first), *changes = (each for each in self._recipes if each[0] <= step)
@@ -166,8 +166,9 @@ class Referee:
         floor = max(self._epsilon, float(np.median([*relative.values()] or [0])))
         for name, own in relative.items():
             # A moment inherits the rounding of its gradients, and a square doubles it.
-            for slot in self.recipe.optimizer.moments:
-                key, power = state.optimizer_key(name, slot), 2 if slot == "exp_avg_sq" else 1
+            for slot in self._exact.slots[name]:
+                key = state.optimizer_key(name, slot)
+                power = 2 if slot in self.recipe.optimizer.rule.squared_slots else 1
                 self._inherited[key] = max(self._inherited.get(key, 0), power * max(own, floor))
         return {
             state.gradient_key(name): self._bounded(grad, working[name], floor)
@@ -180,11 +181,12 @@ class Referee:
         Adam divides by the gradient's size. Where the true gradient is about zero, as for the key
         bias, that turns rounding into whole steps. Only those elements get the wider bound.
         """
-        if not self.recipe.optimizer.counts_steps:
-            return
         for name, grad in exact.gradients.items():
+            denominator = self.recipe.optimizer.rule.denominator(self._exact.slots[name])
+            if denominator is None:
+                continue
             noise = np.sqrt(np.mean((grad - working.gradients[name]) ** 2)) * exact.clip_factor
-            moved = exact.rate * np.minimum(1, noise / self._exact.denominator(name))
+            moved = exact.rate * np.minimum(1, noise / denominator)
             key = state.parameter_key(name)
             self._magnified[key] = self._magnified.get(key, 0) + moved
 

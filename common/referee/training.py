@@ -8,10 +8,10 @@ from autograd import grad_and_aux
 
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Sampler
+from sameloss.common.models import initial_weights
 from sameloss.common.recording import state
-from sameloss.common.referee.model import Network, token_losses
+from sameloss.common.referee.network import Network, token_losses
 from sameloss.common.spec.recipe import LossScale, Recipe
-from sameloss.common.transformer import initial_weights
 
 CLIP_EPSILON = 1e-6
 
@@ -38,16 +38,19 @@ def _first_scale(recipe: Recipe) -> float:
 class Training:
     def __init__(self, recipe: Recipe, precision: str) -> None:
         self.recipe, self.precision = recipe, precision
-        # Master weights, moments and hyperparameters all have this type, as in Paddle's kernels.
+        # The type of the master weights and the moments.
         self.real: Any = np.float64 if precision == "fp64" else np.float32
         start = initial_weights(recipe.model, recipe.seed)
         self.weights: Tensors = {name: values.astype(self.real) for name, values in start.items()}
-        self.moments: dict[str, Tensors] = {
-            slot: {name: np.zeros_like(values) for name, values in self.weights.items()}
-            for slot in recipe.optimizer.moments
+        self.slots: dict[str, Tensors] = {
+            name: {
+                slot: np.zeros(shape, self.real if shape else np.int64)
+                for slot, shape in recipe.optimizer.rule.slots(parameter).items()
+            }
+            for name, parameter in recipe.parameters.items()
         }
         self.sampler = Sampler(recipe)
-        self.done = self.updates = self.good_steps = 0
+        self.done = self.good_steps = 0
         self.scale = _first_scale(recipe)
 
     def change(self, recipe: Recipe) -> None:
@@ -85,32 +88,25 @@ class Training:
             # the furthest from the truth, so that the bounds allow for all of them.
             guard = 0.0 if self.precision == "fp64" else CLIP_EPSILON
             factor = float(self.recipe.clip / (max(norm, self.recipe.clip) + guard))
-        self.updates += bool(gradients)
+        optimizer = self.recipe.optimizer
         for name, grad in gradients.items():
-            self.weights[name] = self._updated(name, grad * factor, rate)
+            weight, decay = self.weights[name], optimizer.decay(self.recipe.parameters[name])
+            direction = optimizer.rule.direction(weight, grad * factor, self.slots[name], decay)
+            self.weights[name] = weight - rate * direction
         return Progress(losses, rate, tuple(batch.ids.tolist()), gradients, factor)
 
     def state(self) -> Tensors:
         tensors = {}
         for name, values in self.weights.items():
             tensors[state.parameter_key(name)] = values
-            for slot, moments in self.moments.items():
-                tensors[state.optimizer_key(name, slot)] = moments[name]
-            if self.recipe.optimizer.counts_steps:
-                tensors[state.optimizer_key(name, "step")] = np.array(self.updates)
+            for slot, held in self.slots[name].items():
+                tensors[state.optimizer_key(name, slot)] = held
         tensors[state.SCHEDULER_STEP] = np.array(self.done)
         tensors[state.CONSUMED] = np.array(self.sampler.consumed)
         if self.recipe.precision == "fp16":
             tensors[state.SCALE] = np.array(self.scale)
             tensors[state.GOOD_STEPS] = np.array(self.good_steps)
         return tensors
-
-    def denominator(self, name: str) -> Array:
-        """What Adam and LAMB divide the mean gradient by."""
-        optimizer = self.recipe.optimizer
-        correction = 1 - self.real(optimizer.betas[1]) ** self.updates
-        mean_square = self.moments["exp_avg_sq"][name] / correction
-        return np.asarray(np.sqrt(mean_square) + optimizer.epsilon)
 
     def _split(self, flat: Any) -> Tensors:
         tensors, start = {}, 0
@@ -128,26 +124,3 @@ class Training:
         elif self.good_steps == LossScale.INTERVAL:
             self.scale, self.good_steps = self.scale * LossScale.GROWTH, 0
         return overflow
-
-    def _updated(self, name: str, grad: Array, rate: float) -> Array:
-        optimizer, weight = self.recipe.optimizer, self.weights[name]
-        decay = optimizer.decay(name) * weight
-        if optimizer.kind in ("sgd", "adam"):
-            grad = grad + decay
-        if optimizer.kind == "sgd":
-            change = grad
-            if optimizer.momentum:
-                velocity = self.moments["momentum"]
-                change = velocity[name] = optimizer.momentum * velocity[name] + grad
-            return np.asarray(weight - rate * change)
-
-        beta1, beta2 = map(self.real, optimizer.betas)
-        mean, square = self.moments["exp_avg"], self.moments["exp_avg_sq"]
-        mean[name] = beta1 * mean[name] + (1 - beta1) * grad
-        square[name] = beta2 * square[name] + (1 - beta2) * grad * grad
-        change = mean[name] / (1 - beta1**self.updates) / self.denominator(name)
-        if optimizer.kind != "adam":
-            change = change + decay
-        if optimizer.kind == "lamb" and optimizer.decay(name):
-            change = change * (np.linalg.norm(weight) / np.linalg.norm(change))
-        return np.asarray(weight - rate * change)

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from sameloss.common.errors import UsageError, require, require_counts
 
 MAX_RANKS = 1024
-
-
-class Position(NamedTuple):
-    """A rank's place in its layout."""
-
-    shard: int
-    stage: int
-    replica: int
+# The axes of the grid of ranks, outermost first: ranks next to each other differ in the last.
+AXES = ("dp", "pp", "tp")
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class Layout:
     sharding: str | None = None
 
     def __post_init__(self) -> None:
-        require_counts(self, "tp", "pp", "dp")
+        require_counts(self, *reversed(AXES))
         require(self.world <= MAX_RANKS, f"layout {self} has over {MAX_RANKS} ranks, the limit")
         require(self.pp > 1 or self.schedule == "1f1b", f"{self.schedule} needs 2 or more stages")
         require(self.dp > 1 or not self.sharding, f"{self.sharding} needs a DP size of 2 or more")
@@ -50,18 +44,33 @@ class Layout:
         return f"{self.tp}_{self.pp}_{self.dp}"
 
     @property
-    def world(self) -> int:
-        return self.tp * self.pp * self.dp
+    def sizes(self) -> dict[str, int]:
+        return {axis: getattr(self, axis) for axis in AXES}
 
-    def position(self, rank: int) -> Position:
-        return Position(rank % self.tp, rank // self.tp % self.pp, rank // (self.tp * self.pp))
+    @property
+    def world(self) -> int:
+        return math.prod(self.sizes.values())
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        """The rank's index along each axis."""
+        found = {}
+        for axis in reversed(AXES):
+            rank, found[axis] = divmod(rank, getattr(self, axis))
+        return found
+
+    def rank_at(self, coordinates: dict[str, int]) -> int:
+        """The inverse of `coordinates`. An index past the end of its axis wraps round."""
+        rank = 0
+        for axis, size in self.sizes.items():
+            rank = rank * size + coordinates[axis] % size
+        return rank
 
     def shares_out(self, rows: int) -> bool:
         """Whether the last tensor-parallel rank gets any rows, once shards are rounded up."""
         return -(-rows // self.tp) * (self.tp - 1) < rows
 
     def describe(self, rank: int) -> str:
-        return f"stage {self.position(rank).stage}, rank {rank}"
+        return f"stage {self.coordinates(rank)['pp']}, rank {rank}"
 
 
 def split_layers(layers: int, parts: int) -> list[range]:

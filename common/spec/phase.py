@@ -137,7 +137,7 @@ class Phase:
             _require_fit(self.layout, self.recipe)
 
     @property
-    def lives(self) -> tuple[Phase, ...]:
+    def chain(self) -> tuple[Phase, ...]:
         """The phases that lead up to this one, and then this one."""
         return (*self.after.chain, self) if self.after else (self,)
 

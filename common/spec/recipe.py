@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sameloss.common.errors import require, require_choice, require_counts
+from sameloss.common.models import FAMILIES, family_of
+from sameloss.common.models.table import Parameter
+from sameloss.common.optimizers import RULES
+from sameloss.common.optimizers.rule import Rule
 
 MAX_SEED = 2**31 - 1
 
 
 @dataclass(frozen=True)
 class Model:
-    """A causal transformer with fused QKV and tied embeddings.
-
-    gpt:   learned positions, LayerNorm, GELU.
-    bloom: a LayerNorm after the embedding and ALiBi in place of positions.
-    qwen2: rotary positions, RMSNorm, a gated MLP, and a bias on QKV alone.
-    """
+    """A causal transformer with fused QKV and tied embeddings. `common/models` has the families."""
 
     family: str = "gpt"
     vocabulary: int = 67
@@ -30,7 +29,7 @@ class Model:
     dropout: float = 0.1
 
     def __post_init__(self) -> None:
-        require_choice("Model.family", self.family, ("gpt", "bloom", "qwen2"))
+        require_choice("Model.family", self.family, tuple(FAMILIES))
         require_counts(self, "vocabulary", "hidden", "layers", "heads", "queries_per_key", "length")
         require(0 <= self.dropout < 1, f"Model.dropout must be in [0, 1), not {self.dropout}")
         require(
@@ -41,7 +40,7 @@ class Model:
             self.heads % self.queries_per_key == 0,
             f"{self.queries_per_key} queries per key do not divide {self.heads} heads",
         )
-        require(self.family != "qwen2" or self.head_size % 2 == 0, "qwen2 needs an even head size")
+        family_of(self)  # which may have demands of its own
 
     @property
     def head_size(self) -> int:
@@ -91,7 +90,7 @@ class Optimizer:
     implementation: str = "default"
 
     def __post_init__(self) -> None:
-        require_choice("Optimizer.kind", self.kind, ("sgd", "adam", "adamw", "lamb"))
+        require_choice("Optimizer.kind", self.kind, tuple(RULES))
         choices = ("default", "loop", "foreach", "fused")
         require_choice("Optimizer.implementation", self.implementation, choices)
         object.__setattr__(self, "betas", tuple(self.betas))
@@ -103,19 +102,12 @@ class Optimizer:
         require(self.momentum >= 0 and self.weight_decay >= 0, "momentum and decay must be >= 0")
 
     @property
-    def moments(self) -> tuple[str, ...]:
-        if self.kind == "sgd":
-            return ("momentum",) if self.momentum else ()
-        return ("exp_avg", "exp_avg_sq")
+    def rule(self) -> Rule:
+        return RULES[self.kind](self)
 
-    @property
-    def counts_steps(self) -> bool:
-        return self.kind != "sgd"
-
-    def decay(self, name: str) -> float:
+    def decay(self, parameter: Parameter) -> float:
         """The weight decay of a parameter. Biases and norms have none, unless `decay_vectors`."""
-        vector = name.endswith((".bias", "norm.weight"))
-        return self.weight_decay if self.decay_vectors or not vector else 0.0
+        return self.weight_decay if parameter.decays or self.decay_vectors else 0.0
 
 
 @dataclass(frozen=True)
@@ -180,6 +172,14 @@ class Recipe:
         require_counts(self, "seed", least=0)
         require(self.seed <= MAX_SEED, f"the seed must be at most {MAX_SEED}")
         require(self.clip is None or self.clip > 0, "Recipe.clip must be above 0, or None")
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return family_of(self.model).parameters
+
+    @property
+    def has_optimizer_state(self) -> bool:
+        return any(map(self.optimizer.rule.slots, self.parameters.values()))
 
     def with_model(self, **changes: Any) -> Recipe:
         return replace(self, model=replace(self.model, **changes))

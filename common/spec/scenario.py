@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields, replace
 
 from sameloss.common.errors import require, require_choice
 from sameloss.common.spec.phase import Call, Phase
-from sameloss.suite.settings import TIERS
+
+TIERS = ("quick", "full")
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,12 @@ class Case:
     plant: str | None = None
     repeat: str = ""
     timeout: float | None = None  # in place of the run's own
+    family: str = ""  # the heading under which the report shows it
+
+    def is_in(self, tier: str | None, framework: str | None) -> bool:
+        """Asking for one framework leaves out the cases that need the other one too."""
+        in_tier = tier != "quick" or self.scenario.tier == "quick"
+        return in_tier and (not framework or self.frameworks == [framework])
 
     @property
     def frameworks(self) -> list[str]:

@@ -1,12 +1,10 @@
 """Saving and loading: a pipeline's own layer files (`fleet`), or the flex checkpoint (`flex`)."""
 
-from __future__ import annotations
-
 import importlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -16,13 +14,11 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
 from sameloss.common.spec.phase import Save
 from sameloss.paddle_cases.backend import BACKEND, device, model, workarounds
+from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.trainer import Saving
 
-if TYPE_CHECKING:
-    from sameloss.paddle_cases.backend.trainer import Trainer
 
-
-def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
+def save(trainer: Training, folder: Path, request: Save) -> Saving:
     scaler = trainer.scaler.state_dict() if trainer.scaler else {}
     small = {
         "scheduler": trainer.scheduler.state_dict(),
@@ -42,7 +38,7 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
     return Saving(kind, wait_for_writer) if request.background else Saving(kind)
 
 
-def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     layout, saved, recipe = trainer.context.layout, manifest.recipe, trainer.recipe
     if manifest.kind == "fleet":
         require(
@@ -67,19 +63,19 @@ def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool)
         load_random_state(trainer, small["rng"])
 
 
-def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
     trainer.scheduler.set_state_dict(saved)
 
 
-def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_scaler(trainer: Training, saved: dict[str, Any]) -> None:
     trainer.scaler.load_state_dict(saved)
 
 
-def load_random_state(trainer: Trainer, saved: list[Any]) -> None:
+def load_random_state(trainer: Training, saved: list[Any]) -> None:
     device.set_generator_state(trainer.context, saved[0])
 
 
-def save_fleet(trainer: Trainer, folder: Path) -> None:
+def save_fleet(trainer: Training, folder: Path) -> None:
     """The files name tensors by auto-numbered names, so an index says what each one is."""
     trainer.parallel.layers.save_state_dict(str(folder))
     stem, index = f"rank-{trainer.context.rank}", {}
@@ -92,27 +88,29 @@ def save_fleet(trainer: Trainer, folder: Path) -> None:
                 "key": paddle_state.flex_key(name, accumulator),
                 **asdict(each.region),
             }
-    layers, (shard, _, replica) = trainer.parallel.layers, trainer.context.position
+    layers, tp_rank = trainer.parallel.layers, trainer.context.tp_rank
     edges = layers.segment_parts
-    own = range(trainer.context.position.stage, len(edges) - 1, trainer.context.layout.pp)
-    patterns = (f"layer_{n:02}-*tensor_{shard:02}-*" for p in own for n in range(*edges[p : p + 2]))
+    own = range(trainer.context.pp_rank, len(edges) - 1, trainer.context.layout.pp)
+    patterns = (
+        f"layer_{n:02}-*tensor_{tp_rank:02}-*" for p in own for n in range(*edges[p : p + 2])
+    )
     files = [f"{stem}.pdopt", *(path.name for each in patterns for path in folder.glob(each))]
-    if replica == 0:  # the others hold copies
+    if trainer.context.dp_rank == 0:  # the others hold copies
         (folder / f"{stem}.index.json").write_text(json.dumps({"files": files, "tensors": index}))
 
 
-def load_fleet(trainer: Trainer, folder: Path, weights_only: bool) -> None:
+def load_fleet(trainer: Training, folder: Path, weights_only: bool) -> None:
     trainer.parallel.layers.set_state_dir(str(folder))
     if not weights_only:
         saved = paddle.load(str(folder / f"rank-{trainer.context.rank}.pdopt"))
         load_optimizer(trainer, saved | {"LR_Scheduler": trainer.scheduler.state_dict()})
 
 
-def load_optimizer(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
     trainer.optimizer.set_state_dict(saved)
 
 
-def save_flex(trainer: Trainer, folder: Path, background: bool) -> None:
+def save_flex(trainer: Training, folder: Path, background: bool) -> None:
     is_stage3 = (
         trainer.context.layout.sharding == "stage3"
     )  # whose layers hold no data between steps
@@ -133,8 +131,8 @@ def wait_for_writer() -> None:
     workarounds.require_written(writers)
 
 
-def load_flex(trainer: Trainer, folder: Path, weights_only: bool) -> None:
-    if trainer.recipe.optimizer.moments and not weights_only and not trainer.has_state:
+def load_flex(trainer: Training, folder: Path, weights_only: bool) -> None:
+    if trainer.recipe.has_optimizer_state and not weights_only and not trainer.has_state:
         workarounds.make_state_to_load_into(trainer.allocate_state)
     if is_stage3 := trainer.context.layout.sharding == "stage3":
         trainer.model.init_slice_param()
@@ -152,7 +150,7 @@ def load_flex(trainer: Trainer, folder: Path, weights_only: bool) -> None:
         trainer.model.align_param_to_buffer_and_clear_slice_param()
 
 
-def flex_state(trainer: Trainer) -> dict[str, Any]:
+def flex_state(trainer: Training) -> dict[str, Any]:
     """Each tensor as Paddle describes it, under a name that no layout changes."""
     weights: dict[str, Any] = {}
     for prefix, layer in model.canonical_layers(trainer.parallel.layers):

@@ -1,7 +1,7 @@
 """All that differs between a CPU and an accelerator, apart from the transport. Paddle is asked
 which one it has."""
 
-import sys
+import importlib
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,7 @@ def prepare(context: RankContext) -> None:
 
 def require_precision(context: RankContext, precision: str) -> None:
     """Where `paddle.amp` takes the device to lack the type, it goes on in fp32."""
-    device, amp = context.device, sys.modules["paddle.amp.auto_cast"]
+    device, amp = context.device, importlib.import_module("paddle.amp.auto_cast")
     if device.kind == "gpu" and not paddle.is_compiled_with_rocm():
         needed = {"bf16": 8, "fp16": 7}[precision]
         major, minor = paddle.device.cuda.get_device_capability()

@@ -6,12 +6,12 @@ from typing import Any
 import paddle
 
 from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.spec.phase import Phase
-from sameloss.common.transformer import EMBEDDING
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.suite.selftest.shared import step_counts
 
-OURS = "sameloss.paddle_cases"
+OURS = "sameloss.paddle_cases.backend"
 LOAD = f"{OURS}.trainer:Trainer.load"
 PARALLEL = "paddle.distributed.fleet.meta_parallel"
 
@@ -56,8 +56,8 @@ def tied_copies_drift(phase: Phase) -> None:
 
 def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
-        if trainer.context.position.stage == phase.layout.pp - 1:
-            for slot in map(paddle_state.ACCUMULATORS.get, phase.recipe.optimizer.moments):
+        if trainer.context.pp_rank == phase.layout.pp - 1:
+            for slot in map(paddle_state.ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
                 trainer.local_shards.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 
     after(LOAD, forget)

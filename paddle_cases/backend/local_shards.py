@@ -11,13 +11,13 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from sameloss.common import transformer
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.recipe import Recipe
-from sameloss.paddle_cases.backend import model
+from sameloss.paddle_cases.backend import model, optimizer_state
 from sameloss.suite.backend.context import RankContext
 
 
@@ -47,14 +47,12 @@ class LocalShards:
             for name, parameter in layer.named_parameters()
         }
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
-        shapes, self._regions = transformer.parameter_shapes(recipe.model), {}
+        self._table, self._regions = recipe.parameters, {}
         for name, parameter in self.parameters.items():
-            turned = transformer.is_linear_weight(name)  # Paddle's matrices are [in, out]
-            region = Region.all_of(shapes[name][::-1] if turned else shapes[name], turned)
+            shape, turned = self._table[name].shape, paddle_state.is_transposed(self._table[name])
+            region = Region.all_of(shape[::-1] if turned else shape, turned)
             if parameter.is_distributed:
-                region = region.chunk(
-                    parameter.split_axis, context.position.shard, context.layout.tp
-                )
+                region = region.chunk(parameter.split_axis, context.tp_rank, context.layout.tp)
             self._regions[name] = region
 
     def weight(self, name: str) -> LocalShard:
@@ -62,21 +60,19 @@ class LocalShards:
         parameter, region = self.parameters[name], self._regions[name]
         if not hasattr(parameter, "fw_storage"):
             return LocalShard(region, parameter)
-        size, replica = parameter.fw_storage.shape[0], self.context.position.replica
-        start, stop = (min(edge * size, region.size) for edge in (replica, replica + 1))
+        size, dp_rank = parameter.fw_storage.shape[0], self.context.dp_rank
+        start, stop = (min(edge * size, region.size) for edge in (dp_rank, dp_rank + 1))
         return LocalShard(replace(region, flat=(start, stop)), parameter.fw_storage)
 
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
         """The optimizer's state for a parameter, by Paddle's names. None if another rank has it."""
         weight, found = self.weight(name), {}
-        parameter = self.parameters[name]
-        owner = parameter.name if weight.tensor is parameter else f"slice@{parameter.name}"
-        if (master := getattr(inner, "_master_weights", {}).get(owner)) is not None:
-            found[paddle_state.MASTER], owner = weight._replace(tensor=master), master.name
-        for accumulator, tensors in inner._accumulators.items():
-            if owner in tensors:
-                region = Region.all_of([1]) if accumulator in paddle_state.POWERS else weight.region
-                found[accumulator] = LocalShard(region, tensors[owner])
+        master, accumulators = optimizer_state.slots(inner, self.parameters[name])
+        if master is not None:
+            found[paddle_state.MASTER] = weight._replace(tensor=master)
+        for accumulator, tensor in accumulators.items():
+            region = Region.all_of([1]) if accumulator in paddle_state.POWERS else weight.region
+            found[accumulator] = LocalShard(region, tensor)
         return found
 
     def of(self, inner: Any, name: str) -> dict[str | None, LocalShard]:
@@ -88,7 +84,8 @@ class LocalShards:
             held = self.accumulators(inner, name)
             tensors = {
                 state.optimizer_key(name, s): held.get(paddle_state.ACCUMULATORS[s])
-                for s in self.spec.moments
+                for s in self.spec.rule.slots(self._table[name])
+                if s != STEP
             }
             # In mixed precision the master is the parameter, and only its owner has it.
             if paddle_state.MASTER in held or self.weight(name).tensor.dtype == paddle.float32:

@@ -12,34 +12,21 @@ from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
 
-from sameloss.common import transformer
+from sameloss.common.models import family_of
+from sameloss.common.models.decoder import MASKED
+from sameloss.common.models.table import INPUTS, Linear
 from sameloss.common.spec.recipe import Model, Recipe
+from sameloss.paddle_cases.backend.families import layers_for
 
 # What goes from layer to layer: one tensor, or for irregular data (tensor, positions, mask).
 Flow = Any
 
 
-class RMSNorm(nn.Layer):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.weight = self.create_parameter([size])
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.astype("float32")
-        scale = paddle.rsqrt((wide * wide).mean(-1, keepdim=True) + transformer.NORM_EPSILON)
-        return (wide * scale).astype(self.weight.dtype) * self.weight
-
-
-def norm(model: Model) -> nn.Layer:
-    if model.family == "qwen2":
-        return RMSNorm(model.hidden)
-    return nn.LayerNorm(model.hidden, transformer.NORM_EPSILON)
-
-
-def linear(name: str, inputs: int, outputs: int, biased: bool, shards: int) -> nn.Layer:
-    if shards == 1:
+def linear(layer: Linear, tp: int) -> nn.Layer:
+    inputs, outputs, biased, split_axis = layer
+    if tp == 1:
         return nn.Linear(inputs, outputs, bias_attr=None if biased else False)
-    if transformer.splits_inputs(name):
+    if split_axis == INPUTS:
         return meta_parallel.RowParallelLinear(
             inputs, outputs, has_bias=biased, input_is_parallel=True
         )
@@ -64,11 +51,11 @@ class Embedding(nn.Layer):
 
     prefix = "embed."
 
-    def __init__(self, model: Model, shards: int, weight: Tensor | None = None) -> None:
+    def __init__(self, model: Model, tp: int, weight: Tensor | None = None) -> None:
         super().__init__()
-        self.vocabulary, self.shards = model.vocabulary, shards
-        kind = meta_parallel.VocabParallelEmbedding if shards > 1 else nn.Embedding
-        self.table = kind(-(-model.vocabulary // shards) * shards, model.hidden)
+        self.vocabulary, self.tp = model.vocabulary, tp
+        kind = meta_parallel.VocabParallelEmbedding if tp > 1 else nn.Embedding
+        self.table = kind(-(-model.vocabulary // tp) * tp, model.hidden)
         if weight is not None:
             self.table.weight = weight
 
@@ -80,7 +67,7 @@ class Embedding(nn.Layer):
         return repack(self.table(unpack(flow)[0]), flow)
 
     def logits(self, x: Tensor) -> Tensor:
-        return project(x, self.weight, self.vocabulary, self.shards)
+        return project(x, self.weight, self.vocabulary, self.tp)
 
 
 class Head(nn.Layer):
@@ -88,20 +75,20 @@ class Head(nn.Layer):
 
     def __init__(self, embedding: Embedding) -> None:
         super().__init__()
-        self.weight, self.sizes = embedding.weight, (embedding.vocabulary, embedding.shards)
+        self.weight, self.sizes = embedding.weight, (embedding.vocabulary, embedding.tp)
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self.weight, *self.sizes)
 
 
-def project(x: Tensor, table: Tensor, vocabulary: int, shards: int) -> Tensor:
-    if shards == 1:
+def project(x: Tensor, table: Tensor, vocabulary: int, tp: int) -> Tensor:
+    if tp == 1:
         return paddle.matmul(x, table, transpose_y=True)
     hybrid = fleet.get_hybrid_communicate_group()
-    group, shard = hybrid.get_model_parallel_group(), hybrid.get_model_parallel_rank()
+    group, tp_rank = hybrid.get_model_parallel_group(), hybrid.get_model_parallel_rank()
     own = paddle.matmul(mp_ops._c_identity(x, group), table, transpose_y=True)
     # Each rank's columns among zeros, summed: a gather whose gradient needs no kernel of its own.
-    parts = [own if index == shard else paddle.zeros_like(own) for index in range(shards)]
+    parts = [own if index == tp_rank else paddle.zeros_like(own) for index in range(tp)]
     return mp_ops._mp_allreduce(paddle.concat(parts, -1), group=group)[..., :vocabulary]
 
 
@@ -112,33 +99,28 @@ class Opening(nn.Layer):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.model = model
-        if model.family == "gpt":
-            self.position = nn.Embedding(model.length, model.hidden)
-        if model.family == "bloom":
-            self.embed_norm = norm(model)
+        self.model, self.family = model, layers_for(model)
+        for name, layer in self.family.opening_layers().items():
+            self.add_sublayer(name, layer)
 
     def forward(self, flow: Flow) -> Flow:
         x, positions, _ = unpack(flow)
-        if self.model.family == "gpt":
-            x = x + self.position(positions)
-        if self.model.family == "bloom":
-            x = self.embed_norm(x)
+        x = self.family.opening(self, x, positions)
         return repack(functional.dropout(x, self.model.dropout, training=self.training), flow)
 
 
 class Block(nn.Layer):
-    """Under tensor parallelism it sees only its own key heads, the `shard`-th share of them."""
+    """Under tensor parallelism it sees only its own key heads, the `tp_rank`-th share of them."""
 
-    def __init__(self, recipe: Recipe, number: int, shard: int, shards: int) -> None:
+    def __init__(self, recipe: Recipe, number: int, tp_rank: int, tp: int) -> None:
         super().__init__()
         self.prefix = f"blocks.{number}."
         self.model, self.recompute = recipe.model, recipe.recompute
-        self.attention_norm, self.mlp_norm = norm(self.model), norm(self.model)
-        for name, sizes in transformer.linear_layers(self.model).items():
-            self.add_sublayer(name, linear(name, *sizes, shards))
-        self.score_bias = np.split(transformer.attention_bias(self.model), shards)[shard]
-        self.angles = transformer.rotary_angles(self.model)
+        self.family, reference = layers_for(self.model), family_of(self.model)
+        self.attention_norm, self.mlp_norm = self.family.norm(), self.family.norm()
+        for name, layer in reference.linear_layers().items():
+            self.add_sublayer(name, linear(layer, tp))
+        self.score_bias = np.split(reference.attention_bias(), tp)[tp_rank]
 
     def forward(self, flow: Flow) -> Flow:
         if self.recompute and self.training:
@@ -148,35 +130,23 @@ class Block(nn.Layer):
     def _residuals(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         attended = self._attention(self.attention_norm(x), positions, mask)
         x = x + functional.dropout(attended, self.model.dropout, training=self.training)
-        mixed = self._mlp(self.mlp_norm(x))
+        mixed = self.family.mlp(self, self.mlp_norm(x))
         return x + functional.dropout(mixed, self.model.dropout, training=self.training)
 
     def _attention(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         model, (rows, length, _) = self.model, x.shape
         fused = self.qkv(x).reshape([rows, length, -1, model.queries_per_key + 2, model.head_size])
         query, key, value = fused.transpose([0, 2, 3, 1, 4]).split([model.queries_per_key, 1, 1], 2)
-        if model.family == "qwen2":
-            query, key = self._rotate(query, positions), self._rotate(key, positions)
+        query, key = self.family.rotate(query, positions), self.family.rotate(key, positions)
         bias = paddle.to_tensor(self.score_bias[..., :length, :length], "float32")
         if mask is not None:
             hidden_keys = (1 - mask).astype("float32").unsqueeze([1, 2, 3]) * (
                 1 - paddle.eye(length)
             )
-            bias = bias + transformer.MASKED * hidden_keys
+            bias = bias + MASKED * hidden_keys
         scores = paddle.matmul(query, key, transpose_y=True) * model.head_size**-0.5
         mixed = paddle.matmul(functional.softmax(scores + bias.astype(scores.dtype)), value)
         return self.out(mixed.transpose([0, 3, 1, 2, 4]).reshape([rows, length, -1]))
-
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        angles = self.angles[positions.numpy()][:, None, None]
-        cos, sin = (paddle.to_tensor(f(angles)).astype(x.dtype) for f in (np.cos, np.sin))
-        first, second = x.chunk(2, -1)
-        return x * cos + paddle.concat([-second, first], -1) * sin
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        if self.model.family == "qwen2":
-            return self.down(functional.silu(self.gate(x)) * self.up(x))
-        return self.down(functional.gelu(self.up(x), approximate=True))
 
 
 class Closing(nn.Layer):
@@ -184,7 +154,7 @@ class Closing(nn.Layer):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.final_norm = norm(model)
+        self.final_norm = layers_for(model).norm()
 
     def forward(self, flow: Flow) -> Tensor:
         return self.final_norm(unpack(flow)[0])

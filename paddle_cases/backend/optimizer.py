@@ -13,7 +13,11 @@ from sameloss.paddle_cases.backend import workarounds
 
 def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe, scheduler: Any) -> Any:
     spec, listed = recipe.optimizer, list(parameters.values())
-    decayed = {parameter.name for name, parameter in parameters.items() if spec.decay(name)}
+    decayed = {
+        parameter.name
+        for name, parameter in parameters.items()
+        if spec.decay(recipe.parameters[name])
+    }
     if recipe.clip and 0 < len(decayed) < len(listed) and not workarounds.avoids_parameter_groups():
         listed = [
             {"params": [p for p in listed if (p.name in decayed) == d]} for d in (True, False)

@@ -9,13 +9,18 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from paddle.distributed.sharding import group_sharded_parallel
 
-from sameloss.common.spec.layout import split_layers
+from sameloss.common.spec.layout import Layout, split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import BACKEND, model, workarounds
 from sameloss.paddle_cases.backend.cpu_bridge import device_stubs
 from sameloss.suite.backend.context import RankContext
 
 GROUP_SHARDING = {"stage2": "os_g", "stage3": "p_g_os"}
+FLEET_AXES = {"tp": "mp"}  # fleet's names, where they are not ours
+
+
+def degrees(layout: Layout) -> dict[str, int]:
+    return {f"{FLEET_AXES.get(axis, axis)}_degree": size for axis, size in layout.sizes.items()}
 
 
 class Parallel:
@@ -57,8 +62,7 @@ class Parallel:
         if layout.schedule == "interleaved_balanced":
             pipeline["best_unbalanced_scheduler"] = True
         strategy.hybrid_configs = {
-            "mp_degree": layout.tp,
-            "pp_degree": layout.pp,
+            **degrees(layout),
             "dp_degree": layout.dp // sharded,
             "sharding_degree": sharded,
             "order": ["dp", "sharding", "pp", "sep", "mp"],
@@ -74,13 +78,14 @@ class Parallel:
         return strategy
 
     def _body(self) -> list[meta_parallel.LayerDesc]:
-        spec, shard, describe = (
+        spec, tp_rank, describe = (
             self.recipe.model,
-            self.context.position.shard,
+            self.context.tp_rank,
             meta_parallel.LayerDesc,
         )
         blocks = [
-            describe(model.Block, self.recipe, n, shard, self.layout.tp) for n in range(spec.layers)
+            describe(model.Block, self.recipe, n, tp_rank, self.layout.tp)
+            for n in range(spec.layers)
         ]
         return [describe(model.Opening, spec), *blocks, describe(model.Closing, spec)]
 
@@ -108,5 +113,5 @@ class Parallel:
         )
         if self.recipe.clip and layout.pp > 1 and not v_shaped and "embed" in layers.shared_layers:
             table = layers.shared_layers["embed"].weight
-            workarounds.count_tied_weight_once(table, self.context.position.stage == 0)
+            workarounds.count_tied_weight_once(table, self.context.pp_rank == 0)
         return layers

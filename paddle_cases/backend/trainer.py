@@ -1,223 +1,17 @@
-"""Training, evaluation and generation in PaddlePaddle."""
+"""The PaddlePaddle trainer that the loop drives: training, with its checkpoints."""
 
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import paddle
-from paddle import Tensor
-
-from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.data import Batch
-from sameloss.common.generation import greedy
-from sameloss.common.recording import state
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.phase import Save
-from sameloss.common.spec.recipe import LossScale, Recipe
-from sameloss.paddle_cases.backend import checkpoint, device, model, optimizer, workarounds
-from sameloss.paddle_cases.backend.device import TYPES
-from sameloss.paddle_cases.backend.local_shards import LocalShards
-from sameloss.paddle_cases.backend.parallel import Parallel
+from sameloss.common.spec.recipe import Recipe
+from sameloss.paddle_cases.backend import checkpoint
+from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.backend.trainer import Saving, Stepped
+from sameloss.suite.backend.trainer import Saving
 
 
-class Trainer:
-    """`inner` is Paddle's plain optimizer, and `optimizer` is fleet's wrapper around it."""
-
-    def __init__(self, context: RankContext, recipe: Recipe, random_seed: int) -> None:
-        self.context, self.recipe = context, recipe
-        self.parallel = Parallel(context, recipe)
-        if recipe.precision in TYPES:
-            device.require_precision(context, recipe.precision)
-            paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
-        self.local_shards = LocalShards(self.parallel.layers, context, recipe)
-        self.scheduler = optimizer.build_scheduler(recipe.schedule)
-        self.inner = optimizer.build_optimizer(self.local_shards.parameters, recipe, self.scheduler)
-        self._gradients: list[Shard] = []
-        self._observe_gradients()
-        scaler = None
-        if recipe.precision == "fp16":
-            workarounds.let_the_scaler_print()
-            scaler = paddle.amp.GradScaler(
-                True, LossScale.INITIAL, LossScale.GROWTH, LossScale.BACKOFF, LossScale.INTERVAL, 1
-            )
-        self.model, self.optimizer, self.scaler = self.parallel.wrap(self.inner, scaler)
-        self.has_state = False
-        if recipe.precision in TYPES:  # they start from the fp32 weights, and not from rounded ones
-            optimizer.allocate_masters(self.inner, self._owned_parameters())
-        sharder = getattr(self.optimizer, "_inner_opt", self.model)
-        self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
-        self._observe_implementation()
-        if recipe.precision in TYPES:
-            self._observe_precision()
-        if recipe.recompute:
-            self._observe_recomputation()
-        paddle.seed(random_seed)
-
-    def _observe_recomputation(self) -> None:
-        """A layer inside the recomputed part then runs more often than the block around it."""
-        block, calls = self._first_block(), Counter[str]()
-
-        def count(name: str) -> None:
-            calls[name] += 1
-            again = calls["inside"] > calls["around"]
-            self.facts["backward pass"] = "one that recomputes" if again else "a plain one"
-
-        block.register_forward_pre_hook(lambda *_: count("around"))
-        block.qkv.register_forward_pre_hook(lambda *_: count("inside"))
-
-    def _first_block(self) -> model.Block:
-        return next(b for b in self.parallel.layers.sublayers() if isinstance(b, model.Block))
-
-    def _observe_implementation(self) -> None:
-        merged = self.inner._append_optimize_multi_tensor_op
-
-        def observed(*arguments: Any, **options: Any) -> Any:
-            self.facts["optimizer implementation"] = "foreach"
-            return merged(*arguments, **options)
-
-        self.facts["optimizer implementation"] = "loop"
-        self.inner._append_optimize_multi_tensor_op = observed
-
-    def _observe_precision(self) -> None:
-        names = {getattr(paddle, dtype): name for name, dtype in TYPES.items()}
-        self._first_block().qkv.register_forward_post_hook(
-            lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
-        )
-
-    def _observe_gradients(self) -> None:
-        """`train_batch` reduces, clips, steps and clears in one call, so look in on the way."""
-        apply = self.inner._apply_optimize
-
-        def observed(*arguments: Any, params_grads: Any, **options: Any) -> Any:
-            pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
-            self._gradients += self.local_shards.gradients(pairs)
-            return apply(*arguments, params_grads=params_grads, **options)
-
-        self.inner._apply_optimize = observed
-
-    def allocate_state(self) -> None:
-        """As late as can be, so that a load meets the fresh optimizer that a user's would."""
-        if not self.has_state:
-            optimizer.allocate_state(self.inner, self._owned_parameters())
-            self.has_state = True
-
-    def _owned_parameters(self) -> list[Tensor]:
-        """Those whose optimizer state this rank keeps."""
-        if self.context.layout.sharding == "stage3":
-            self.model.init_optimizer_for_slice_param()
-        parameters = self.inner._parameter_list
-        if parameters and isinstance(parameters[0], dict):
-            parameters = [each for group in parameters for each in group["params"]]
-        if self.context.layout.sharding == "stage2":
-            owners, replica = self.optimizer.param2rank, self.context.position.replica
-            return [each for each in parameters if owners[each.name] == replica]
-        return list(parameters)
-
-    def train(self, batch: Batch) -> Stepped:
-        self.model.train()
-        rate, self._gradients = self.inner.get_lr(), []
-        if hasattr(self.model, "train_batch"):
-            with self._precision():
-                loss = self.model.train_batch(
-                    self._inputs(batch), self.optimizer, self.scheduler, self.scaler
-                ).item()
-        else:
-            loss = self._accumulate_and_step(batch)
-        self.allocate_state()  # a step that is skipped makes none
-        finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
-        skipped = self.scaler and self.parallel.anyone(not finite)
-        return Stepped(loss, rate, [] if skipped else self._gradients)
-
-    def _accumulate_and_step(self, batch: Batch) -> float:
-        count, total = self.parallel.micro_batches, 0.0
-        for index in range(count):
-            flow, labels = self._inputs(batch.share(index, count))
-            waits = isinstance(self.model, paddle.DataParallel) and index < count - 1
-            with self.model.no_sync() if waits else nullcontext():
-                with self._precision():
-                    loss = model.cross_entropy(self.model(flow), labels)
-                (self.scaler.scale(loss / count) if self.scaler else loss / count).backward()
-            total += loss.item()
-        if self.scaler:
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-        else:
-            self.optimizer.step()
-        self.optimizer.clear_grad()
-        self.scheduler.step()
-        return total / count
-
-    def _precision(self) -> AbstractContextManager[None]:
-        if self.recipe.precision not in TYPES:
-            return nullcontext()
-        context: AbstractContextManager[None] = paddle.amp.auto_cast(
-            level="O2", dtype=TYPES[self.recipe.precision]
-        )
-        return context
-
-    def _inputs(self, batch: Batch) -> list[Any]:
-        flow = paddle.to_tensor(batch.tokens)
-        if batch.mask is not None:
-            flow = (flow, paddle.to_tensor(batch.positions), paddle.to_tensor(batch.mask))
-        return [flow, paddle.to_tensor(batch.labels)]
-
-    def evaluate(self, batch: Batch) -> Array | None:
-        layout = self.context.layout
-        self.model.eval()
-        with paddle.no_grad(), self._precision():
-            if not hasattr(self.model, "eval_batch"):
-                logits = self.model(self._inputs(batch)[0])
-            else:
-                outputs = self.model.eval_batch(self._inputs(batch), compute_loss=False)
-                if self.context.position.stage < layout.pp - 1:
-                    return None
-                logits = paddle.concat(outputs)
-        return np.asarray(logits.astype("float32").numpy())
-
-    def generate(self, prompt: list[int], end: int | None) -> list[int]:
-        def next_logits(tokens: list[int]) -> Array:
-            return np.asarray(
-                self.model(paddle.to_tensor([tokens]))[0, -1].astype("float32").numpy()
-            )
-
-        self.model.eval()
-        with paddle.no_grad(), self._precision():
-            return greedy(next_logits, prompt, self.recipe.model.length, end, self.parallel.anyone)
-
-    def tensors(self) -> list[Shard]:
-        self.allocate_state()
-        return list(self.local_shards.shards(self.inner))
-
-    def scalars(self) -> dict[str, float]:
-        found = {state.SCHEDULER_STEP: self.scheduler.last_epoch}
-        if self.scaler:
-            scaler = self.scaler.state_dict()
-            found |= {state.SCALE: scaler["scale"].item(), state.GOOD_STEPS: scaler["incr_count"]}
-        return found
-
-    def random_state(self) -> bytes:
-        return device.random_state(self.context)
-
-    def restore(self, saved: Mapping[str, Array]) -> None:
-        if any(state.kind_of(key) == "optimizer" for key in saved):
-            self.allocate_state()
-        self.local_shards.restore(self.inner, saved)
-        if state.SCHEDULER_STEP in saved:
-            rebuilt = optimizer.build_scheduler(
-                self.recipe.schedule, int(saved[state.SCHEDULER_STEP])
-            )
-            self.scheduler.set_state_dict(rebuilt.state_dict())
-        if state.SCALE in saved:
-            scale = np.array([saved[state.SCALE]], np.float32)
-            values = {"scale": scale, "incr_count": int(saved[state.GOOD_STEPS])}
-            self.scaler.load_state_dict(self.scaler.state_dict() | values)
-
+class Trainer(Training):
     def save(self, folder: Path, request: Save) -> Saving:
         return checkpoint.save(self, folder, request)
 
@@ -225,4 +19,5 @@ class Trainer:
         checkpoint.load(self, folder, manifest, weights_only)
 
 
-build = Trainer
+def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer:
+    return Trainer(context, recipe, random_seed)

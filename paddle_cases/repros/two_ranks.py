@@ -11,6 +11,7 @@ from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, Sha
 from paddle.distributed.sharding import group_sharded_parallel
 
 from sameloss.paddle_cases.backend.cpu_bridge import device_stubs
+from sameloss.paddle_cases.backend.parallel import degrees
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
 
@@ -29,8 +30,7 @@ class Scale(nn.Layer):
 
 def start_fleet(context: RankContext, **pipeline: bool) -> None:
     layout, strategy = context.layout, fleet.DistributedStrategy()
-    degrees = {"mp_degree": layout.tp, "pp_degree": layout.pp, "dp_degree": layout.dp}
-    strategy.hybrid_configs = {**degrees, "pp_configs": pipeline}
+    strategy.hybrid_configs = {**degrees(layout), "pp_configs": pipeline}
     strategy.pipeline_configs = {"accumulate_steps": 1, "micro_batch_size": 1}
     if context.device.is_cpu:
         device_stubs.configure(strategy)

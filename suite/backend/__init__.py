@@ -1,13 +1,7 @@
 """What the suite needs to know of a framework without importing it.
 
-A framework `name` is the package `sameloss.<name>_cases`, with these modules:
-
-    backend    BACKEND, an instance of the class below
-    reader     its native checkpoints, read without the framework
-    device     WARM_MODULES, version(), built_for_gpu(), visible_devices(), try_out(device)
-    rehearsal  rehearse(), for a warm process that sees no device
-    transport  join(place), which prepares the process group and names the transport; ON_CPU
-    trainer    build(place, recipe, random_seed): a `Trainer`
+The package `sameloss.<framework>_cases.backend` has `BACKEND`, an instance of the class below.
+`parts` lists its other modules. Those import the framework, so they are loaded only when needed.
 """
 
 from __future__ import annotations
@@ -18,11 +12,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
+from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Phase
+from sameloss.suite.backend import parts
 
 FRAMEWORKS = ("torch", "paddle")
 
@@ -113,7 +109,7 @@ class Backend(ABC):
             if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
         optimizer = recipe.optimizer
-        name = "momentum" if optimizer.moments == ("momentum",) else optimizer.kind
+        name = "momentum" if optimizer.kind == "sgd" and optimizer.momentum else optimizer.kind
         offered = self.multi_tensor.get(optimizer.implementation, ())
         if optimizer.implementation not in ("default", "loop") and name not in offered:
             return f"{self.name} has no {optimizer.implementation} implementation of {name}"
@@ -121,8 +117,30 @@ class Backend(ABC):
             return f"{recipe.precision} needs a GPU: {self.cpu_precision_gap}"
         return None
 
-    def module(self, part: str) -> Any:
-        return importlib.import_module(f"sameloss.{self.name}_cases.{part}")
+    def classes_asked_for(self, layout: Layout) -> dict[str, str]:
+        """The framework's classes that must really run, by the name of the trainer's fact."""
+        asked = {"schedule": self.schedules[layout.schedule].runs} if layout.pp > 1 else {}
+        return asked | (
+            {"sharding": self.shardings[layout.sharding].runs} if layout.sharding else {}
+        )
+
+    def device_module(self) -> parts.DeviceModule:
+        return cast(parts.DeviceModule, self._module("device"))
+
+    def probe_module(self) -> parts.ProbeModule:
+        return cast(parts.ProbeModule, self._module("probe"))
+
+    def rehearsal_module(self) -> parts.RehearsalModule:
+        return cast(parts.RehearsalModule, self._module("rehearsal"))
+
+    def trainer_module(self) -> parts.TrainerModule:
+        return cast(parts.TrainerModule, self._module("trainer"))
+
+    def transport_module(self) -> parts.TransportModule:
+        return cast(parts.TransportModule, self._module("transport"))
+
+    def _module(self, name: str) -> object:
+        return importlib.import_module(f"sameloss.{self.name}_cases.backend.{name}")
 
 
 def backend_for(framework: str | None) -> Backend:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.spec.device import CPU, Device
-from sameloss.common.spec.layout import Layout, Position
+from sameloss.common.spec.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,16 @@ class RankContext:
     address: str = "127.0.0.1"
 
     @property
-    def position(self) -> Position:
-        return self.layout.position(self.rank)
+    def tp_rank(self) -> int:
+        return self.layout.coordinates(self.rank)["tp"]
+
+    @property
+    def pp_rank(self) -> int:
+        return self.layout.coordinates(self.rank)["pp"]
+
+    @property
+    def dp_rank(self) -> int:
+        return self.layout.coordinates(self.rank)["dp"]
 
     @property
     def spans_hosts(self) -> bool:

@@ -13,15 +13,15 @@ from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import Loading
 from sameloss.suite.check import supervisor
 from sameloss.suite.check.compare.against import judge_against
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell, measure, span
-from sameloss.suite.check.probe.log import Plan, Recording, read_recording, sources
+from sameloss.suite.check.merging import read_recording
+from sameloss.suite.check.probe.log import Plan, sources
 from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.launch import processes, signals
 from sameloss.suite.report import case_folders
-from sameloss.suite.results import Result
-from sameloss.suite.run.artifacts import LOG_LINES_GREEN, LOG_LINES_RED
-from sameloss.suite.run.judging import curve
+from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Curve, Result
 
 Command = tuple[str, ...]
 FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
@@ -40,8 +40,12 @@ class Request:
     against: Command = ()
 
     @property
+    def name(self) -> str:
+        return "against" if self.against else "resume"
+
+    @property
     def id(self) -> str:
-        return "check.against" if self.against else "check.resume"
+        return f"check.{self.name}"
 
     @property
     def repeat(self) -> str:
@@ -74,7 +78,9 @@ class Runs:
         """A check that cannot tell is a `skip`. The folders stay unless it passes."""
         started, request = time.monotonic(), self._request
         case_folders.clear(self._folder)  # an old checkpoint in it would be resumed from
-        result = Result(request.id, "pass", repeat=request.repeat)
+        result = Result(
+            request.id, "pass", repeat=request.repeat, family="check", scenario=request.name
+        )
         try:
             with signals.allowed():
                 verdict = self._against() if request.against else self._resume()
@@ -110,7 +116,7 @@ class Runs:
         return replace(
             result,
             seconds=round(time.monotonic() - started, 2),
-            curves=tuple(curve(run.label, run.history) for run in self._recordings if run.steps),
+            curves=tuple(Curve.of(run.label, run.history) for run in self._recordings if run.steps),
             logs={name: text for name, text in logs.items() if text},
             folder="" if passed else str(self._folder),
         )

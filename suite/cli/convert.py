@@ -4,8 +4,8 @@ import argparse
 import errno
 from pathlib import Path
 
+from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.convert import convert, locate
-from sameloss.common.checkpoint.inspection import reader_of
 from sameloss.common.checkpoint.manifest import NAME
 from sameloss.common.errors import CheckpointError
 
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     source = locate(arguments.source)
-    if not (source / NAME).exists() and reader_of(source):
+    if not (source / NAME).exists() and formats.recognise(source):
         raise CheckpointError(
             f"{source} has no {NAME}: only checkpoints that sameloss saved can be converted"
         )

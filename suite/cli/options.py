@@ -6,12 +6,11 @@ import re
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require
-from sameloss.common.spec.scenario import Case
+from sameloss.common.spec.scenario import TIERS, Case
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.launch.plan import LAUNCHERS
 from sameloss.suite.results import MAX_SHARDS
 from sameloss.suite.run import catalogue
-from sameloss.suite.settings import TIERS, Settings, word
+from sameloss.suite.settings import LAUNCHERS, Settings, word
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require, require_choice
+from sameloss.common.models import parameter_count
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Case, Scenario
 from sameloss.common.spec.sizing import fit
-from sameloss.common.transformer import parameter_count
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.run import execute
@@ -60,7 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
         f"--{key.replace('_', '-')}={value}" for key, value in {**given, "steps": steps}.items()
     ]
     repeat = shlex.join(["sameloss", "reshard", f"{giver}:{first}", f"{taker}:{second}", *words])
-    case = Case(f"reshard.{name}", scenario, repeat=repeat)
+    case = Case(f"reshard.{name}", scenario, repeat=repeat, family="reshard")
     return execute([case], options.settings_from(arguments), keep_all=arguments.keep, asked=True)
 
 

@@ -5,15 +5,16 @@ import textwrap
 from collections import Counter
 
 from sameloss.common.errors import require
+from sameloss.common.spec.scenario import TIERS
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.execution import execute_cases
 from sameloss.suite.report import case_folders
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.results import Result, Run
+from sameloss.suite.results import Run
 from sameloss.suite.run.runner import FAILED_SKIP, Runner
 from sameloss.suite.selftest.trials import Trial, trials, upstream_catches
-from sameloss.suite.settings import TIERS, word
+from sameloss.suite.settings import word
 
 UPSTREAM = {True: "catches it too", False: "misses it", None: "did not run to its end"}
 
@@ -76,7 +77,7 @@ def _plant_all(
             for case in started[-1][1:]:
                 runner.start(case)
         else:
-            run.results.append(Result(trial.id, "skip", message=reason))
+            run.results.append(trial.skipped(reason))
             terminal.show(run.results[-1])
     for trial, planted, usual in started:
         result, usual_catches = runner.result(planted), upstream_catches(runner.result(usual))

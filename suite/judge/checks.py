@@ -1,6 +1,6 @@
 """A scenario's verdict, from the histories of its phases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.recording.state import kind_of, spoken, tensor_shapes
@@ -8,23 +8,24 @@ from sameloss.common.referee.bounds import MULTIPLE, referee_for
 from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
-from sameloss.suite.backend import backend_for
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
 from sameloss.suite.judge.verdict import Verdict
 
 Histories = Mapping[Phase, History]
+# The framework's classes that a phase must run, by the name of the fact that tells which one did.
+Classes = Callable[[Phase], dict[str, str]]
 
 
-def judge(scenario: Scenario, histories: Histories) -> Verdict:
+def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict:
     """The first problem that the checks find, then the diagnosis. More would be consequences."""
     verdict = Verdict()
     told = {check.actual: check for check in scenario.checks if isinstance(check, ResumesFrom)}
     problems = [
         problem
         for phase in scenario.phases
-        for problem in _unsound(phase, histories[phase], told.get(phase))
+        for problem in _unsound(phase, histories[phase], told.get(phase), classes)
     ]
     inferred = Verdict()
     for check in scenario.checks:
@@ -153,7 +154,9 @@ def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
         yield f"The load did not name the damage ({check.damage}): it said {damage or 'nothing'}."
 
 
-def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Iterator[str]:
+def _unsound(
+    phase: Phase, history: History, resumes: ResumesFrom | None, classes: Classes
+) -> Iterator[str]:
     """Whether the phase did what it was told to do."""
     yield from history.complaints
     may_refuse = resumes and resumes.step is None
@@ -171,9 +174,7 @@ def _unsound(phase: Phase, history: History, resumes: ResumesFrom | None) -> Ite
         yield f"{phase.label} recorded {done}."
     if not phase.trains:
         return
-    backend, layout = backend_for(phase.framework), phase.layout
-    asked = {"schedule": backend.schedules[layout.schedule].runs} if layout.pp > 1 else {}
-    asked |= {"sharding": backend.shardings[layout.sharding].runs} if layout.sharding else {}
+    layout, asked = phase.layout, classes(phase)
     # A run that falls back to fp32 is well within the bounds of a coarser type.
     if history.steps and phase.recipe.precision != "fp32":
         asked["precision"] = phase.recipe.precision
@@ -197,7 +198,9 @@ def _replicas_hold_all(snapshot: Snapshot) -> bool:
     for key, held in snapshot.shards.items():
         for rank, (_, region, values) in held if kind_of(key) == "optimizer" else ():
             if values.ndim and values.size:
-                holders.setdefault((key, region), set()).add(snapshot.layout.position(rank).replica)
+                holders.setdefault((key, region), set()).add(
+                    snapshot.layout.coordinates(rank)["dp"]
+                )
     return bool(holders) and all(len(each) == snapshot.layout.dp for each in holders.values())
 
 

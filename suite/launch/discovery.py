@@ -19,6 +19,7 @@ from typing import Any
 
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
+from sameloss.suite.backend.parts import DeviceModule
 from sameloss.suite.launch import processes
 
 TRIAL_SECONDS = 120
@@ -44,9 +45,9 @@ class Findings:
         return cls(**{**fields, "devices": tuple(Device(**each) for each in fields["devices"])})
 
 
-def import_for_ranks(framework: str) -> Any:
+def import_for_ranks(framework: str) -> DeviceModule:
     """Import all that a rank needs, and return the framework's `device` module."""
-    device = backend_for(framework).module("device")
+    device = backend_for(framework).device_module()
     for name in (*device.WARM_MODULES, "sameloss.suite.worker.phase_runner"):
         with suppress(ImportError):  # a rank that needs it will say so
             importlib.import_module(name)
@@ -71,8 +72,8 @@ def discover(framework: str) -> Findings:
         devices, forks = _devices(device)
         if not devices:  # on a device, a rehearsal would start the driver
             with suppress(Exception):  # it only saves time, and some versions lack what it uses
-                backend.module("rehearsal").rehearse()
-        on_cpu = backend.module("transport").ON_CPU
+                backend.rehearsal_module().rehearse()
+        on_cpu = backend.transport_module().ON_CPU
         return Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
     except BaseException:
         reason = "\n".join(traceback.format_exc().splitlines()[-6:])
@@ -91,7 +92,7 @@ def _version(backend: Backend) -> str:
         raise
 
 
-def _devices(device: Any) -> tuple[list[Device], bool]:
+def _devices(device: DeviceModule) -> tuple[list[Device], bool]:
     """The devices, and whether a fork of this process can use them. A driver does not survive a
     fork, and asking for the devices starts it, so a child asks first."""
     if not _driver_has_started() and (devices := _tried_in_a_fork(device)):
@@ -110,7 +111,7 @@ def _driver_has_started() -> bool:
     return has_file or len(os.listdir("/proc/self/task")) > 1
 
 
-def _tried_in_a_fork(device: Any) -> list[Device]:
+def _tried_in_a_fork(device: DeviceModule) -> list[Device]:
     """The devices, if a child could compute on the first."""
     answer = Path(f"devices-{os.getpid()}.json")
 

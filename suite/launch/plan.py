@@ -11,8 +11,6 @@ from typing import NamedTuple
 from sameloss.common.spec.device import CPU, Device
 from sameloss.common.spec.phase import Phase
 
-LAUNCHERS = ("fork", "stock", "slurm")
-
 
 @dataclass(frozen=True)
 class LaunchPlan:

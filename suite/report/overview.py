@@ -1,17 +1,13 @@
 """Where each case stands on the page: in the grid of scenarios, or in a reshard matrix."""
 
-import re
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.results import Result
+from sameloss.suite.results import BOTH, Result
 
-BOTH, OWN = "both", "result"
-_OURS = re.compile(rf"(?:({'|'.join(FRAMEWORKS)})_cases|suite)\.test_\w+\.Test(\w+)\.test_(\w+)")
-_LAYOUT = r"[0-9]{1,4}_[0-9]{1,4}_[0-9]{1,4}"
-_PAIR = re.compile(rf"({_LAYOUT})_to_({_LAYOUT})")
-_RESHARDS = ("Reshard", "OddLayouts")
+OWN = "result"  # the column of a result that names no framework
+RESHARDS = ("Reshard", "OddLayouts")  # the families that are shown as a matrix of layouts
 
 
 @dataclass
@@ -24,35 +20,32 @@ class Table:
     columns: list[str] = field(default_factory=list)
 
 
-def arrange(results: Iterable[Result]) -> tuple[list[Table], list[Table]]:
-    """The grid, with a table for each class of cases, and a matrix for each framework."""
+def arrange(results: Sequence[Result]) -> tuple[list[Table], list[Table]]:
+    """The grid, with a table for each family of cases, and a matrix for each framework."""
     grid: dict[str, Table] = {}
     matrices: dict[str, Table] = {}
     for number, result in enumerate(results):
-        title, row, column = _place(result.id)
-        tables = grid
-        if title in _RESHARDS and column in FRAMEWORKS and (pair := _PAIR.fullmatch(row)):
-            tables, title, row, column = matrices, column, pair[1], pair[2]
-        tables.setdefault(title, Table(title)).cells.setdefault((row, column), []).append(number)
+        column = result.framework or OWN
+        if result.family in RESHARDS and result.layouts:
+            table = matrices.setdefault(column, Table(column))
+            cell = result.layouts[0], result.layouts[-1]
+        else:
+            table = grid.setdefault(result.family, Table(result.family or "Other"))
+            cell = result.scenario or result.id, column
+        table.cells.setdefault(cell, []).append(number)
+    seen = dict.fromkeys(result.framework or OWN for result in results)
+    order = sorted(seen, key=lambda column: (column == OWN, column == BOTH))
     for table in grid.values():
         table.rows = list(dict.fromkeys(row for row, _ in table.cells))
-        used = {column for _, column in table.cells}
-        table.columns = [column for column in (*FRAMEWORKS, BOTH, OWN) if column in used]
+        table.columns = sorted({column for _, column in table.cells}, key=order.index)
     for table in matrices.values():
         table.rows = sorted({row for row, _ in table.cells}, key=_size)
         table.columns = sorted({column for _, column in table.cells}, key=_size)
     by_title = sorted(grid.values(), key=lambda table: table.title.lower())
-    return by_title, [matrices[name] for name in FRAMEWORKS if name in matrices]
-
-
-def _place(case: str) -> tuple[str, str, str]:
-    if ours := _OURS.fullmatch(case):
-        return ours[2], ours[3], ours[1] or BOTH
-    if theirs := re.fullmatch(r"([\w.]+)\.(?:test_)?(\w+)", case):
-        return theirs[1], theirs[2], OWN
-    return "Other", case, OWN
+    return by_title, [matrices[name] for name in order if name in matrices]
 
 
 def _size(layout: str) -> tuple[int, ...]:
-    tp, pp, dp = map(int, layout.split("_"))
-    return tp * pp * dp, -tp, -pp
+    """Few ranks come first, and among equals the larger first axis."""
+    sizes = [int(size) for size in layout.split("_") if size.isdecimal() and len(size) < 9]
+    return math.prod(sizes), *(-size for size in sizes)

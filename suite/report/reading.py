@@ -2,19 +2,22 @@
 
 import json
 import math
-from dataclasses import MISSING, fields, is_dataclass
-from functools import cache
+import re
+from dataclasses import replace
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any
+
+import msgspec
 
 from sameloss.common.errors import UsageError, require
 from sameloss.suite.report.text import one_line
-from sameloss.suite.results import FORMAT, MAX_SHARDS, NAME, STATUSES, Run
+from sameloss.suite.results import BOTH, FORMAT, MAX_SHARDS, NAME, STATUSES, Result, Run
 
 MAX_MEBIBYTES = 256
-_NAMES = {str: "text", int: "a whole number", float: "a number"}
-_hints = cache(get_type_hints)
+
+
+class _Header(msgspec.Struct):
+    format: int
 
 
 def results_file(path: Path) -> Path:
@@ -38,7 +41,9 @@ def _document(file: Path) -> Any:
     require(len(data) <= MAX_MEBIBYTES << 20, f"it is larger than {MAX_MEBIBYTES} MiB")
     require(data.strip(), "it is empty")
     try:
-        return json.loads(data)  # which, given bytes, takes a BOM and UTF-16
+        return json.loads(
+            data, object_hook=_without_nulls
+        )  # which, given bytes, takes a BOM and UTF-16
     except json.JSONDecodeError as error:
         reason = f"{error.msg}: line {error.lineno}, column {error.colno}"
         raise UsageError(f"it is damaged or is not JSON ({reason})") from None
@@ -49,14 +54,17 @@ def _document(file: Path) -> Any:
 def _run(document: Any) -> Run:
     foreign = "it is not a results file of sameloss, which has `format` and `results`"
     require(isinstance(document, dict) and "format" in document, foreign)
-    version = _convert(document["format"], int, "format")
+    version = _convert({"format": document["format"]}, _Header).format
     require(version >= 1, foreign)
     require(version <= FORMAT, f"it has format {version}, newer than {FORMAT}: upgrade sameloss")
     require(document.get("results") is not None, foreign)
     environment = document.get("environment") or {}
     if isinstance(environment, dict):
         environment = {key: str(value) for key, value in environment.items()}
-    run: Run = _convert({**document, "environment": environment}, Run, "")
+    run: Run = _convert({**document, "environment": environment}, Run)
+    run.results = [
+        result if result.family else with_fields_from_id(result) for result in run.results
+    ]
     for index, count in filter(None, (run.shard, *run.merged_shards)):
         require(1 <= index <= count <= MAX_SHARDS, f"there is no shard {index}/{count}")
     for number, result in enumerate(run.results):
@@ -74,36 +82,31 @@ def _run(document: Any) -> Run:
     return run
 
 
-def _convert(value: Any, kind: Any, where: str) -> Any:
-    if kind in _NAMES:
-        if kind is float and value is None:
-            return math.nan
-        if kind is float and type(value) is int and abs(value) < 1e300:
-            return float(value)
-        if kind is int and type(value) is float and value.is_integer():
-            return int(value)
-        if type(value) is not kind:
-            raise UsageError(f"{where} must be {_NAMES[kind]}, not {json.dumps(value):.40}")
-        return value
-    origin, inner = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # with None, which is the default and so never comes here
-        return _convert(value, inner[0], where)
-    if origin in (list, tuple):
-        require(isinstance(value, list), f"{where} must be a list")
-        kinds = inner if origin is tuple and ... not in inner else inner[:1] * len(value)
-        require(len(kinds) == len(value), f"{where} must have {len(kinds)} items")
-        return origin(_convert(item, kinds[n], f"{where}[{n}]") for n, item in enumerate(value))
-    require(isinstance(value, dict), f"{where} must be an object")
-    if is_dataclass(kind):
-        return _record(value, kind, f"{where}." if where else "")
-    return {key: _convert(item, inner[1], f"{where}[{key!r:.40}]") for key, item in value.items()}
+def _convert(value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UsageError(str(error)) from None
 
 
-def _record(value: dict[str, Any], kind: Any, prefix: str) -> Any:
-    given = {}
-    for each in fields(kind):
-        name, needed = each.name, each.default is MISSING and each.default_factory is MISSING
-        require(name in value or not needed, f"{prefix}{name} is missing")
-        if needed or value.get(name) is not None:
-            given[name] = _convert(value[name], _hints(kind)[name], prefix + name)
-    return kind(**given)
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    """A null stands for a number that was not finite, or else for a key that is left out."""
+    found: dict[str, Any] = {}
+    for key, value in fields.items():
+        if isinstance(value, list):
+            found[key] = [math.nan if item is None else item for item in value]
+        elif value is not None or key in ("gap", "bound"):
+            found[key] = math.nan if value is None else value
+    return found
+
+
+def with_fields_from_id(result: Result) -> Result:
+    """Earlier releases stored no family, scenario, framework or layouts, but their ids tell."""
+    ours = r"(?:(torch|paddle)_cases|suite)\.test_\w+\.Test(\w+)\.test_(\w+)"
+    if found := re.fullmatch(ours, result.id):
+        pair = re.fullmatch(r"(\d+_\d+_\d+)_to_(\d+_\d+_\d+)", found[3])
+        result = replace(result, framework=found[1] or BOTH, layouts=pair.groups() if pair else ())
+        return replace(result, family=found[2], scenario=found[3])
+    if found := re.fullmatch(r"([\w.]+)\.(?:test_)?(\w+)", result.id):
+        return replace(result, family=found[1], scenario=found[2])
+    return result

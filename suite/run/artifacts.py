@@ -10,9 +10,8 @@ from sameloss.common.errors import UsageError
 from sameloss.suite.launch import processes
 from sameloss.suite.launch.pool import PhaseResult
 from sameloss.suite.report import case_folders
-from sameloss.suite.results import Result
+from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Result
 
-LOG_LINES_GREEN, LOG_LINES_RED = 5, 200
 TRANSIENT = shutil.ignore_patterns(
     "rendezvous", "deadline", "job.pickle", "*.end", "*.exit", "*.pid"
 )

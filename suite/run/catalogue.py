@@ -9,7 +9,6 @@ from fnmatch import fnmatchcase
 from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.testcase import ScenarioTest, selects
 
 PACKAGES = (*(f"{framework}_cases" for framework in FRAMEWORKS), "suite")
 
@@ -21,8 +20,8 @@ def all_cases() -> list[Case]:
         for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             if ".test_" in found.name:
                 for value in vars(importlib.import_module(found.name)).values():
-                    if isinstance(value, type) and issubclass(value, ScenarioTest):
-                        cases += value.cases.values()
+                    if isinstance(value, type):  # a `ScenarioTest` has its `cases`
+                        cases += getattr(value, "cases", {}).values()
     return cases
 
 
@@ -34,7 +33,7 @@ def select(
     return [
         case
         for case in all_cases()
-        if selects(case, tier, framework) and any(fnmatchcase(case.id, glob) for glob in globs)
+        if case.is_in(tier, framework) and any(fnmatchcase(case.id, glob) for glob in globs)
     ]
 
 

@@ -62,7 +62,7 @@ def reconcile(
 
 def _spare_workarounds(case: Case) -> list[str]:
     return [
-        f"Its workaround can go for this version: see {name} in {framework}_cases/workarounds.py."
+        f"Its workaround can go for this version: see {framework}_cases/backend/workarounds.py."
         for framework in case.frameworks
         for name in backend_for(framework).workarounds
         if case.id == f"{framework}_cases.test_known.TestKnown.test_{name}"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from sameloss.common.recording.history import History
 from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case, Close, Identical, Scenario
+from sameloss.suite.backend import backend_for
 from sameloss.suite.judge.checks import judge
 from sameloss.suite.launch.pool import PhaseResult
 from sameloss.suite.results import Curve, Result
@@ -18,26 +19,24 @@ def result_of(
     case: Case, runs: Sequence[PhaseResult], twins: Sequence[PhaseResult], device: str
 ) -> Result:
     every = [*runs, *twins]
-    transports = {finished.history.facts.get("transport", "") for finished in every}
-    result = Result(
-        case.id,
+    transports = {each.history.facts.get("transport", "") for each in every}
+    result = Result.of(
+        case,
         "pass",
-        round(math.fsum(finished.seconds for finished in every), 2),
+        seconds=round(math.fsum(each.seconds for each in every), 2),
         device=device,
         transport=", ".join(sorted(transports - {""})),
         curves=tuple(
-            curve(finished.phase.label, finished.history, role(finished.phase, case.scenario))
-            for finished in runs
-            if finished.history.steps
+            Curve.of(each.phase.label, each.history, role(each.phase, case.scenario))
+            for each in runs
+            if each.history.steps
         ),
         repeat=case.repeat,
-        workarounds=tuple(
-            sorted({name for finished in every for name in finished.history.workarounds})
-        ),
-        unproven=tuple(sorted({what for finished in every for what in finished.history.unproven})),
+        workarounds=tuple(sorted({name for each in every for name in each.history.workarounds})),
+        unproven=tuple(sorted({what for each in every for what in each.history.unproven})),
     )
-    strays = (finished for finished in every if not finished.as_planned)
-    if astray := min(strays, key=lambda finished: finished.outcome.status == "skip", default=None):
+    strays = (each for each in every if not each.as_planned)
+    if astray := min(strays, key=lambda each: each.outcome.status == "skip", default=None):
         status, message = astray.outcome
         if status == "done":
             status, message = "fail", "It ran to its end, although it should have been stopped."
@@ -45,10 +44,10 @@ def result_of(
             message = f"Phase {every.index(astray) + 1} ({astray.phase.label}): {message}"
         result = replace(result, status=status, message=message)
     else:
-        histories: dict[Phase, History] = {finished.phase: finished.history for finished in runs}
+        histories: dict[Phase, History] = {each.phase: each.history for each in runs}
         for twin in twins:
             histories[twin.phase] = replace(histories[twin.phase], twin=twin.history)
-        verdict = judge(case.scenario, histories)
+        verdict = judge(case.scenario, histories, classes_asked_for)
         result = replace(
             result,
             status="fail" if verdict.problems else "pass",
@@ -59,11 +58,15 @@ def result_of(
             differences=tuple(verdict.differences[:MAX_DIFFERENCES]),
             gaps=tuple(dict.fromkeys(verdict.gaps)),
         )
-    if left_off := sorted({name for finished in every for name in finished.history.left_off}):
+    if left_off := sorted({name for each in every for name in each.history.left_off}):
         result = replace(
             result, notes=(*result.notes, f"Not worked around: {', '.join(left_off)}.")
         )
     return result
+
+
+def classes_asked_for(phase: Phase) -> dict[str, str]:
+    return backend_for(phase.framework).classes_asked_for(phase.layout)
 
 
 def role(phase: Phase, scenario: Scenario) -> str:
@@ -80,9 +83,3 @@ def role(phase: Phase, scenario: Scenario) -> str:
     if phase.resumes:
         return "the resumed run"
     return "the run that saved" if any(other.after == phase for other in scenario.phases) else ""
-
-
-def curve(label: str, history: History, role: str = "") -> Curve:
-    steps, losses = zip(*((step.number, step.loss) for step in history.steps), strict=True)
-    loads = tuple(load.step for load in history.loads if load.tag)
-    return Curve(label, steps, losses, tuple(history.saves), loads, role)

@@ -23,12 +23,12 @@ def place(
     case: Case, settings: Settings, installations: Mapping[str, Installation], pool: Pool
 ) -> Placement | Result:
     if mistake := next(filter(None, map(_mistyped, case.scenario.phases)), None):
-        return Result(case.id, "error", message=mistake)
+        return Result.of(case, "error", message=mistake)
     found = [installations[name].findings for name in case.frameworks]
     if unusable := next(filter(None, (each.broken or each.outdated for each in found)), None):
-        return Result(case.id, "error", message=unusable)
+        return Result.of(case, "error", message=unusable)
     if missing := next((each.missing for each in found if each.missing), None):
-        return Result(case.id, "skip", message=missing)
+        return Result.of(case, "skip", message=missing)
 
     kinds = [each.kind for name in case.frameworks for each in installations[name].devices]
     kind = settings.device if settings.device != "auto" else next(iter(kinds), "cpu")
@@ -36,12 +36,12 @@ def place(
     widest = max(phases, key=lambda phase: phase.layout.world - pool.room(phase.framework, kind))
     if kind != "cpu" and (shortage := _shortage(widest, kind, pool)):
         if settings.device != "auto":
-            return Result(case.id, "skip", message=shortage)
+            return Result.of(case, "skip", message=shortage)
         kind, notes = "cpu", [f"Ran on CPU: {shortage}."]
     for phase in phases:
         own = backend_for(phase.framework).obstacle(phase, kind)
         if obstacle := own or pool.lacks_memory(PhaseRequest(phase, kind)):
-            return Result(case.id, "skip", message=obstacle)
+            return Result.of(case, "skip", message=obstacle)
     if kind != "cpu":
         world, count = max(
             ((phase.layout.world, pool.count(phase.framework, kind)) for phase in phases),

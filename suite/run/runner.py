@@ -207,7 +207,7 @@ class Runner:
             histories = {request: finished[request].history for request in finished}
         except Exception as error:  # one case must not end the whole run
             reason = error if isinstance(error, UsageError) else traceback.format_exc()
-            result = Result(case.id, "error", message=f"It cannot be judged: {reason}")
+            result = Result.of(case, "error", message=f"It cannot be judged: {reason}")
             histories = {}
         result = replace(result, notes=(*started.notes, *result.notes))
         result = self._kept(self._reconciled(case, result), [*runs, *twins])

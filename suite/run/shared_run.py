@@ -30,7 +30,8 @@ class SharedRun:
 
     def __init__(self) -> None:
         # A process that a worker starts has its variables too, but not its link to the others.
-        self._worker = os.environ.get("PYTEST_XDIST_WORKER") if "execnet" in sys.modules else None
+        has_link = "execnet" in sys.modules  # noqa: TID251
+        self._worker = os.environ.get("PYTEST_XDIST_WORKER") if has_link else None
         self._runner: Runner | None = None
         self._folder: SharedFolder | None = None
         self._run = Run({})
@@ -57,9 +58,9 @@ class SharedRun:
                 _ignore_signals()
             raise
         except (UsageError, OSError) as error:
-            result = Result(case.id, "error", message=str(error))
+            result = Result.of(case, "error", message=str(error))
         except BaseException as error:  # such as a plugin's timeout
-            self._run.results.append(Result(case.id, "error", message=repr(error)))
+            self._run.results.append(Result.of(case, "error", message=repr(error)))
             raise
         self._run.results.append(result)
         return result

@@ -19,7 +19,7 @@ class Watcher:
     @classmethod
     def attach(cls) -> Watcher | None:
         """Only a plugin is handed the session, and a checkout that is not installed has none."""
-        if kind := getattr(sys.modules.get("pytest"), "Session", None):
+        if kind := getattr(sys.modules.get("pytest"), "Session", None):  # noqa: TID251
             for frame, _ in traceback.walk_stack(sys._getframe()):
                 if isinstance(session := frame.f_locals.get("session"), kind):
                     return cls(session)
@@ -37,4 +37,4 @@ class Watcher:
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.skipped and (case := self.selected().get(report.nodeid)):
             reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else "by pytest"
-            self.skips.append(Result(case.id, "skip", message=reason))
+            self.skips.append(Result.of(case, "skip", message=reason))

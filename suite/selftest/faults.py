@@ -30,7 +30,7 @@ class Fault:
     def plant(self, framework: str) -> str:
         if self.api:
             return f"sameloss.suite.selftest.breakages:{self.api.how} {self.api.target}"
-        own = f"sameloss.{framework}_cases.faults"
+        own = f"sameloss.{framework}_cases.backend.faults"
         return f"{shared.__name__ if hasattr(shared, self.name) else own}:{self.name}"
 
 

@@ -16,7 +16,8 @@ def instead(target: str, replacement: Callable[..., Any]) -> None:
 
     setattr(pkgutil.resolve_name(owner), name, broken)
     # Our own modules may have imported it by name already.
-    for module in [each for key, each in sys.modules.items() if key.startswith("sameloss.")]:
+    ours = [each for key, each in sys.modules.items() if key.startswith("sameloss.")]  # noqa: TID251
+    for module in ours:
         if owner.startswith(("torch", "paddle")) and vars(module).get(name) is original:
             setattr(module, name, broken)
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.models import parameter_shapes
+from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.recording import state
 from sameloss.common.spec.phase import Phase
-from sameloss.common.transformer import EMBEDDING, parameter_shapes
 from sameloss.suite.backend.trainer import Saving
 from sameloss.suite.selftest.planting import after, instead, skip
 
@@ -20,7 +21,7 @@ CHECKPOINT = "sameloss.common.checkpoint"
 
 
 def _trainer(phase: Phase) -> str:
-    return f"sameloss.{phase.framework}_cases.trainer:Trainer"
+    return f"sameloss.{phase.framework}_cases.backend.trainer:Trainer"
 
 
 def _on_portable_load(part: str, change: Callable[[Array], Array]) -> None:
@@ -90,8 +91,8 @@ def scheduler_saved_as_it_was_loaded(phase: Phase) -> None:
 
 def square_matrices_not_transposed(phase: Phase) -> None:
     """A converter that tells the orientation from the shape."""
-    target = "sameloss.common.checkpoint.formats.flex:is_linear_weight"
-    instead(target, lambda is_linear, name: is_linear(name) and ".out." not in name)
+    target = f"{CHECKPOINT}.formats.paddle_state:is_transposed"
+    instead(target, lambda is_transposed, row: is_transposed(row) and ".out." not in row.name)
 
 
 def beta_power_one_short(phase: Phase) -> None:
@@ -173,7 +174,7 @@ def shards_sorted_as_text(phase: Phase) -> None:
             shards = [replace(a, read=b.read) for a, b in zip(shards, as_text, strict=True)]
         return original(replace(tensor, shards=shards))
 
-    instead(f"{CHECKPOINT}.native:StoredTensor.read", read)
+    instead(f"{CHECKPOINT}.formats.contents:StoredTensor.read", read)
 
 
 def scaler_growth_reset_by_loading(phase: Phase) -> None:
@@ -185,11 +186,11 @@ def scaler_growth_reset_by_loading(phase: Phase) -> None:
 
 
 def scaler_not_restored(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.checkpoint:load_scaler")
+    skip(f"sameloss.{phase.framework}_cases.backend.checkpoint:load_scaler")
 
 
 def scheduler_not_restored(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.checkpoint:load_scheduler")
+    skip(f"sameloss.{phase.framework}_cases.backend.checkpoint:load_scheduler")
 
 
 def ranks_stop_generating_alone(phase: Phase) -> None:
@@ -200,5 +201,7 @@ def ranks_stop_generating_alone(phase: Phase) -> None:
         for rank in range(phase.layout.world):
             trainer.context.receive(f"generated-{rank}")
 
-    instead(f"sameloss.{phase.framework}_cases.parallel:Parallel.anyone", lambda _, __, own: own)
+    instead(
+        f"sameloss.{phase.framework}_cases.backend.parallel:Parallel.anyone", lambda _, __, own: own
+    )
     after(f"{_trainer(phase)}.generate", wait_for_the_others)

@@ -55,6 +55,10 @@ class Trial:
             return "a device has a function of its own for that"
         return None
 
+    def skipped(self, reason: str) -> Result:
+        result = Result.of(self.planted(0), "skip", message=reason)
+        return replace(result, family=self.kind, scenario=self.fault.name)
+
     def caught(self, result: Result) -> bool:
         if shortage.HEADING in result.message:
             return False
@@ -67,6 +71,7 @@ class Trial:
 
     def judged(self, result: Result) -> Result:
         """As a result of the selftest, which is green if the case went red in the right way."""
+        result = replace(result, family=self.kind, scenario=self.fault.name)
         if not self.caught(result):
             how = "Not caught." if result.status == "pass" else "It did not go as planted."
             return replace(result, status="fail", message=f"{how} {result.message}".strip())

@@ -17,6 +17,7 @@ from sameloss.common.checkpoint.store import Store, aside
 from sameloss.common.data import Sampler
 from sameloss.common.errors import CheckpointError, require
 from sameloss.common.generation import continuations
+from sameloss.common.models import initial_weights, parameter_shapes
 from sameloss.common.recording import state
 from sameloss.common.recording.journal import Journal
 from sameloss.common.recording.shards import Shard
@@ -33,7 +34,6 @@ from sameloss.common.spec.phase import (
     Save,
     Train,
 )
-from sameloss.common.transformer import initial_weights, parameter_shapes
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Trainer
@@ -65,9 +65,12 @@ class Loop:
         # A life that starts by loading starts from other weights and other generator states, so
         # only the checkpoint can carry state across.
         earlier = len(phase.chain) if phase.resumes else 0
-        _, stage, replica = context.position  # tensor-parallel peers must draw the same masks
-        random_seed = zlib.crc32(f"{self.recipe.seed} {earlier} {stage} {replica}".encode()) >> 1
-        build = backend_for(phase.framework).module("trainer").build
+        # Tensor-parallel peers must draw the same masks, so `tp_rank` is not in the seed.
+        random_seed = (
+            zlib.crc32(f"{self.recipe.seed} {earlier} {context.pp_rank} {context.dp_rank}".encode())
+            >> 1
+        )
+        build = backend_for(phase.framework).trainer_module().build
         self.trainer: Trainer = build(context, self.recipe, random_seed)
         weights = initial_weights(self.recipe.model, self.recipe.seed + earlier)
         self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
@@ -112,7 +115,7 @@ class Loop:
             self.context.receive(f"barrier-{self.barriers}-{rank}")
 
     def train(self) -> None:
-        batch = self.sampler.next_batch().share(self.context.position.replica, self.phase.layout.dp)
+        batch = self.sampler.next_batch().share(self.context.dp_rank, self.phase.layout.dp)
         loss, rate, gradients, settings = self.trainer.train(batch)
         self.step += 1
         squares = {
@@ -230,7 +233,7 @@ class Loop:
         return Path(name) if name else None, damage
 
     def evaluate(self) -> None:
-        batch = self.sampler.held_out.share(self.context.position.replica, self.phase.layout.dp)
+        batch = self.sampler.held_out.share(self.context.dp_rank, self.phase.layout.dp)
         logits = self.trainer.evaluate(batch)
         shards = [] if logits is None else [Shard.whole("logits", logits)]
         self.journal.record("logits", shards, step=self.step)
@@ -238,7 +241,7 @@ class Loop:
     def generate(self, prompts: int) -> None:
         replicas = self.phase.layout.dp
         for first in range(0, prompts, replicas):
-            number = first + self.context.position.replica
+            number = first + self.context.dp_rank
             tokens = continuations(self.trainer.generate, self.recipe, number)
             self.journal.record("tokens", step=self.step, tokens=[number, tokens])
 

@@ -1,11 +1,9 @@
 """Saving and loading through the distributed checkpoint (DCP)."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -15,16 +13,14 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.spec.phase import Save
 from sameloss.suite.backend.trainer import Saving
 from sameloss.torch_cases.backend import device, workarounds
-
-if TYPE_CHECKING:
-    from sameloss.torch_cases.backend.trainer import Trainer
+from sameloss.torch_cases.backend.training import Training
 
 # Unflattened, the optimizer's groups are keyed by position and collide across stages.
 OPTIONS = dsd.StateDictOptions(flatten_optimizer_state_dict=True)
 
 
-def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
-    if trainer.recipe.optimizer.moments and not all(each.state for each in trainer.optimizers):
+def save(trainer: Training, folder: Path, request: Save) -> Saving:
+    if trainer.recipe.has_optimizer_state and not all(each.state for each in trainer.optimizers):
         workarounds.make_state_before_reading(trainer.allocate_state)
     state = collect(trainer)
     if not request.background:
@@ -35,7 +31,7 @@ def save(trainer: Trainer, folder: Path, request: Save) -> Saving:
     return Saving("dcp", dcp.async_save(state, checkpoint_id=folder, process_group=group).result)
 
 
-def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
     saved, recipe = manifest.recipe, trainer.recipe
     if str(manifest.layout) != str(trainer.context.layout):
@@ -61,11 +57,11 @@ def load(trainer: Trainer, folder: Path, manifest: Manifest, weights_only: bool)
         device.set_random_state(trainer.context, state["rng"][str(trainer.context.rank)])
 
 
-def _groups(trainer: Trainer) -> list[dict[str, Any]]:
+def _groups(trainer: Training) -> list[dict[str, Any]]:
     return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
-def collect(trainer: Trainer) -> dict[str, Any]:
+def collect(trainer: Training) -> dict[str, Any]:
     """Layers keep their global numbers, so the stages' dictionaries merge without clashes."""
     optimizer_state: dict[str, Any] = {}
     for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
@@ -79,27 +75,27 @@ def collect(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def collect_model(trainer: Trainer) -> dict[str, Any]:
+def collect_model(trainer: Training) -> dict[str, Any]:
     return {k: v for stage in trainer.stages for k, v in dsd.get_model_state_dict(stage).items()}
 
 
-def load_model(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_model(trainer: Training, saved: dict[str, Any]) -> None:
     for stage in trainer.stages:
         own = {name: saved[name] for name in dsd.get_model_state_dict(stage)}
         dsd.set_model_state_dict(stage, own)
 
 
-def load_optimizer(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
     for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
         # An optimizer keeps the tensors that it is given, and two stages here may share a name.
         own = copy.deepcopy(saved) if len(trainer.stages) > 1 else saved
         dsd.set_optimizer_state_dict(stage, optimizer, own, options=OPTIONS)
 
 
-def load_scheduler(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
     for scheduler in trainer.schedulers:
         scheduler.load_state_dict(copy.deepcopy(saved))
 
 
-def load_scaler(trainer: Trainer, saved: dict[str, Any]) -> None:
+def load_scaler(trainer: Training, saved: dict[str, Any]) -> None:
     trainer.scaler.load_state_dict(saved)

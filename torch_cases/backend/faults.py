@@ -10,7 +10,7 @@ from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load,
 from sameloss.torch_cases.backend import device
 from sameloss.torch_cases.backend.parallel import local
 
-OURS = "sameloss.torch_cases"
+OURS = "sameloss.torch_cases.backend"
 LOAD = f"{OURS}.trainer:Trainer.load"
 
 
@@ -52,7 +52,7 @@ def tied_copies_drift(phase: Phase) -> None:
 def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.stages[-1].is_last:
-            for slot in phase.recipe.optimizer.moments:
+            for slot in ("exp_avg", "exp_avg_sq"):
                 trainer.optimizers[-1].state[trainer.stages[-1].embed.weight][slot].zero_()
 
     after(LOAD, forget)

@@ -11,12 +11,13 @@ from torch import Tensor, nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
+from sameloss.common.checkpoint.formats.dcp import SLOTS
+from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region, Shard
-from sameloss.common.spec.recipe import Optimizer
-from sameloss.torch_cases.backend.optimizer import empty_state
+from sameloss.common.spec.recipe import Recipe
+from sameloss.torch_cases.backend.optimizer import state_or_zeros
 from sameloss.torch_cases.backend.parallel import local
-from sameloss.torch_cases.naming import SLOTS
 
 
 class LocalShard(NamedTuple):
@@ -42,16 +43,19 @@ class _Part(NamedTuple):
     pick: Callable[[Tensor], Tensor] = local
 
 
-def local_shards(
-    stage: nn.Module, optimizer: optim.Optimizer, spec: Optimizer
+def training_state(
+    stage: nn.Module, optimizer: optim.Optimizer, recipe: Recipe
 ) -> Iterator[LocalShard]:
     for name, parameter, region, pick in _parts(stage):
         yield LocalShard(state.parameter_key(name), region, pick(parameter))
-        slots = optimizer.state.get(parameter) or empty_state(parameter, spec)
-        for slot in spec.moments:
-            yield LocalShard(state.optimizer_key(name, slot), region, pick(slots[SLOTS[slot]]))
-        if spec.counts_steps:
-            yield LocalShard(state.optimizer_key(name, "step"), Region.all_of(()), slots["step"])
+        row = recipe.parameters[name]
+        held = state_or_zeros(optimizer, parameter, row, recipe.optimizer)
+        for slot in recipe.optimizer.rule.slots(row):
+            key, tensor = state.optimizer_key(name, slot), held[SLOTS.get(slot, slot)]
+            if slot == STEP:
+                yield LocalShard(key, Region.all_of(()), tensor)
+            else:
+                yield LocalShard(key, region, pick(tensor))
 
 
 def gradients(stage: nn.Module) -> Iterator[LocalShard]:

@@ -8,28 +8,25 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from sameloss.common import transformer
 from sameloss.common.arrays import Array
 from sameloss.common.generation import greedy
-from sameloss.common.spec.recipe import Model, Recipe
-
-
-def norm(model: Model) -> nn.Module:
-    kind = nn.RMSNorm if model.family == "qwen2" else nn.LayerNorm
-    return kind(model.hidden, transformer.NORM_EPSILON)
+from sameloss.common.models import family_of
+from sameloss.common.models.decoder import MASKED
+from sameloss.common.spec.recipe import Recipe
+from sameloss.torch_cases.backend.families import layers_for
 
 
 class Block(nn.Module):
-    """Under tensor parallelism it sees only its own key heads, the `shard`-th share of them."""
+    """Under tensor parallelism it sees only its own key heads, the `tp_rank`-th share of them."""
 
-    def __init__(self, recipe: Recipe, shard: int, shards: int) -> None:
+    def __init__(self, recipe: Recipe, tp_rank: int, tp: int) -> None:
         super().__init__()
         self.model, self.recompute = recipe.model, recipe.recompute
-        self.attention_norm, self.mlp_norm = norm(self.model), norm(self.model)
-        for name, (inputs, outputs, biased) in transformer.linear_layers(self.model).items():
-            self.add_module(name, nn.Linear(inputs, outputs, biased))
-        self.score_bias = torch.tensor(transformer.attention_bias(self.model)).chunk(shards)[shard]
-        self.angles = torch.tensor(transformer.rotary_angles(self.model))
+        self.family, reference = layers_for(self.model), family_of(self.model)
+        self.attention_norm, self.mlp_norm = self.family.norm(), self.family.norm()
+        for name, layer in reference.linear_layers().items():
+            self.add_module(name, nn.Linear(layer.inputs, layer.outputs, layer.biased))
+        self.score_bias = torch.tensor(reference.attention_bias()).chunk(tp)[tp_rank]
 
     def forward(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         if self.recompute and self.training:
@@ -40,50 +37,38 @@ class Block(nn.Module):
         attended = self._attention(self.attention_norm(x), positions, mask)
         x = x + functional.dropout(attended, self.model.dropout, self.training)
         return x + functional.dropout(
-            self._mlp(self.mlp_norm(x)), self.model.dropout, self.training
+            self.family.mlp(self, self.mlp_norm(x)), self.model.dropout, self.training
         )
 
     def _attention(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         model, (rows, length, _) = self.model, x.shape
         fused = self.qkv(x).reshape(rows, length, -1, model.queries_per_key + 2, model.head_size)
         query, key, value = fused.permute(0, 2, 3, 1, 4).split([model.queries_per_key, 1, 1], 2)
-        if model.family == "qwen2":
-            query, key = self._rotate(query, positions), self._rotate(key, positions)
+        query, key = self.family.rotate(query, positions), self.family.rotate(key, positions)
         bias = self.score_bias[..., :length, :length].to(x)
         if mask is not None:
             hidden_keys = (1 - mask).to(x)[:, None, None, None] * (1 - torch.eye(length).to(x))
-            bias = bias + transformer.MASKED * hidden_keys
+            bias = bias + MASKED * hidden_keys
         scores = query @ key.transpose(-1, -2) * model.head_size**-0.5 + bias
         mixed = scores.softmax(-1) @ value
         return self.out(mixed.permute(0, 3, 1, 2, 4).reshape(rows, length, -1))
-
-    def _rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        angles = self.angles.to(x.device)[positions][:, None, None]
-        first, second = x.chunk(2, -1)
-        return x * angles.cos().to(x) + torch.cat([-second, first], -1) * angles.sin().to(x)
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        if self.model.family == "qwen2":
-            return self.down(functional.silu(self.gate(x)) * self.up(x))
-        return self.down(functional.gelu(self.up(x), approximate="tanh"))
 
 
 class Stage(nn.Module):
     """Some consecutive layers, or all. The first and the last stage each hold the embedding."""
 
-    def __init__(self, recipe: Recipe, layers: range, shard: int = 0, shards: int = 1) -> None:
+    def __init__(self, recipe: Recipe, layers: range, tp_rank: int = 0, tp: int = 1) -> None:
         super().__init__()
         model = self.model = recipe.model
+        self.family = layers_for(model)
         self.is_first, self.is_last = layers.start == 0, layers.stop == model.layers
         if self.is_first or self.is_last:
             self.embed = nn.Embedding(model.vocabulary, model.hidden)
-        if self.is_first and model.family == "gpt":
-            self.position = nn.Embedding(model.length, model.hidden)
-        if self.is_first and model.family == "bloom":
-            self.embed_norm = norm(model)
-        self.blocks = nn.ModuleDict({str(n): Block(recipe, shard, shards) for n in layers})
+        for name, layer in self.family.opening_layers().items() if self.is_first else ():
+            self.add_module(name, layer)
+        self.blocks = nn.ModuleDict({str(n): Block(recipe, tp_rank, tp) for n in layers})
         if self.is_last:
-            self.final_norm = norm(model)
+            self.final_norm = self.family.norm()
 
     def forward(
         self, x: Tensor, positions: Tensor | None = None, mask: Tensor | None = None
@@ -91,11 +76,7 @@ class Stage(nn.Module):
         if positions is None:
             positions = torch.arange(x.shape[1], device=x.device)[None]
         if self.is_first:
-            x = self.embed(x)
-            if self.model.family == "gpt":
-                x = x + self.position(positions)
-            if self.model.family == "bloom":
-                x = self.embed_norm(x)
+            x = self.family.opening(self, self.embed(x), positions)
             x = functional.dropout(x, self.model.dropout, self.training)
         for block in self.blocks.values():
             x = block(x, positions, mask)

@@ -11,12 +11,14 @@ from torch.distributed.tensor import DTensor
 from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 
+from sameloss.common.checkpoint.formats.dcp import SLOTS
+from sameloss.common.models.decoder import EMBEDDING
+from sameloss.common.models.table import Parameter
+from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording.state import optimizer_key
-from sameloss.common.spec.recipe import Optimizer, Schedule
-from sameloss.common.transformer import EMBEDDING
-from sameloss.torch_cases.backend import workarounds
+from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
+from sameloss.torch_cases.backend import optimizer_state, workarounds
 from sameloss.torch_cases.backend.parallel import Parallel, local
-from sameloss.torch_cases.naming import SLOTS
 
 SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 IMPLEMENTATIONS = {
@@ -36,7 +38,6 @@ class Lamb(optim.Optimizer):
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
 
     def step(self, closure: None = None) -> None:
-        allocate_state(self, Optimizer("lamb"))
         with torch.no_grad():
             for group in self.param_groups:
                 for weight in group["params"]:
@@ -44,6 +45,9 @@ class Lamb(optim.Optimizer):
 
     @staticmethod
     def _update(weight: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+        if not state:
+            state.update({slot: torch.zeros_like(weight) for slot in ("exp_avg", "exp_avg_sq")})
+            state["step"] = torch.zeros(())
         (beta1, beta2), step = group["betas"], float(state["step"].add_(1))
         mean = state["exp_avg"].lerp_(weight.grad, 1 - beta1) / (1 - beta1**step)
         square = state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - beta2) / (1 - beta2**step)
@@ -52,10 +56,19 @@ class Lamb(optim.Optimizer):
         weight.sub_(change, alpha=group["lr"] * float(trust))
 
 
-def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Optimizer:
-    by_decay = defaultdict(list)
+def table_rows(stage: nn.Module, recipe: Recipe) -> dict[Tensor, Parameter]:
+    """Each parameter's row in its family's table. A flat parameter of FSDP1 has none of its own."""
+    rows = {}
     for name, parameter in stage.named_parameters():
-        by_decay[spec.decay(name.replace("_fsdp_wrapped_module.", ""))].append(parameter)
+        name = name.replace("_fsdp_wrapped_module.", "")
+        rows[parameter] = recipe.parameters.get(name) or Parameter(name, tuple(parameter.shape))
+    return rows
+
+
+def build_optimizer(stage: nn.Module, recipe: Recipe) -> optim.Optimizer:
+    spec, rate, by_decay = recipe.optimizer, recipe.schedule.rate, defaultdict(list)
+    for parameter, row in table_rows(stage, recipe).items():
+        by_decay[spec.decay(row)].append(parameter)
     groups = [
         {"params": parameters, "weight_decay": decay}
         for decay in sorted(by_decay)
@@ -70,18 +83,23 @@ def build_optimizer(stage: nn.Module, spec: Optimizer, rate: float) -> optim.Opt
     return kind(groups, rate, spec.betas, spec.epsilon, **how)
 
 
-def allocate_state(optimizer: optim.Optimizer, spec: Optimizer) -> None:
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if spec.moments and not optimizer.state.get(parameter):
-                optimizer.state[parameter] = empty_state(parameter, spec)
+def allocate_state(stage: nn.Module, optimizer: optim.Optimizer, recipe: Recipe) -> None:
+    for parameter, row in table_rows(stage, recipe).items():
+        if state := state_or_zeros(optimizer, parameter, row, recipe.optimizer):
+            optimizer.state[parameter] = state
 
 
-def empty_state(parameter: Tensor, spec: Optimizer) -> dict[str, Tensor]:
-    """What an optimizer that has no state for a parameter would start from."""
-    state = {SLOTS[slot]: torch.zeros_like(parameter) for slot in spec.moments}
+def state_or_zeros(
+    optimizer: optim.Optimizer, parameter: Tensor, row: Parameter, spec: Optimizer
+) -> dict[str, Tensor]:
+    """The parameter's state, or what the first step would start it from."""
     counter = parameter.device if spec.implementation == "fused" else "cpu"
-    return state | {"step": torch.zeros((), device=counter)} if spec.counts_steps else state
+    return optimizer_state.slots(optimizer, parameter) or {
+        SLOTS.get(slot, slot): (
+            torch.zeros((), device=counter) if slot == STEP else torch.zeros_like(parameter)
+        )
+        for slot in spec.rule.slots(row)
+    }
 
 
 class KernelWatch(TorchFunctionMode):

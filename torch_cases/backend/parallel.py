@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from sameloss.common import transformer
-from sameloss.common.spec.layout import split_layers
+from sameloss.common.models.table import INPUTS
+from sameloss.common.spec.layout import AXES, split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
 from sameloss.torch_cases.backend import BACKEND, workarounds
@@ -29,11 +29,11 @@ class Parallel:
         layout = self.layout = context.layout
         self.context, self.recipe, self.device = context, recipe, device_of(context)
         self.mesh = init_device_mesh(
-            self.device.type, (layout.dp, layout.pp, layout.tp), mesh_dim_names=("dp", "pp", "tp")
+            self.device.type, tuple(layout.sizes.values()), mesh_dim_names=tuple(layout.sizes)
         )
         self.kind = BACKEND.schedules[layout.schedule]
         self.stage_count = layout.pp * self.kind.chunks
-        own = context.position.stage
+        own = context.pp_rank
         self.numbers = list(range(own, self.stage_count, layout.pp))
         if self.kind.v_shaped:
             self.numbers = [own, self.stage_count - 1 - own]
@@ -75,9 +75,7 @@ class Parallel:
         return bool(vote)
 
     def _build(self, layers: range) -> nn.Module:
-        stage = Stage(self.recipe, layers, self.context.position.shard, self.layout.tp).to(
-            self.device
-        )
+        stage = Stage(self.recipe, layers, self.context.tp_rank, self.layout.tp).to(self.device)
         if self.layout.tp > 1:
             self._split_tensors(stage)
         if self.layout.sharding in ("fsdp1", "fsdp1_orig_params"):
@@ -92,14 +90,16 @@ class Parallel:
         return stage
 
     def _split_tensors(self, stage: Stage) -> None:
-        plan = {
-            f"blocks.*.{name}": RowwiseParallel()
-            if transformer.splits_inputs(name)
-            else ColwiseParallel()
-            for name in transformer.linear_layers(self.recipe.model)
-        }
-        if hasattr(stage, "embed"):
-            plan["embed"] = RowwiseParallel(input_layouts=Replicate())
+        plan = {}
+        for name, _ in stage.named_modules():
+            weight = self.recipe.parameters.get(f"{name}.weight")
+            if weight and weight.split_axis is not None:
+                if not weight.is_linear:
+                    plan[name] = RowwiseParallel(input_layouts=Replicate())
+                else:
+                    plan[name] = (
+                        RowwiseParallel() if weight.split_axis == INPUTS else ColwiseParallel()
+                    )
         # The weights are set afterwards, so there is nothing to scatter yet.
         parallelize_module(stage, self.mesh["tp"], plan, src_data_rank=None)
 
@@ -116,7 +116,7 @@ class Parallel:
     def _tie(self) -> dist.ProcessGroup | None:
         if self.layout.pp == 2:
             return self.mesh.get_group("pp")
-        pipelines = self.mesh.mesh.transpose(1, 2).reshape(-1, self.layout.pp)
+        pipelines = self.mesh.mesh.movedim(AXES.index("pp"), -1).reshape(-1, self.layout.pp)
         return dist.new_subgroups_by_enumeration(pipelines[:, [0, -1]].tolist())[0]
 
 

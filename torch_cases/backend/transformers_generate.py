@@ -16,8 +16,8 @@ from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.device_mesh import init_device_mesh
 
 from sameloss.common.generation import continuations
+from sameloss.common.models import initial_weights
 from sameloss.common.spec.recipe import Model, Recipe
-from sameloss.common.transformer import initial_weights
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
 from sameloss.torch_cases.backend.device import device_of

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 import transformers
 
-from sameloss.common import transformer
 from sameloss.common.arrays import Array, Tensors
+from sameloss.common.models import family_of, parameter_shapes
+from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.spec.recipe import Model
 
 # What Transformers calls each of our layers. A block's layers are named within the block.
@@ -80,7 +81,7 @@ def to_theirs(model: Model, tensors: Tensors) -> Tensors:
 
 
 def to_ours(model: Model, tensors: Mapping[str, Array]) -> Tensors:
-    shapes = transformer.parameter_shapes(model)
+    shapes = parameter_shapes(model)
     weights = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
     for theirs, ours, rows, transposed in _pairs(model):
         # Only the first rows, if their position table is longer than ours.
@@ -90,10 +91,10 @@ def to_ours(model: Model, tensors: Mapping[str, Array]) -> Tensors:
 
 def _pairs(model: Model) -> Iterator[Pair]:
     names = LAYERS[model.family]
-    for ours, shape in transformer.parameter_shapes(model).items():
+    for ours, parameter in family_of(model).parameters.items():
         *path, kind = ours.split(".")
         theirs = ".".join([*(names.get(part, part) for part in path), kind])
-        rows = np.arange(shape[0])
+        rows = np.arange(parameter.shape[0])
         if path[-1] == "qkv" and model.family != "bloom":  # BLOOM fuses by head, as we do
             by_head = rows.reshape(model.key_heads, -1, model.head_size)
             parts = [part.ravel() for part in np.split(by_head, [-2, -1], axis=1)]
@@ -102,7 +103,7 @@ def _pairs(model: Model) -> Iterator[Pair]:
                     yield Pair(theirs.format(letter), ours, part, False)
                 continue
             rows = np.concatenate(parts)
-        yield Pair(theirs, ours, rows, model.family == "gpt" and transformer.is_linear_weight(ours))
+        yield Pair(theirs, ours, rows, model.family == "gpt" and parameter.is_linear)
 
 
 def _config(model: Model) -> Any:
@@ -122,6 +123,6 @@ def _config(model: Model) -> Any:
     return transformers.Qwen2Config(
         num_key_value_heads=model.key_heads,
         intermediate_size=4 * model.hidden,
-        rms_norm_eps=transformer.NORM_EPSILON,
+        rms_norm_eps=NORM_EPSILON,
         **common,
     )

@@ -1,4 +1,4 @@
-"""A native checkpoint as a backend's reader presents it, without the framework."""
+"""A native checkpoint as the reader of its format presents it, without the framework."""
 
 from __future__ import annotations
 
@@ -33,7 +33,6 @@ class StoredTensor:
 class Contents:
     """Tensors under the checkpoint's own names, and the names of its other entries."""
 
-    kind: str
     tensors: dict[str, StoredTensor]
     objects: tuple[str, ...] = ()
 

@@ -19,9 +19,9 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region
-from sameloss.torch_cases.naming import SLOTS
 
 METADATA = ".metadata"
+SLOTS = {"momentum": "momentum_buffer"}  # Torch's names, where they are not the canonical ones
 ALLOWED = re.compile(
     r"torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+|pathlib(\._local)?\.\w*Path"
     r"|torch\.(Size|serialization\._get_layout|_utils\._rebuild_tensor_v[23]|\w+Storage)"
@@ -49,9 +49,7 @@ def read(folder: Path) -> Contents:
             else:
                 earlier = tensors[name].shards if name in tensors else ()
                 tensors[name] = replace(tensor, shards=earlier + tensor.shards)
-    contents = Contents("dcp", tensors, tuple(objects))
-    contents.require_complete(folder)
-    return contents
+    return Contents(tensors, tuple(objects))
 
 
 def _entries(path: Path) -> Iterator[tuple[str, StoredTensor | None]]:
@@ -76,10 +74,9 @@ def _entries(path: Path) -> Iterator[tuple[str, StoredTensor | None]]:
             yield name, StoredTensor(dtype, shape, tuple(shards))
 
 
-def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
-    """The tensors of a checkpoint that our trainer wrote, under canonical keys."""
+def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
     found, slots = {}, {theirs: ours for ours, theirs in SLOTS.items()}
-    for key, tensor in read(folder).tensors.items():
+    for key, tensor in contents.tensors.items():
         if key.startswith("model."):
             found[state.parameter_key(key.removeprefix("model."))] = tensor
         elif key.startswith("optimizer.state."):

@@ -1,10 +1,19 @@
-"""Paddle's ways of keeping optimizer state, and the canonical ones. This imports no framework."""
+"""From Paddle's names and shapes of training state to the canonical ones."""
 
 import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.models.decoder import EMBEDDING
+from sameloss.common.models.table import Parameter
+from sameloss.common.recording import state
+from sameloss.common.recording.shards import Region
 
 ACCUMULATORS = {"exp_avg": "moment1", "exp_avg_sq": "moment2", "momentum": "velocity"}
 POWERS = ("beta1_pow_acc", "beta2_pow_acc")
@@ -32,3 +41,48 @@ def steps_of(powers: list[float], betas: tuple[float, float]) -> int:
         math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-30) for a, b in zip(powers, exact, strict=True)
     )
     return steps if agree else -1
+
+
+def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
+    tensors, table, found = contents.tensors, manifest.recipe.parameters, {}
+    names = {key for key in tensors if not key.endswith("_0")} | set(table)
+    for name in names:
+        keys = {state.optimizer_key(name, slot): each for slot, each in ACCUMULATORS.items()}
+        has_master = flex_key(name, MASTER) in tensors
+        for key, accumulator in {
+            **keys,
+            state.parameter_key(name): MASTER if has_master else None,
+        }.items():
+            if tensor := tensors.get(flex_key(name, accumulator)):
+                found[key] = _turned(tensor) if is_transposed(table.get(name)) else tensor
+                if name == EMBEDDING:
+                    found[key] = _without_padding(tensor, manifest)
+        powers = [tensors.get(flex_key(name, power)) for power in POWERS]
+        if all(powers):
+            found[state.optimizer_key(name, "step")] = scalar(partial(_steps, powers, manifest))
+    return found
+
+
+def is_transposed(parameter: Parameter | None) -> bool:
+    """Paddle's linear layers keep their matrices as [in, out]."""
+    return parameter is not None and parameter.is_linear
+
+
+def _steps(powers: list[Any], manifest: Manifest) -> int:
+    return steps_of([power.read().item() for power in powers], manifest.recipe.optimizer.betas)
+
+
+def _turned(tensor: StoredTensor) -> StoredTensor:
+    shards = (replace(each, region=replace(each.region, transposed=True)) for each in tensor.shards)
+    return StoredTensor(tensor.dtype, tensor.shape[::-1], tuple(shards))
+
+
+def _without_padding(table: StoredTensor, manifest: Manifest) -> StoredTensor:
+    """A flex checkpoint keeps the rows that make the tensor-parallel shards equal."""
+    rows, shards = manifest.recipe.model.vocabulary, manifest.layout.tp
+    if not rows % shards or table.shape[:1] != (rows + -rows % shards,):
+        return table
+    region = Region.all_of((rows, *table.shape[1:]))
+    return StoredTensor(
+        table.dtype, region.shape, (StoredShard(region, lambda: table.read()[:rows]),)
+    )

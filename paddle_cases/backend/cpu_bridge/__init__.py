@@ -1,9 +1,9 @@
 """The CPU bridge. Stock fleet assumes a GPU, but only in its transport and its device checks.
 
-The bridge moves bytes (`groups`) and answers device questions (`answers`). It does no scheduling
-and no arithmetic, and it is off on a device. Where it stands in for something that a device could
-get wrong, it says so in the result. It goes by what is there and not by version numbers: a patch
-is made only where it is needed, and fails if its target is gone.
+The bridge moves bytes (`groups`) and answers device questions (`device_stubs`). It does no
+scheduling and no arithmetic, and it is off on a device. Where it stands in for something that a
+device could get wrong, it says so in the result. It goes by what is there and not by version
+numbers: a patch is made only where it is needed, and fails if its target is gone.
 """
 
 import pkgutil

@@ -44,8 +44,8 @@ class Groups:
         layout, me = self._context.layout, self._context.rank
         pairs = set()
         for rank in range(layout.world if layout.pp > 1 else 0):
-            stage = layout.position(rank).stage
-            following = rank + ((stage + 1) % layout.pp - stage) * layout.tp
+            own = layout.coordinates(rank)
+            following = layout.rank_at({**own, "pp": own["pp"] + 1})
             pairs |= {(rank, following), (following, rank)}
         for number, pair in enumerate(sorted(pairs), FIRST_LINK_ID):
             if me in pair:

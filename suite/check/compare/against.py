@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from sameloss.suite.check.compare.pooling import pooled
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import unheard
 from sameloss.suite.check.compare.tolerance import CannotTell, differing, measure, rounding
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.log import Recording
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.verdict import Verdict
 

@@ -185,4 +185,5 @@ def told(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
         return f"{text} and {others} more differ" if others else f"{text} differs"
     if kind_of(key) in ("data", "rng") or state_keys.name_of(key) == state_keys.SETTINGS:
         return f"{text} differs"
-    return f"{text} is {step.fingerprints.get(key, 'missing')}, expected {right.fingerprints.get(key, 'none')}"
+    actual, expected = step.fingerprints.get(key, "missing"), right.fingerprints.get(key, "none")
+    return f"{text} is {actual}, expected {expected}"

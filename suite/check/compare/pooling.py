@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import kind_of
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.log import Recording
 
 
 def pooled(runs: Sequence[Recording]) -> list[Recording]:

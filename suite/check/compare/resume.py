@@ -8,6 +8,7 @@ from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import kind_of
 from sameloss.suite.check.compare.cause import Cause, Evidence, told
 from sameloss.suite.check.compare.pooling import pooled
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import (
     CannotTell,
     Tolerance,
@@ -19,7 +20,6 @@ from sameloss.suite.check.compare.tolerance import (
     span,
 )
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.log import Recording
 from sameloss.suite.judge.mismatches import Mismatch, Mismatches
 from sameloss.suite.judge.verdict import Verdict
 

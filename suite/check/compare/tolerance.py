@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from sameloss.common.recording.history import History, Step
 from sameloss.common.recording.state import SCALE, kind_of
 from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.log import Recording
 from sameloss.suite.judge.standards import AnotherRun, Expected
 
 # A type's epsilon, and how many of them two right computations may be apart. The 16-bit types get

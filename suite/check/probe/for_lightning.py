@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 # The library is published under two names, and a trainer takes only its own kind of callback.
-if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
+_imported = sys.modules.keys()  # noqa: TID251
+if "pytorch_lightning" in _imported and "lightning.pytorch" not in _imported:
     from pytorch_lightning import Callback
 else:
     from lightning.pytorch import Callback

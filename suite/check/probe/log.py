@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from sameloss.common.errors import UsageError, require
-from sameloss.common.recording.history import History, Step
-from sameloss.suite.check.probe.state_keys import at_rank
+from sameloss.common.errors import require
 
 FORMAT = 1
+KEYS = ("step", "loss", "rate", "types", "marks")  # an `Entry`'s fields, as that format has them
 VARIABLE = "SAMELOSS_PROBE"
 
 
@@ -52,7 +51,7 @@ class Writer:
 
     def write(self, entry: Entry) -> None:
         with self._path.open("a") as file:
-            file.write(json.dumps({"format": FORMAT, **entry._asdict()}) + "\n")
+            file.write(json.dumps({"format": FORMAT, **dict(zip(KEYS, entry, strict=True))}) + "\n")
 
     def halt(self) -> None:
         self._path.with_suffix(".halted").touch()
@@ -75,56 +74,7 @@ def sources(folder: Path) -> list[Source]:
     return sorted(found)
 
 
-@dataclass(frozen=True)
-class Recording:
-    """One start of the command. It is `halted` if it was killed and did not end by itself."""
-
-    label: str
-    history: History
-    halted: bool = True
-    ranks: tuple[int, ...] = (0,)
-    world: int = 1
-    types: frozenset[str] = frozenset()
-
-    @property
-    def steps(self) -> list[Step]:
-        return self.history.steps
-
-    @property
-    def numbers(self) -> list[int]:
-        return [step.number for step in self.steps]
-
-
-def read_recording(label: str, folder: Path, halted: bool) -> Recording:
-    """A step's loss is the mean over the ranks that have one."""
-    found = sources(folder)
-    journals = {source.rank: _entries(source.path) for source in found}
-    require(len(journals) == len(found), "had several processes call the probe as the same rank")
-    numbers = {rank: [entry.step for entry in entries] for rank, entries in journals.items()}
-    made = {number for own in numbers.values() for number in own}
-    for rank, own in numbers.items():
-        if lacking := made.difference(own):
-            raise UsageError(f"called the probe at step {min(lacking)}, but not on rank {rank}")
-    history = History()
-    types: set[str] = set()
-    for entries in zip(*journals.values(), strict=True):
-        losses = [entry.loss for entry in entries if entry.loss is not None]
-        require(losses, f"gave the probe no loss at step {entries[0].step}, on any rank")
-        # Equal values must stay as they are, whatever the number of ranks.
-        loss = losses[0] if len(set(losses)) == 1 else sum(losses) / len(losses)
-        rate = max((entry.rate for entry in entries if entry.rate is not None), default=None)
-        fingerprints = {
-            at_rank(name, rank): value
-            for rank, entry in zip(journals, entries, strict=True)
-            for name, value in entry.fingerprints.items()
-        }
-        history.steps.append(Step(entries[0].step, loss, rate, fingerprints=fingerprints))
-        types.update(*(entry.types for entry in entries))
-    world = max((source.world for source in found), default=1)
-    return Recording(label, history, halted, tuple(journals), world, frozenset(types))
-
-
-def _entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[Entry]:
     # What follows the last newline is a line that a kill cut short.
     lines = map(json.loads, path.read_text().split("\n")[:-1])
-    return [Entry(*(line[name] for name in Entry._fields)) for line in lines]
+    return [Entry(*(line[key] for key in KEYS)) for line in lines]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -13,22 +13,18 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
 from sameloss.common.recording import state
-from sameloss.paddle_cases.backend.probe import PaddleReader
-from sameloss.suite.backend.probe import Reader
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.hashing import digest, fingerprint, pieces, unordered
-from sameloss.torch_cases.backend.probe import TorchReader
-
-READERS: dict[str, Callable[[Any], Reader]] = {"torch": TorchReader, "paddle": PaddleReader}
 
 
 class Observation:
     """One rank after one step. `types` are those of the loss and the trained parameters."""
 
     def __init__(self) -> None:
-        self.readers: list[Reader] = [
-            reader(module) for name, reader in READERS.items() if (module := sys.modules.get(name))
-        ]
+        imported = filter(sys.modules.get, FRAMEWORKS)  # noqa: TID251 (it must import none anew)
+        self.readers = [backend_for(name).probe_module() for name in imported]
         self.fingerprints: dict[str, str] = {}
         self.rates: list[float] = []
         self.types: set[str] = set()
@@ -127,7 +123,7 @@ class Observation:
     def _note_type(self, tensor: Any) -> None:
         self.types.add(str(tensor.dtype).rpartition(".")[2])
 
-    def _reader(self, value: object) -> Reader | None:
+    def _reader(self, value: object) -> ProbeModule | None:
         for reader in self.readers:
             if reader.is_tensor(value):
                 return reader

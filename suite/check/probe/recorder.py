@@ -10,7 +10,7 @@ from sameloss.suite.check.probe.log import Entry, Plan, Writer
 from sameloss.suite.check.probe.observation import Observation
 
 # The variables in which launchers give a rank and a world size.
-PLACES = (
+RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -31,7 +31,10 @@ def record(
     scaler: object,
 ) -> None:
     plan, number, seen = Plan.parse(planned), _whole(step), Observation()
-    writer, last = _latest.get(os.getpid()) or (Writer(plan.folder, *_place(seen)), number - 1)
+    writer, last = _latest.get(os.getpid()) or (
+        Writer(plan.folder, *_rank_and_world(seen)),
+        number - 1,
+    )
     require(
         number > last,
         f"probe.step: step {number} came after step {last}. Call it once for each update, with a "
@@ -65,11 +68,11 @@ def _whole(step: Any) -> int:
     raise UsageError(f"probe.step: step must be a whole number, not {step!r}")
 
 
-def _place(seen: Observation) -> tuple[int, int]:
+def _rank_and_world(seen: Observation) -> tuple[int, int]:
     for reader in seen.readers:
-        if place := reader.place():
-            return place
-    for names in PLACES:
+        if found := reader.rank_and_world():
+            return found
+    for names in RANK_VARIABLES:
         rank, world = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and world.isdecimal():
             return int(rank), int(world)

@@ -1,0 +1,69 @@
+"""The model and its loss in NumPy, rounded as kernels round, and differentiated by `autograd`."""
+
+import functools
+from typing import Any
+
+import autograd.numpy as np
+import numpy
+from autograd.extend import defvjp, primitive
+from autograd.tracer import getval
+
+from sameloss.common.arrays import Array, Tensors
+from sameloss.common.data import Batch
+from sameloss.common.models import family_of
+from sameloss.common.models.decoder import Arithmetic
+from sameloss.common.spec.recipe import Model
+
+
+@functools.cache
+def _type_of(precision: str) -> Any:
+    if precision == "bf16":
+        import ml_dtypes  # it takes up to a second, and few recipes need it
+
+        return ml_dtypes.bfloat16
+    return {"fp64": numpy.float64, "fp32": numpy.float32, "fp16": numpy.float16}[precision]
+
+
+def _round(values: Array, precision: str) -> Array:
+    wide = numpy.float64 if precision == "fp64" else numpy.float32
+    return values.astype(_type_of(precision), copy=False).astype(wide, copy=False)
+
+
+# Like a real kernel, each operation computes wide and stores narrow, on the way back too.
+_stored = primitive(_round)
+defvjp(_stored, lambda _result, _values, precision: lambda grad: _round(grad, precision))
+
+
+class Network:
+    """A family's reference forward pass, in a chosen precision.
+
+    Values here are NumPy arrays or autograd's boxes around them, hence `Any`.
+    """
+
+    def __init__(self, model: Model, weights: Tensors, precision: str) -> None:
+        self._family, self._precision = family_of(model), precision
+        stored = {name: self._store(values) for name, values in weights.items()}
+        constant = functools.partial(_round, precision=precision)
+        self._arithmetic = Arithmetic(np, stored, self._store, constant, getval)
+
+    def loss(self, batch: Batch) -> Any:
+        return cross_entropy(self.logits(batch), batch.labels)
+
+    def logits(self, batch: Batch) -> Any:
+        return self._family.logits(self._arithmetic, batch.tokens, batch.positions, batch.mask)
+
+    def _store(self, values: Any) -> Any:
+        if self._precision == "fp64" and values.dtype == numpy.float64:
+            return values  # nothing to round, so spare autograd the step
+        return _stored(values, self._precision)
+
+
+def cross_entropy(logits: Any, labels: Array) -> Any:
+    return np.sum(token_losses(logits, labels)) / labels.size
+
+
+def token_losses(logits: Any, labels: Array) -> Any:
+    flat = np.reshape(logits, (labels.size, -1))
+    flat = flat - getval(flat).max(-1, keepdims=True)
+    picked = flat[numpy.arange(labels.size), labels.ravel()]
+    return np.log(np.sum(np.exp(flat), -1)) - picked

@@ -1,0 +1,36 @@
+"""What differs between the model families. Each file of `common/models` has its like here."""
+
+import importlib
+
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from sameloss.common.models.decoder import NORM_EPSILON
+from sameloss.common.spec.recipe import Model
+
+
+class Decoder:
+    """A family's file has a subclass `Family`, which overrides what its reference does."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def norm(self) -> nn.Layer:
+        return nn.LayerNorm(self.model.hidden, NORM_EPSILON)
+
+    def opening_layers(self) -> dict[str, nn.Layer]:
+        return {}
+
+    def opening(self, layer: nn.Layer, x: Tensor, positions: Tensor) -> Tensor:
+        return x
+
+    def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
+        return x
+
+    def mlp(self, block: nn.Layer, x: Tensor) -> Tensor:
+        return block.down(functional.gelu(block.up(x), approximate=True))
+
+
+def layers_for(model: Model) -> Decoder:
+    family: Decoder = importlib.import_module(f"{__name__}.{model.family}").Family(model)
+    return family

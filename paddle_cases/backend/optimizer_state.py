@@ -1,0 +1,40 @@
+"""Reading a live optimizer's state, for the suite and for `check`.
+
+Never through `state_dict`, which under sharding is a collective, and which the cases test.
+"""
+
+from typing import Any, NamedTuple
+
+from paddle import Tensor
+from paddle.optimizer import Optimizer
+
+
+class Slots(NamedTuple):
+    """Empty before the first step, and where another rank keeps the parameter's state."""
+
+    master: Tensor | None
+    accumulators: dict[str, Tensor]  # by Paddle's names
+
+
+def unwrap(optimizer: Any) -> Optimizer | None:
+    for attribute in ("_inner_opt", "_optim"):  # fleet's wrappers, and group sharding's
+        if (inner := getattr(optimizer, "__dict__", {}).get(attribute)) is not None:
+            return unwrap(inner)
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [
+        parameter
+        for entry in optimizer._parameter_list or ()
+        for parameter in (entry["params"] if isinstance(entry, dict) else [entry])
+    ]
+
+
+def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
+    """State is filed under the name of the tensor that is updated: a master, or stage 3's slice."""
+    owner = getattr(parameter, "fw_storage", parameter).name
+    if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
+        owner = master.name
+    by_name = optimizer._accumulators.items()
+    return Slots(master, {name: tensors[owner] for name, tensors in by_name if owner in tensors})

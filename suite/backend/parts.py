@@ -1,0 +1,78 @@
+"""The modules of a backend that import its framework. mypy checks them through `contract.py`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from sameloss.common.arrays import Array
+from sameloss.common.spec.device import Device
+from sameloss.common.spec.recipe import Recipe
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.backend.trainer import Trainer
+
+
+class DeviceModule(Protocol):
+    """Asks the framework what it is, and which devices it has."""
+
+    @property
+    def WARM_MODULES(self) -> Sequence[str]:  # noqa: N802
+        """What to import once, before ranks are forked."""
+
+    def version(self) -> str: ...
+
+    def built_for_gpu(self) -> bool: ...
+
+    def visible_devices(self) -> list[Device]: ...
+
+    def try_out(self, device: Device) -> None:
+        """Compute something on it, or raise."""
+
+
+class RehearsalModule(Protocol):
+    def rehearse(self) -> None:
+        """Pay the costs of first use, in a warm process that sees no device."""
+
+
+class TransportModule(Protocol):
+    ON_CPU: str  # the name of the transport between CPU ranks
+
+    def join(self, context: RankContext) -> str:
+        """Prepare this rank's process group, and return the name of its transport."""
+
+
+class TrainerModule(Protocol):
+    def build(self, context: RankContext, recipe: Recipe, random_seed: int) -> Trainer: ...
+
+
+@dataclass
+class OptimizerState:
+    """What the probe finds in a user's optimizer."""
+
+    parameters: list[Any]
+    slots: list[tuple[Any, str, Any]]  # each is a parameter, the slot's name and its value
+    rates: list[float]
+    counts: dict[str, set[str]]  # the values that count its updates
+    settings: list[dict[str, Any]] = field(default_factory=list)
+
+
+class ProbeModule(Protocol):
+    """Reads the objects of a user's trainer, for `sameloss check`.
+
+    `weights` and `optimizer` give None for an object of another framework.
+    """
+
+    def is_tensor(self, value: object) -> bool: ...
+
+    def arrays(self, tensor: Any) -> Iterator[Array]:
+        """The bits of this rank's part, in pieces. Each is valid until the next is asked for."""
+
+    def numbers(self, tensor: Any) -> list[float]: ...
+
+    def weights(self, model: Any) -> dict[str, Any] | None: ...
+
+    def optimizer(self, optimizer: Any) -> OptimizerState | None: ...
+
+    def generators(self) -> dict[str, bytes]: ...
+
+    def rank_and_world(self) -> tuple[int, int] | None:
+        """None if the framework has no process group."""

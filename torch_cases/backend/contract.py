@@ -1,0 +1,10 @@
+"""Has mypy check this backend's modules against what the suite asks of them. It is never run."""
+
+from sameloss.suite.backend import parts
+from sameloss.torch_cases.backend import device, probe, rehearsal, trainer, transport
+
+DEVICE: parts.DeviceModule = device
+PROBE: parts.ProbeModule = probe
+REHEARSAL: parts.RehearsalModule = rehearsal
+TRAINER: parts.TrainerModule = trainer
+TRANSPORT: parts.TransportModule = transport
