@@ -45,7 +45,7 @@ setup(
             "accelerate",
             "build",
             "hypothesis",
-            "import-linter>=2.6",
+            "import-linter>=2.18",
             "lightning",
             "lxml",
             "mypy",

@@ -2,10 +2,12 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from sameloss.suite.report.page import render
+from sameloss.suite.report.reading import with_fields_from_id
 from sameloss.suite.results import Curve, Difference, Gaps, Result, Run
 
 FAILURE = Result(
@@ -52,7 +54,8 @@ def visit(browser, tmp_path):
     complaints, path = [], tmp_path / "report.html"
 
     def visit(run, case="", **options):
-        path.write_text(render(run), encoding="utf-8")
+        results = [each if each.family else with_fields_from_id(each) for each in run.results]
+        path.write_text(render(replace(run, results=results)), encoding="utf-8")
         page = browser.new_page(offline=True, **options)
         page.set_default_timeout(180_000)
         page.on("pageerror", lambda error: complaints.append(error))
