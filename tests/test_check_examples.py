@@ -56,14 +56,14 @@ def passes(out, *words, warm=""):
 @pytest.mark.parametrize(
     ("name", "warm"),
     [
-        pytest.param("torch_plain", "torch,torch._dynamo", fingerprints=needs("torch")),
-        pytest.param("paddle_plain", "", fingerprints=needs("paddle")),
+        pytest.param("torch_plain", "torch,torch._dynamo", marks=needs("torch")),
+        pytest.param("paddle_plain", "", marks=needs("paddle")),
         pytest.param(
             "transformers_trainer",
             "transformers.trainer,transformers.models.gpt2.modeling_gpt2",
-            fingerprints=needs("torch", "transformers", "accelerate"),
+            marks=needs("torch", "transformers", "accelerate"),
         ),
-        pytest.param("lightning_trainer", "lightning", fingerprints=needs("torch", "lightning")),
+        pytest.param("lightning_trainer", "lightning", marks=needs("torch", "lightning")),
     ],
 )
 def test_one_process(tmp_path, name, warm):

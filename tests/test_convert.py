@@ -15,9 +15,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from sameloss import Layout, MatchesReferee, Phase, Save, Scenario, Train
+from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.convert import convert
 from sameloss.common.checkpoint.formats.unpickling import Extent, unpickle
-from sameloss.common.checkpoint.inspection import reader_of
 from sameloss.common.checkpoint.manifest import Manifest, list_files
 from sameloss.common.recording.journal import read_history
 from sameloss.common.recording.state import tensor_shapes
@@ -251,7 +251,7 @@ def test_anyones_checkpoint_can_be_inspected(runner, command, framework, kind):
     assert re.search(r"table +float32 \[7, 5\]", output)
     assert re.search(r"half +bfloat16 \[3\]", output)
     assert "the structure is complete. The contents cannot be verified" in output
-    tensors = reader_of(folder).read(folder).tensors
+    tensors = formats.read(folder, formats.recognise(folder)).tensors
     np.testing.assert_array_equal(tensors["table"].read(), np.arange(35).reshape(7, 5))
     assert (
         "only checkpoints that sameloss saved"

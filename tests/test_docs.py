@@ -18,7 +18,7 @@ from sameloss.suite.run import catalogue
 from sameloss.suite.selftest.apis import APIS
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 SCENARIOS, COMMANDS = (PAGES[ROOT / f"docs/{name}.md"] for name in ("scenarios", "commands"))
 ROOMY = Recipe(data=Data(batch=48), optimizer=Optimizer(decay_vectors=True)).with_model(layers=6)
 
@@ -72,6 +72,16 @@ def test_the_audit_table_is_what_the_selftest_plants():
     ]
 
 
+def test_the_files_that_the_docs_name_exist():
+    source = [
+        str(path) for top in ("common", "suite", "*_cases") for path in ROOT.glob(f"{top}/**/*")
+    ]
+    for name in ("architecture", "extending"):
+        for named in re.findall(r"`([a-z_/]+(?:\.py|/))`", PAGES[ROOT / f"docs/{name}.md"]):
+            ending = "/" + named.rstrip("/")
+            assert (ROOT / named).exists() or any(p.endswith(ending) for p in source), named
+
+
 def test_every_family_of_cases_is_described():
     families = {case.id.split(".")[1] for case in catalogue.all_cases()}
     assert set(re.findall(r"^\| `(test_\w+)`", SCENARIOS, re.MULTILINE)) == families
@@ -94,7 +104,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", PAGES[linked], re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[ROOT / "README.md"]
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[ROOT / "README.md"]
 
 
 def blocks(text, language):

@@ -16,7 +16,8 @@ from sameloss.common.spec.recipe import Data, Model, Recipe
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from sameloss.torch_cases.repros import counterparts, generation  # noqa: E402
+from sameloss.torch_cases.backend import transformers_generate as generation  # noqa: E402
+from sameloss.torch_cases.backend import transformers_models as counterparts  # noqa: E402
 
 # The narrowest type that each class computes in, although its weights are float64. BLOOM takes
 # its softmax and its slopes in fp32, and Qwen2 its norms and its rotary angles.
