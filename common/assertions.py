@@ -17,7 +17,7 @@ def within(actual: float, expected: float, bound: float) -> bool:
 
 
 def describe_gap(actual: float, expected: float, bound: float) -> str:
-    """Both values, with enough digits to tell them apart, and what was allowed."""
+    """Describe both values, with enough digits to tell them apart, and the allowed gap."""
     digits = next((n for n in range(7, 17) if f"{actual:.{n}g}" != f"{expected:.{n}g}"), 17)
     allowed = f"gap {abs(actual - expected):.2g}, bound {bound:.2g}"
     rule = allowed if bound else "must be identical"
@@ -25,7 +25,7 @@ def describe_gap(actual: float, expected: float, bound: float) -> str:
 
 
 def assert_same_losses(actual: Iterable[SupportsFloat], expected: Iterable[SupportsFloat]) -> None:
-    """The two histories are identical, bit for bit."""
+    """Assert that the two sequences of losses are identical, bit for bit."""
     assert_close_losses(actual, expected, 0.0)
 
 
@@ -34,7 +34,7 @@ def assert_close_losses(
     expected: Iterable[SupportsFloat],
     bound: float | Iterable[float],
 ) -> None:
-    """Each loss is within `bound` of the expected one: one absolute bound, or one for each step."""
+    """Assert that the losses agree within an absolute `bound`: one number, or one per step."""
     got, wanted = [float(loss) for loss in actual], [float(loss) for loss in expected]
     if not got or len(got) != len(wanted):
         raise AssertionError(f"{len(got)} losses against {len(wanted)}: need as many, and some")
@@ -50,7 +50,7 @@ def assert_close_losses(
 
 
 def assert_matches_referee(losses: Iterable[SupportsFloat], recipe: Recipe) -> None:
-    """The losses, from step 1 on, are the float64 referee's within the derived bound."""
+    """Assert that the losses from step 1 on match the float64 referee, within its bounds."""
     # Imported late: ranks use this module, and their interpreter need not have autograd.
     from sameloss.common.referee.bounds import referee_for
 

@@ -13,13 +13,13 @@ from sameloss.common.spec.recipe import Recipe
 
 @dataclass(frozen=True)
 class Batch:
-    """`positions` and `mask` are None for regular data. A 0 in `mask` hides a key."""
+    """Some samples. `positions` and `mask` are None unless the recipe's data is irregular."""
 
     ids: Array
     tokens: Array
     labels: Array
     positions: Array | None = None
-    mask: Array | None = None
+    mask: Array | None = None  # a 0 hides that key from attention
 
     def select(self, rows: slice | Array) -> Batch:
         positions = None if self.positions is None else self.positions[rows]

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-# Nobody else's file has such a name, so those that a kill left behind can go.
+# Only our drafts have such a name, so it is safe to delete those that a kill left behind.
 LEFTOVERS = f".sameloss-{'[0-9a-f]' * 16}.draft"
 
 
 def write_whole(files: Mapping[Path, bytes]) -> None:
-    """None is put in place before all are written. An OSError names the file that failed."""
+    """Write drafts of all files, then rename them. An OSError names the file that failed."""
     drafts = {path: path.with_name(f".sameloss-{os.urandom(8).hex()}.draft") for path in files}
     try:
         for path, draft in drafts.items():

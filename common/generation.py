@@ -17,7 +17,8 @@ def greedy(
 ) -> list[int]:
     """Extend `prompt` up to `length` tokens, or to the token `end`.
 
-    A sharded forward pass needs every rank, so a rank that is done runs on while `anyone` is not.
+    A sharded forward pass needs every rank, so a finished rank keeps running it until all have
+    finished. `anyone(flag)` tells whether the flag is true on any rank.
     """
     tokens, busy = list(prompt), len(prompt) < length
     while anyone(busy):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 @contextmanager
 def locking(folder: Path, shared: bool = False, wait: bool = False) -> Iterator[bool]:
-    """Whether the folder is ours for this block. The lock ends with its process, too.
+    """Lock the folder for this block, and yield False if someone else holds the lock.
 
-    A `shared` lock keeps out only those that are not shared.
+    The lock also ends when its process dies. A `shared` lock blocks only exclusive ones.
     """
     kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     descriptor, ours = os.open(folder, os.O_RDONLY), True

@@ -10,7 +10,7 @@ TWO_RANKS = "sameloss.paddle_cases.repros.two_ranks"
 class TestKnown(ScenarioTest):
     framework = "paddle"
     scenarios = (
-        # This module came with NumPy 1.25. An older NumPy has nothing against the conversion.
+        # `numpy.dtypes` came with NumPy 1.25. Older versions allow the conversion silently.
         reproduction(ONE_RANK, "float_of_one_element", needs=("numpy.dtypes",)),
         reproduction(ONE_RANK, "optimizer_of_a_rebuilt_model"),
         reproduction(ONE_RANK, "cosine_from_last_epoch"),

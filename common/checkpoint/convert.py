@@ -1,4 +1,4 @@
-"""From a native checkpoint of ours to a portable one, without starting its layout."""
+"""Converts one of our native checkpoints to a portable one, without starting any ranks."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -44,7 +44,7 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
             portable.write(folder, manifest, tensor, manifest.extra_files(source))
         finally:
             verified.result()  # a wrong checksum explains any other failure best
-        _require_replaceable(target, overwrite)  # files may have come in the meantime
+        _require_replaceable(target, overwrite)  # files may have appeared there since
     return manifest
 
 

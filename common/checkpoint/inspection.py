@@ -1,4 +1,4 @@
-"""What a checkpoint holds and whether it is whole: one of ours, or anyone's DCP or flex one."""
+"""Lists a checkpoint's contents and checks for damage: ours, or anyone's in DCP or flex format."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ from sameloss.common.errors import CheckpointError
 
 @dataclass(frozen=True)
 class Inspection:
-    """Without a `manifest` there are no checksums, so only the structure was checked."""
+    """What `inspect` found. Without a manifest's checksums, only the structure was checked."""
 
     folder: Path
     kind: str
@@ -24,7 +24,7 @@ class Inspection:
 
 
 def inspect(path: Path) -> Inspection:
-    """Raises CheckpointError for one that is not whole."""
+    """Describe the checkpoint at `path`. Raise CheckpointError if it is incomplete or damaged."""
     folder = locate(path)
     kind, manifest = formats.recognise(folder), None
     if not kind and not (folder / NAME).exists():
@@ -43,7 +43,7 @@ def inspect(path: Path) -> Inspection:
 
 
 def _is_ours(path: Path) -> bool:
-    """Other trainers may keep a file of that name. One that is not even JSON counts as damaged."""
+    """Tell our manifest from another trainer's. Invalid JSON counts as ours, and as damaged."""
     if not path.exists():
         return False
     with suppress(ValueError, TypeError, RecursionError):

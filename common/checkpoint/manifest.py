@@ -19,9 +19,9 @@ EXTRA = "extra"
 
 @dataclass(frozen=True)
 class Manifest:
-    """`kind` is `portable`, or the native format. `framework` and `layout` say who saved it."""
+    """Describes a checkpoint: who saved it, how far training had come, and which files it has."""
 
-    kind: str
+    kind: str  # "portable", or the name of the native format
     framework: str
     layout: Layout
     recipe: Recipe
@@ -33,7 +33,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
-        # Every implementation has the same state, so a checkpoint does not say which one ran.
+        # All optimizer implementations keep the same state, so the manifest omits which one ran.
         del content["recipe"]["optimizer"]["implementation"]
         text = json.dumps({**content, "sha256": _digest(content)}, indent=1)
         (folder / NAME).write_text(text + "\n")
@@ -106,6 +106,6 @@ def list_files(
 
 
 def _digest(content: object) -> str:
-    """Of the content and not the text, so that a change of line ends or indent does no harm."""
+    """Hash the parsed content, so that a change of line endings or indentation does no harm."""
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

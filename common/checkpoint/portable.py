@@ -34,7 +34,7 @@ FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safeten
 
 @contextmanager
 def writing(target: Path) -> Iterator[Path]:
-    """A folder that becomes `target` if the block ends well, and vanishes if not."""
+    """Yield a folder that becomes `target` if the block succeeds, and is removed if it fails."""
     require_own_leftovers(target)
     folder = aside(target)
     folder.mkdir(parents=True, exist_ok=True)
@@ -42,7 +42,7 @@ def writing(target: Path) -> Iterator[Path]:
         if not ours:
             raise CheckpointError(f"another process is writing {target}")
         try:
-            for leftover in folder.iterdir():  # of a writer that was killed
+            for leftover in folder.iterdir():  # left by a writer that was killed
                 shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
             yield folder
             put_in_place(target)
@@ -53,7 +53,7 @@ def writing(target: Path) -> Iterator[Path]:
 
 
 def require_own_leftovers(target: Path) -> None:
-    """Writing `target` clears two hidden folders beside it, so they must be a killed writer's."""
+    """Refuse if the two hidden folders that writing `target` clears hold someone else's files."""
     for folder in (aside(target), displaced(target)):
         if os.path.lexists(folder) and (path := _foreign_in_leftover(folder)):
             raise CheckpointError(
@@ -62,7 +62,7 @@ def require_own_leftovers(target: Path) -> None:
 
 
 def foreign_file(folder: Path, manifest: Manifest) -> Path | None:
-    """Something that was added to the checkpoint, or put in the place of one of its extras."""
+    """Find a file that someone added to the checkpoint, or that replaced one of its extras."""
     own = {Path(name) for name in (NAME, *manifest.files)}
     parents = {parent for name in own for parent in name.parents}
     for path in sorted(folder.rglob("*")):
@@ -81,7 +81,7 @@ def _foreign_in_leftover(folder: Path) -> Path | None:
     with suppress(CheckpointError):
         manifest = Manifest.read(folder)
         return foreign_file(folder, manifest) if manifest.kind == PORTABLE else folder
-    # It is not whole, so only the names can tell. The tensors are written first.
+    # The folder is incomplete, so judge by the file names. Our writer writes the tensors first.
     tensors = {folder / name for name in FILES.values()}
     later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
     paths = sorted(folder.iterdir())

@@ -1,7 +1,7 @@
 """A folder of checkpoints, with a file `latest` that names the newest whole one.
 
-A checkpoint is written aside, synced and renamed into place, and `latest` moves last. So a kill
-at any moment leaves the earlier checkpoints as they were.
+A checkpoint is written to a hidden folder, synced and renamed into place. `latest` changes last,
+so a kill at any moment leaves the earlier checkpoints as they were.
 """
 
 from __future__ import annotations
@@ -28,10 +28,12 @@ def sync(path: Path) -> None:
 
 
 def aside(target: Path) -> Path:
+    """The hidden folder in which `target` is written before it is renamed into place."""
     return target.with_name(f".{target.name}.partial")
 
 
 def displaced(target: Path) -> Path:
+    """The hidden folder to which the old `target` moves while it is being replaced."""
     return target.with_name(f".{target.name}.old")
 
 
@@ -87,7 +89,7 @@ class Store:
         return self.root / tag
 
     def newest_first(self) -> list[Path]:
-        """By the step in the manifest, since names sort 10 before 2. Unreadable ones come last."""
+        """Sort by the manifest's step (by name, 10 would precede 2). Unreadable ones come last."""
 
         def step(folder: Path) -> int:
             with suppress(CheckpointError):
@@ -98,9 +100,9 @@ class Store:
         return sorted(folders, key=lambda folder: (step(folder), folder.name), reverse=True)
 
     def find(self, tag: str | None) -> tuple[Path | None, list[str]]:
-        """The checkpoint to load, if there is a whole one, and the damage met on the way.
+        """Return the checkpoint to load, or None, and the damage found while looking for it.
 
-        One that is asked for by name has no fallback.
+        Without a `tag`, a damaged checkpoint falls back to an older one. With a `tag`, it does not.
         """
         for old in self.root.glob(".*.old"):
             recover(self.root / old.stem[1:])

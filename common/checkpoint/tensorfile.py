@@ -50,12 +50,12 @@ def write(path: Path, outline: Outline, tensors: Iterable[Array]) -> str:
             raw = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
             digest.update(raw)
             file.write(raw)
-            del values, raw  # or two tensors are in memory while the next is made
+            del values, raw  # free this tensor before the next one is made
     return digest.hexdigest()
 
 
 class TensorFile(Mapping[str, Array]):
-    """Reads a tensor when it is asked for."""
+    """A safetensors file as a mapping. Each tensor is read only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -30,7 +30,7 @@ def parameter_count(model: Sizes) -> int:
 
 
 def initial_weights(model: Sizes, seed: int) -> Tensors:
-    """No tensor starts as zeros or ones, so one that is swapped or dropped shows at once."""
+    """Draw the weights. None is all zeros or ones, so a swapped or dropped one shows at once."""
     weights, random = {}, generator(seed, "weights")
     for name, parameter in family_of(model).parameters.items():
         spread = parameter.shape[1] ** -0.5 if len(parameter.shape) == 2 else 0.1

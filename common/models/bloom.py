@@ -16,7 +16,7 @@ class Bloom(Decoder):
         return self.norm_parameters("embed_norm")
 
     def slopes(self) -> Array:
-        """A geometric series. Heads beyond a power of two take the values in between."""
+        """ALiBi's slopes, a geometric series. Heads beyond a power of two get in-between values."""
         heads = self.sizes.heads
         power = 2 ** int(math.log2(heads))
         exponents = [*range(1, power + 1), *(numpy.arange(heads - power) + 0.5)]

@@ -1,7 +1,7 @@
 """The causal transformer that every family starts from. A family overrides what differs.
 
-The rows of the fused QKV go by key head: its queries, its key, its value. So any contiguous share
-of whole key heads is a valid tensor-parallel shard.
+The rows of the fused QKV are grouped by key head: its queries, its key, then its value. So any
+contiguous range of whole key heads is a valid tensor-parallel shard.
 """
 
 import math
@@ -20,9 +20,9 @@ MASKED = -1e4  # fits fp16, and is exactly zero after a softmax even in float64
 
 
 class Arithmetic(NamedTuple):
-    """What a reference forward pass computes with. Its values are arrays of the module `np`."""
+    """The NumPy module, weights and rounding functions that a reference forward pass uses."""
 
-    np: Any
+    np: Any  # the module whose arrays the forward pass computes with
     weights: dict[str, Any]
     store: Callable[[Any], Any]  # rounds a result to the working precision, as a kernel would
     constant: Callable[[Array], Array]  # the same, for an array that has no gradient
@@ -38,12 +38,12 @@ class Arithmetic(NamedTuple):
 
 
 class Decoder:
-    """It has LayerNorm, a GELU MLP, biases and tied embeddings, and knows nothing of positions."""
+    """The base family: LayerNorm, a GELU MLP, biases, tied embeddings and no position encoding."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
 
-    # The table.
+    # The table of parameters.
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
@@ -61,7 +61,7 @@ class Decoder:
         return {row.name: row for row in rows}
 
     def opening_parameters(self) -> Iterator[Parameter]:
-        """Those between the token table and the first block."""
+        """The parameters between the token embedding and the first block."""
         yield from ()
 
     def norm_parameters(self, prefix: str) -> Iterator[Parameter]:
@@ -140,7 +140,7 @@ class Decoder:
         return self.scaled(ops, name, x - ops.np.sum(x, -1, keepdims=True) / self.sizes.hidden)
 
     def scaled(self, ops: Arithmetic, name: str, x: Any) -> Any:
-        """The second half of a norm: to a root mean square of 1, and then its weight and bias."""
+        """Finish a norm: scale to a root mean square of 1, then apply the weight and the bias."""
         mean_square = ops.np.sum(x * x, -1, keepdims=True) / self.sizes.hidden
         x = x / ops.np.sqrt(mean_square + NORM_EPSILON)
         return ops.store(x * ops.weights[f"{name}.weight"] + ops.weights.get(f"{name}.bias", 0))

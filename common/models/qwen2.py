@@ -15,8 +15,8 @@ ROTARY_BASE = 10_000.0
 
 def rotary_angles(sizes: Sizes) -> Array:
     """The angle by position and channel. Channel i pairs with channel i + head_size / 2."""
-    rates = ROTARY_BASE ** (-numpy.arange(0, sizes.head_size, 2) / sizes.head_size)
-    return numpy.outer(numpy.arange(sizes.length), numpy.concatenate([rates, rates]))
+    frequencies = ROTARY_BASE ** (-numpy.arange(0, sizes.head_size, 2) / sizes.head_size)
+    return numpy.outer(numpy.arange(sizes.length), numpy.concatenate([frequencies, frequencies]))
 
 
 class Qwen2(Decoder):

@@ -1,4 +1,4 @@
-"""The rows of a family's table. Other code asks the table, and guesses nothing from a name."""
+"""The types that describe a family's parameters, so that no code has to guess from a name."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
     split_axis: int | None = None  # the axis that tensor parallelism splits
     is_linear: bool = False  # a linear layer's matrix, which Paddle stores transposed
     decays: bool = True
-    mean: float = 0.0  # of its initial values
+    mean: float = 0.0  # the mean of its initial values
 
 
 class Linear(NamedTuple):

@@ -33,8 +33,8 @@ class Rule(ABC):
 
     @abstractmethod
     def direction(self, weight: Array, grad: Array, slots: Tensors, decay: float) -> Array:
-        """The update at a learning rate of 1. It puts new arrays into `slots`."""
+        """Return the update for a learning rate of 1, and put the new state arrays in `slots`."""
 
     def denominator(self, slots: Tensors) -> Array | None:
-        """What the gradient is divided by, if anything. That magnifies its rounding."""
+        """The divisor of the gradient, if any. A small one magnifies the gradient's rounding."""
         return None

@@ -13,19 +13,16 @@ from sameloss.common.spec.layout import Layout
 
 @dataclass(frozen=True)
 class Step:
-    """One training step.
-
-    `marks` holds fingerprints of the state after it, under keys that start with their kind.
-    `loads` counts the loads that came before it in its phase.
-    """
+    """What the ranks recorded of one training step."""
 
     number: int
     loss: float
-    rate: float | None = None
+    rate: float | None = None  # the learning rate
     gradient_norm: float | None = None
     samples: tuple[int, ...] = ()
+    # Hashes of the state after the step. Each key starts with the kind of state.
     fingerprints: dict[str, str] = field(default_factory=dict)
-    loads: int = 0
+    loads: int = 0  # how many loads came before this step in its phase
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Snapshot:
 
     @cached_property
     def disagreements(self) -> dict[str, str]:
-        """Copies of one tensor that differ: tied weights, or tensor or data-parallel replicas."""
+        """Describe each tensor whose copies differ: tied weights, or TP or DP replicas."""
         found = {}
         for key, held in self.shards.items():
             whole = self.tensors.get(key)
@@ -61,26 +58,26 @@ class Snapshot:
             ranks = [r for r, s in held if s.region.cut(whole).tobytes() != s.values.tobytes()]
             if ranks:
                 region = next(shard.region for rank, shard in held if rank == ranks[0])
-                twins = (r for r, shard in held if shard.region == region and r not in ranks)
-                other = next(twins, held[-1][0])
-                places = f"{self.layout.describe(other)} and {self.layout.describe(ranks[0])}"
-                found[key] = f"the copies of {spoken(key)} on {places} differ"
+                agreeing = (r for r, shard in held if shard.region == region and r not in ranks)
+                other = next(agreeing, held[-1][0])
+                holders = f"{self.layout.describe(other)} and {self.layout.describe(ranks[0])}"
+                found[key] = f"the copies of {spoken(key)} on {holders} differ"
         return found
 
 
 @dataclass(frozen=True)
 class Loading:
-    """A load. `tag` is None if it was refused; `damage` is what it found wrong on the way."""
+    """The outcome of one attempt to load a checkpoint."""
 
-    tag: str | None
+    tag: str | None  # None if the load was refused
     step: int
-    damage: tuple[str, ...] = ()
+    damage: tuple[str, ...] = ()  # what the load found wrong while it looked for a checkpoint
     extra: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class History:
-    """`facts` says what really ran; `complaints` are things that ranks found wrong themselves."""
+    """Everything that the ranks of one phase recorded. The judge reads this."""
 
     steps: list[Step] = field(default_factory=list)
     snapshots: list[Snapshot] = field(default_factory=list)
@@ -88,15 +85,15 @@ class History:
     loads: list[Loading] = field(default_factory=list)
     logits: list[tuple[int, Array]] = field(default_factory=list)
     tokens: list[tuple[int, int, list[list[int]]]] = field(default_factory=list)
-    facts: dict[str, str] = field(default_factory=dict)
+    facts: dict[str, str] = field(default_factory=dict)  # what really ran, such as the schedule
     workarounds: set[str] = field(default_factory=set)
     left_off: set[str] = field(default_factory=set)  # the workarounds that would have applied
-    unproven: set[str] = field(default_factory=set)
-    complaints: list[str] = field(default_factory=list)
+    unproven: set[str] = field(default_factory=set)  # what a stand-in did for the framework
+    complaints: list[str] = field(default_factory=list)  # problems that the ranks found
     calls: int = 0
     setup_seconds: float = 0.0  # CPU time, over all ranks, before the first action
-    work_seconds: float = 0.0  # and from then on
-    twin: History | None = None  # the same phase run again, where a device may not repeat itself
+    work_seconds: float = 0.0  # CPU time from the first action on
+    twin: History | None = None  # a second run of the phase, if its device may be nondeterministic
 
     def at(self, *moments: str) -> list[Snapshot]:
         return [snapshot for snapshot in self.snapshots if snapshot.moment in moments]

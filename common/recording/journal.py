@@ -31,7 +31,11 @@ class Journal:
         self._declared: set[tuple[str, str]] = set()
 
     def declare(self, kind: str, text: str) -> None:
-        """Apart from the events, since ranks differ in it, and at once, since a kill may follow."""
+        """Add `text` to the history's set named `kind`, such as its workarounds.
+
+        Ranks differ in what they declare, so this goes to a separate file from the events. It is
+        written at once, because the rank may be killed next.
+        """
         if (kind, text) not in self._declared:
             self._declared.add((kind, text))
             with self._events.with_suffix(".declared").open("a") as file:
@@ -49,13 +53,13 @@ class Journal:
 
 
 def _cpu_seconds() -> float:
-    """With the children that have ended, since Paddle saves in the background through one."""
+    """CPU time, with that of ended child processes: Paddle's background save runs in one."""
     used = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     return sum(each.ru_utime + each.ru_stime for each in used)
 
 
 def read_history(folder: Path, layout: Layout) -> History:
-    """The events that all ranks finished writing."""
+    """Merge the ranks' journals. Only events that every rank finished writing are included."""
     history = History()
     for path in folder.glob("rank-*.declared"):
         for kind, text in map(json.loads, path.read_text().split("\n")[:-1]):
@@ -157,4 +161,4 @@ def _by_replica(
                     f"At step {event['step']}, {layout.describe(rank)} disagrees with the rest of "
                     f"its replica on the {what}."
                 )
-    return [values[replica] for replica in range(layout.dp)]
+    return [values[dp_rank] for dp_rank in range(layout.dp)]

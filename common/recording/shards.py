@@ -15,13 +15,13 @@ from sameloss.common.arrays import Array, Shape
 
 @dataclass(frozen=True)
 class Region:
-    """A box in a tensor, or a `flat` range of that box, in the framework's own orientation."""
+    """The part of a tensor that a shard covers, in the framework's own orientation."""
 
-    whole: Shape
-    offset: Shape
-    box: Shape
-    flat: tuple[int, int] | None = None
-    transposed: bool = False
+    whole: Shape  # the shape of the full tensor
+    offset: Shape  # where the box starts in it
+    box: Shape  # the shape of the box
+    flat: tuple[int, int] | None = None  # if set, only this range of the flattened box
+    transposed: bool = False  # whether the framework stores the canonical tensor transposed
 
     @classmethod
     def all_of(cls, shape: Iterable[int], transposed: bool = False) -> Region:

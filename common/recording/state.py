@@ -28,7 +28,7 @@ def kind_of(key: str) -> str:
 
 
 def spoken(key: str) -> str:
-    """`optimizer/embed.weight/exp_avg` reads as `embed.weight exp_avg`."""
+    """Word a key for a message: `optimizer/embed.weight/exp_avg` gives `embed.weight exp_avg`."""
     kind, *rest = key.split("/")
     return " ".join(rest if kind in ("parameters", "optimizer", "gradient") else [kind, *rest])
 

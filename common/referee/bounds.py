@@ -36,7 +36,7 @@ class Bounded(NamedTuple):
 
 @dataclass(frozen=True)
 class Truth:
-    """A step as it should have gone, and the state after it."""
+    """The correct results of one step and the state after it, with their bounds."""
 
     loss: Bounded
     rate: float
@@ -47,7 +47,7 @@ class Truth:
 
 
 class Referee:
-    """What a recipe without dropout must give. Steps count from 1."""
+    """Computes the results that a recipe without dropout must give. Steps count from 1."""
 
     def __init__(self, recipe: Recipe) -> None:
         require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
@@ -107,8 +107,8 @@ class Referee:
         batch = Sampler(self.recipe).held_out
         exact = self._network(step, "fp64").logits(batch)
         # Weights that are off by their own rounding move the logits too.
-        shaken = self._network(step, self.recipe.precision, shaken=True).logits(batch)
-        return self._bounded(exact, shaken, self._epsilon)
+        perturbed = self._network(step, self.recipe.precision, perturbed=True).logits(batch)
+        return self._bounded(exact, perturbed, self._epsilon)
 
     def continuations(self, step: int, prompt: int) -> list[list[int]]:
         network = self._network(step, "fp64")
@@ -122,12 +122,12 @@ class Referee:
 
         return continuations(generate, self.recipe, prompt)
 
-    def _network(self, step: int, precision: str, shaken: bool = False) -> Network:
+    def _network(self, step: int, precision: str, perturbed: bool = False) -> Network:
         weights, random = {}, np.random.RandomState(step)
         for name in self._exact.weights:
             value, bound = self.state(step)[state.parameter_key(name)]
-            shake = random.uniform(-1, 1, value.shape) * bound / MULTIPLE
-            weights[name] = value + shake if shaken else value
+            noise = random.uniform(-1, 1, value.shape) * bound / MULTIPLE
+            weights[name] = value + noise if perturbed else value
         return Network(self.recipe.model, weights, precision)
 
     def _advance(self) -> Truth:
@@ -137,12 +137,12 @@ class Referee:
             f"this recipe overflows {self.recipe.precision} at step {self._exact.done}, so "
             "no bound can be derived",
         )
-        # The tokens' gaps can cancel by luck, so the loss takes at least their standard error,
-        # and the worst so far. It is itself computed in fp32 in every precision.
+        # Per-token errors can cancel by luck, so the loss's rounding is at least their standard
+        # error, and at least the worst so far. The loss itself is always computed in fp32.
         by_token = exact.token_losses - working.token_losses
-        unlucky = float(np.linalg.norm(by_token)) / by_token.size
+        standard_error = float(np.linalg.norm(by_token)) / by_token.size
         gap = max(abs(exact.loss - working.loss), EPSILONS["fp32"] * abs(exact.loss))
-        self._loss_rounding = max(self._loss_rounding, gap, unlucky)
+        self._loss_rounding = max(self._loss_rounding, gap, standard_error)
         gradients = self._bounded_gradients(exact.gradients, working.gradients)
         self._follow_rounding(exact, working)
         norm = np.sqrt(sum(np.sum(value**2) for value, _ in gradients.values()))
@@ -158,7 +158,10 @@ class Referee:
         )
 
     def _bounded_gradients(self, exact: Tensors, working: Tensors) -> dict[str, Bounded]:
-        """A small tensor can round well by luck too, so none counts as better than the median."""
+        """Bound each gradient.
+
+        A small tensor can round well by luck, so no relative error counts as less than the median.
+        """
         relative = {
             name: largest(grad - working[name]) / (largest(grad) or 1.0)
             for name, grad in exact.items()
@@ -218,7 +221,7 @@ def held_out_loss(recipe: Recipe, logits: Array) -> float:
 def referee_for(recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = ()) -> Referee:
     """A referee shared by all recipes that differ only in how the work is split.
 
-    Each of the `changes` is a step, and the recipe under which a resume goes on from there.
+    Each of the `changes` is a step, and the recipe with which training resumes after that step.
     """
     referee = _shared(_arithmetic(recipe))
     for step, later in changes:
@@ -228,6 +231,7 @@ def referee_for(recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = ()) -> R
 
 
 def _arithmetic(recipe: Recipe) -> Recipe:
+    """Reset the settings that change only how the work is split, so that referees are shared."""
     data = replace(recipe.data, micro_batch=1)
     optimizer = replace(recipe.optimizer, implementation="default")
     return replace(recipe, recompute=False, data=data, optimizer=optimizer)

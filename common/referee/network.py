@@ -29,7 +29,8 @@ def _round(values: Array, precision: str) -> Array:
     return values.astype(_type_of(precision), copy=False).astype(wide, copy=False)
 
 
-# Like a real kernel, each operation computes wide and stores narrow, on the way back too.
+# Like a real kernel, each operation computes in a wide type and rounds its result to the working
+# precision. The backward pass does the same.
 _stored = primitive(_round)
 defvjp(_stored, lambda _result, _values, precision: lambda grad: _round(grad, precision))
 

@@ -18,7 +18,7 @@ CLIP_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Progress:
-    """One step. The gradients are from before clipping; a skipped step has none."""
+    """The results of one step. The gradients are from before clipping; a skipped step has none."""
 
     token_losses: Array
     rate: float
@@ -54,7 +54,7 @@ class Training:
         self.scale = _first_scale(recipe)
 
     def change(self, recipe: Recipe) -> None:
-        """Go on under another recipe, from the same weights, moments and place in the data."""
+        """Continue with another recipe, from the same weights, moments and data position."""
         sampler = Sampler(recipe)
         sampler.seek(self.sampler.consumed)
         if (recipe.precision == "fp16") != (self.recipe.precision == "fp16"):

@@ -7,19 +7,14 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Device:
-    """One device, as a framework reports it.
+    """One device, as a framework reports it."""
 
-    `kind` is what `--device` and the results call it, and `type` is the framework's own word:
-    Torch calls a `gpu` "cuda", on ROCm too. `index` counts the devices that the user left
-    visible. A process sees none of them if the variable `visibility` is set to `hidden`.
-    """
-
-    kind: str
-    type: str
-    collectives: str
-    visibility: str = ""
-    hidden: str = ""
-    index: int = 0
+    kind: str  # the name that `--device` and the results use, such as "gpu"
+    type: str  # the framework's own name: Torch calls a GPU "cuda", on ROCm too
+    collectives: str  # the communication backend, such as "nccl"
+    visibility: str = ""  # the environment variable that controls which devices a process sees
+    hidden: str = ""  # the value of that variable that hides all of them
+    index: int = 0  # counts only the devices that the user left visible
     name: str = ""
     memory: int = 0  # in bytes, or 0 if the framework does not say
 
@@ -32,5 +27,5 @@ CPU = Device("cpu", "cpu", "gloo")
 
 
 def names_of(devices: Iterable[Device]) -> str:
-    """As in "8 x NVIDIA H100"."""
+    """Summarise the devices, as in "8 x NVIDIA H100"."""
     return ", ".join(f"{n} x {name}" for name, n in Counter(d.name for d in devices).items())

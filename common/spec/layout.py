@@ -66,7 +66,7 @@ class Layout:
         return rank
 
     def shares_out(self, rows: int) -> bool:
-        """Whether the last tensor-parallel rank gets any rows, once shards are rounded up."""
+        """Whether every TP rank gets some of the `rows` when the shard size is rounded up."""
         return -(-rows // self.tp) * (self.tp - 1) < rows
 
     def describe(self, rank: int) -> str:

@@ -1,4 +1,4 @@
-"""One life of a job: a framework, a layout, a recipe and the actions to take."""
+"""Phases and their actions. A phase is one launch of a framework with a layout and a recipe."""
 
 from __future__ import annotations
 
@@ -22,17 +22,13 @@ class Train:
 
 @dataclass(frozen=True)
 class Save:
-    """Write a native checkpoint, named `step-N` unless `tag` is given.
+    """Write a checkpoint in the framework's native format."""
 
-    `reshardable` asks for the framework's format that other layouts can load. `extra` holds the
-    user's own files as (name, text) pairs. `keep` prunes all but the last so many checkpoints.
-    """
-
-    tag: str | None = None
-    reshardable: bool = False
+    tag: str | None = None  # the checkpoint's name, `step-N` by default
+    reshardable: bool = False  # use the framework's format that other layouts can load
     background: bool = False
-    keep: int | None = None
-    extra: tuple[tuple[str, str], ...] = ()
+    keep: int | None = None  # afterwards, delete all but this many of the newest checkpoints
+    extra: tuple[tuple[str, str], ...] = ()  # the user's own files, as (name, text) pairs
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "extra", tuple(dict(self.extra).items()))
@@ -90,7 +86,7 @@ class Damage:
 
 @dataclass(frozen=True)
 class Call:
-    """Run `module:function(place, *arguments)` in every rank. An AssertionError fails the case.
+    """Run `module:function(context, *arguments)` in every rank. An AssertionError fails the case.
 
     `needs` lists the modules and APIs, as dotted names, without which it is skipped. `kills` says
     that the function ends a rank by SIGKILL.
@@ -107,18 +103,19 @@ Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk |
 
 @dataclass(frozen=True)
 class Phase:
-    """Phases that are equal run once.
+    """One launch of the ranks, from start to exit. Phases that are equal run only once.
 
-    `after` is the phase whose checkpoints this one finds on disk. `framework` is left out where
-    it is the case's own. `watch` says what is recorded beside the losses: `state` at each save,
-    load and end, state and gradients at all `steps`, or `losses` alone, for large models.
+    `watch` says what is recorded besides the losses. "state" records the state at each save, each
+    load and the end. "steps" records state and gradients at every step. "losses" records nothing
+    more, which suits large models.
     """
 
     layout: Layout
     recipe: Recipe
     actions: tuple[Action, ...]
+    # The earlier phase whose checkpoints this one finds on disk.
     after: Phase | None = field(default=None, repr=False)
-    framework: str | None = None
+    framework: str | None = None  # None means the framework of the case
     watch: str = "state"
 
     def __post_init__(self) -> None:
@@ -129,9 +126,7 @@ class Phase:
         for action in self.actions:
             require(isinstance(action, Action), f"{action!r} is no action, such as Train(3)")
         require_choice("Phase.watch", self.watch, ("losses", "state", "steps"))
-        steps = sum(
-            a.steps for earlier in self.chain for a in earlier.actions if isinstance(a, Train)
-        )
+        steps = sum(a.steps for phase in self.chain for a in phase.actions if isinstance(a, Train))
         require(steps <= MAX_STEPS, f"{steps} steps are over the limit of {MAX_STEPS}")
         if self.trains:
             _require_fit(self.layout, self.recipe)

@@ -40,7 +40,7 @@ class Model:
             self.heads % self.queries_per_key == 0,
             f"{self.queries_per_key} queries per key do not divide {self.heads} heads",
         )
-        family_of(self)  # which may have demands of its own
+        family_of(self)  # a family may check the sizes further
 
     @property
     def head_size(self) -> int:
@@ -112,7 +112,7 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate.
+    """The learning-rate schedule, of one of three kinds.
 
     cosine:    rises to `rate` over `after` steps, then falls to zero at step `total`.
     piecewise: `rate`, times `factor` once `after` steps are done.
@@ -132,7 +132,7 @@ class Schedule:
         require(self.kind != "cosine" or self.total > self.after, "the warm-up outlasts the run")
 
     def at(self, done: int) -> float:
-        """The rate once `done` steps are done."""
+        """The learning rate once `done` steps are done."""
         if self.kind == "piecewise":
             return self.rate * (self.factor if done >= self.after else 1)
         if self.kind == "step":
@@ -158,6 +158,8 @@ class LossScale:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything that defines the training, apart from the framework and the layout."""
+
     model: Model = Model()
     data: Data = Data()
     optimizer: Optimizer = Optimizer()

@@ -1,4 +1,4 @@
-"""Scenarios, and the cases that come of binding them to a framework."""
+"""Scenarios and their checks. A case is a scenario that is bound to a framework."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ TIERS = ("quick", "full")
 
 @dataclass(frozen=True)
 class Identical:
-    """`actual`, with the lives before it, equals `expected` bit for bit and ends where it ends."""
+    """Checks that `actual` and `expected` agree bit for bit, and end at the same step.
+
+    The phases that lead up to `actual` are compared too.
+    """
 
     actual: Phase
     expected: Phase
@@ -21,7 +24,7 @@ class Identical:
 
 @dataclass(frozen=True)
 class Close:
-    """The same, within the bounds that the referee derives."""
+    """Like `Identical`, but allows differences within the bounds that the referee derives."""
 
     actual: Phase
     expected: Phase
@@ -29,23 +32,23 @@ class Close:
 
 @dataclass(frozen=True)
 class MatchesReferee:
-    """`actual`, with the lives before it, is within the derived bounds of the referee."""
+    """Checks that `actual` and the phases before it match the referee, within its bounds."""
 
     actual: Phase
 
 
 @dataclass(frozen=True)
 class ResumesFrom:
-    """Its last load names `damage`, and takes the checkpoint of `step` or, if None, refuses."""
+    """Checks which checkpoint the last load of `actual` takes, and what damage it reports."""
 
     actual: Phase
-    step: int | None
-    damage: str = ""
+    step: int | None  # the step of that checkpoint, or None if the load must refuse
+    damage: str = ""  # text that the load's report of damage must contain
 
 
 @dataclass(frozen=True)
 class Holds:
-    """The functions that `actual` calls raise no AssertionError."""
+    """Checks that the functions that `actual` calls raise no AssertionError."""
 
     actual: Phase
 
@@ -55,10 +58,10 @@ Check = Identical | Close | MatchesReferee | ResumesFrom | Holds
 
 @dataclass(frozen=True)
 class Scenario:
-    """A name and checks. The phases are those that the checks name, and the lives before them.
+    """A named set of checks. It runs the phases that they name, and the phases before those.
 
-    Some things are checked in every phase unasked: a save changes nothing, a load brings back
-    all that was saved, copies of a tensor agree, and the schedule asked for is the one that ran.
+    Every phase is also checked automatically: a save changes nothing, a load restores all that was
+    saved, the copies of a tensor agree, and the requested schedule is the one that ran.
     """
 
     name: str
@@ -82,10 +85,10 @@ class Scenario:
     @property
     def phases(self) -> tuple[Phase, ...]:
         named = (phase for check in self.checks for phase in _phases_of(check).values())
-        return tuple(dict.fromkeys(earlier for phase in named for earlier in phase.chain))
+        return tuple(dict.fromkeys(phase for last in named for phase in last.chain))
 
     def bound(self, framework: str | None = None, seed: int | None = None) -> Scenario:
-        """With `framework` in each phase that names none, and with another seed if one is given."""
+        """Return a copy with `framework` in each phase that has none, and with `seed` if given."""
 
         def bind(phase: Phase) -> Phase:
             return replace(
@@ -104,17 +107,17 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Case:
-    """A bound scenario. `plant` is a fault to plant in its ranks, which the checks never see."""
+    """A scenario that is bound to a framework. Each case gets one result."""
 
     id: str
     scenario: Scenario
-    plant: str | None = None
-    repeat: str = ""
-    timeout: float | None = None  # in place of the run's own
+    plant: str | None = None  # a fault to plant in the ranks; the checks are not told of it
+    repeat: str = ""  # the command that runs this case again
+    timeout: float | None = None  # overrides the run's time limit
     family: str = ""  # the heading under which the report shows it
 
     def is_in(self, tier: str | None, framework: str | None) -> bool:
-        """Asking for one framework leaves out the cases that need the other one too."""
+        """Whether this case is selected. A `framework` excludes cases that need another too."""
         in_tier = tier != "quick" or self.scenario.tier == "quick"
         return in_tier and (not framework or self.frameworks == [framework])
 

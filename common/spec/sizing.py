@@ -8,10 +8,10 @@ from sameloss.common.spec.recipe import Recipe
 
 
 def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
-    """The recipe, with no more heads, tokens, layers and samples added than the layouts need."""
+    """Add only as many heads, tokens, layers and samples to the recipe as the layouts need."""
     model, data = recipe.model, recipe.data
-    shards = math.lcm(*(layout.tp for layout in layouts))
-    heads = _round_up(model.key_heads, shards) * model.queries_per_key
+    tp_multiple = math.lcm(*(layout.tp for layout in layouts))
+    heads = _round_up(model.key_heads, tp_multiple) * model.queries_per_key
     vocabulary = model.vocabulary
     while not all(layout.shares_out(vocabulary) for layout in layouts):
         vocabulary += 1
@@ -20,10 +20,10 @@ def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
         micro_batches = replace(data, batch=batch).micro_batches(layout.dp)
         return batch % (layout.dp * micro_batches) == 0 and micro_batches >= layout.pp
 
-    replicas = math.lcm(*(layout.dp for layout in layouts))
-    batch = _round_up(data.batch, replicas)
+    dp_multiple = math.lcm(*(layout.dp for layout in layouts))
+    batch = _round_up(data.batch, dp_multiple)
     while not all(splits(batch, layout) for layout in layouts):
-        batch += replicas
+        batch += dp_multiple
     data = replace(data, batch=batch, samples=data.samples * batch // data.batch)
     return replace(recipe, data=data).with_model(
         heads=heads,

@@ -71,11 +71,11 @@ class Paddle(Backend):
         options = ["--host=127.0.0.1", "--ips=127.0.0.1", f"--start_port={port}"]
         options += [f"--nproc_per_node={world}", f"--log_dir={folder / 'launch'}"]
         launch = ["-m", "paddle.distributed.launch", *options]
-        if devices[0].is_cpu:  # it wants an entry of these lists for each rank, and -1 is no device
+        if devices[0].is_cpu:  # the launcher wants one entry per rank, and -1 means no device
             lists = ("CUDA_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES")
             variables = dict.fromkeys(lists, ",".join(["-1"] * world))
             return launch, variables | {"PADDLE_DISTRI_BACKEND": "gloo"}
-        # It takes a device by its entry in the user's list, if there is one.
+        # If the user listed the visible devices, the launcher names each by its entry there.
         prefix = "CUDA" if devices[0].kind == "gpu" else devices[0].type.upper()
         listed = os.environ.get(f"{prefix}_VISIBLE_DEVICES", "all")
         names = [str(d.index) if listed == "all" else listed.split(",")[d.index] for d in devices]
@@ -106,7 +106,10 @@ class Paddle(Backend):
         return super().obstacle(phase, device)
 
     def saves_flex(self, layout: Layout, request: Save) -> bool:
-        """`save_state_dict` is a pipeline's, for one layout, and knows no sharding."""
+        """Whether a save needs the flex format rather than a pipeline's layer files.
+
+        `PipelineLayer.save_state_dict` serves only a pipeline, in one layout, with no sharding.
+        """
         return request.reshardable or request.background or layout.pp == 1 or bool(layout.sharding)
 
 

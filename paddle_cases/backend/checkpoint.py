@@ -20,7 +20,7 @@ from sameloss.suite.backend.trainer import Saving
 
 def save(trainer: Training, folder: Path, request: Save) -> Saving:
     scaler = trainer.scaler.state_dict() if trainer.scaler else {}
-    small = {
+    rank_state = {
         "scheduler": trainer.scheduler.state_dict(),
         "scaler": scaler,
         "rng": [device.generator_state(trainer.context)],
@@ -33,7 +33,7 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
         save_flex(trainer, folder, request.background)
     else:
         save_fleet(trainer, folder)
-    paddle.save(small, str(folder / f"rank-{trainer.context.rank}.pdstates"))
+    paddle.save(rank_state, str(folder / f"rank-{trainer.context.rank}.pdstates"))
     kind = "flex" if flex else "fleet"
     return Saving(kind, wait_for_writer) if request.background else Saving(kind)
 
@@ -54,13 +54,15 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         trainer.allocate_state()
         trainer.local_shards.change_betas(trainer.inner, saved.optimizer.betas)
     same_ranks = str(manifest.layout) == str(layout)
-    small = paddle.load(str(folder / f"rank-{trainer.context.rank if same_ranks else 0}.pdstates"))
+    rank_state = paddle.load(
+        str(folder / f"rank-{trainer.context.rank if same_ranks else 0}.pdstates")
+    )
     if saved.schedule == recipe.schedule:
-        load_scheduler(trainer, small["scheduler"])
-    if trainer.scaler and small["scaler"]:
-        load_scaler(trainer, small["scaler"])
-    if same_ranks:  # a generator belongs to its rank
-        load_random_state(trainer, small["rng"])
+        load_scheduler(trainer, rank_state["scheduler"])
+    if trainer.scaler and rank_state["scaler"]:
+        load_scaler(trainer, rank_state["scaler"])
+    if same_ranks:  # a random generator's state is valid only for the rank that saved it
+        load_random_state(trainer, rank_state["rng"])
 
 
 def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
@@ -76,7 +78,7 @@ def load_random_state(trainer: Training, saved: list[Any]) -> None:
 
 
 def save_fleet(trainer: Training, folder: Path) -> None:
-    """The files name tensors by auto-numbered names, so an index says what each one is."""
+    """Save layer files, and an index that maps Paddle's auto-numbered names to canonical keys."""
     trainer.parallel.layers.save_state_dict(str(folder))
     stem, index = f"rank-{trainer.context.rank}", {}
     optimizer_state = trainer.optimizer.state_dict()
@@ -111,10 +113,8 @@ def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
 
 
 def save_flex(trainer: Training, folder: Path, background: bool) -> None:
-    is_stage3 = (
-        trainer.context.layout.sharding == "stage3"
-    )  # whose layers hold no data between steps
-    if is_stage3:
+    is_stage3 = trainer.context.layout.sharding == "stage3"
+    if is_stage3:  # its layers hold no data between steps, so gather the parameters first
         trainer.model.get_all_parameters(convert2cpu=True)
     state = flex_state(trainer)
     if background:
@@ -151,7 +151,7 @@ def load_flex(trainer: Training, folder: Path, weights_only: bool) -> None:
 
 
 def flex_state(trainer: Training) -> dict[str, Any]:
-    """Each tensor as Paddle describes it, under a name that no layout changes."""
+    """Build the flex state dict: Paddle's sharded tensors, under names that no layout changes."""
     weights: dict[str, Any] = {}
     for prefix, layer in model.canonical_layers(trainer.parallel.layers):
         weights |= layer.sharded_state_dict(prefix)

@@ -1,5 +1,4 @@
-"""All that differs between a CPU and an accelerator, apart from the transport. Paddle is asked
-which one it has."""
+"""Handles all that differs between a CPU and an accelerator in Paddle, except the transport."""
 
 import importlib
 from contextlib import suppress
@@ -34,39 +33,41 @@ def built_for_gpu() -> bool:
 
 
 def visible_devices() -> list[Device]:
-    """Of the one kind that fleet would use: the first plug-in, or else the build's own."""
+    """List the devices that fleet would use: the first plug-in's, or else the build's own kind."""
     if plug_ins := paddle.device.get_all_custom_device_type():
-        sort = replace(BACKEND.devices["plug-in"], kind=plug_ins[0].lower(), type=plug_ins[0])
-        count = core.get_custom_device_count(sort.type)
+        template = replace(BACKEND.devices["plug-in"], kind=plug_ins[0].lower(), type=plug_ins[0])
+        count = core.get_custom_device_count(template.type)
     elif paddle.is_compiled_with_cuda():
-        sort = BACKEND.devices["rocm" if paddle.is_compiled_with_rocm() else "cuda"]
+        template = BACKEND.devices["rocm" if paddle.is_compiled_with_rocm() else "cuda"]
         count = core.get_cuda_device_count()
     elif paddle.is_compiled_with_xpu():
-        sort, count = BACKEND.devices["xpu"], core.get_xpu_device_count()
+        template, count = BACKEND.devices["xpu"], core.get_xpu_device_count()
     else:
         return []
-    return [_described(replace(sort, index=index, name=sort.kind)) for index in range(count)]
+    return [
+        _described(replace(template, index=index, name=template.kind)) for index in range(count)
+    ]
 
 
 def _described(device: Device) -> Device:
     with suppress(Exception):  # an XPU or a plug-in need not tell its name or its memory
         module = paddle.device.cuda if device.kind == "gpu" else paddle.device
-        properties = module.get_device_properties(_spelled(device))
+        properties = module.get_device_properties(_paddle_name(device))
         return replace(device, name=properties.name or device.kind, memory=properties.total_memory)
     return device
 
 
 def try_out(device: Device) -> None:
-    paddle.set_device(_spelled(device))
+    paddle.set_device(_paddle_name(device))
     paddle.ones([1]).item()
 
 
-def _spelled(device: Device) -> str:
+def _paddle_name(device: Device) -> str:
     return "cpu" if device.is_cpu else f"{device.type}:{device.index}"
 
 
 def prepare(context: RankContext) -> None:
-    paddle.set_device(_spelled(context.device))
+    paddle.set_device(_paddle_name(context.device))
     if context.device.kind == "gpu":
         paddle.set_flags({"FLAGS_cudnn_deterministic": True, "FLAGS_embedding_deterministic": 1})
         if not paddle.is_compiled_with_rocm():  # TF32
@@ -75,7 +76,7 @@ def prepare(context: RankContext) -> None:
 
 
 def require_precision(context: RankContext, precision: str) -> None:
-    """Where `paddle.amp` takes the device to lack the type, it goes on in fp32."""
+    """Raise Unsupported if the device lacks the precision, since `paddle.amp` would use fp32."""
     device, amp = context.device, importlib.import_module("paddle.amp.auto_cast")
     if device.kind == "gpu" and not paddle.is_compiled_with_rocm():
         needed = {"bf16": 8, "fp16": 7}[precision]
@@ -86,19 +87,19 @@ def require_precision(context: RankContext, precision: str) -> None:
                 f"and this GPU has {major}.{minor}"
             )
     elif device.kind not in ("cpu", "gpu"):
-        sort = "xpu" if device.kind == "xpu" else "custom_device"
-        question = f"_is_{sort}_{TYPES[precision]}_supported"
-        if not getattr(amp, question, lambda: True)():
-            raise Unsupported(f"paddle.amp allows no {precision} on {device.kind} ({question})")
+        device_kind = "xpu" if device.kind == "xpu" else "custom_device"
+        check_name = f"_is_{device_kind}_{TYPES[precision]}_supported"
+        if not getattr(amp, check_name, lambda: True)():
+            raise Unsupported(f"paddle.amp allows no {precision} on {device.kind} ({check_name})")
 
 
 def generator_state(context: RankContext) -> Any:
-    """Of the generator that dropout draws from. Paddle has one for each visible device."""
+    """The state of the generator that dropout uses. Paddle has one for each visible device."""
     return paddle.get_rng_state()[context.device.index]
 
 
 def set_generator_state(context: RankContext, state: Any) -> None:
-    """A rank may resume on another device than the one that it saved on."""
+    """Restore the generator on this rank's device, which may differ from the one at the save."""
     states = paddle.get_rng_state()
     states[context.device.index] = state
     paddle.set_rng_state(states)

@@ -1,4 +1,4 @@
-"""Faults that are planted in Paddle's own way. `suite/selftest/faults.py` lists them all."""
+"""The Paddle code for the self-test's faults. `suite/selftest/faults.py` lists them all."""
 
 import re
 from typing import Any
@@ -81,8 +81,8 @@ def optimizer_keys_collide(phase: Phase) -> None:
 
 
 def padding_enters_the_softmax(phase: Phase) -> None:
-    def project(original: Any, x: Any, table: Any, _vocabulary: int, shards: int) -> Any:
-        return original(x, table, table.shape[0] * shards, shards)
+    def project(original: Any, x: Any, table: Any, _vocabulary: int, tp_size: int) -> Any:
+        return original(x, table, table.shape[0] * tp_size, tp_size)
 
     instead(f"{OURS}.model:project", project)
 
@@ -118,7 +118,7 @@ def masters_rebuilt_from_bf16(phase: Phase) -> None:
 
 
 def masters_not_refreshed(phase: Phase) -> None:
-    """The load fills the bf16 weights, and the fp32 ones that training uses stay."""
+    """The load fills the bf16 weights, but the fp32 master weights keep their old values."""
 
     def load(original: Any, trainer: Any, *arguments: Any) -> None:
         stale = [master.read() for _, master in _masters(trainer)]
@@ -136,7 +136,7 @@ def rate_not_applied_after_loading(phase: Phase) -> None:
 
 
 def step_count_advanced_by_saving(phase: Phase) -> None:
-    """A step with no gradient, taken to make the optimizer's state before it is saved."""
+    """The save takes a step with no gradient, to create the optimizer's state."""
 
     def save(original: Any, trainer: Any, *arguments: Any) -> Any:
         trainer.restore(step_counts(phase, trainer.scheduler.last_epoch + 1))

@@ -1,6 +1,6 @@
 """Which part of each canonical tensor this rank holds.
 
-It is worked out from the live objects, apart from the checkpoint code that it helps to judge.
+This is read from the live objects, independently of the checkpoint code that it helps to judge.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -49,14 +49,17 @@ class LocalShards:
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
         self._table, self._regions = recipe.parameters, {}
         for name, parameter in self.parameters.items():
-            shape, turned = self._table[name].shape, paddle_state.is_transposed(self._table[name])
-            region = Region.all_of(shape[::-1] if turned else shape, turned)
+            shape, transposed = (
+                self._table[name].shape,
+                paddle_state.is_transposed(self._table[name]),
+            )
+            region = Region.all_of(shape[::-1] if transposed else shape, transposed)
             if parameter.is_distributed:
                 region = region.chunk(parameter.split_axis, context.tp_rank, context.layout.tp)
             self._regions[name] = region
 
     def weight(self, name: str) -> LocalShard:
-        """Stage 3 keeps a flat slice of each parameter, in `fw_storage`."""
+        """This rank's part of a parameter. Under stage 3 it is a flat slice, in `fw_storage`."""
         parameter, region = self.parameters[name], self._regions[name]
         if not hasattr(parameter, "fw_storage"):
             return LocalShard(region, parameter)
@@ -65,7 +68,7 @@ class LocalShards:
         return LocalShard(replace(region, flat=(start, stop)), parameter.fw_storage)
 
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
-        """The optimizer's state for a parameter, by Paddle's names. None if another rank has it."""
+        """A parameter's optimizer state, by Paddle's names. It is empty if another rank has it."""
         weight, found = self.weight(name), {}
         master, accumulators = optimizer_state.slots(inner, self.parameters[name])
         if master is not None:
@@ -89,9 +92,8 @@ class LocalShards:
             }
             # In mixed precision the master is the parameter, and only its owner has it.
             if paddle_state.MASTER in held or self.weight(name).tensor.dtype == paddle.float32:
-                tensors[state.parameter_key(name)] = held.get(paddle_state.MASTER) or self.weight(
-                    name
-                )
+                weight = held.get(paddle_state.MASTER) or self.weight(name)
+                tensors[state.parameter_key(name)] = weight
             yield from (
                 Shard(key, each.region, each.read()) for key, each in tensors.items() if each
             )
@@ -115,13 +117,12 @@ class LocalShards:
             for key, target in targets:
                 if target and key in keys:
                     target.write(target.region.cut(saved[key]))
-            if (key := state.optimizer_key(name, "step")) in keys and paddle_state.POWERS[
-                0
-            ] in held:
+            key = state.optimizer_key(name, "step")
+            if key in keys and paddle_state.POWERS[0] in held:
                 self._set_step_count(held, int(saved[key]))
 
     def change_betas(self, inner: Any, old: tuple[float, float]) -> None:
-        """The powers of beta stand for the step count, and were saved under the `old` betas."""
+        """Recompute the powers of beta, which encode the step count and were saved with `old`."""
         for name in self.parameters:
             if paddle_state.POWERS[0] in (held := self.accumulators(inner, name)):
                 steps = paddle_state.steps_of(

@@ -71,7 +71,10 @@ class Embedding(nn.Layer):
 
 
 class Head(nn.Layer):
-    """The output layer outside a pipeline. Stage 3 gathers a weight for the layer that has it."""
+    """The output layer when there is no pipeline.
+
+    It holds the tied weight itself, because stage 3 gathers a weight for the layer that holds it.
+    """
 
     def __init__(self, embedding: Embedding) -> None:
         super().__init__()
@@ -87,7 +90,7 @@ def project(x: Tensor, table: Tensor, vocabulary: int, tp: int) -> Tensor:
     hybrid = fleet.get_hybrid_communicate_group()
     group, tp_rank = hybrid.get_model_parallel_group(), hybrid.get_model_parallel_rank()
     own = paddle.matmul(mp_ops._c_identity(x, group), table, transpose_y=True)
-    # Each rank's columns among zeros, summed: a gather whose gradient needs no kernel of its own.
+    # Gather by summing each rank's zero-padded columns, so the gradient needs no special kernel.
     parts = [own if index == tp_rank else paddle.zeros_like(own) for index in range(tp)]
     return mp_ops._mp_allreduce(paddle.concat(parts, -1), group=group)[..., :vocabulary]
 
@@ -110,7 +113,7 @@ class Opening(nn.Layer):
 
 
 class Block(nn.Layer):
-    """Under tensor parallelism it sees only its own key heads, the `tp_rank`-th share of them."""
+    """A transformer block. Under tensor parallelism it computes only this rank's key heads."""
 
     def __init__(self, recipe: Recipe, number: int, tp_rank: int, tp: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The optimizer, the learning-rate schedule and the global clip."""
+"""Builds the optimizer and the learning-rate scheduler, and handles gradient clipping."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -67,7 +67,7 @@ def build_scheduler(spec: Schedule, done: int = 0) -> Any:
 
 
 def allocate_state(inner: Any, parameters: list[Tensor]) -> None:
-    """What the first step would do. That takes up any state that `set_state_dict` has left."""
+    """Create the state as the first step would. This picks up what `set_state_dict` loaded."""
     inner._create_accumulators(paddle.base.default_main_program().global_block(), parameters)
 
 

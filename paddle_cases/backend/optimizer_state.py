@@ -1,6 +1,6 @@
 """Reading a live optimizer's state, for the suite and for `check`.
 
-Never through `state_dict`, which under sharding is a collective, and which the cases test.
+It avoids `state_dict`, which under sharding is a collective, and which the cases test.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from paddle.optimizer import Optimizer
 
 
 class Slots(NamedTuple):
-    """Empty before the first step, and where another rank keeps the parameter's state."""
+    """One parameter's state. It is empty before the first step, or if another rank keeps it."""
 
     master: Tensor | None
     accumulators: dict[str, Tensor]  # by Paddle's names
@@ -32,7 +32,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
-    """State is filed under the name of the tensor that is updated: a master, or stage 3's slice."""
+    """Find a parameter's state. Paddle keys it by the master weight or stage 3 slice, if any."""
     owner = getattr(parameter, "fw_storage", parameter).name
     if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
         owner = master.name

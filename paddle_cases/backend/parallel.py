@@ -55,7 +55,7 @@ class Parallel:
 
     def _strategy(self) -> fleet.DistributedStrategy:
         layout, strategy = self.layout, fleet.DistributedStrategy()
-        sharded = layout.dp if layout.sharding == "stage1" else 1
+        sharding_degree = layout.dp if layout.sharding == "stage1" else 1
         pipeline = {}
         if self.kind.v_shaped:
             pipeline["use_dualpipev"] = True
@@ -63,8 +63,8 @@ class Parallel:
             pipeline["best_unbalanced_scheduler"] = True
         strategy.hybrid_configs = {
             **degrees(layout),
-            "dp_degree": layout.dp // sharded,
-            "sharding_degree": sharded,
+            "dp_degree": layout.dp // sharding_degree,
+            "sharding_degree": sharding_degree,
             "order": ["dp", "sharding", "pp", "sep", "mp"],
             "mp_configs": {"need_broadcast_data": False},  # every rank has the batch
             "pp_configs": pipeline,
@@ -101,7 +101,7 @@ class Parallel:
             shared("embed", model.Embedding, forward, "weight", spec, layout.tp)
             for forward in (None, model.Embedding.logits)
         )
-        # The table and the opening come before block 0.
+        # The embedding and the opening are the two layers before block 0.
         edges = [0, *(part.start + 2 for part in split_layers(spec.layers, layout.pp)[1:])]
         layers = meta_parallel.PipelineLayer(
             [first, *self._body(), last],

@@ -36,7 +36,7 @@ def weights(model: Any) -> dict[str, Any] | None:
     found = dict(model.named_parameters())
     for prefix, layer in model.named_sublayers(include_self=True):
         for name, buffer in layer.named_buffers(include_sublayers=False):
-            if name not in layer._non_persistable_buffer_names_set:  # a cache
+            if name not in layer._non_persistable_buffer_names_set:  # skip caches
                 found[f"{prefix}.{name}".lstrip(".") + state_keys.BUFFER] = buffer
     # Paddle keeps a batch norm's statistics as parameters.
     return {

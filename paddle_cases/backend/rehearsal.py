@@ -1,6 +1,6 @@
-"""One training step in the warm process, with no thread and no process group.
+"""Runs one training step in the process that ranks fork from, with no thread or process group.
 
-Paddle's layers and kernels are slow on first use. Forked ranks inherit that work.
+Paddle's layers and kernels are slow on first use. After this, the forked ranks skip that cost.
 """
 
 import paddle

@@ -30,7 +30,7 @@ from sameloss.suite.backend.trainer import Stepped
 
 
 class Training:
-    """`inner` is Paddle's plain optimizer, and `optimizer` is fleet's wrapper around it."""
+    """Trains on one rank. `inner` is Paddle's plain optimizer; `optimizer` is fleet's wrapper."""
 
     def __init__(self, context: RankContext, recipe: Recipe, random_seed: int) -> None:
         self.context, self.recipe = context, recipe
@@ -51,7 +51,7 @@ class Training:
             )
         self.model, self.optimizer, self.scaler = self.parallel.wrap(self.inner, scaler)
         self.has_state = False
-        if recipe.precision in TYPES:  # they start from the fp32 weights, and not from rounded ones
+        if recipe.precision in TYPES:  # create the masters now, to hold unrounded fp32 weights
             optimizer.allocate_masters(self.inner, self._owned_parameters())
         sharder = getattr(self.optimizer, "_inner_opt", self.model)
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
@@ -63,7 +63,7 @@ class Training:
         paddle.seed(random_seed)
 
     def _observe_recomputation(self) -> None:
-        """A layer inside the recomputed part then runs more often than the block around it."""
+        """Detect recomputation: a layer inside a block then runs more often than the block."""
         block, calls = self._first_block(), Counter[str]()
 
         def count(name: str) -> None:
@@ -94,7 +94,7 @@ class Training:
         )
 
     def _observe_gradients(self) -> None:
-        """`train_batch` reduces, clips, steps and clears in one call, so look in on the way."""
+        """Capture gradients inside `train_batch`, which reduces, clips, steps and clears them."""
         apply = self.inner._apply_optimize
 
         def observed(*arguments: Any, params_grads: Any, **options: Any) -> Any:
@@ -105,13 +105,13 @@ class Training:
         self.inner._apply_optimize = observed
 
     def allocate_state(self) -> None:
-        """As late as can be, so that a load meets the fresh optimizer that a user's would."""
+        """Create the state. Call it late, so a load meets a fresh optimizer as a user's does."""
         if not self.has_state:
             optimizer.allocate_state(self.inner, self._owned_parameters())
             self.has_state = True
 
     def _owned_parameters(self) -> list[Tensor]:
-        """Those whose optimizer state this rank keeps."""
+        """The parameters whose optimizer state this rank keeps."""
         if self.context.layout.sharding == "stage3":
             self.model.init_optimizer_for_slice_param()
         parameters = optimizer_state.parameters(self.inner)
@@ -130,7 +130,7 @@ class Training:
                 ).item()
         else:
             loss = self._accumulate_and_step(batch)
-        self.allocate_state()  # a step that is skipped makes none
+        self.allocate_state()  # a skipped step creates no optimizer state
         finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
         skipped = self.scaler and self.parallel.anyone(not finite)
         return Stepped(loss, rate, [] if skipped else self._gradients)
@@ -139,8 +139,8 @@ class Training:
         count, total = self.parallel.micro_batches, 0.0
         for index in range(count):
             flow, labels = self._inputs(batch.share(index, count))
-            waits = isinstance(self.model, paddle.DataParallel) and index < count - 1
-            with self.model.no_sync() if waits else nullcontext():
+            defers_sync = isinstance(self.model, paddle.DataParallel) and index < count - 1
+            with self.model.no_sync() if defers_sync else nullcontext():
                 with self._precision():
                     loss = model.cross_entropy(self.model(flow), labels)
                 (self.scaler.scale(loss / count) if self.scaler else loss / count).backward()
@@ -157,10 +157,10 @@ class Training:
     def _precision(self) -> AbstractContextManager[None]:
         if self.recipe.precision not in TYPES:
             return nullcontext()
-        context: AbstractContextManager[None] = paddle.amp.auto_cast(
+        autocast: AbstractContextManager[None] = paddle.amp.auto_cast(
             level="O2", dtype=TYPES[self.recipe.precision]
         )
-        return context
+        return autocast
 
     def _inputs(self, batch: Batch) -> list[Any]:
         flow = paddle.to_tensor(batch.tokens)

@@ -39,7 +39,7 @@ def join(context: RankContext) -> str:
     os.environ[f"FLAGS_selected_{context.device.type}s"] = str(context.device.index)
     device.prepare(context)
     if not context.device.is_cpu:
-        if context.layout.world > 1:  # fleet would open it in a moment, on every interface
+        if context.layout.world > 1:  # open the store before fleet opens it on every interface
             with tuning_new_sockets(context):
                 core.create_or_get_global_tcp_store()
         return context.device.collectives

@@ -1,4 +1,4 @@
-"""All that our trainer does about Paddle's bugs, each under the name of its known case."""
+"""Our trainer's workarounds for Paddle's bugs. Each names the `test_known` case of its bug."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -89,20 +89,22 @@ def describes_state_itself(inner: Any) -> bool:
 
 
 def describe_state(name: str, held: Mapping[str, LocalShard], weight: Any) -> dict[str, Any]:
-    """A parameter's accumulators, which are split as Paddle's description `weight` says."""
+    """Describe a parameter's accumulators for a flex checkpoint, split like its `weight`."""
     described = {}
     for accumulator, (region, tensor) in held.items():
-        key, context = (
+        key, global_position = (
             paddle_state.flex_key(name, accumulator),
             (weight.global_shape, weight.global_offset),
         )
         if accumulator in paddle_state.POWERS:
             described[key] = dist.ShardedWeight(key, tensor, (1,), (1,), (0,))
         elif not region.flat:
-            described[key] = dist.ShardedWeight(key, tensor, weight.local_shape, *context)
+            described[key] = dist.ShardedWeight(key, tensor, weight.local_shape, *global_position)
         elif region.size:
             own, flat = tensor._slice(0, region.size), slice(*region.flat)
-            described[key] = dist.ShardedWeight(key, own, weight.local_shape, *context, True, flat)
+            described[key] = dist.ShardedWeight(
+                key, own, weight.local_shape, *global_position, True, flat
+            )
     return described
 
 
@@ -114,8 +116,11 @@ def without_empty_slices(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def copy_what_is_on_the_host(weights: Iterable[Any]) -> None:
-    """A background save takes its snapshot by `cpu()`, which copies nothing that is there already.
-    On a device too, Adam keeps its powers of beta on the host."""
+    """Copy the tensors that are on the host, so that a background save gets a true snapshot.
+
+    Paddle's snapshot calls `cpu()`, which does not copy them. This matters on a device too, since
+    Adam keeps its powers of beta on the host.
+    """
     for weight in weights:
         if weight.local_tensor.place.is_cpu_place() and use("background_save_takes_a_snapshot"):
             weight.local_tensor = weight.local_tensor.detach().clone()

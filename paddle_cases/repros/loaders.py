@@ -1,4 +1,4 @@
-"""The flex checkpoint and a pipeline's layer files by themselves, for `scenarios/loaders.py`."""
+"""Minimal flex and layer-file saves and loads, for `suite/scenarios/loaders.py`."""
 
 from pathlib import Path
 

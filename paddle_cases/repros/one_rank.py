@@ -1,4 +1,4 @@
-"""Findings that one rank shows. A control comes first, where one tells the cause."""
+"""Reproductions that need one rank. A passing control comes first if it shows the cause."""
 
 import math
 import warnings

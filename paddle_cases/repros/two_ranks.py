@@ -1,4 +1,4 @@
-"""Findings in fleet and its collectives. A control comes first, where one tells the cause."""
+"""Reproductions in fleet and its collectives. A control comes first if it shows the cause."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def pipeline_of(layers: list[LayerDesc], **options: bool) -> PipelineLayer:
 
 
 def train_once(layers: nn.Layer, x: Tensor, clip: Any = None) -> Tensor:
-    """One step of SGD at rate 1 on the sum of the outputs. Returns the loss."""
+    """One step of SGD at learning rate 1 on the sum of the outputs. Returns the loss."""
     sgd = fleet.distributed_optimizer(optimizer.SGD(1.0, layers.parameters(), grad_clip=clip))
     model = fleet.distributed_model(layers)
     if hasattr(model, "train_batch"):

@@ -26,7 +26,7 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
     if not request.background:
         dcp.save(state, checkpoint_id=folder)
         return Saving("dcp")
-    # A group of its own, since the background thread's collectives run beside training's.
+    # Use a separate group: the background thread's collectives run at the same time as training's.
     group = dist.new_group(backend="gloo")
     return Saving("dcp", dcp.async_save(state, checkpoint_id=folder, process_group=group).result)
 
@@ -35,7 +35,7 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
     state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
     saved, recipe = manifest.recipe, trainer.recipe
     if str(manifest.layout) != str(trainer.context.layout):
-        state.pop("rng", None)  # a generator belongs to its rank
+        state.pop("rng", None)  # a generator's state is valid only for the rank that saved it
     if saved.schedule != recipe.schedule:
         state.pop("scheduler", None)
     if not manifest.scaler:
@@ -62,7 +62,7 @@ def _groups(trainer: Training) -> list[dict[str, Any]]:
 
 
 def collect(trainer: Training) -> dict[str, Any]:
-    """Layers keep their global numbers, so the stages' dictionaries merge without clashes."""
+    """Collect the state to save. Layers keep their global numbers, so stages do not clash."""
     optimizer_state: dict[str, Any] = {}
     for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
         optimizer_state |= dsd.get_optimizer_state_dict(stage, optimizer, options=OPTIONS)

@@ -1,4 +1,4 @@
-"""Has mypy check this backend's modules against what the suite asks of them. It is never run."""
+"""Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.suite.backend import parts
 from sameloss.torch_cases.backend import device, probe, rehearsal, trainer, transport

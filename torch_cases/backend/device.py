@@ -1,4 +1,4 @@
-"""All that differs between a CPU and an accelerator. Torch is asked which one it has."""
+"""Handles all that differs between a CPU and an accelerator in Torch."""
 
 from dataclasses import replace
 from typing import Any
@@ -33,23 +33,28 @@ def built_for_gpu() -> bool:
 
 
 def visible_devices() -> list[Device]:
-    """This starts the driver. With one that is too old for the build, there are none."""
+    """List the accelerators. This starts the driver; one too old for the build finds none."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or not (module := torch.get_device_module(accelerator)).is_available():
         return []
     name = accelerator.type
-    sort = BACKEND.devices.get("rocm" if name == "cuda" and torch.version.hip else name)
-    if sort is None:
+    template = BACKEND.devices.get("rocm" if name == "cuda" and torch.version.hip else name)
+    if template is None:
         collectives = dist.Backend.default_device_backend_map.get(name, "gloo")
-        sort = replace(BACKEND.devices["plug-in"], kind=name, type=name, collectives=collectives)
-    return [_described(sort, module, index) for index in range(module.device_count())]
+        template = replace(
+            BACKEND.devices["plug-in"], kind=name, type=name, collectives=collectives
+        )
+    return [_described(template, module, index) for index in range(module.device_count())]
 
 
-def _described(sort: Device, module: Any, index: int) -> Device:
-    """A plug-in need not tell its name or its memory."""
+def _described(template: Device, module: Any, index: int) -> Device:
+    """Fill in a device's index, name and memory. A plug-in may not report the last two."""
     properties = getattr(module, "get_device_properties", lambda _: None)(index)
-    name, memory = getattr(properties, "name", sort.kind), getattr(properties, "total_memory", 0)
-    return replace(sort, index=index, name=str(name), memory=int(memory))
+    name, memory = (
+        getattr(properties, "name", template.kind),
+        getattr(properties, "total_memory", 0),
+    )
+    return replace(template, index=index, name=str(name), memory=int(memory))
 
 
 def try_out(device: Device) -> None:
@@ -73,7 +78,7 @@ def prepare(context: RankContext) -> None:
 
 
 def random_state(context: RankContext) -> torch.Tensor:
-    """Of the generator that dropout draws from."""
+    """The state of the generator that dropout uses."""
     return _generator(context).get_rng_state()
 
 
@@ -82,5 +87,5 @@ def set_random_state(context: RankContext, state: torch.Tensor) -> None:
 
 
 def _generator(context: RankContext) -> Any:
-    """The module that holds it. An accelerator's means its current device."""
+    """The module that holds the generator. An accelerator's module acts on the current device."""
     return torch if context.device.is_cpu else torch.get_device_module(context.device.type)

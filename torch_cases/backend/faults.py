@@ -1,4 +1,4 @@
-"""Faults that are planted in PyTorch's own way. `suite/selftest/faults.py` lists them all."""
+"""The PyTorch code for the self-test's faults. `suite/selftest/faults.py` lists them all."""
 
 import re
 from typing import Any
@@ -23,9 +23,9 @@ def generator_not_restored(phase: Phase) -> None:
 
 
 def generator_consumed_by_the_loader(phase: Phase) -> None:
-    contexts = []
-    after(LOAD, lambda trainer, *_: contexts.append(trainer.context))
-    at_first_batch_after_a_load(lambda: torch.rand(1, device=device.device_of(contexts[0])))
+    seen_contexts = []
+    after(LOAD, lambda trainer, *_: seen_contexts.append(trainer.context))
+    at_first_batch_after_a_load(lambda: torch.rand(1, device=device.device_of(seen_contexts[0])))
 
 
 def generator_of_rank_0_for_all(phase: Phase) -> None:
@@ -110,7 +110,7 @@ def masters_rebuilt_from_bf16(phase: Phase) -> None:
 
 
 def masters_not_refreshed(phase: Phase) -> None:
-    """The load fills a copy of the weights, and the fp32 ones that training uses stay."""
+    """The load fills a copy of the weights, and the fp32 masters keep their old values."""
 
     def copies(collect: Any, trainer: Any) -> dict[str, Any]:
         return {name: weight.clone() for name, weight in collect(trainer).items()}
@@ -129,7 +129,7 @@ def rate_not_applied_after_loading(phase: Phase) -> None:
 
 
 def step_count_advanced_by_saving(phase: Phase) -> None:
-    """No more than leaving the state to be made lazily: DCP then takes a step to fill it."""
+    """The optimizer's state is left to be created lazily, so DCP takes a step to fill it."""
     skip(f"{OURS}.workarounds:make_state_before_reading")
 
 

@@ -1,6 +1,6 @@
 """Which part of each canonical tensor this rank holds.
 
-It is worked out from the live objects, apart from the checkpoint code that it helps to judge.
+This is read from the live objects, independently of the checkpoint code that it helps to judge.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from sameloss.torch_cases.backend.parallel import local
 
 
 class LocalShard(NamedTuple):
-    """`tensor` shares its memory with the live one."""
+    """This rank's part of a canonical tensor. `tensor` shares its memory with the live one."""
 
     key: str
     region: Region

@@ -17,7 +17,7 @@ from sameloss.torch_cases.backend.families import layers_for
 
 
 class Block(nn.Module):
-    """Under tensor parallelism it sees only its own key heads, the `tp_rank`-th share of them."""
+    """A transformer block. Under tensor parallelism it computes only this rank's key heads."""
 
     def __init__(self, recipe: Recipe, tp_rank: int, tp: int) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class Block(nn.Module):
 
 
 class Stage(nn.Module):
-    """Some consecutive layers, or all. The first and the last stage each hold the embedding."""
+    """A pipeline stage, or the whole model. The first and last stages each hold the embedding."""
 
     def __init__(self, recipe: Recipe, layers: range, tp_rank: int = 0, tp: int = 1) -> None:
         super().__init__()

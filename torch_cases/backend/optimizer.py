@@ -1,4 +1,4 @@
-"""The optimizer, the learning-rate schedule and the global clip."""
+"""Builds the optimizer and the learning-rate scheduler, and clips gradients by the global norm."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ IMPLEMENTATIONS = {
 
 
 class Lamb(optim.Optimizer):
-    """Torch has no LAMB. The norm of a DTensor is that of the whole tensor, as LAMB needs."""
+    """LAMB, which Torch lacks. The norm of a DTensor covers the whole tensor, as LAMB needs."""
 
     def __init__(
         self, groups: Iterable[Any], lr: float, betas: tuple[float, float], eps: float
@@ -93,10 +93,10 @@ def state_or_zeros(
     optimizer: optim.Optimizer, parameter: Tensor, row: Parameter, spec: Optimizer
 ) -> dict[str, Tensor]:
     """The parameter's state, or what the first step would start it from."""
-    counter = parameter.device if spec.implementation == "fused" else "cpu"
+    step_device = parameter.device if spec.implementation == "fused" else "cpu"
     return optimizer_state.slots(optimizer, parameter) or {
         SLOTS.get(slot, slot): (
-            torch.zeros((), device=counter) if slot == STEP else torch.zeros_like(parameter)
+            torch.zeros((), device=step_device) if slot == STEP else torch.zeros_like(parameter)
         )
         for slot in spec.rule.slots(row)
     }
@@ -140,14 +140,14 @@ def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -
         warm_up = lr_scheduler.LinearLR(optimizer, 1 / (spec.after + 1), total_iters=spec.after)
         decay = lr_scheduler.CosineAnnealingLR(optimizer, spec.total - spec.after)
         scheduler = lr_scheduler.SequentialLR(optimizer, [warm_up, decay], [spec.after])
-    optimizer._opt_called = True  # or stepping the schedule alone warns
+    optimizer._opt_called = True  # otherwise the scheduler warns when it steps first
     for _ in range(done):
         scheduler.step()
     return scheduler
 
 
 def clip_gradients(parallel: Parallel, limit: float) -> None:
-    """By the norm over all stages, in which the tied embedding counts once."""
+    """Clip by the global norm over all stages, in which the tied embedding counts once."""
     square = torch.zeros((), device=parallel.device)
     by_mesh = defaultdict(list)
     for stage in parallel.stages:

@@ -1,6 +1,6 @@
 """Reading a live optimizer's state, for the suite and for `check`.
 
-Never through `state_dict`, which under FSDP is a collective, and which the cases test.
+It avoids `state_dict`, which under FSDP is a collective, and which the cases test.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, optim
 
 
 def unwrap(optimizer: Any) -> optim.Optimizer | None:
-    """Accelerate, Lightning, DeepSpeed and ZeroRedundancyOptimizer wrap the one with the state."""
+    """Unwrap the optimizer of Accelerate, Lightning, DeepSpeed or ZeroRedundancyOptimizer."""
     for attribute in ("optimizer", "optim"):
         inner = getattr(optimizer, attribute, None)
         if inner is not optimizer and hasattr(inner, "param_groups"):
@@ -22,5 +22,5 @@ def parameters(optimizer: optim.Optimizer) -> list[Tensor]:
 
 
 def slots(optimizer: optim.Optimizer, parameter: Tensor) -> dict[str, Any]:
-    """By Torch's names. There are none before the first step."""
+    """A parameter's state, under Torch's names. It is empty before the first step."""
     return dict(optimizer.state.get(parameter, {}))

@@ -33,13 +33,14 @@ class Parallel:
         )
         self.kind = BACKEND.schedules[layout.schedule]
         self.stage_count = layout.pp * self.kind.chunks
-        own = context.pp_rank
-        self.numbers = list(range(own, self.stage_count, layout.pp))
+        pp_rank = context.pp_rank
+        self.numbers = list(range(pp_rank, self.stage_count, layout.pp))
         if self.kind.v_shaped:
-            self.numbers = [own, self.stage_count - 1 - own]
+            self.numbers = [pp_rank, self.stage_count - 1 - pp_rank]
         layers = split_layers(recipe.model.layers, self.stage_count)
         self.stages = [self._build(layers[number]) for number in self.numbers]
-        self.tied_group = self._tie() if layout.pp > 1 and not self.kind.v_shaped else None
+        ties_across_ranks = layout.pp > 1 and not self.kind.v_shaped
+        self.tied_group = self._make_tied_group() if ties_across_ranks else None
 
     def schedule(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Any:
         stages = [
@@ -55,7 +56,7 @@ class Parallel:
         return schedule
 
     def sum_tied_gradients(self) -> None:
-        """The first and the last stage each have a copy of the embedding, and half its gradient."""
+        """Sum the gradients of the embedding's two copies, on the first and the last stage."""
         if self.layout.pp == 1:
             return
         tables = [stage.embed.weight for stage in self.stages if hasattr(stage, "embed")]
@@ -113,7 +114,7 @@ class Parallel:
             use_orig_params=self.layout.sharding == "fsdp1_orig_params",
         )
 
-    def _tie(self) -> dist.ProcessGroup | None:
+    def _make_tied_group(self) -> dist.ProcessGroup | None:
         if self.layout.pp == 2:
             return self.mesh.get_group("pp")
         pipelines = self.mesh.mesh.movedim(AXES.index("pp"), -1).reshape(-1, self.layout.pp)

@@ -35,7 +35,7 @@ def weights(model: Any) -> dict[str, Any] | None:
     found = dict(model.named_parameters())
     for prefix, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
-            if name not in getattr(module, "_non_persistent_buffers_set", ()):  # a cache
+            if name not in getattr(module, "_non_persistent_buffers_set", ()):  # skip caches
                 found[f"{prefix}.{name}".lstrip(".") + state_keys.BUFFER] = buffer
     return found
 

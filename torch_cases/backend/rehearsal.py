@@ -1,6 +1,6 @@
-"""One update of sharded parameters in the warm process, with no thread and no process group.
+"""Runs one sharded update in the process that ranks fork from, with no thread or process group.
 
-DTensor works out shapes on fake tensors, whose first use is slow. Forked ranks inherit that work.
+DTensor infers shapes on fake tensors, which are slow on first use. Forked ranks skip that cost.
 """
 
 import torch
@@ -12,7 +12,7 @@ from sameloss.torch_cases.backend.model import Stage
 
 
 def rehearse() -> None:
-    # DTensor's own caches go by mesh, and no rank has a mesh of this name.
+    # DTensor's caches are keyed by mesh, and no rank has a mesh of this name.
     mesh = DeviceMesh("cpu", [0, 1], mesh_dim_names=("rehearsal",), _init_backend=False, _rank=0)
     with torch.random.fork_rng([]):
         halves = [each.detach().chunk(2)[0] for each in Stage(Recipe(), range(4)).parameters()]

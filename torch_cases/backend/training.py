@@ -34,7 +34,7 @@ class Training:
             LossScale.INTERVAL,
             enabled=recipe.precision == "fp16",
         )
-        self.scaler.scale(torch.ones((), device=self.parallel.device))  # it starts on first use
+        self.scaler.scale(torch.ones((), device=self.parallel.device))  # this initialises it
         self.schedule = self.parallel.schedule(self._loss) if context.layout.pp > 1 else None
         self.facts = {
             "schedule": type(self.schedule).__name__,
@@ -72,7 +72,7 @@ class Training:
         gradients = []
         if self._unscale():
             gradients = [
-                held.shard() for stage in self.stages for held in local_shards.gradients(stage)
+                part.shard() for stage in self.stages for part in local_shards.gradients(stage)
             ]
             if self.recipe.clip:
                 optimizer.clip_gradients(self.parallel, self.recipe.clip)
@@ -85,7 +85,7 @@ class Training:
         return Stepped(loss, rate, gradients, optimizer.settings(self.stages, self.optimizers))
 
     def _step(self, each: torch.optim.Optimizer, updates: bool) -> None:
-        """The first update is watched, to record which implementation Torch took."""
+        """Step one optimizer. The first update also records which implementation Torch chose."""
         if not updates or "optimizer implementation" in self.facts:
             self.scaler.step(each)
             return
@@ -112,7 +112,7 @@ class Training:
         return self.scaler.scale(model.cross_entropy(logits, labels))
 
     def _unscale(self) -> bool:
-        """Returns whether all gradients are finite. If not, every rank's scaler must see it."""
+        """Unscale, and return whether all gradients are finite. Every rank sees any overflow."""
         if not self.scaler.is_enabled():
             return True
         by_stage = [
@@ -173,7 +173,7 @@ class Training:
             yield from local_shards.training_state(stage, each, self.recipe)
 
     def tensors(self) -> list[Shard]:
-        return [held.shard() for held in self._local_shards()]
+        return [part.shard() for part in self._local_shards()]
 
     def scalars(self) -> dict[str, float]:
         found = {state.SCHEDULER_STEP: self.schedulers[0].last_epoch}

@@ -1,7 +1,7 @@
 """Transformers' own `generate` on a sharded GPT-2 that has our seeded weights.
 
-A rank cannot run the referee, so the tokens are held against our own unsharded model's, which the
-other cases of `test_generate` hold against the referee's.
+A rank cannot run the referee, so the tokens are compared with those of our own unsharded model.
+The other cases of `test_generate` compare that model with the referee.
 """
 
 from contextlib import nullcontext
@@ -43,7 +43,7 @@ def load_and_generate(context: RankContext, sharding: str) -> None:
 
 
 def tokens_of(network: Any, prompt: int) -> list[list[int]]:
-    """`generate` sees for itself that a model is sharded, and then keeps the ranks in step."""
+    """Continue a prompt. `generate` detects a sharded model, and keeps the ranks in step."""
 
     def generate(tokens: list[int], end: int | None) -> list[int]:
         # FSDP1 gathers the root's own parameters only in its `forward`, which `generate` bypasses.
@@ -66,7 +66,7 @@ def tokens_of(network: Any, prompt: int) -> list[list[int]]:
 
 
 def gpt2(seed: int) -> Any:
-    """A rank that is done runs on to ever later positions, so its table needs spare rows."""
+    """Build GPT-2 with spare positions, because a finished rank keeps running with the others."""
     weights, length = initial_weights(RECIPE.model, seed), RECIPE.model.length
     weights["position.weight"] = np.pad(weights["position.weight"], [(0, length), (0, 0)])
     return counterpart(replace(RECIPE.model, length=2 * length), weights)
@@ -87,7 +87,7 @@ def _sharded(context: RankContext, sharding: str, seed: int) -> Any:
 
 
 def _judge(context: RankContext, sharded: dict[str, list[list[int]]]) -> None:
-    """Only after the last collective: a rank that left early would hang the other."""
+    """Check the tokens. Call it after the last collective, or a failed rank hangs the other."""
     weights, device = initial_weights(RECIPE.model, RECIPE.seed), device_of(context)
     stage = Stage(RECIPE, range(RECIPE.model.layers)).to(device).eval()
     stage.load_state_dict({name: torch.tensor(values) for name, values in weights.items()})

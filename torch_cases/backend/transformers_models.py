@@ -1,4 +1,4 @@
-"""Our three model families as Transformers' own classes, and the way between the weights."""
+"""Builds our model families as Transformers' own classes, and converts weights both ways."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -53,7 +53,7 @@ LAYERS = {"gpt": GPT2, "bloom": BLOOM, "qwen2": QWEN2}
 
 
 class Pair(NamedTuple):
-    """Their tensor is these `rows` of ours, perhaps transposed."""
+    """Maps a tensor of Transformers to the `rows` of one of ours, perhaps transposed."""
 
     theirs: str
     ours: str
@@ -62,7 +62,7 @@ class Pair(NamedTuple):
 
 
 def counterpart(model: Model, weights: Tensors) -> Any:
-    """In evaluation mode, and in the type of `weights`."""
+    """Build the matching Transformers model, in evaluation mode and in the dtype of `weights`."""
     tensors = {name: torch.tensor(values) for name, values in to_theirs(model, weights).items()}
     network = transformers.AutoModelForCausalLM.from_config(_config(model))
     network.to(next(iter(tensors.values())).dtype)

@@ -1,6 +1,6 @@
-"""All that our trainer does about Torch's bugs, each under the name of its known case.
+"""Our trainer's workarounds for Torch's bugs. Each names the `test_known` case of its bug.
 
-A bug that a release has fixed is worked around only before that release, so that its return shows.
+A fixed bug is worked around only in releases before the fix, so that a regression fails a case.
 """
 
 from collections.abc import Callable
@@ -46,8 +46,11 @@ def unwrapped(state: Any) -> Any:
 
 
 def apart_by_type(parameters: list[Tensor], spec: Optimizer) -> list[list[Tensor]]:
-    """The multi-tensor kernels raise on a group that has both plain tensors and DTensors. Before
-    2.9, the fused ones also raise on DTensors of two meshes."""
+    """Split parameters into groups that the multi-tensor kernels accept.
+
+    They raise on a group with both plain tensors and DTensors. Before 2.9, the fused kernels also
+    raise on DTensors of two meshes.
+    """
     how, meshes = spec.implementation, set(map(_mesh, parameters))
     if how == "default":
         multi = spec.kind != "lamb" and any(_default_to_fused_or_foreach(parameters, False))
@@ -76,7 +79,7 @@ def make_fsdp2_average(module: Any, context: RankContext) -> None:
 
 
 def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
-    """It does not divide the gradients of a stage whose last backward pass is split in two."""
+    """DualPipeV does not divide the gradients of a stage whose last backward pass is split."""
     is_faulty = _before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"
     if not (is_faulty and use("dualpipe_v_averages_gradients")):
         return
@@ -98,7 +101,7 @@ class PipelineStage(pipelining.PipelineStage):
             self.submod.register_forward_hook(self._contiguous)
 
     def _shape_inference(self, *arguments: Any, **options: Any) -> Any:
-        """It runs the model, whose dropout would draw from the generator that was just loaded."""
+        """Keep the RNG state: shape inference runs dropout, which would advance a loaded state."""
         draws = _before("2.12") and self.submod.training and self.submod.model.dropout
         if not (draws and use("shape_inference_draws_nothing")):
             return super()._shape_inference(*arguments, **options)
@@ -107,16 +110,18 @@ class PipelineStage(pipelining.PipelineStage):
             return super()._shape_inference(*arguments, **options)
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        """Stages greet their neighbours to set NCCL up. gloo needs none of that, and it fails on
-        a greeting of the wrong type, or on one from a rank to itself at the turn of a V."""
-        greetings = list(super()._get_init_p2p_neighbors_ops())
+        """Drop the warm-up messages that fail over gloo. Stages send them only to set NCCL up.
+
+        gloo fails on one of the wrong dtype, and on one from a rank to itself at the turn of a V.
+        """
+        messages = list(super()._get_init_p2p_neighbors_ops())
         if not (_before("2.12") and self.device.type == "cpu"):
-            return greetings
-        if len({each.tensor.dtype for each in greetings}) > 1 and use("pipeline_starts_over_gloo"):
+            return messages
+        if len({each.tensor.dtype for each in messages}) > 1 and use("pipeline_starts_over_gloo"):
             return []
-        to_others = [each for each in greetings if each.group_peer != self.group_rank]
-        greets_itself = len(to_others) < len(greetings)
-        return to_others if greets_itself and use("v_schedule_starts_over_gloo") else greetings
+        to_others = [each for each in messages if each.group_peer != self.group_rank]
+        sends_to_itself = len(to_others) < len(messages)
+        return to_others if sends_to_itself and use("v_schedule_starts_over_gloo") else messages
 
     @staticmethod
     def _contiguous(_stage: object, _inputs: object, output: Tensor) -> Tensor:

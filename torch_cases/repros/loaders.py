@@ -1,4 +1,4 @@
-"""The distributed checkpoint by itself, for `suite/scenarios/loaders.py`."""
+"""A minimal DCP save and load, for `suite/scenarios/loaders.py`."""
 
 from pathlib import Path
 

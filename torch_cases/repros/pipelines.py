@@ -1,4 +1,4 @@
-"""Findings in pipelines of two ranks. A control comes first, where one tells the cause."""
+"""Reproductions in pipelines of two ranks. A control comes first if it shows the cause."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from sameloss.torch_cases.backend.device import device_of, random_state
 
 
 class Scale(nn.Module):
-    """One weight, which starts at 1, and then any function."""
+    """Multiplies by one weight, which starts at 1, and then applies any function."""
 
     def __init__(self, then: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -24,10 +24,10 @@ class Scale(nn.Module):
 
 
 class Pipeline:
-    """It trains on four micro-batches of 2 x 4 ones. The loss is the sum of the outputs.
+    """A pipeline that trains on four micro-batches of 2 x 4 ones. The loss is the outputs' sum.
 
-    Over gloo, its stages greet their neighbours only if `greets`. Two findings are about that
-    greeting, and would hide the others.
+    Over gloo, its stages send warm-up messages to their neighbours only if `warms_up`. Two bugs are
+    in those messages, and would hide the others.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Pipeline:
         context: RankContext,
         then: Callable[[Tensor], Tensor] = torch.clone,
         schedule: str = "ScheduleGPipe",
-        greets: bool = False,
+        warms_up: bool = False,
     ) -> None:
         self.rank, self.device = context.rank, device_of(context)
         numbers = (
@@ -47,7 +47,7 @@ class Pipeline:
             pipelining.PipelineStage(layer.to(self.device), number, count, self.device)
             for layer, number in zip(self.layers, numbers, strict=True)
         ]
-        for stage in stages if context.device.is_cpu and not greets else ():
+        for stage in stages if context.device.is_cpu and not warms_up else ():
             stage._get_init_p2p_neighbors_ops = list
         build = getattr(pipelining, schedule)
         self.schedule = build(stages if len(stages) > 1 else stages[0], 4, lambda y, _: y.sum())
@@ -59,12 +59,12 @@ class Pipeline:
 
 
 def pipeline_starts_over_gloo(context: RankContext) -> None:
-    losses = Pipeline(context, greets=True).step()
+    losses = Pipeline(context, warms_up=True).step()
     expect("Losses of a pipeline", losses, [8.0] * 4 if context.rank == 1 else [])
 
 
 def v_schedule_starts_over_gloo(context: RankContext) -> None:
-    losses = Pipeline(context, schedule="ScheduleZBVZeroBubble", greets=True).step()
+    losses = Pipeline(context, schedule="ScheduleZBVZeroBubble", warms_up=True).step()
     expect("Losses of a V-shaped pipeline", losses, [8.0] * 4 if context.rank == 0 else [])
 
 

@@ -1,4 +1,4 @@
-"""Findings in DTensor and FSDP2. A control comes first, where one tells the cause."""
+"""Reproductions in DTensor and FSDP2. A control comes first if it shows the cause."""
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from sameloss.torch_cases.backend.device import device_of
 
 
 def _weight(context: RankContext, distributed: bool) -> nn.Parameter:
-    """Ones, and so is its gradient. DTensor would take a single element for a scalar."""
+    """A weight and gradient of two ones, since DTensor would treat one element as a scalar."""
     one = torch.ones(2, device=device_of(context))
     if distributed:
         one = DTensor.from_local(one, init_device_mesh(one.device.type, (2,)), [Replicate()])

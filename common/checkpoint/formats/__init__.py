@@ -27,7 +27,7 @@ def recognise(folder: Path) -> str | None:
 
 
 def read(folder: Path, kind: str) -> Contents:
-    """Raises CheckpointError if a file is damaged, or a shard is missing."""
+    """List the contents. Raise CheckpointError for a damaged file or a missing shard."""
     if kind not in FORMATS:
         raise CheckpointError(f"{folder} has the format {kind!r}, which this sameloss cannot read")
     contents = FORMATS[kind].read(folder)

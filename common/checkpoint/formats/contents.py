@@ -43,6 +43,6 @@ class Contents:
 
 
 def scalar(value: Callable[[], int]) -> StoredTensor:
-    """A count that is worked out when it is read."""
+    """Make a stored integer whose value is computed only when it is read."""
     shard = StoredShard(Region.all_of(()), lambda: np.array(value(), np.int64))
     return StoredTensor("int64", (), (shard,))

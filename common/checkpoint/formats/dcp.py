@@ -34,7 +34,7 @@ def recognises(folder: Path) -> bool:
 
 
 def _metadata_files(folder: Path) -> list[Path]:
-    """A save without collectives leaves one for each rank."""
+    """Find the metadata: one file, or one per rank if the save used no collectives."""
     joint = folder / METADATA
     return [joint] if joint.exists() else sorted(folder.glob(f"__[0-9]*{METADATA}"))
 
@@ -47,8 +47,8 @@ def read(folder: Path) -> Contents:
             if tensor is None:
                 objects[name] = None
             else:
-                earlier = tensors[name].shards if name in tensors else ()
-                tensors[name] = replace(tensor, shards=earlier + tensor.shards)
+                known_shards = tensors[name].shards if name in tensors else ()
+                tensors[name] = replace(tensor, shards=known_shards + tensor.shards)
     return Contents(tensors, tuple(objects))
 
 
@@ -103,7 +103,7 @@ def _extent(folder: Path, stored: dict[str, Any]) -> tuple[Path, int, int]:
 
 
 class _Window(io.RawIOBase):
-    """A range of a file, as a file."""
+    """Presents a byte range of a file as a file of its own."""
 
     def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
         self._file, self._start, self._end = file, start, start + length
@@ -122,14 +122,14 @@ class _Window(io.RawIOBase):
 
 
 def _load(path: Path, start: int, length: int, dtype: str) -> Array:
-    """Each shard is what `torch.save` writes: a zip of a small pickle and the raw storage."""
+    """Read a shard, which `torch.save` wrote as a zip of a small pickle and the raw storage."""
     with reading(path), path.open("rb") as file:
         window = _Window(file, start, length)
         archive = zipfile.ZipFile(window)
         root = archive.namelist()[0].partition("/")[0]
         record = unpickle(io.BytesIO(archive.read(f"{root}/data.pkl")), ALLOWED, path)
         (_, _, key, *_), first, shape, strides = record.arguments[:4]
-        # Straight from the file: `archive.read` would copy the storage, and checksum it again.
+        # Read the file directly: `archive.read` would copy the storage and checksum it again.
         entry = archive.getinfo(f"{root}/data/{key}")
         window.seek(entry.header_offset + 26)
         skipped = sum(int.from_bytes(window.read(2), "little") for _ in range(2))

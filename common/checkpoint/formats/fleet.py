@@ -12,7 +12,7 @@ from sameloss.common.recording.shards import Region
 
 
 def recognises(folder: Path) -> bool:
-    """Only the manifest of a whole save tells that all the ranks' indexes are there."""
+    """Never guess this format: only a manifest shows that every rank's index is present."""
     return False
 
 

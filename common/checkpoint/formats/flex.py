@@ -24,7 +24,7 @@ def read(folder: Path) -> Contents:
     tensors = {}
     with reading(path):
         metadata = read_pickle(path).state
-        homes = {
+        file_names = {
             _locator(index.state["tensor_key"], index.state): name
             for index, name in metadata["storage_metadata"].items()
         }
@@ -37,7 +37,7 @@ def read(folder: Path) -> Contents:
                 _, offset, flat = locator = _locator(key, part)
                 region, name = (
                     Region(shape, offset, tuple(part["local_shape"]), flat),
-                    homes[locator],
+                    file_names[locator],
                 )
                 if Path(name).name != name:
                     raise CheckpointError(f"{path} points outside its folder, to {name}")

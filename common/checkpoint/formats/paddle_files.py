@@ -25,7 +25,7 @@ def read_pickle(path: Path) -> Any:
 
 
 def read_arrays(path: Path, by_own_name: bool = False) -> dict[str, Any]:
-    """A function to read each array of a file. Large ones stay on disk until then."""
+    """Return a reader function for each array. Large arrays stay on disk until they are read."""
     with reading(path):
         if path.suffix == ".safetensors":
             return _safetensors(path)

@@ -1,4 +1,4 @@
-"""From Paddle's names and shapes of training state to the canonical ones."""
+"""Translates Paddle's names and shapes of training state to the canonical ones."""
 
 import math
 from dataclasses import replace
@@ -21,17 +21,17 @@ MASTER = "w"
 
 
 def flex_key(name: str, accumulator: str | None = None) -> str:
-    """As `AdamW.sharded_state_dict` spells it."""
+    """The key of a parameter or its accumulator, as `AdamW.sharded_state_dict` names it."""
     return f"{name}.{accumulator}_0" if accumulator else name
 
 
 def power_after(steps: int, beta: float) -> Array:
-    """Paddle keeps no step count but beta ** (steps + 1), rounded at each step."""
+    """What Paddle stores instead of a step count: beta ** (steps + 1), rounded at each step."""
     return np.cumprod(np.full(steps + 1, beta, np.float32))[-1:]
 
 
 def steps_of(powers: list[float], betas: tuple[float, float]) -> int:
-    """The count that the powers stand for, or -1 if they are not what any count gives."""
+    """Recover the step count from the powers of beta. Return -1 if no count gives them."""
     power, beta = max(zip(powers, betas, strict=True))  # the one that underflows later
     if not 0 < power <= 1:
         return -1
@@ -54,7 +54,7 @@ def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]
             state.parameter_key(name): MASTER if has_master else None,
         }.items():
             if tensor := tensors.get(flex_key(name, accumulator)):
-                found[key] = _turned(tensor) if is_transposed(table.get(name)) else tensor
+                found[key] = _transposed(tensor) if is_transposed(table.get(name)) else tensor
                 if name == EMBEDDING:
                     found[key] = _without_padding(tensor, manifest)
         powers = [tensors.get(flex_key(name, power)) for power in POWERS]
@@ -72,15 +72,15 @@ def _steps(powers: list[Any], manifest: Manifest) -> int:
     return steps_of([power.read().item() for power in powers], manifest.recipe.optimizer.betas)
 
 
-def _turned(tensor: StoredTensor) -> StoredTensor:
+def _transposed(tensor: StoredTensor) -> StoredTensor:
     shards = (replace(each, region=replace(each.region, transposed=True)) for each in tensor.shards)
     return StoredTensor(tensor.dtype, tensor.shape[::-1], tuple(shards))
 
 
 def _without_padding(table: StoredTensor, manifest: Manifest) -> StoredTensor:
-    """A flex checkpoint keeps the rows that make the tensor-parallel shards equal."""
-    rows, shards = manifest.recipe.model.vocabulary, manifest.layout.tp
-    if not rows % shards or table.shape[:1] != (rows + -rows % shards,):
+    """Drop the embedding's padding rows, which flex keeps to make the TP shards equal in size."""
+    rows, tp_size = manifest.recipe.model.vocabulary, manifest.layout.tp
+    if not rows % tp_size or table.shape[:1] != (rows + -rows % tp_size,):
         return table
     region = Region.all_of((rows, *table.shape[1:]))
     return StoredTensor(

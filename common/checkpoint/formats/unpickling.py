@@ -44,7 +44,7 @@ class Extent:
     length: int
 
 
-class _Unpickler(pickle._Unpickler):  # the Python one: only its opcodes can be overridden
+class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us override opcodes
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     read: Callable[[int], bytes]
     append: Callable[[object], None]
@@ -90,7 +90,7 @@ class _Unpickler(pickle._Unpickler):  # the Python one: only its opcodes can be 
 
 @contextmanager
 def reading(source: Path) -> Iterator[None]:
-    """Whatever goes wrong in making sense of a file that we were handed is that file's damage."""
+    """Report a failure to parse `source` as a CheckpointError that names the file."""
     try:
         yield
     except CheckpointError:

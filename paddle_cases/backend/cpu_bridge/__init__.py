@@ -1,9 +1,9 @@
-"""The CPU bridge. Stock fleet assumes a GPU, but only in its transport and its device checks.
+"""The CPU bridge lets fleet run on CPUs. Only fleet's transport and device checks need a GPU.
 
-The bridge moves bytes (`groups`) and answers device questions (`device_stubs`). It does no
+The bridge moves bytes (`groups`) and stubs out device queries (`device_stubs`). It does no
 scheduling and no arithmetic, and it is off on a device. Where it stands in for something that a
-device could get wrong, it says so in the result. It goes by what is there and not by version
-numbers: a patch is made only where it is needed, and fails if its target is gone.
+device could get wrong, the result says so. It looks at which APIs exist, not at version numbers: a
+patch is made only where it is needed, and fails if its target is gone.
 """
 
 import pkgutil

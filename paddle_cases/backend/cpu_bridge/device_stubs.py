@@ -1,4 +1,4 @@
-"""Answers to fleet's questions about a device that is not there."""
+"""Stubs for the device APIs that fleet calls even when it runs on a CPU."""
 
 import sys
 from collections.abc import Callable
@@ -17,12 +17,12 @@ FLEET = "paddle.distributed.fleet"
 SHARDING = f"{FLEET}.meta_parallel.sharding"
 
 
-class Answering:
-    """A module, as one of its users sees it: the same but for a few answers."""
+class ModuleProxy:
+    """A proxy for a module, with a few attributes overridden. Other importers are not affected."""
 
-    def __init__(self, module: Any, **answers: Any) -> None:
+    def __init__(self, module: Any, **overrides: Any) -> None:
         self._module = module
-        vars(self).update(answers)
+        vars(self).update(overrides)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
@@ -37,15 +37,15 @@ def install(context: RankContext) -> None:
     if context.layout.tp > 1:
         patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
     if context.layout.schedule == "dualpipe_v":
-        _answer_for_streams()
+        _stub_streams()
     if context.layout.sharding in ("stage2", "stage3"):
         unproven(COPIES)
         patch("paddle:Tensor.cpu", _copying_for_sharding)
-        _answer_for_group_sharding()
+        _stub_group_sharding()
 
 
 def configure(strategy: Any) -> None:
-    """gloo has no partial sends and cannot average, which a CUDA build asks for on any device."""
+    """Turn off partial sends and averaging: gloo lacks them, but a CUDA build asks for both."""
     strategy.pipeline_configs = {"enable_partial_send_recv": False}
     strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
 
@@ -56,8 +56,11 @@ def _stay_on_the_host(tensor: Any, *_: object, **__: object) -> Any:
 
 
 def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """From a GPU, `cpu()` is a copy, and the sharding stages free the original afterwards. Any
-    other caller, such as a background save, gets Paddle's own."""
+    """Make `cpu()` return a copy, as it does from a GPU, when a sharding stage calls it.
+
+    Those stages free the original afterwards. Any other caller, such as a background save, gets
+    Paddle's own `cpu()`.
+    """
 
     def cpu(tensor: Any) -> Any:
         caller = sys._getframe(1).f_globals["__name__"]
@@ -66,8 +69,8 @@ def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any
     return cpu
 
 
-def _answer_for_streams() -> None:
-    """DualPipeV marks events on streams, to overlap work that on a CPU runs in turn."""
+def _stub_streams() -> None:
+    """Stub the stream events with which DualPipeV overlaps work. A CPU runs that work in turn."""
     module = f"{FLEET}.meta_parallel.dualpipev"
     no_stream = SimpleNamespace(stream_base=None)
     patch(
@@ -77,16 +80,18 @@ def _answer_for_streams() -> None:
     core.ProcessGroupGloo.get_stream = lambda *_: None
 
 
-def _answer_for_group_sharding() -> None:
-    """These modules refuse a CPU by name, and parse "gpu:0" for a number. They get "gpu:0", and
-    every move to that device stays where it is."""
+def _stub_group_sharding() -> None:
+    """Tell group sharding that it runs on "gpu:0", and make every move to that device a no-op.
 
-    def on_gpu(module: Any) -> Answering:
-        device = Answering(module.device, get_device=lambda: "gpu:0")
-        return Answering(module, get_device=lambda: "gpu:0", device=device)
+    Its modules refuse a device named "cpu", and parse the device's name for an index.
+    """
 
-    def with_cuda(module: Any) -> Answering:
-        return Answering(module, is_compiled_with_cuda=lambda: True)
+    def on_gpu(module: Any) -> ModuleProxy:
+        device = ModuleProxy(module.device, get_device=lambda: "gpu:0")
+        return ModuleProxy(module, get_device=lambda: "gpu:0", device=device)
+
+    def with_cuda(module: Any) -> ModuleProxy:
+        return ModuleProxy(module, is_compiled_with_cuda=lambda: True)
 
     def stay(_original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *_, **__: nullcontext()

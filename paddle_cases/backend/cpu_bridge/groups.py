@@ -1,4 +1,4 @@
-"""gloo groups that behave as fleet expects NCCL's to."""
+"""Makes gloo process groups behave as fleet expects NCCL groups to behave."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -39,8 +39,10 @@ class Groups:
         return group
 
     def link_stages(self) -> None:
-        """gloo counts a group's messages with one counter, and its sends block. So each direction
-        between neighbouring stages gets its own group, and a thread that works through it."""
+        """Give each direction between neighbouring stages its own group and its own thread.
+
+        gloo numbers all of a group's messages with one counter, and its sends block.
+        """
         layout, me = self._context.layout, self._context.rank
         pairs = set()
         for rank in range(layout.world if layout.pp > 1 else 0):
@@ -55,7 +57,7 @@ class Groups:
                 )
 
     def send(self, group: Any, tensor: Any, target: int, sync_op: bool = True) -> Task:
-        """As on a GPU stream, the caller goes on once it is queued, and may free its tensor.
+        """Queue a send and return, as a GPU stream does. The caller may then free its tensor.
 
         A send on the compute stream is ordered before any later write, as the copy here is. Any
         other still reads the tensor until it is waited for, so a write before that is an error.

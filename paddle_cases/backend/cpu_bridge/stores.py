@@ -1,4 +1,4 @@
-"""A TCP store for one gloo group to meet at."""
+"""The TCP store through which the ranks of one gloo group find each other."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def meet(context: RankContext, name: str, serves: bool) -> Any:
     with reserve_port(context.address) as holder:
         address, port = holder.getsockname()
         store = _open(context, address, int(port), serves)
-    # Only now: a client that comes before its server sleeps for three seconds.
+    # Publish only once the server listens: a client that comes too early sleeps for three seconds.
     context.publish(name, f"{address}:{port}")
     return store
 

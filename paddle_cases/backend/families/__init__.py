@@ -1,4 +1,4 @@
-"""What differs between the model families. Each file of `common/models` has its like here."""
+"""The layers that differ between model families, in one file per family as in `common/models`."""
 
 import importlib
 
@@ -10,7 +10,7 @@ from sameloss.common.spec.recipe import Model
 
 
 class Decoder:
-    """A family's file has a subclass `Family`, which overrides what its reference does."""
+    """The default layers. A subclass `Family` overrides the same parts as its NumPy reference."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
