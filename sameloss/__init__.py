@@ -42,7 +42,7 @@ if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here witho
 
 __version__ = "0.1.0"
 
-# A zip, or git without symlinks, has lost the links. The folders that they lead to are one level up.
+# A zip file, or git without symlinks, loses this package's links. Their targets are one level up.
 _HERE = os.path.dirname(os.path.realpath(__file__))
 if not os.path.isfile(os.path.join(_HERE, "common", "__init__.py")):
     __path__.append(os.path.dirname(_HERE))
@@ -73,7 +73,7 @@ __all__ = [
     "probe",
 ]
 
-_HOMES = (  # the cheapest to import first
+_MODULES = (  # the cheapest to import first
     "common.spec.layout",
     "common.spec.recipe",
     "common.spec.phase",
@@ -88,8 +88,8 @@ def __getattr__(name: str) -> Any:
     if name == "probe":
         return importlib.import_module("sameloss.probe")
     if name in __all__:
-        for home in _HOMES:
-            if hasattr(module := importlib.import_module(f"sameloss.{home}"), name):
+        for module_name in _MODULES:
+            if hasattr(module := importlib.import_module(f"sameloss.{module_name}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module 'sameloss' has no attribute {name!r}")
 
@@ -97,7 +97,7 @@ def __getattr__(name: str) -> Any:
 def load_tests(
     loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None
 ) -> unittest.TestSuite:
-    """Discovery in a checkout has met the cases in their real folders before it comes here."""
+    """Give unittest the cases, unless discovery has already found them in a checkout's folders."""
     import fnmatch
     import pkgutil
 

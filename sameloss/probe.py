@@ -25,8 +25,8 @@ def step(
 ) -> None:
     """Call it on every rank after each update. `loss` is None on a stage that has none.
 
-    `step` counts updates over the whole training, across epochs and resumes. The more of the
-    rest it is given, the more the diagnosis can name.
+    `step` counts updates over the whole training, across epochs and resumes. The more of the other
+    arguments you give, the more exactly `sameloss check` can name the state that a resume lost.
     """
     if _PLAN:
         from sameloss.suite.check.probe.recorder import record

@@ -53,13 +53,13 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Difference:
-    """The element of some value that is furthest from where it should be, for its bound."""
+    """The element of a value whose gap is largest relative to its bound."""
 
     key: str
     step: int
     gap: float
     bound: float
-    where: str = ""
+    where: str = ""  # the rank that holds the element
 
     @property
     def ratio(self) -> float:
@@ -70,25 +70,25 @@ class Difference:
 
 @dataclass(frozen=True)
 class Result:
-    """`closest` came nearest to its bound. `logs` has the end of each rank's output, by name."""
+    """The outcome of one case, with everything that the reports show about it."""
 
     id: str
     status: str
     seconds: float = 0.0
     message: str = ""
-    lost: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()  # the kinds of state that were not restored
     device: str = ""
     transport: str = ""
     notes: tuple[str, ...] = ()
-    closest: Difference | None = None
+    closest: Difference | None = None  # the gap that is largest relative to its bound
     differences: tuple[Difference, ...] = ()
     curves: tuple[Curve, ...] = ()
     gaps: tuple[Gaps, ...] = ()
-    logs: dict[str, str] = field(default_factory=dict)
-    folder: str = ""
-    repeat: str = ""
+    logs: dict[str, str] = field(default_factory=dict)  # the end of each rank's output, by name
+    folder: str = ""  # where its files were kept
+    repeat: str = ""  # a command that runs it again
     workarounds: tuple[str, ...] = ()
-    unproven: tuple[str, ...] = ()
+    unproven: tuple[str, ...] = ()  # what a stand-in did for the framework, and so is not tested
     family: str = ""
     scenario: str = ""
     framework: str = ""  # or BOTH
@@ -111,9 +111,11 @@ class Result:
         extras = (("Logs:", self.folder), ("Repeat:", self.repeat if self.red else ""))
         lines = [f"{label:<14}{text}" for label, text in extras if text]
         # A known failure's note starts with the line of the message that has the figures.
-        told = [each.strip() for each in self.message.split("\n")] if self.status == "known" else []
+        known = (
+            [each.strip() for each in self.message.split("\n")] if self.status == "known" else []
+        )
         notes = [
-            next((note.removeprefix(f"{t} ") for t in told if note.startswith(f"{t} ")), note)
+            next((note.removeprefix(f"{t} ") for t in known if note.startswith(f"{t} ")), note)
             for note in self.notes
         ]
         return "\n".join(filter(None, dict.fromkeys((self.message, *notes, *lines))))
@@ -121,25 +123,22 @@ class Result:
 
 @dataclass
 class Run:
-    """`unfinished` lists the cases that an interruption left without a result.
-
-    A part of a split has its `shard`, and the ids of all parts as its `selection`. A merged run
-    has `merged_shards`, one for each such part.
-    """
+    """The results of one run, or of several that were merged."""
 
     environment: dict[str, str]
     results: list[Result] = field(default_factory=list)
-    shard: tuple[int, int] | None = None
-    unfinished: list[str] = field(default_factory=list)
+    shard: tuple[int, int] | None = None  # (index, count), from --shard
+    unfinished: list[str] = field(default_factory=list)  # the cases that have no result yet
     seconds: float = 0.0
-    merged_shards: list[tuple[int, int]] = field(default_factory=list)
-    selection: list[str] = field(default_factory=list)
+    merged_shards: list[tuple[int, int]] = field(default_factory=list)  # one for each merged part
+    selection: list[str] = field(default_factory=list)  # the ids of the cases of all shards
     work_seconds: float = 0.0  # the CPU time of the ranks' actions
-    test_run: str = ""  # by which the processes of one unittest or pytest run know their results
+    test_run: str = ""  # an id that the processes of one unittest or pytest run share
 
     @property
     def missing_shards(self) -> list[tuple[int, int]]:
-        """Two selections may be split alike, so every index is due as often as any other."""
+        """The shards that a merged run lacks. Two selections may be split into the same number of
+        shards, so each index is expected as many times as the most frequent one."""
         held = Counter(self.merged_shards)
         due = {count: times for (_, count), times in reversed(held.most_common())}
         return [

@@ -83,7 +83,7 @@ class Settings:
 
     @classmethod
     def from_environment(cls, **given: Any) -> Settings:
-        """What is `given`, and not None, goes before the variables."""
+        """Read the SAMELOSS_ variables. A `given` value that is not None overrides its variable."""
         values: dict[str, Any] = {name: given.get(name) for name in _READERS}
         for name, read in _READERS.items():
             variable = f"SAMELOSS_{name.upper()}"

@@ -47,7 +47,7 @@ class ScenarioTest(unittest.TestCase):
             cls.cases[name] = Case(f"{prefix}.{name}", bound, repeat=repeat, family=family)
 
         tier, only = (word(os.environ.get(f"SAMELOSS_{n}", "")) for n in ("TIER", "FRAMEWORK"))
-        only = only if only in FRAMEWORKS else ""  # a mistake in it is told when a test runs
+        only = only if only in FRAMEWORKS else ""  # a wrong value is reported when a test runs
         names = [(name,) for name, case in cls.cases.items() if case.is_in(tier, only)]
         methods: dict[str, Any] = {}
         if names:

@@ -25,36 +25,38 @@ FRAMEWORKS = ("torch", "paddle")
 
 @dataclass(frozen=True)
 class PipelineSchedule:
-    """`runs` is the framework's class. The last two fields are the smallest shape it takes."""
+    """A pipeline schedule that a framework offers, and the smallest shape that it accepts."""
 
-    runs: str
-    chunks: int = 1
+    runs: str  # the framework's class that implements it
+    chunks: int = 1  # the parts of the model on each stage
     v_shaped: bool = False
-    stages: int = 2
-    micro_batches_per_stage: int = 1
+    stages: int = 2  # the minimum
+    micro_batches_per_stage: int = 1  # the minimum
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """A way to shard over data-parallel ranks. `hybrid`: it also works beside TP and PP."""
+    """A way to shard the training state over data-parallel ranks."""
 
-    runs: str
-    hybrid: bool = False
-    decay_groups: bool = True
+    runs: str  # the framework's class that implements it
+    hybrid: bool = False  # whether it combines with tensor and pipeline parallelism
+    decay_groups: bool = True  # whether parameters may have different weight decays
 
 
 class Backend(ABC):
+    """Describes one framework, and loads the modules that import it when they are needed."""
+
     name: str
     distributions: tuple[str, ...]  # its names for pip
     oldest: str  # the oldest version on which the full tier has run
     source: str  # how to get a newer one
-    devices: Mapping[str, Device]  # what is known of each sort before the framework is asked
-    rank_variable: str  # where the stock launcher leaves the rank
+    devices: Mapping[str, Device]  # what is known of each type without asking the framework
+    rank_variable: str  # the variable in which the framework's own launcher gives the rank
     schedules: Mapping[str, PipelineSchedule]
     shardings: Mapping[str, Sharding]
     full_sharding: str
     multi_tensor: Mapping[str, tuple[str, ...]]  # the optimizers that have `foreach` and `fused`
-    workarounds: tuple[str, ...]  # the known cases that `workarounds.py` has something for
+    workarounds: tuple[str, ...]  # the `test_known` scenarios whose bugs have a workaround
     cpu_precisions: tuple[str, ...]
     cpu_precision_gap: str = ""
 
@@ -62,7 +64,7 @@ class Backend(ABC):
     def stock_launcher(
         self, world: int, folder: Path, devices: Sequence[Device]
     ) -> tuple[list[str], dict[str, str]]:
-        """Python's arguments up to the script, and the environment, to start `world` ranks."""
+        """Return the Python arguments before the script, and the environment, for `world` ranks."""
 
     @abstractmethod
     def needs(self, phase: Phase, device: Device) -> list[str]:
@@ -118,7 +120,7 @@ class Backend(ABC):
         return None
 
     def classes_asked_for(self, layout: Layout) -> dict[str, str]:
-        """The framework's classes that must really run, by the name of the trainer's fact."""
+        """The classes that this layout must really run, keyed as in `Trainer.facts`."""
         asked = {"schedule": self.schedules[layout.schedule].runs} if layout.pp > 1 else {}
         return asked | (
             {"sharding": self.shardings[layout.sharding].runs} if layout.sharding else {}

@@ -13,13 +13,13 @@ from sameloss.common.spec.layout import Layout
 
 @dataclass(frozen=True)
 class RankContext:
-    """`shares_device` says that some ranks of this phase are on the same device."""
+    """What a rank knows about itself: its position in the layout, its device and its folder."""
 
     rank: int
     layout: Layout
     folder: Path
     device: Device = CPU
-    shares_device: bool = False
+    shares_device: bool = False  # whether some ranks of this phase are on the same device
     address: str = "127.0.0.1"
 
     @property
@@ -44,7 +44,7 @@ class RankContext:
     def receive(self, name: str) -> str:
         """Wait for a value that some rank publishes. The phase's time limit bounds the wait."""
         folder, pause = self.folder / "rendezvous", 0.001
-        # Listing the folder also refreshes a network file system's memory of absent files.
+        # Listing the folder also refreshes a network file system's cache of missing files.
         while name not in os.listdir(folder):
             time.sleep(pause)
             pause = min(0.02, pause * 1.5)
@@ -63,7 +63,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def reserve_port(address: str) -> socket.socket:
-    """A bound socket that keeps other runs off its port, yet lets our own server listen on it."""
+    """Reserve a port with a socket that keeps other runs off it, but lets our server listen."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((address, 0))

@@ -1,4 +1,5 @@
-"""The modules of a backend that import its framework. mypy checks them through `contract.py`."""
+"""Protocols for the modules of a backend that import its framework. Each backend's `contract.py`
+makes mypy check its modules against them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -25,12 +26,12 @@ class DeviceModule(Protocol):
     def visible_devices(self) -> list[Device]: ...
 
     def try_out(self, device: Device) -> None:
-        """Compute something on it, or raise."""
+        """Run a small computation on the device, and raise if it does not work."""
 
 
 class RehearsalModule(Protocol):
     def rehearse(self) -> None:
-        """Pay the costs of first use, in a warm process that sees no device."""
+        """Do the slow work of first use once, in a warm process that sees no device."""
 
 
 class TransportModule(Protocol):
@@ -50,7 +51,7 @@ class OptimizerState:
 
     parameters: list[Any]
     slots: list[tuple[Any, str, Any]]  # each is a parameter, the slot's name and its value
-    rates: list[float]
+    rates: list[float]  # the learning rates
     counts: dict[str, set[str]]  # the values that count its updates
     settings: list[dict[str, Any]] = field(default_factory=list)
 
@@ -64,7 +65,7 @@ class ProbeModule(Protocol):
     def is_tensor(self, value: object) -> bool: ...
 
     def arrays(self, tensor: Any) -> Iterator[Array]:
-        """The bits of this rank's part, in pieces. Each is valid until the next is asked for."""
+        """Yield this rank's part as raw bits, in pieces. Each is valid only until the next."""
 
     def numbers(self, tensor: Any) -> list[float]: ...
 
@@ -75,4 +76,4 @@ class ProbeModule(Protocol):
     def generators(self) -> dict[str, bytes]: ...
 
     def rank_and_world(self) -> tuple[int, int] | None:
-        """None if the framework has no process group."""
+        """Return the rank and the world size, or None if there is no process group."""

@@ -1,4 +1,4 @@
-"""All that the loop asks of a framework."""
+"""The interface that the training loop needs from each framework's trainer."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -16,33 +16,34 @@ class Unsupported(Exception):
 
 
 class Stepped(NamedTuple):
-    """`loss` is None off the last stage. The gradients are this rank's, from before clipping.
+    """What one training step produced on this rank."""
 
-    `settings` are the optimizer's hyperparameters that a load can overwrite, by canonical key.
-    """
-
-    loss: float | None
-    rate: float
-    gradients: list[Shard]
+    loss: float | None  # None except on the last pipeline stage
+    rate: float  # the learning rate
+    gradients: list[Shard]  # this rank's, from before clipping
+    # The optimizer's hyperparameters that a load can overwrite, by canonical key.
     settings: Mapping[str, object] = {}
 
 
 class Saving(NamedTuple):
-    """The native format in use, and a call that returns once this rank's files are written."""
+    """A save that has started, and may still be writing in the background."""
 
-    kind: str
-    wait: Callable[[], object] = lambda: None
+    kind: str  # the native format in use
+    wait: Callable[[], object] = lambda: None  # returns once this rank's files are written
 
 
 class Trainer(Protocol):
-    """Every rank makes the same calls in the same order. A batch is its replica's share."""
+    """One rank's model and optimizer. Every rank makes the same calls in the same order.
+
+    A batch holds only the samples of this rank's data-parallel replica.
+    """
 
     facts: dict[str, str]  # the schedule, sharding and precision that really ran
 
     def train(self, batch: Batch) -> Stepped: ...
 
     def evaluate(self, batch: Batch) -> Array | None:
-        """The logits, on the last stage."""
+        """Return the logits on the last pipeline stage, and None on the others."""
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]: ...
 
@@ -55,10 +56,10 @@ class Trainer(Protocol):
     def random_state(self) -> bytes: ...
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """Take this rank's part of whole, canonical state. What is not given stays as it is."""
+        """Set this rank's part from unsharded canonical state. Other state stays as it is."""
 
     def save(self, folder: Path, request: Save) -> Saving: ...
 
     def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-        """Where the recipe differs from the manifest's, its settings stay. The loop then sets the
-        position in a new schedule."""
+        """Load a native checkpoint. Where this trainer's recipe differs from the saved one, keep
+        this trainer's settings. If the schedule is new, the loop then sets its position."""

@@ -1,1 +1,1 @@
-"""`sameloss check`: histories from a trainer of the user's own, and the verdict on them."""
+"""`sameloss check`: records runs of the user's own trainer, and compares them."""

@@ -10,7 +10,7 @@ from sameloss.suite.check.probe.state_keys import at_rank
 
 
 def read_recording(label: str, folder: Path, halted: bool) -> Recording:
-    """A step's loss is the mean over the ranks that have one."""
+    """Read one run. A step's loss is the mean over the ranks that have one."""
     found = sources(folder)
     logs = {source.rank: read_entries(source.path) for source in found}
     require(len(logs) == len(found), "had several processes call the probe as the same rank")
@@ -24,7 +24,7 @@ def read_recording(label: str, folder: Path, halted: bool) -> Recording:
     for entries in zip(*logs.values(), strict=True):
         losses = [entry.loss for entry in entries if entry.loss is not None]
         require(losses, f"gave the probe no loss at step {entries[0].step}, on any rank")
-        # Equal values must stay as they are, whatever the number of ranks.
+        # Averaging equal values could round them, in a way that depends on the number of ranks.
         loss = losses[0] if len(set(losses)) == 1 else sum(losses) / len(losses)
         rate = max((entry.rate for entry in entries if entry.rate is not None), default=None)
         fingerprints = {

@@ -1,4 +1,4 @@
-"""The runs that `check` makes, and the result that they come to."""
+"""Runs the user's command as often as `check` needs, and turns the verdict into a result."""
 
 import shlex
 import shutil
@@ -29,11 +29,11 @@ FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
 
 @dataclass(frozen=True)
 class Request:
-    """`stops` rise, and are empty with `against`. `steps` is the last step of any run."""
+    """What the user asked `sameloss check` to do."""
 
     command: Command
-    stops: tuple[int, ...]
-    steps: int
+    stops: tuple[int, ...]  # the steps at which to kill it, ascending; empty with `against`
+    steps: int  # the last step of every run
     timeout: float
     rtol: float | None = None
     resume_with: Command = ()
@@ -58,7 +58,7 @@ class Request:
 
 
 class Broken(Exception):
-    """The command did not do its part."""
+    """The command failed, timed out or did not call the probe correctly."""
 
     def __init__(self, message: str, status: str = "error") -> None:
         super().__init__(message)
@@ -66,7 +66,8 @@ class Broken(Exception):
 
 
 class Runs:
-    """Each life has a folder for its log and journals, and each experiment one for `{dir}`."""
+    """Makes the runs of one check. Each run has its own folder for logs, and the runs that resume
+    from one another share a checkpoint folder, the command's `{dir}`."""
 
     def __init__(self, request: Request, out: Path, say: Callable[[str], None]) -> None:
         self._request, self._say = request, say
@@ -75,7 +76,7 @@ class Runs:
         self._logs: list[Path] = []
 
     def result(self) -> Result:
-        """A check that cannot tell is a `skip`. The folders stay unless it passes."""
+        """Run the check. No verdict gives a `skip`. The folders are kept unless it passes."""
         started, request = time.monotonic(), self._request
         case_folders.clear(self._folder)  # an old checkpoint in it would be resumed from
         result = Result(
@@ -105,7 +106,7 @@ class Runs:
             with suppress(OSError):
                 case_folders.record(self._folder)
         passed = result.status == "pass"
-        if not passed and self._is_full():  # then the command could not save, or the probe write
+        if not passed and self._is_full():  # then neither the command nor the probe could write
             full = f"No space is left on the device of {self._folder}: choose another --out."
             result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
         lines = LOG_LINES_GREEN if passed else LOG_LINES_RED
@@ -130,7 +131,7 @@ class Runs:
         reference = self._run("uninterrupted", request.command, "first", request.steps)
         self._require_steps(reference, max(request.stops, default=None))
         twin = self._run("repeated", request.command, "second", request.steps)
-        measure(reference, [twin], request.rtol)  # so as to give up before the other runs
+        measure(reference, [twin], request.rtol)  # raises now if no verdict is possible
         return reference, twin
 
     def _resume(self) -> Verdict:
@@ -142,8 +143,8 @@ class Runs:
                 break  # it ended early, which the verdict will say
             label = f"resumed {number}" if request.stops[1:] else "resumed"
             run = self._run(label, request.resume_with or request.command, "resumed", halt)
-            if earlier := [n for n in reference.numbers if run.steps and n < run.numbers[0]]:
-                run.history.loads.append(Loading("its own", earlier[-1]))
+            if steps_before := [n for n in reference.numbers if run.steps and n < run.numbers[0]]:
+                run.history.loads.append(Loading("its own", steps_before[-1]))
             runs.append(run)
         return judge_resume(reference, twin, runs, request.rtol, bool(request.resume_with))
 
@@ -153,14 +154,14 @@ class Runs:
         self._require_steps(other, None)
         return judge_against(reference, twin, other, self._request.rtol)
 
-    def _run(self, label: str, command: Command, experiment: str, halt: int) -> Recording:
+    def _run(self, label: str, command: Command, dir_name: str, halt: int) -> Recording:
         root = self._folder.absolute()
         plan = Plan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
-        own = root / case_folders.DIRS / experiment
-        own.mkdir(parents=True, exist_ok=True)
+        checkpoint_dir = root / case_folders.DIRS / dir_name
+        checkpoint_dir.mkdir(parents=True, exist_ok=True)
         self._logs.append(plan.folder / supervisor.LOG)
         try:
-            status = supervisor.run(command, own, plan, self._request.timeout)
+            status = supervisor.run(command, checkpoint_dir, plan, self._request.timeout)
         except TimeoutError:
             found = sources(plan.folder)
             late = [source.rank for source in found if not source.halted]

@@ -1,8 +1,8 @@
-"""Running the user's command until the probe halts, then killing all that it started.
+"""Runs the user's command until the probe halts, and then kills all that it started.
 
-A keeper process stands between the runner and the command. It adopts every orphan, so workers in
-process groups of their own cannot escape, and it ends them all however the runner dies. Then
-it removes the files that their data loaders had no time to.
+A supervisor process stands between the runner and the command. It adopts every orphan, so workers
+in their own process groups cannot escape, and it kills them all however the runner dies. Then it
+removes the temporary files that their data loaders had no time to remove.
 """
 
 import os
@@ -23,25 +23,25 @@ from sameloss.suite.launch.leftovers import Leftovers
 LOG, STATUS = "output.log", "status"
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5  # for ranks that have never called the probe, once all the others have halted
-NOTE_SECONDS = 0.5  # a launcher may kill its workers before the keeper does
+NOTE_SECONDS = 0.5  # a launcher may kill its workers before the supervisor does
 _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _SIGNALS = {*_ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
-def run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
-    """The command's exit status, or None if it halted. Raises TimeoutError or UsageError."""
+def run(command: Sequence[str], checkpoint_dir: Path, plan: Plan, timeout: float) -> int | None:
+    """Return the exit status, or None if the probe halted. Raises TimeoutError or UsageError."""
     with shortage.named(plan.folder, Path(tempfile.gettempdir())):
-        return _run(command, own, plan, timeout)
+        return _run(command, checkpoint_dir, plan, timeout)
 
 
-def _run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int | None:
+def _run(command: Sequence[str], checkpoint_dir: Path, plan: Plan, timeout: float) -> int | None:
     plan.folder.mkdir(parents=True)
     plan.open.touch()
-    command = [word.replace("{dir}", str(own)) for word in command]
+    command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]
     environment = {
         **os.environ,
         "PYTHONUNBUFFERED": "1",  # or a kill would lose the last output
-        "SAMELOSS_DIR": str(own),
+        "SAMELOSS_DIR": str(checkpoint_dir),
         log.VARIABLE: str(plan),
     }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
@@ -63,12 +63,12 @@ def _run(command: Sequence[str], own: Path, plan: Plan, timeout: float) -> int |
 
 
 def _watch(supervisor: int, folder: Path, deadline: float) -> bool:
-    moving = time.monotonic()
+    last_active = time.monotonic()
     while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):
         found, now = log.sources(folder), time.monotonic()
         if not found or not all(source.halted for source in found):
-            moving = now
-        elif len(found) >= found[0].world or now > moving + GRACE_SECONDS:
+            last_active = now
+        elif len(found) >= found[0].world or now > last_active + GRACE_SECONDS:
             return True
         if now > deadline:
             raise TimeoutError
@@ -83,12 +83,14 @@ def _supervise(command: list[str], environment: Mapping[str, str], plan: Plan) -
         os.dup2(nothing.fileno(), 0)
     processes.redirect_output(plan.folder / LOG)
     with tempfile.TemporaryDirectory(prefix="sameloss-") as library:
-        # Whichever Python the command uses can import this package, and gains no other.
+        # This lets the command's Python import sameloss, but none of the runner's other packages.
         Path(library, "sameloss").symlink_to(Path(sameloss.__file__).absolute().parent)
         path = os.pathsep.join(filter(None, [library, environment.get("PYTHONPATH")]))
         leftovers = Leftovers()
         try:
-            child = processes.fork(partial(_become, command, {**environment, "PYTHONPATH": path}))
+            child = processes.fork(
+                partial(_exec_command, command, {**environment, "PYTHONPATH": path})
+            )
             signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
             while (received := signal.sigwait(_SIGNALS)) not in _ENDINGS:
                 ended, status = os.waitpid(child, os.WNOHANG)
@@ -111,8 +113,8 @@ def _end_all(leftovers: Leftovers) -> None:
     leftovers.remove()
 
 
-def _become(command: list[str], environment: Mapping[str, str]) -> None:
-    os.setpgid(0, 0)  # a launcher that signals its own group must not reach the keeper
+def _exec_command(command: list[str], environment: Mapping[str, str]) -> None:
+    os.setpgid(0, 0)  # a launcher that signals its own group must not reach the supervisor
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     try:

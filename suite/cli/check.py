@@ -1,4 +1,4 @@
-"""`sameloss check`"""
+"""`sameloss check` tells whether the user's own trainer resumes exactly."""
 
 import argparse
 import math
@@ -20,7 +20,7 @@ from sameloss.suite.results import Run
 
 DEFAULT_STOP, STEPS_PAST_STOP, DEFAULT_TIMEOUT = 6, 5, 600.0
 MAX_STEP = 10**9
-# A result's status, as a heading, its style and the exit status. Any other is the command's fault.
+# The heading, style and exit status for each verdict. Any other status means the command failed.
 VERDICTS = {
     "pass": ("PASS", "bold green", 0),
     "fail": ("FAIL", "bold red", 1),

@@ -1,4 +1,4 @@
-"""`sameloss convert`"""
+"""`sameloss convert` turns a native checkpoint into a portable one."""
 
 import argparse
 import errno

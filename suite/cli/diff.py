@@ -1,4 +1,4 @@
-"""`sameloss diff`"""
+"""`sameloss diff` prints what changed between two runs."""
 
 import argparse
 from pathlib import Path

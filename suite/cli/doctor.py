@@ -1,4 +1,4 @@
-"""`sameloss doctor`"""
+"""`sameloss doctor` says which cases will run on this machine, and why the others will not."""
 
 import argparse
 import os
@@ -29,15 +29,15 @@ def main(arguments: argparse.Namespace) -> int:
         )
         for installation in runner.installations.values():
             print(_describe(installation))
-        plans: Counter[str] = Counter()
+        outlooks: Counter[str] = Counter()
         cases = catalogue.all_cases()
         for case in cases:
-            plan = runner.place(case)
-            if isinstance(plan, Result):
-                plans[f"will {plan.status}: {plan.message.splitlines()[0]}"] += 1
+            placement = runner.place(case)
+            if isinstance(placement, Result):
+                outlooks[f"will {placement.status}: {placement.message.splitlines()[0]}"] += 1
             else:
-                plans[f"will run on {plan.device.upper()}"] += 1
-        for outlook, count in sorted(plans.items()):
+                outlooks[f"will run on {placement.device.upper()}"] += 1
+        for outlook, count in sorted(outlooks.items()):
             print(f"{count:>4} cases {outlook}")
         if hint := runner.sharing_hint(cases):
             print(hint)

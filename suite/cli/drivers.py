@@ -10,7 +10,7 @@ AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 def visible_gpus() -> int:
     nvidia = _left_by(_nvidia_gpus(), "CUDA_VISIBLE_DEVICES")
-    # ROCm's own variable cuts first. HIP's cuts what is left, and takes the place of CUDA's.
+    # ROCm's variable filters first. HIP's filters what is left, and overrides CUDA's.
     hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return nvidia + _left_by(_left_by(_amd_gpus(), "ROCR_VISIBLE_DEVICES"), hip)
 
@@ -26,7 +26,7 @@ def _nvidia_gpus() -> int:
 
 
 def _amd_gpus() -> int:
-    """The driver lists CPUs too, with the id 0."""
+    """Count AMD GPUs. The driver lists CPUs too, with the id 0."""
     count = 0
     for path in AMD_NODES.glob("*/gpu_id"):
         with suppress(OSError):  # a container may not read the GPUs that it was not given

@@ -1,4 +1,4 @@
-"""What `run`, `reshard` and `selftest` all do around their cases."""
+"""The setup, reports and summary that `run`, `reshard` and `selftest` share."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,8 +27,11 @@ def execute_cases(
     all_frameworks: bool = False,
     unlisted: Sequence[str] = (),
 ) -> int:
-    """`work` adds a result to `run` for each id in `run.unfinished`. They are written out however
-    it ends. `unlisted` are the ids of other cases that it runs. Returns the exit status."""
+    """Call `work`, write the reports however it ends, and return the exit status.
+
+    `work` must add a result to `run` for each id in `run.unfinished`. `unlisted` has the ids of any
+    other cases that it runs.
+    """
     frameworks = dict.fromkeys(framework for case in cases for framework in case.frameworks)
     hint = runner = None
     run.environment = {"sameloss": sameloss.__version__}
@@ -72,5 +75,5 @@ def _settle(run: Run, settings: Settings) -> None:
     done = {result.id: result for result in run.results}
     run.results = [done[name] for name in run.unfinished if name in done]
     run.unfinished = [name for name in run.unfinished if name not in done]
-    if settings.fail_on_skip:  # for those that no runner gave, such as a fault that was not planted
+    if settings.fail_on_skip:  # for skips from outside the runner, such as an unplanted fault
         run.results = [failed_skip(r) if r.status == "skip" else r for r in run.results]

@@ -1,4 +1,4 @@
-"""`sameloss inspect`"""
+"""`sameloss inspect` lists what a checkpoint holds, and says whether it is complete."""
 
 import argparse
 import math

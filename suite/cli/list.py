@@ -1,4 +1,4 @@
-"""`sameloss list`"""
+"""`sameloss list` prints the ids of the selected cases."""
 
 import argparse
 

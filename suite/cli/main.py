@@ -1,4 +1,4 @@
-"""The `sameloss` command. It imports next to nothing before it can take a Ctrl-C."""
+"""The `sameloss` command. It imports very little until it is ready to handle Ctrl-C."""
 
 import os
 import sys
@@ -40,9 +40,9 @@ def _run(argv: list[str]) -> int:
     from sameloss.suite.launch import shortage
 
     # The referee's matrices are tiny, and the cores belong to the ranks.
-    if argv[:1] != ["check"]:  # whose command must get the user's own environment
+    if argv[:1] != ["check"]:  # `check` must pass on the user's environment unchanged
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Signals wait for this: an import may swallow an interruption, or make another error of it.
+    # Signals are still held here, since an import may swallow a KeyboardInterrupt or wrap it.
     command, arguments = parse(argv)
     with signals.allowed():
         with shortage.named(getattr(arguments, "out", None) or Path()):

@@ -1,7 +1,7 @@
-"""From the command line to a command and its arguments.
+"""Parses the command line into a command and its arguments.
 
-Each command is a module with `configure(parser)` and `main(arguments) -> exit status`. Only the
-one that is asked for is imported, which keeps `--help` and `list` quick.
+Each command is a module with `configure(parser)` and `main(arguments) -> exit status`. Only the one
+that is asked for is imported, which keeps `--help` and `list` quick.
 """
 
 import argparse

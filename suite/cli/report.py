@@ -1,4 +1,4 @@
-"""`sameloss report`"""
+"""`sameloss report` merges runs and writes their reports."""
 
 import argparse
 from dataclasses import replace
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _part(file: Path) -> Run:
-    """A part may come from another machine, so look for what it kept beside its file."""
+    """Read one run. It may come from another machine, so look for its folders beside its file."""
     run = read_run(file)
     kept = {path.name: path for path in file.parent.iterdir()}
     for number, result in enumerate(run.results):

@@ -1,4 +1,4 @@
-"""`sameloss reshard`"""
+"""`sameloss reshard` saves in one framework and layout, and resumes in another."""
 
 import argparse
 import shlex
@@ -21,7 +21,7 @@ from sameloss.suite.scenarios.patterns import REFEREED, goes_on
 
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")
 MAX_LAYERS, MAX_SIZE = 10_000, 1_000_000
-# The referee works in NumPy on one core, so these hold however much memory there is.
+# The referee runs in NumPy on one core, so these limits apply however much memory there is.
 MAX_PARAMETER_STEPS = 200_000_000
 MAX_ACTIVATIONS = 50_000_000
 
@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    (giver, first), (taker, second) = _job(arguments.source), _job(arguments.target)
+    (giver, first), (taker, second) = _endpoint(arguments.source), _endpoint(arguments.target)
     steps = arguments.steps
     stop = steps // 2 if arguments.save_at is None else arguments.save_at
     require(0 < steps <= MAX_STEPS // 2, f"--steps must be from 1 to {MAX_STEPS // 2}")
@@ -64,7 +64,8 @@ def main(arguments: argparse.Namespace) -> int:
     return execute([case], options.settings_from(arguments), keep_all=arguments.keep, asked=True)
 
 
-def _job(text: str) -> tuple[str, Layout]:
+def _endpoint(text: str) -> tuple[str, Layout]:
+    """Parse SRC or DST, such as `torch:2_2_1`, into a framework and a layout."""
     framework, colon, layout = text.strip().lower().partition(":")
     if not colon:
         raise UsageError(f"{text!r} needs a framework and a layout, as in torch:2_2_1")
@@ -73,7 +74,7 @@ def _job(text: str) -> tuple[str, Layout]:
 
 
 def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
-    """Sizes that the user gives stand, even if a layout is then refused. The rest is fitted."""
+    """Fit the recipe to the layouts. The user's sizes are kept, even if a layout refuses them."""
     given = {size: value for size in SIZES if (value := vars(arguments)[size]) is not None}
     for size, value in given.items():
         most = MAX_LAYERS if size == "layers" else MAX_SIZE
@@ -105,7 +106,7 @@ def _require_room(phases: list[Phase], steps: int) -> None:
 
 
 def _bytes_needed(phases: list[Phase], steps: int) -> int:
-    """Of all processes together. The factors are fitted to measured peaks, and rounded up."""
+    """Estimate the memory of all processes. The factors come from measured peaks, rounded up."""
     recipe = phases[0].recipe
     model, (scores, logits) = recipe.model, _activations(recipe)
     frameworks, ranks = {p.framework for p in phases}, max(p.layout.world for p in phases)

@@ -1,4 +1,4 @@
-"""`sameloss run`"""
+"""`sameloss run` runs the selected cases."""
 
 import argparse
 import shlex
@@ -51,7 +51,7 @@ def execute(
 
 
 def _repeated_options(settings: Settings) -> str:
-    """The options that a case needs to go the same way again."""
+    """The options that a case's repeat command needs to run it in the same way."""
     names = ("share_devices", "no_workarounds", "fail_on_skip", "seed", "device", "launcher")
     words = []
     for name in (*names, "torch_python", "paddle_python"):

@@ -1,4 +1,4 @@
-"""`sameloss selftest`"""
+"""`sameloss selftest` plants faults, and shows that the cases catch each one."""
 
 import argparse
 import textwrap
@@ -62,8 +62,10 @@ def main(arguments: argparse.Namespace) -> int:
             f"False alarms: {sum(result.red for result in clean)} in {len(clean)} clean controls"
         )
 
-    usual = [trial.upstream().id for trial in chosen]
-    return execute_cases(run, settings, list(controls.values()), work, sum_up, unlisted=usual)
+    upstream_ids = [trial.upstream().id for trial in chosen]
+    return execute_cases(
+        run, settings, list(controls.values()), work, sum_up, unlisted=upstream_ids
+    )
 
 
 def _plant_all(
@@ -79,17 +81,17 @@ def _plant_all(
         else:
             run.results.append(trial.skipped(reason))
             terminal.show(run.results[-1])
-    for trial, planted, usual in started:
-        result, usual_catches = runner.result(planted), upstream_catches(runner.result(usual))
+    for trial, planted, upstream in started:
+        result, upstream_caught = runner.result(planted), upstream_catches(runner.result(upstream))
         run.results.append(judged := trial.judged(result))
-        for case in [usual] if judged.red else [usual, planted]:  # red as they should be
+        for case in [upstream] if judged.red else [upstream, planted]:  # expected failures
             if runner.out:
                 case_folders.clear(runner.out / case.id)
         caught, loses = trial.caught(result), bool(trial.fault.lost)
-        tally.update(planted=1, caught=int(caught), upstream=int(usual_catches is True))
+        tally.update(planted=1, caught=int(caught), upstream=int(upstream_caught is True))
         tally.update(losing=int(loses), named=int(loses and trial.named(result)))
         heading = "MISSED" if not caught else "MISNAMED" if judged.red else "CAUGHT"
         terminal.say(f"\n{heading} {trial.id} ({trial.kind})", "red" if judged.red else "green")
         lines = [f"by {trial.control.id}: {result.status}", *judged.message.splitlines()[:6]]
-        lines.append(f"An upstream-style test {UPSTREAM[usual_catches]}.")
+        lines.append(f"An upstream-style test {UPSTREAM[upstream_caught]}.")
         terminal.say(textwrap.indent("\n".join(lines), "  "))

@@ -14,18 +14,20 @@ from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheRefe
 from sameloss.suite.judge.verdict import Verdict
 
 Histories = Mapping[Phase, History]
-# The framework's classes that a phase must run, by the name of the fact that tells which one did.
+# Gives the framework's classes that a phase must run, keyed as in `History.facts`.
 Classes = Callable[[Phase], dict[str, str]]
 
 
 def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict:
-    """The first problem that the checks find, then the diagnosis. More would be consequences."""
+    """Report the first problem and its diagnosis. Later problems would only be consequences."""
     verdict = Verdict()
-    told = {check.actual: check for check in scenario.checks if isinstance(check, ResumesFrom)}
+    resume_checks = {
+        check.actual: check for check in scenario.checks if isinstance(check, ResumesFrom)
+    }
     problems = [
         problem
         for phase in scenario.phases
-        for problem in _unsound(phase, histories[phase], told.get(phase), classes)
+        for problem in _unsound(phase, histories[phase], resume_checks.get(phase), classes)
     ]
     inferred = Verdict()
     for check in scenario.checks:
@@ -79,7 +81,7 @@ def _standard(
     name = "the uninterrupted run" if uninterrupted else f"the run in {check.expected.label}"
     if check.expected == check.actual:
         name = "its own first pass"
-    return AnotherRun(name, [histories[earlier] for earlier in check.expected.chain], bounds)
+    return AnotherRun(name, [histories[phase] for phase in check.expected.chain], bounds)
 
 
 def _referee(recipes: list[tuple[int, Recipe]]) -> TheReferee:
@@ -88,14 +90,16 @@ def _referee(recipes: list[tuple[int, Recipe]]) -> TheReferee:
 
 
 def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
-    """The recipes that led to this phase's state, each with the step from which it held."""
-    whole = phase.resumes and not next(a for a in phase.actions if isinstance(a, Load)).weights_only
-    loads = histories[phase].loads if whole else []
-    for earlier in phase.chain[-2::-1] if loads else ():
-        requests = (action for action in earlier.actions if isinstance(action, Save))
-        saves = zip(requests, histories[earlier].saves, strict=False)
+    """The recipes that led to this phase's state, each with the step from which it applied."""
+    loads_all = (
+        phase.resumes and not next(a for a in phase.actions if isinstance(a, Load)).weights_only
+    )
+    loads = histories[phase].loads if loads_all else []
+    for previous in phase.chain[-2::-1] if loads else ():
+        requests = (action for action in previous.actions if isinstance(action, Save))
+        saves = zip(requests, histories[previous].saves, strict=False)
         if any(loads[0].tag == (request.tag or f"step-{step}") for request, step in saves):
-            return [*_recipes(earlier, histories), (loads[0].step, phase.recipe)]
+            return [*_recipes(previous, histories), (loads[0].step, phase.recipe)]
     return [(0, phase.recipe)]
 
 
@@ -103,21 +107,21 @@ def _compare(
     check: Identical | Close | MatchesReferee, histories: Histories, mismatches: Mismatches
 ) -> Iterator[str]:
     standard = mismatches.standard.name
-    for earlier in check.actual.chain:
-        if isinstance(check, MatchesReferee):  # an earlier life may go on under its own recipe
-            mismatches.standard = _referee(_recipes(earlier, histories))
-        mismatches.compared = 0  # the last life must be compared in something
-        mismatches.follow(earlier, histories[earlier])
+    for followed in check.actual.chain:
+        if isinstance(check, MatchesReferee):  # each phase of the chain may have its own recipe
+            mismatches.standard = _referee(_recipes(followed, histories))
+        mismatches.compared = 0  # so that the test below counts only the last phase
+        mismatches.follow(followed, histories[followed])
         first = mismatches.first()
         if first and isinstance(check, MatchesReferee):
             yield (
-                f"{earlier.label.capitalize()} leaves the referee at step {first.step}, first in "
+                f"{followed.label.capitalize()} leaves the referee at step {first.step}, first in "
                 f"{first.part}: {first.text}."
             )
         elif first:
             first = mismatches.first("the forward pass") or first
-            who = "The resumed run" if histories[earlier].loads else "The run"
-            yield f"{who} ({earlier.label}) leaves {standard} at step {first.step}: {first.text}."
+            who = "The resumed run" if histories[followed].loads else "The run"
+            yield f"{who} ({followed.label}) leaves {standard} at step {first.step}: {first.text}."
         if first:
             return
     if not mismatches.compared:
@@ -130,7 +134,7 @@ def _compare(
 
 
 def _suspects(mismatches: Mismatches) -> list[tuple[Step, Step]]:
-    """The steps between a load and the first departure. What differs later is a consequence."""
+    """The steps between a load and the first mismatch. Later differences follow from it."""
     first = mismatches.first()
     return [
         (step, right)
@@ -140,7 +144,7 @@ def _suspects(mismatches: Mismatches) -> list[tuple[Step, Step]]:
 
 
 def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
-    def told(step: int | None) -> str:
+    def choice(step: int | None) -> str:
         return "refuse" if step is None else f"take the checkpoint of step {step}"
 
     if not history.loads:
@@ -149,7 +153,7 @@ def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
     load = history.loads[-1]
     step, damage = load.step if load.tag else None, "; ".join(load.damage)
     if step != check.step:
-        yield f"The load chose to {told(step)}, but should {told(check.step)}. {damage}".strip()
+        yield f"The load chose to {choice(step)}, but should {choice(check.step)}. {damage}".strip()
     elif check.damage not in damage:
         yield f"The load did not name the damage ({check.damage}): it said {damage or 'nothing'}."
 
@@ -157,7 +161,7 @@ def _resumes_from(check: ResumesFrom, history: History) -> Iterator[str]:
 def _unsound(
     phase: Phase, history: History, resumes: ResumesFrom | None, classes: Classes
 ) -> Iterator[str]:
-    """Whether the phase did what it was told to do."""
+    """Yield each way in which the phase did not do what its scenario asked for."""
     yield from history.complaints
     may_refuse = resumes and resumes.step is None
     for load in history.loads:
@@ -189,7 +193,7 @@ def _unsound(
     for snapshot in history.at("end"):
         for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
             yield f"No rank of {phase.label} holds all of {spoken(key)}."
-        if layout.sharding and _replicas_hold_all(snapshot):  # which gives the right numbers too
+        if layout.sharding and _replicas_hold_all(snapshot):  # the numbers would not show it
             yield f"In {phase.label}, every replica holds all of the optimizer's state."
 
 

@@ -1,8 +1,8 @@
-"""Which state a resume lost.
+"""Finds which state a resume lost.
 
 The state just after a load is compared with the state just before its save. No step lies in
-between, so what differs there is a cause and never a consequence. If all of it came back, the
-first step that differs has to tell.
+between, so what differs there is a cause and never a consequence. If all of it was restored, the
+cause is inferred from the first step that differs.
 """
 
 from collections.abc import Iterable, Mapping
@@ -19,17 +19,17 @@ INPUTS_OF_A_STEP: tuple[str, ...] = ("data", "scheduler", "rng", "scaler", "opti
 
 
 def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdict:
-    """The first save of this phase that changes the state, or load that does not restore it."""
+    """Find the first save that changes the state, or the first load that does not restore it."""
     verdict, history = Verdict(), histories[phase]
     saves = {s.tag: s for earlier in phase.chain[:-1] for s in histories[earlier].at("saving")}
-    requests = iter(action for action in phase.actions if isinstance(action, Load))
+    loads = iter(action for action in phase.actions if isinstance(action, Load))
     for index, snapshot in enumerate(history.snapshots):
         if snapshot.moment == "saving":
             saves[snapshot.tag] = snapshot
         elif snapshot.moment == "saved":
             _name(verdict, snapshot, exactly(saves[snapshot.tag]), "Changed by saving:", "saving")
         elif snapshot.moment == "loaded":
-            weights_only = next(requests).weights_only
+            weights_only = next(loads).weights_only
             if snapshot.tag not in saves:
                 continue  # a checkpoint from outside this scenario
             expected = exactly(saves[snapshot.tag])
@@ -44,7 +44,7 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
 
 
 def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:
-    """From the first (actual, expected) steps that differ in what goes into a step."""
+    """Infer the lost state from the first (actual, expected) steps whose inputs differ."""
     for step, right in pairs:
         signs = {
             kind_of(key): f"{spoken(key)} is {value}, expected {right.fingerprints[key]}"
@@ -85,9 +85,9 @@ def _name(
 
 def _check_extra(phase: Phase, histories: Mapping[Phase, History], verdict: Verdict) -> None:
     saved = {}
-    for earlier in phase.chain:
-        requests = (action for action in earlier.actions if isinstance(action, Save))
-        for request, step in zip(requests, histories[earlier].saves, strict=False):
+    for saver in phase.chain:
+        requests = (action for action in saver.actions if isinstance(action, Save))
+        for request, step in zip(requests, histories[saver].saves, strict=False):
             saved[request.tag or f"step-{step}"] = dict(request.extra)
     for load in histories[phase].loads:
         if load.tag in saved and load.extra != saved[load.tag]:

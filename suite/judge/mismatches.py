@@ -1,4 +1,4 @@
-"""Every place at which a history leaves its standard, in the order in which they happened."""
+"""Finds where a history differs from its standard: the referee, or another run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sameloss.suite.results import Difference, Gaps
 
 # The parts of a step, in order.
 PARTS = ("the data", "the forward pass", "the gradient", "the update", "evaluation", "generation")
-# Schedulers that compute each rate from the last one round differently, in float64.
+# Schedulers that compute each learning rate from the last one round differently, in float64.
 RATE_ROUNDING = 1e-12
 
 
@@ -34,13 +34,13 @@ class Mismatch:
 
 
 class Mismatches:
-    """`compared` counts what was compared, so that a check of nothing cannot pass."""
+    """Compares histories with one standard, and collects every mismatch."""
 
     def __init__(self, standard: Standard, verdict: Verdict) -> None:
         self.standard, self.verdict = standard, verdict
         self.found: list[Mismatch] = []
         self.pairs: list[tuple[Step, Step]] = []
-        self.compared = 0
+        self.compared = 0  # counted so that a check that compared nothing cannot pass
 
     def follow(self, phase: Phase, history: History) -> None:
         weights_only = any(isinstance(a, Load) and a.weights_only for a in phase.actions)

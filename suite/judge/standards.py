@@ -1,4 +1,4 @@
-"""What a history is held against: the referee, or another run."""
+"""The standards that a history is compared with: the referee, or another run."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ STATE_MOMENTS = ("saving", "stepped", "end")
 
 @dataclass(frozen=True)
 class Expected:
+    """The values that a step should have, and the largest gaps that are allowed."""
+
     step: Step
     loss_bound: float = 0.0
     norm_bound: float = 0.0
 
 
 class Standard(Protocol):
-    """Each method gives None where it has nothing to say, or where `record` is its own."""
+    """Gives the expected values for what a run recorded. A method returns None if it has no such
+    values, or if `record` is its own and so would be compared with itself."""
 
     name: str
 
@@ -61,7 +64,7 @@ class TheReferee:
 
 
 class AnotherRun:
-    """The first thing that a run recorded at each step, with the bounds of `within` if given."""
+    """Expects what another run first recorded at each step, exactly or to `within`'s bounds."""
 
     def __init__(self, name: str, chain: Sequence[History], within: Standard | None = None) -> None:
         self.name, self._within = name, within
@@ -104,7 +107,7 @@ class AnotherRun:
 
 
 class Spread(AnotherRun):
-    """Bounds from a run's twin. They are zero where the device repeated itself."""
+    """Takes bounds from the gaps between two identical runs. They are zero if there are none."""
 
     def __init__(self, history: History, twin: History) -> None:
         super().__init__("its twin", [twin])
@@ -112,7 +115,7 @@ class Spread(AnotherRun):
         self.loss = max((abs(a.loss - b.loss) for a, b in pairs), default=0.0)
         norms = (abs((a.gradient_norm or 0) - (b.gradient_norm or 0)) for a, b in pairs)
         self.norm = max(norms, default=0.0)
-        # Gradients show a spread that two losses can hide by rounding alike.
+        # Two losses can round to the same value and hide a spread that the gradients show.
         if self.norm or self.loss:
             self.loss = max(self.loss, *(float(np.spacing(np.float32(a.loss))) for a, _ in pairs))
 

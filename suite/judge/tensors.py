@@ -15,10 +15,10 @@ from sameloss.suite.results import Difference
 
 
 class Comparison(NamedTuple):
-    """The worst element of one tensor. `how` completes a sentence about it, if it is too far."""
+    """The result of comparing one tensor, at its worst element."""
 
     difference: Difference
-    how: str = ""
+    how: str = ""  # ends a sentence about the tensor; empty if it is within its bound
 
     def __str__(self) -> str:
         where = f" ({self.difference.where})" if self.difference.where else ""
@@ -30,10 +30,10 @@ def exactly(snapshot: Snapshot) -> dict[str, Bounded]:
 
 
 def compare_snapshot(snapshot: Snapshot, expected: Mapping[str, Bounded]) -> list[Comparison]:
-    """One comparison for each expected tensor that is not identical.
+    """Return a comparison for each expected tensor that is not identical.
 
-    Those that can be reported say which rank holds the worst element: all that are too far, and
-    the one nearest to its bound.
+    Finding the rank with the worst element is done only for those that can be reported: all that
+    exceed their bound, and the one that is nearest to it.
     """
     found: dict[str, Comparison] = {}
     for key, (value, bound) in expected.items():

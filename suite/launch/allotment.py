@@ -22,8 +22,11 @@ def capacity(device: Device, share: bool) -> int:
 def allot(
     devices: Sequence[Device], taken: Iterable[Device], world: int, share: bool
 ) -> tuple[Device, ...] | None:
-    """A device for each rank, or None until others are done. `taken` has one entry for each rank
-    that runs. The ranks of a phase share a device only where the others have no room."""
+    """Choose a device for each rank, or return None if the phase must wait for others to end.
+
+    `taken` has one entry for each running rank. The ranks of a phase share a device only if there
+    are fewer devices than ranks.
+    """
     load = Counter((each.kind, each.index) for each in taken)
     chosen: list[Device] = []
     for _ in range(world):

@@ -28,14 +28,15 @@ NO_DRIVER = re.compile(r"/dev/(null|zero|u?random|tty.*|pts/.*|shm/.*)")
 
 @dataclass(frozen=True)
 class Findings:
-    """`missing`, `outdated` and `broken` each give a reason why the framework cannot be used."""
+    """Describes an installed framework. If it cannot be used, `missing`, `outdated` or `broken`
+    holds the reason."""
 
     version: str = ""
     python: str = ""
     cpu_transport: str = ""
     gpu_build: bool = False
     devices: Sequence[Device] = ()
-    forks: bool = True
+    forks: bool = True  # whether a forked rank can use the devices
     missing: str = ""
     outdated: str = ""
     broken: str = ""
@@ -81,7 +82,7 @@ def discover(framework: str) -> Findings:
 
 
 def _version(backend: Backend) -> str:
-    """An old build may fail to import beside today's libraries. Its age is then the cause."""
+    """Find the version, even of a build that is too old to import beside current libraries."""
     try:
         return str(importlib.import_module(backend.name).__version__)
     except Exception:
@@ -93,8 +94,8 @@ def _version(backend: Backend) -> str:
 
 
 def _devices(device: DeviceModule) -> tuple[list[Device], bool]:
-    """The devices, and whether a fork of this process can use them. A driver does not survive a
-    fork, and asking for the devices starts it, so a child asks first."""
+    """Return the devices, and whether a fork of this process can use them. Listing devices starts
+    the driver, and a driver does not survive a fork, so a child process tries first."""
     if not _driver_has_started() and (devices := _tried_in_a_fork(device)):
         return devices, True
     devices = device.visible_devices()
@@ -102,7 +103,7 @@ def _devices(device: DeviceModule) -> tuple[list[Device], bool]:
 
 
 def _driver_has_started() -> bool:
-    """A driver gives itself away by a thread of its own, or by a device file."""
+    """Detect a running driver by its extra thread, or by a device file that it has open."""
     files = re.findall(r" (/dev/.*?)(?: \(deleted\))?$", Path("/proc/self/maps").read_text(), re.M)
     for descriptor in os.listdir("/proc/self/fd"):
         with suppress(OSError):
@@ -112,7 +113,7 @@ def _driver_has_started() -> bool:
 
 
 def _tried_in_a_fork(device: DeviceModule) -> list[Device]:
-    """The devices, if a child could compute on the first."""
+    """Return the devices if a forked child can compute on the first one, or else none."""
     answer = Path(f"devices-{os.getpid()}.json")
 
     def trial() -> None:

@@ -11,8 +11,9 @@ from sameloss.suite.launch.warm_handle import WarmHandle
 
 
 class Installation:
-    """Its first warm process sees the user's devices. If there are any, CPU ranks come from a
-    second one that sees none, since a framework touches a visible GPU even for work on the CPU."""
+    """Owns a framework's warm processes. The first one sees the user's devices. If there are any,
+    CPU ranks come from a second one that sees none, since a framework touches a visible GPU even
+    for work on the CPU."""
 
     def __init__(self, framework: str, python: str, scratch: Path, wants_devices: bool) -> None:
         self.framework, self.python, self._scratch = framework, python, scratch

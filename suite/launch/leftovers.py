@@ -1,8 +1,8 @@
-"""The files that data loaders remove when they end, and so leave behind when they are killed.
+"""Removes the temporary files that data loaders leave behind when they are killed.
 
 A file counts only if a process of ours shows that it made it, since other programs keep files of
-the same kinds in the same folders. A temporary folder of the command's own would be simpler, but
-would hide what the user has put in TMPDIR, and make the paths of sockets longer.
+the same kinds in the same folders. A separate temporary folder for the command would be simpler,
+but would hide what the user has put in TMPDIR, and make the paths of sockets longer.
 """
 
 import os
@@ -20,10 +20,10 @@ _SEMAPHORE = "sem.mp-"
 
 
 class Leftovers:
-    """Make it before the processes start, let it `note` them, and `remove` once they are gone."""
+    """Create it before the processes start, `note` them as they run, and `remove` afterwards."""
 
     def __init__(self) -> None:
-        self._earlier = set(_listing(SHARED_MEMORY))
+        self._existing = set(_listing(SHARED_MEMORY))
         self._pids: set[int] = set()
         self._sockets: set[Path] = set()
         self._semaphores: set[str] = set()
@@ -32,7 +32,7 @@ class Leftovers:
         self._pids.update(pids)
         self._sockets.update(_listeners(pids))
         new = {name for name in self._new() if name.startswith(_SEMAPHORE)} - self._semaphores
-        # A semaphore is mapped under a draft name, so only its inode tells which it is.
+        # A semaphore is mapped under a temporary name, so only its inode identifies it.
         mapped = _mapped_inodes(pids) if new else set()
         for name in new:
             with suppress(OSError):
@@ -53,7 +53,7 @@ class Leftovers:
                     (SHARED_MEMORY / name).unlink()
 
     def _new(self) -> set[str]:
-        return set(_listing(SHARED_MEMORY)) - self._earlier
+        return set(_listing(SHARED_MEMORY)) - self._existing
 
 
 def _listeners(pids: Collection[int]) -> list[Path]:

@@ -16,7 +16,7 @@ _FILES = {
 
 
 def free() -> int:
-    """In bytes. A container or a Slurm job may have far less than its machine."""
+    """Return the free bytes. A container or a Slurm job may have far less than its machine."""
     least = int(psutil.virtual_memory().available)
     for kind, group in _groups():
         limit, usage, prefix = _FILES[kind]

@@ -1,4 +1,4 @@
-"""A rank's side of a Slurm step: its address, and the process that stays beside it."""
+"""A rank's side of a Slurm step: its network address, and the process that watches it."""
 
 import array
 import fcntl
@@ -21,15 +21,15 @@ _INTERFACE = struct.Struct("16s4x4s16x")
 
 
 def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[int], None]) -> None:
-    """Do `work` in a child, and give a pulse until the phase is over.
+    """Run `work` in a child, and send a heartbeat until the phase is over.
 
-    It stays when the child dies. If it left, Slurm would kill the peers and blur who died first.
+    This process outlives the child, or Slurm would kill the peers and hide which rank died first.
     """
     stepd = os.getppid()
     processes.adopt_orphans()
     child = processes.fork(work)
-    # A killed slurmstepd ends no task. Its death signal comes once for each of its threads, so a
-    # handler could run again in the middle of the clean-up.
+    # If slurmstepd is killed, its tasks go on, so ask for a signal when it dies. That signal comes
+    # once for each of its threads, so poll for it: a handler could run again during the clean-up.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     processes.die_with_parent(stepd, signal.SIGTERM)
     try:
@@ -47,10 +47,10 @@ def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[i
 
 
 def locate(context: RankContext) -> RankContext:
-    """The place with the address at which other nodes reach it, and gloo told to use that.
+    """Return the context with an address that other nodes can reach, and make gloo use it.
 
-    A host's own name often resolves to loopback, so it is no guide. But each node knows the address
-    that `srun` called from, and its own way there leads through the cluster's network.
+    A host's own name often resolves to loopback, so it does not help. But each node knows the
+    address that `srun` called from, and the route to that address uses the cluster's network.
     """
     if int(os.environ["SLURM_STEP_NUM_NODES"]) == 1:
         return context
@@ -67,7 +67,7 @@ def locate(context: RankContext) -> RankContext:
 
 
 def _interfaces(probe: socket.socket) -> dict[str, str]:
-    """Names by IPv4 address. A rank's interpreter has no psutil to ask."""
+    """Return the interfaces' names by IPv4 address. A rank's interpreter may not have psutil."""
     table = array.array("B", bytes(_INTERFACE.size * 1024))
     request = struct.pack("iP", len(table), table.buffer_info()[0])
     size, _ = struct.unpack("iP", fcntl.ioctl(probe, _LIST_INTERFACES, request))

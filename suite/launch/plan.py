@@ -14,17 +14,17 @@ from sameloss.common.spec.phase import Phase
 
 @dataclass(frozen=True)
 class LaunchPlan:
-    """`plant` is a `module:function` that breaks a rank, and then any arguments of it.
+    """Tells the supervisor and the ranks how to run one phase.
 
-    The ranks of a node take `devices` in turn. A job that has none yet is written again once they
-    are free, and its ranks can import their framework meanwhile.
+    If no devices are free yet, the plan is first written without any, so that its ranks can already
+    import their framework. It is written again once it has devices.
     """
 
     phase: Phase
     launcher: str
     timeout: float
-    devices: tuple[Device, ...] = (CPU,)
-    plant: str | None = None
+    devices: tuple[Device, ...] = (CPU,)  # the ranks of a node take them in turn
+    plant: str | None = None  # a `module:function` that plants a fault, then its arguments
     forked: bool = True
     share_devices: bool = False
     workarounds: bool = True

@@ -34,13 +34,13 @@ FORKED_RANK_BYTES, FRESH_RANK_BYTES, DEVICE_RANK_BYTES = 150 << 20, 500 << 20, 1
 
 @dataclass(frozen=True)
 class PhaseRequest:
-    """A phase on a kind of device. `twin` marks a second run of a phase that is already there."""
+    """A request to run a phase on a kind of device. Equal requests share one run."""
 
     phase: Phase
     device: str = "cpu"
-    plant: str | None = None
+    plant: str | None = None  # a fault to plant, as in `LaunchPlan`
     timeout: float | None = None
-    twin: bool = False
+    twin: bool = False  # a second run of the same phase, to see if the device repeats itself
 
     @property
     def source(self) -> PhaseRequest | None:
@@ -49,6 +49,8 @@ class PhaseRequest:
 
 @dataclass
 class PhaseResult:
+    """How a phase ended, and the folder that holds what it recorded."""
+
     phase: Phase
     folder: Path
     outcome: Outcome
@@ -60,6 +62,7 @@ class PhaseResult:
 
     @property
     def as_planned(self) -> bool:
+        """Whether it ended as its scenario intends, which may be by a kill or a full disk."""
         status, message = self.outcome
         if message.startswith(shortage.HEADING):
             return False
@@ -82,8 +85,8 @@ class _Entry:
 
 
 class Pool:
-    """Where ranks cannot be forked, a phase starts before its devices are free. Its interpreters
-    then import the framework while earlier phases use the devices."""
+    """Queues and runs phases. Where ranks cannot be forked, a phase starts before its devices are
+    free, so that it imports the framework while earlier phases still use the devices."""
 
     def __init__(
         self, settings: Settings, installations: Mapping[str, Installation], scratch: Path
@@ -98,7 +101,7 @@ class Pool:
         self._on_slurm = settings.launcher == "slurm"
 
     def submit(self, request: PhaseRequest) -> Future[PhaseResult]:
-        """Its source must have been submitted. Each submit needs one `release`."""
+        """Queue a phase, after its `source` was submitted. Each call needs one `release`."""
         with self._lock:
             if request not in self._entries:
                 self._count += 1
@@ -117,7 +120,7 @@ class Pool:
             self._queue.sort(key=lambda entry: entry not in wanted)
 
     def release(self, request: PhaseRequest) -> bool:
-        """Returns whether that was its last user, in which case its files are removed."""
+        """Drop one use of a phase. If it was the last, remove the files and return True."""
         with self._lock:
             entry = self._entries[request]
             entry.users -= 1
@@ -138,7 +141,7 @@ class Pool:
         return len(self._devices(framework, kind)) * self._nodes
 
     def room(self, framework: str | None, kind: str) -> int:
-        """How many ranks they take at a time."""
+        """How many ranks the devices of that kind can hold at a time."""
         share = self._settings.share_devices
         return sum(capacity(each, share) for each in self._devices(framework, kind)) * self._nodes
 
@@ -152,8 +155,8 @@ class Pool:
     def _dispatch(self) -> None:
         for entry in self._waiting:
             if not self._give_devices(entry):
-                break  # in turn, or narrow phases would keep a wide one waiting
-        refused = set()  # the queue is long, and what one phase cannot get, its like cannot
+                break  # keep the order, or small phases would keep a large one waiting forever
+        refused = set()  # the queue is long, so a demand that was refused is not tried again
         for entry in list(self._queue):
             if not self._has_room():
                 return
@@ -188,7 +191,7 @@ class Pool:
     def _has_room(self) -> bool:
         if self._settings.jobs:
             return len(self._running) < self._settings.jobs
-        # One wide phase can wait on one rank at a time, so it does not fill the cores by itself.
+        # All ranks of a phase may wait for one of them, so a single phase may not fill the cores.
         ranks = sum(entry.request.phase.layout.world for entry in self._running)
         return ranks < RANKS_PER_CORE * self._cores or len(self._running) < self._cores
 
@@ -222,30 +225,30 @@ class Pool:
 
     def _give_devices(self, entry: _Entry) -> bool:
         request, share = entry.request, self._settings.share_devices
-        world, own = (
+        world, candidates = (
             request.phase.layout.world,
             self._devices(request.phase.framework, request.device),
         )
-        given = [e for e in self._running if e.request.device != "cpu" and e.devices.done()]
+        holders = [e for e in self._running if e.request.device != "cpu" and e.devices.done()]
         devices: tuple[Device, ...] | None = (CPU,)
         if request.device != "cpu" and self._on_slurm:
-            # Each rank takes one of its own node's. Only Slurm can keep two steps apart there.
-            ranks = world + sum(each.request.phase.layout.world for each in given)
-            apart = slurm.assigns(request.device, share) and ranks <= len(own) * self._nodes
-            devices = tuple(own) if apart or not given else None
+            # Each rank uses a device of its own node, where only Slurm can keep two steps apart.
+            ranks = world + sum(each.request.phase.layout.world for each in holders)
+            apart = slurm.assigns(request.device, share) and ranks <= len(candidates) * self._nodes
+            devices = tuple(candidates) if apart or not holders else None
         elif request.device != "cpu":
-            taken = (device for each in given for device in each.devices.result())
-            devices = allot(own, taken, world, share)
+            taken = (device for each in holders for device in each.devices.result())
+            devices = allot(candidates, taken, world, share)
         if devices:
             entry.devices.set_result(devices)
         return bool(devices)
 
     def _work(self, entry: _Entry) -> None:
         try:
-            finished = _with_shortage_named(self._run(entry))
+            result = _with_shortage_named(self._run(entry))
         except Exception as error:
-            finished = self._failed(entry, error)
-        entry.future.set_result(finished)
+            result = self._failed(entry, error)
+        entry.future.set_result(result)
         with self._lock:
             self._running.remove(entry)
             self._dispatch()
@@ -288,32 +291,31 @@ class Pool:
         if entry.devices.done():
             plan = replace(plan, devices=entry.devices.result())
         plan.write(folder)
-        over = warm.start(folder)
+        outcome = warm.start(folder)
         if not plan.devices:
             replace(plan, devices=entry.devices.result()).write(folder)
         started = time.monotonic()
-        return PhaseResult(request.phase, folder, over.result(), time.monotonic() - started)
+        return PhaseResult(request.phase, folder, outcome.result(), time.monotonic() - started)
 
 
-def _with_shortage_named(finished: PhaseResult) -> PhaseResult:
-    """The rank that is blamed may only have lost its peer, so all the logs are searched."""
-    status, message = finished.outcome
-    if status in ("done", "skip") or not finished.folder.exists():
-        return finished
-    if finished.as_planned and (finished.phase.is_killed or not shortage.is_full(finished.folder)):
-        return finished
-    text = "\n".join(
-        [message, *(processes.tail(log, 200) for log in finished.folder.glob("*.log"))]
-    )
-    if finished.phase.has(FillDisk):
+def _with_shortage_named(result: PhaseResult) -> PhaseResult:
+    """If the machine ran out of something, put that in the outcome. All logs are searched, since
+    the rank that is blamed may only have lost its peer."""
+    status, message = result.outcome
+    if status in ("done", "skip") or not result.folder.exists():
+        return result
+    if result.as_planned and (result.phase.is_killed or not shortage.is_full(result.folder)):
+        return result
+    text = "\n".join([message, *(processes.tail(log, 200) for log in result.folder.glob("*.log"))])
+    if result.phase.has(FillDisk):
         text = text.replace(os.strerror(errno.ENOSPC), "")
-    if lack := shortage.explain(text, finished.folder.parent):
-        return replace(finished, outcome=_ran_short(lack))
-    return replace(finished, outcome=Outcome(status, "\n".join([message, *shortage.suspicions()])))
+    if lack := shortage.explain(text, result.folder.parent):
+        return replace(result, outcome=_ran_short(lack))
+    return replace(result, outcome=Outcome(status, "\n".join([message, *shortage.suspicions()])))
 
 
 def _ran_short(lack: str) -> Outcome:
-    """What the ranks said is left to their logs, or it might match a known failure."""
+    """The ranks' own errors stay out of the message, or it might match a known failure."""
     return Outcome("error", f"{shortage.HEADING}: {lack}")
 
 

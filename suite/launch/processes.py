@@ -16,7 +16,7 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def adopt_orphans() -> None:
-    """Descendants stay ours when their parent dies, whichever session they moved to."""
+    """Become the parent of any descendant whose own parent dies, in whichever session it is."""
     _prctl(_SET_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -75,11 +75,11 @@ def _families() -> dict[int, list[int]]:
 def freeze_descendants() -> set[int]:
     """Stop them all, so that none starts another process or makes another file."""
     frozen: set[int] = set()
-    while moving := [pid for pid in descendants() if pid not in frozen]:
-        for pid in moving:
+    while running := [pid for pid in descendants() if pid not in frozen]:
+        for pid in running:
             with suppress(OSError):
                 os.kill(pid, signal.SIGSTOP)
-        frozen.update(moving)
+        frozen.update(running)
     return frozen
 
 

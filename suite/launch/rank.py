@@ -1,7 +1,7 @@
-"""A rank's process. Other launchers than `fork` start it as `python -m ... FOLDER [RANK]`.
+"""A rank's process. If it is not forked, it starts as `python -m ... FOLDER [RANK]`.
 
-A rank tells how it ended in `rank-N.end`, and then waits to be killed. If it left at once, its
-peers would fail too, and the cause would be lost among them.
+A rank writes how it ended to `rank-N.end`, and then waits to be killed. If it exited at once, its
+peers would fail too, and their errors would hide the real cause.
 """
 
 import faulthandler
@@ -61,9 +61,9 @@ def run_rank(folder: Path, rank: int) -> None:
 
 
 def _await_devices(folder: Path) -> LaunchPlan:
-    """A rank that is started ahead imports its framework while others still use the devices."""
+    """Wait until the phase has its devices, and import the framework in the meantime."""
     if not (folder / "deadline").exists():
-        with suppress(Exception):  # it raises again in `_live`, which reports it
+        with suppress(Exception):  # it raises again in `_run`, which reports it
             import_for_ranks(str(LaunchPlan.read(folder).phase.framework))
     while not (folder / "deadline").exists():
         time.sleep(0.02)
@@ -116,7 +116,7 @@ def report_exit(folder: Path, rank: int, status: int) -> None:
 
 
 def main() -> None:
-    """The rank runs as a child, so that its exit is told the same way under every launcher."""
+    """Run the rank as a child, so that its exit is reported alike under every launcher."""
     folder = Path(sys.argv[1])
     plan = LaunchPlan.read(folder)
     stock = backend_for(plan.phase.framework).rank_variable

@@ -1,7 +1,7 @@
-"""Telling that the machine ran out of something, and saying of what.
+"""Detects that the machine ran out of a resource, and says which one.
 
-A shortage is known by its error number. Frameworks pass on only its words. A forked process that
-cannot even write those tells it by its exit status.
+A shortage is identified by its errno. Frameworks pass on only the error's text, so that is what is
+matched. A forked process may be unable to write anything, so it uses its exit status.
 """
 
 import errno
@@ -36,7 +36,7 @@ class Shortage(UsageError):
 
 
 def found_in(text: object) -> int | None:
-    """The shortage that an error or a log tells of."""
+    """Return the errno of the shortage that an error or a log mentions, if any."""
     return next((number for number, sign in _SIGNS.items() if re.search(sign, str(text))), None)
 
 
@@ -63,13 +63,13 @@ def named(*folders: Path) -> Iterator[None]:
 
 
 def explain(text: str, folder: Path) -> str | None:
-    """What work in `folder` ran out of, if anything. On a full disk, `text` may be cut short."""
+    """Say what the work in `folder` ran out of, if anything. A full disk may truncate `text`."""
     number = errno.ENOSPC if is_full(folder) else found_in(text)
     return describe(number, folder, SHARED_MEMORY) if number else None
 
 
 def suspicions() -> list[str]:
-    """Paddle's store aborts without a word when it runs short, so a low limit is worth a remark."""
+    """Point out low limits, since Paddle's store aborts with no message when it reaches one."""
     limits = {"-n": resource.RLIMIT_NOFILE, "-u": resource.RLIMIT_NPROC}
     return [
         f"`ulimit {flag}` is only {soft}, which may be the cause."
@@ -83,7 +83,7 @@ def is_full(folder: Path) -> bool:
 
 
 def describe(number: int, *folders: Path) -> str:
-    """Of several `folders`, the one with the least room is named."""
+    """Describe the shortage with this errno. If space ran out, name the fullest of `folders`."""
     if number == errno.EAGAIN:
         return (
             f"cannot start another process or thread: `ulimit -u` is "
@@ -104,7 +104,7 @@ def describe(number: int, *folders: Path) -> str:
 
 
 def _where(folder: Path) -> str:
-    """A scratch folder will be gone when the user looks, so its place is named instead."""
+    """Name a folder. A scratch folder will be gone when the user looks, so name TMPDIR then."""
     with suppress(OSError):
         temporary = Path(tempfile.gettempdir()).resolve()
         inside = folder.resolve().is_relative_to(temporary)

@@ -11,7 +11,7 @@ _held = _waiting = _came = False
 
 
 def listen() -> None:
-    """From now on each raises KeyboardInterrupt, unless it is ignored or has its own handler."""
+    """Make each of `ENDINGS` raise KeyboardInterrupt, unless it is ignored or has a handler."""
     global _waiting, _came
     _waiting = _came = False
     for ending in ENDINGS:
@@ -24,14 +24,14 @@ def came() -> bool:
 
 
 def ignore() -> None:
-    """For a process that is ending. Python drops its own handlers before it exits."""
+    """Ignore the signals while the process ends, since Python drops its handlers before exit."""
     for ending in ENDINGS:
         signal.signal(ending, signal.SIG_IGN)
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """A signal in this block waits for the next `allowed` one."""
+    """Delay any signal that arrives in this block until the next `allowed` block."""
     global _held
     before, _held = _held, True
     try:

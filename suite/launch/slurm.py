@@ -66,22 +66,23 @@ def step(world: int, kind: str, share: bool, command: list[str]) -> list[str]:
 
 
 def give_pulse(folder: Path, rank: int) -> None:
+    """Send one heartbeat, by adding a byte to this rank's file."""
     with _pulse_file(folder, rank).open("ab") as file:
         file.write(b".")
 
 
 class Pulses:
-    """A node that is lost closes no connection and reports no exit. It only falls silent."""
+    """Watches the ranks' heartbeats, since a lost node closes no connection and reports no exit."""
 
     def __init__(self, folder: Path, ranks: Iterable[int]) -> None:
         self._folder, self._ranks = folder, list(ranks)
         self._last: dict[int, tuple[int, float]] = {}
 
     def counts(self) -> dict[int, int]:
-        """Of the ranks that have started."""
+        """Return the number of heartbeats of each rank that has started."""
         now = time.monotonic()
         for rank in self._ranks:
-            # Opened, because a network file system answers `stat` from its cache.
+            # Open the file, because a network file system answers `stat` from its cache.
             with suppress(FileNotFoundError), _pulse_file(self._folder, rank).open("rb") as file:
                 count = file.seek(0, os.SEEK_END)
                 if rank not in self._last or self._last[rank][0] != count:
@@ -93,7 +94,7 @@ class Pulses:
         return [rank for rank in self.counts() if self._last[rank][1] < limit]
 
     def went_on(self, earlier: dict[int, int]) -> bool:
-        """Whether all have gone on since. One pulse may have been on its way already."""
+        """Whether all ranks have sent two more heartbeats. One may have been on its way already."""
         counts = self.counts()
         return all(counts[rank] > count + 1 for rank, count in earlier.items())
 
@@ -107,7 +108,7 @@ def is_over(folder: Path) -> bool:
 
 
 def end_step(folder: Path, sruns: Iterable[int]) -> None:
-    """Ask the tasks to leave, then have `srun` end them. A SIGKILL would give it no time to."""
+    """Ask the tasks to exit, then have `srun` end them. It could not do that after a SIGKILL."""
     with suppress(OSError):
         (folder / "rendezvous" / "over").touch()
     for pid in sruns:

@@ -19,7 +19,7 @@ from sameloss.suite.launch.shortage import SHARED_MEMORY
 
 POLL = 0.02
 FORKED_POLL = 0.5  # a rank that is our own child wakes us when it ends
-GRACE = 0.5  # for a death to show, when a peer that lost its connection has raised first
+GRACE = 0.5  # seconds for a dead rank to be noticed, if its peer reports the lost connection first
 STACK_WAIT = 3.0
 
 
@@ -44,7 +44,7 @@ class Supervisor:
             while not self.plan.devices:
                 time.sleep(POLL)
                 self.plan = LaunchPlan.read(self.folder)
-            # The deadline is also the signal for ranks that were started ahead.
+            # The deadline file also tells ranks that were started early to begin.
             write_whole(self.folder / "deadline", str(time.time() + self.plan.timeout))
             if not starts_ahead:
                 self._start()
@@ -59,7 +59,7 @@ class Supervisor:
         outcome.write(self.folder)
 
     def _free_shared_memory(self) -> None:
-        """A rank that is killed in a background save leaves the tensors that it handed over."""
+        """Remove the shared tensors that a rank leaves if it is killed in a background save."""
         pids = () if self.on_slurm else self._reports("pid").values()
         ours = tuple(f"{self.plan.phase.framework}_{pid}_" for pid in pids)
         with suppress(OSError):
@@ -110,10 +110,10 @@ class Supervisor:
         return bool(self._exits() or self.launcher_exit is not None or self.pulses.silent())
 
     def _hear_from_all(self) -> None:
-        """A rank's error may be the doing of a peer whose node is lost."""
-        earlier = self.pulses.counts()
+        """Wait for every rank's heartbeat, since a lost node may have caused a peer's error."""
+        counts = self.pulses.counts()
         self._wait_until(
-            lambda: self.pulses.went_on(earlier) or self._has_died(), 2 * slurm.SILENCE_SECONDS
+            lambda: self.pulses.went_on(counts) or self._has_died(), 2 * slurm.SILENCE_SECONDS
         )
 
     def _cause(self) -> Outcome:
@@ -190,6 +190,6 @@ class Supervisor:
 
 
 def _without_launcher(stack: str) -> list[str]:
-    """The lines of a dump, less those that are the same in every rank's."""
+    """Return the lines of a stack dump, without those that are the same for every rank."""
     noise = re.compile(r"^(Timeout \(|Extension modules:|$)|/suite/launch/|<frozen runpy>")
     return [line for line in stack.splitlines() if not noise.search(line)]

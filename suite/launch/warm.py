@@ -25,7 +25,7 @@ from sameloss.suite.launch.discovery import Findings, discover
 def warm_up(framework: str) -> Findings:
     gc.disable()  # an import makes many objects, and little garbage
     found = discover(framework)
-    # The collector would copy every page of the framework into each rank.
+    # Otherwise a garbage collection would copy every page of the framework into each rank.
     gc.freeze()
     gc.set_threshold(50_000)
     gc.enable()
@@ -66,7 +66,7 @@ def serve(requests: int, replies: int) -> None:
                 for folder in map(json.loads, lines):
                     try:
                         start(folder)
-                    except OSError as error:  # there may be enough again for the next phase
+                    except OSError as error:  # keep serving: the shortage may be over soon
                         _send(replies, [folder, shortage.exit_status(error)])
             else:
                 for pid, _ in running.values():

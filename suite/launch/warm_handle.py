@@ -31,6 +31,8 @@ RANK_ENVIRONMENT = {
 
 
 class WarmHandle:
+    """Starts a warm process (see `warm`), and asks it to run phases."""
+
     def __init__(
         self, framework: str, python: str, scratch: Path, variables: Mapping[str, str]
     ) -> None:
@@ -38,7 +40,7 @@ class WarmHandle:
         self._findings: Future[Findings] = Future()
         self._waiting: dict[str, Future[Outcome]] = {}
         self._lock, self._gone = threading.Lock(), False
-        # Another interpreter gets this package alone, none of the runner's other packages.
+        # Another interpreter gets only this package, and none of the runner's other packages.
         own = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
         path = {"PYTHONPATH": os.pathsep.join([str(scratch / "lib"), *own]), "TMPDIR": str(scratch)}
         with (
@@ -59,7 +61,7 @@ class WarmHandle:
             try:
                 threading.Thread(target=self._listen, daemon=True).start()
             except RuntimeError:
-                with self._process:  # a hang-up would have it remove the folder that others share
+                with self._process:  # after a hang-up it would remove the shared scratch folder
                     os.killpg(self._process.pid, signal.SIGKILL)
                 raise
 
@@ -72,17 +74,17 @@ class WarmHandle:
         return self._findings.result()
 
     def start(self, folder: Path) -> Future[Outcome]:
-        """Start the phase whose job is in `folder`."""
+        """Start the phase whose `LaunchPlan` is in `folder`."""
         assert self._process.stdin
-        over: Future[Outcome] = Future()
+        outcome: Future[Outcome] = Future()
         with self._lock:
             if self._gone:
-                over.set_result(Outcome("crash", self._last_words()))
-                return over
-            self._waiting[str(folder)] = over
+                outcome.set_result(Outcome("crash", self._death_message()))
+                return outcome
+            self._waiting[str(folder)] = outcome
             with suppress(BrokenPipeError, ValueError):  # then the listener sees the end
                 self._process.stdin.write(json.dumps(str(folder)).encode() + b"\n")
-        return over
+        return outcome
 
     def hang_up(self) -> None:
         assert self._process.stdin
@@ -103,19 +105,19 @@ class WarmHandle:
                     self._settle(Findings.from_dict(reply))
                 else:
                     self._finish(*reply)
-        self._settle(Findings(broken=self._last_words()))
+        self._settle(Findings(broken=self._death_message()))
         with self._lock:
             self._gone = True
-            for over in self._waiting.values():
-                over.set_result(Outcome("crash", self._last_words()))
+            for outcome in self._waiting.values():
+                outcome.set_result(Outcome("crash", self._death_message()))
 
     def _finish(self, folder: str, status: int) -> None:
-        over = self._waiting.pop(folder)
+        outcome = self._waiting.pop(folder)
         try:
             shortage.raise_for(status)
-            over.set_result(Outcome.read(Path(folder)))
+            outcome.set_result(Outcome.read(Path(folder)))
         except OSError as error:
-            over.set_exception(error)
+            outcome.set_exception(error)
 
     def _settle(self, findings: Findings) -> None:
         if findings.broken:
@@ -126,6 +128,6 @@ class WarmHandle:
             if not self._findings.done():
                 self._findings.set_result(findings)
 
-    def _last_words(self) -> str:
+    def _death_message(self) -> str:
         log = processes.tail(self._log, 8)
         return f"the process that imports {self.framework} with {self.python} died\n{log}".strip()

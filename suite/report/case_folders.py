@@ -24,7 +24,7 @@ _PHASE = re.compile(
 
 
 def foreign_file(folder: Path) -> Path | None:
-    """Something that writing the folder anew would destroy, and that is not ours."""
+    """Find a file that sameloss did not write, and that rewriting the folder would destroy."""
     if not is_real_folder(folder):
         return folder if os.path.lexists(folder) else None
     parts, listing = _parts(folder), folder / LISTING
@@ -53,13 +53,14 @@ def clear(folder: Path) -> None:
 
 
 def record(folder: Path) -> None:
-    """List what is there now, so that a file that is added later can be told from it."""
+    """List the files that are there now, so that one that is added later counts as the user's."""
     if folder.exists():
         write_whole({folder / LISTING: json.dumps({"files": sorted(_names(folder))}).encode()})
 
 
 def _parts(folder: Path) -> list[Path]:
-    """`DIRS` comes first, so that a removal that is cut short does not leave it alone."""
+    """List the subfolders that sameloss made. `DIRS` comes first, because it would look like the
+    user's if an interrupted removal left only that one."""
     dirs = DIRS if folder.name.startswith("check.") else None
     own = (path for path in folder.iterdir() if path.name == dirs or _PHASE.fullmatch(path.name))
     return sorted(own, reverse=True)

@@ -13,7 +13,7 @@ PASSING = ("pass", "fixed")
 
 
 class Kind(Enum):
-    """In the order in which they are shown."""
+    """The kinds of change, in the order in which they are shown."""
 
     FAILING = "newly failing"
     SKIPPED = "passed before, now skipped"
@@ -39,12 +39,12 @@ class Change:
 
 @dataclass(frozen=True)
 class Diff:
-    """`doubts` say why two runs with no change between them may still not be alike."""
+    """The changes between an old run and a new one."""
 
     changes: tuple[Change, ...]
-    shared: int
+    shared: int  # the number of cases that ran in both
     still_failing: int
-    doubts: tuple[str, ...]
+    doubts: tuple[str, ...]  # why the runs may differ even if no change was found
     regressed: bool
 
 

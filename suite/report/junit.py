@@ -28,7 +28,7 @@ def file_names(run: Run) -> list[str]:
 
 
 def render(run: Run) -> dict[str, bytes]:
-    """The files, by name."""
+    """Return the contents of the XML files, by file name."""
     suite: Any = unittest.TestSuite(map(_Replay, _cases(run)))
     suite.properties = {one_line(key): one_line(value) for key, value in run.environment.items()}
     xml = io.BytesIO()
@@ -61,7 +61,7 @@ def _test_id(case: Result) -> str:
 
 
 def _class_name(case: Result) -> str:
-    """It also names the file."""
+    """Return the JUnit class name, which is also part of the file name."""
     name = re.sub(r"[^\w.-]", "_", _test_id(case).split()[0], flags=re.ASCII)
     return name.rpartition(".")[0][:200]
 

@@ -11,18 +11,18 @@ MAX_CASES, MAX_CHARACTERS = 50, 4000
 
 
 def summary(run: Run, trouble: str = "") -> str:
-    """`trouble` is why the reports could not be written."""
+    """Render the run. `trouble` says why the reports could not be written, if so."""
     status = run.exit_status or 2 * bool(trouble)
-    mark = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[status]
-    blocks = [f"## {mark} sameloss: {sentences.headline(run)}", f"**{run.summary}**"]
+    icon = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[status]
+    blocks = [f"## {icon} sameloss: {sentences.headline(run)}", f"**{run.summary}**"]
     blocks += [f"**{line}**" for line in sentences.absences(run)]
     blocks.append(_fenced(trouble))
     facts = [", ".join(f"{key} {value}" for key, value in run.environment.items())]
     blocks.append(_fenced("\n".join(map(one_line, filter(None, facts + sentences.remarks(run))))))
-    # Skips are told only where they are all that there is to tell.
-    told = ("skip",) if run.exit_status == 2 else ("fixed",)
+    # Skipped cases are listed only if no case ran.
+    listed = ("skip",) if run.exit_status == 2 else ("fixed",)
     cases = [result for result in run.results if result.red]
-    cases += [result for result in run.results if result.status in told]
+    cases += [result for result in run.results if result.status in listed]
     for result in cases[:MAX_CASES]:
         blocks.append(
             _fenced(f"{result.status.upper()} {one_line(result.id)}\n{result.explanation}")
@@ -33,7 +33,7 @@ def summary(run: Run, trouble: str = "") -> str:
 
 
 def _fenced(text: str) -> str:
-    """Nothing is markup inside a fence that is longer than any of the text's own."""
+    """Put text in a code block whose fence is longer than any run of backticks in the text."""
     text = printable(text).strip()
     if len(text) > MAX_CHARACTERS:  # a traceback ends with its cause
         text = f"{text[: MAX_CHARACTERS // 2]}\n[...]\n{text[-MAX_CHARACTERS // 2 :]}"

@@ -1,4 +1,4 @@
-"""Several runs as one."""
+"""Merges several runs, such as the shards of a CI job, into one."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from sameloss.suite.results import RED, Result, Run
 
 WORST_FIRST = (*RED, "known", "fixed", "pass", "skip")
-# In these, a value is already a list of what the cases used.
+# For these keys of the environment, a value is already a list of what the cases used.
 LISTS = ("device", "transport")
 
 
@@ -45,7 +45,7 @@ def _worst(results: list[Result]) -> Result:
 
 
 def _shards(parts: Sequence[Run]) -> list[tuple[int, int]]:
-    """A shard counts again only if it has other cases: it then belongs to another selection."""
+    """List the shards. One counts twice only if it has other cases, from another selection."""
     shards: list[tuple[int, int]] = []
     seen: set[str] = set()
     for part in sorted(parts, key=lambda part: -len(part.merged_shards)):
@@ -59,7 +59,7 @@ def _shards(parts: Sequence[Run]) -> list[tuple[int, int]]:
 
 
 def _environment(parts: Sequence[Run]) -> dict[str, str]:
-    """Where the parts differ, every value is shown."""
+    """Merge the environments. Where the parts differ, every value is shown."""
     merged = {}
     for key in dict.fromkeys(key for part in parts for key in part.environment):
         separator = ", " if key in LISTS else " | "

@@ -19,32 +19,32 @@ DEFAULT_OUT = Path("results")
 
 @contextmanager
 def claimed(out: Path | None, run: Run, cases: Sequence[str] = ()) -> Iterator[Path]:
-    """A folder for the reports of `run` and the files of `cases`, which no other run is using:
-    `out`, or else `results`, `results-2` and so on."""
-    first = ""
+    """Lock and yield a folder for the reports of `run` and the files of `cases`. It is `out`, or
+    else the first free one of `results`, `results-2` and so on."""
+    first_reason = ""
     for folder in [out] if out else _default_folders():
         if not (reason := _no_folder(folder)):
             make(folder)
             with locking(folder) as ours:
                 reason = obstacle(folder, run, cases) if ours else busy(folder)
                 if not reason:
-                    if first:
-                        complain(f"{first}, so the results go to {folder}")
+                    if first_reason:
+                        complain(f"{first_reason}, so the results go to {folder}")
                     yield folder
                     return
-        first = first or reason
-    raise UsageError(f"{first}: choose another --out")
+        first_reason = first_reason or reason
+    raise UsageError(f"{first_reason}: choose another --out")
 
 
 def folder_for_failures(cases: Sequence[str]) -> Path:
-    """Where the files of red cases go if no reports are wanted. It is made only when needed."""
-    first = ""
+    """Choose a folder for failed cases' files when no reports are wanted. It is not created."""
+    first_reason = ""
     for folder in _default_folders():
         if not (reason := _no_folder(folder) or obstacle(folder, None, cases)):
             break
-        first = first or reason
-    if first:
-        complain(f"{first}, so the files of red cases go to {folder}")
+        first_reason = first_reason or reason
+    if first_reason:
+        complain(f"{first_reason}, so the files of red cases go to {folder}")
     return folder
 
 
@@ -75,7 +75,7 @@ def withdraw(folder: Path) -> None:
 
 
 def begin(run: Run, folder: Path) -> None:
-    """Make a claimed folder read as unfinished, as it then does however the process ends."""
+    """Write reports that say "unfinished", which stay if the process dies before its end."""
     withdraw(folder)
     write_for_now(run, folder)
 
@@ -88,7 +88,7 @@ def write_for_now(run: Run, folder: Path) -> None:
 
 
 def finish(run: Run, folder: Path) -> str:
-    """Write the reports and the summary. Returns what went wrong, to be told with the verdict."""
+    """Write the reports and the summary. Return any error, to be shown with the verdict."""
     trouble = ""
     try:
         write_reports(run, folder)
@@ -99,7 +99,7 @@ def finish(run: Run, folder: Path) -> str:
 
 
 def write_reports(run: Run, folder: Path) -> None:
-    """All of them, or none."""
+    """Write all the reports, or none of them."""
     reason = obstacle(folder, run)
     require(not reason, f"{reason}: choose another --out")
     files = {folder / JUNIT / name: xml for name, xml in junit.render(run).items()}

@@ -12,7 +12,7 @@ RESHARDS = ("Reshard", "OddLayouts")  # the families that are shown as a matrix 
 
 @dataclass
 class Table:
-    """A cell holds the positions of its cases among the results."""
+    """One table of the overview. Each cell holds its cases' indices in the list of results."""
 
     title: str
     cells: dict[tuple[str, str], list[int]] = field(default_factory=dict)
@@ -46,6 +46,6 @@ def arrange(results: Sequence[Result]) -> tuple[list[Table], list[Table]]:
 
 
 def _size(layout: str) -> tuple[int, ...]:
-    """Few ranks come first, and among equals the larger first axis."""
+    """Sort layouts by their number of ranks, and equal ones by the larger first axis."""
     sizes = [int(size) for size in layout.split("_") if size.isdecimal() and len(size) < 9]
     return math.prod(sizes), *(-size for size in sizes)

@@ -1,7 +1,7 @@
 """Which files in an output folder sameloss wrote.
 
-It goes by what they hold. So it knows those of earlier releases, and is not misled if someone
-puts a file of their own in the place of one.
+Files are recognised by their contents. That works for earlier releases too, and it protects a
+user's file that has the same name as a report.
 """
 
 import json
@@ -22,7 +22,7 @@ def is_real_folder(path: Path) -> bool:
 
 
 def foreign_report(folder: Path, junit_names: Iterable[str]) -> Path | None:
-    """Something that the reports would replace or write through, and that is not ours."""
+    """Find a path that is not ours, and that the reports would replace or write through."""
     tests: dict[Path, Callable[[Path], bool]] = {
         folder / NAME: _is_our_results,
         folder / PAGE: _is_our_page,
@@ -35,7 +35,7 @@ def foreign_report(folder: Path, junit_names: Iterable[str]) -> Path | None:
 
 
 def own_reports(folder: Path) -> list[Path]:
-    """With `results.json` first. `foreign_report` must have found nothing."""
+    """List our reports, `results.json` first. `foreign_report` must have found nothing."""
     found = [path for path in (folder / NAME, folder / PAGE) if path.exists()]
     found += filter(_is_our_junit, folder.glob(f"{JUNIT}/TEST-*.xml"))
     return [*found, *folder.glob(LEFTOVERS), *folder.glob(f"{JUNIT}/{LEFTOVERS}")]
@@ -57,7 +57,7 @@ def _is_our_page(path: Path) -> bool:
 
 def _is_our_junit(path: Path) -> bool:
     head, name = _head(path), os.fsencode(path.stem.removeprefix("TEST-"))
-    # Version 0.1.0 did not sign. It gave its version, or if interrupted early, no transport.
+    # Version 0.1.0 wrote no signature, but its version, or transport "none" if interrupted early.
     signs = (SIGNATURE, b'<property name="sameloss" ', b'<property name="transport" value="none"')
     return b'<testsuite name="%s"' % name in head and any(sign in head for sign in signs)
 

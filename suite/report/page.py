@@ -45,7 +45,7 @@ def render(run: Run) -> str:
 
 
 def _plotly() -> str:
-    """The file that `plotly.offline` would give, which may import all of IPython to do so."""
+    """Read plotly.js directly, because `plotly.offline` may import all of IPython."""
     return (resources.files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
 
 

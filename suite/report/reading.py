@@ -41,9 +41,8 @@ def _document(file: Path) -> Any:
     require(len(data) <= MAX_MEBIBYTES << 20, f"it is larger than {MAX_MEBIBYTES} MiB")
     require(data.strip(), "it is empty")
     try:
-        return json.loads(
-            data, object_hook=_without_nulls
-        )  # which, given bytes, takes a BOM and UTF-16
+        # Given bytes, `json.loads` also accepts a BOM and UTF-16.
+        return json.loads(data, object_hook=_without_nulls)
     except json.JSONDecodeError as error:
         reason = f"{error.msg}: line {error.lineno}, column {error.colno}"
         raise UsageError(f"it is damaged or is not JSON ({reason})") from None
@@ -101,7 +100,7 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_fields_from_id(result: Result) -> Result:
-    """Earlier releases stored no family, scenario, framework or layouts, but their ids tell."""
+    """Fill in the family, scenario, framework and layouts, which older releases did not store."""
     ours = r"(?:(torch|paddle)_cases|suite)\.test_\w+\.Test(\w+)\.test_(\w+)"
     if found := re.fullmatch(ours, result.id):
         pair = re.fullmatch(r"(\d+_\d+_\d+)_to_(\d+_\d+_\d+)", found[3])

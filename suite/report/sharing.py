@@ -22,7 +22,8 @@ WORKERS = "sameloss.workers."
 
 
 class SharedFolder:
-    """`test_run` is the same in all of them. A process that is alone is no `worker`."""
+    """One process's access to the folder. `test_run` is an id that all the processes share, and
+    `worker` is None if there is only one process."""
 
     def __init__(self, folder: Path, test_run: str, worker: str | None) -> None:
         self._folder, self._test_run = folder.absolute(), test_run  # a test may change directory
@@ -31,7 +32,7 @@ class SharedFolder:
         self._presence, self._joined = ExitStack(), False
 
     def expect(self, cases: Sequence[str]) -> None:
-        """Have the folder read as unfinished, with these cases to come."""
+        """Write reports that list these cases as unfinished."""
         part = Run({"sameloss": sameloss.__version__}, unfinished=[*self._own, *cases])
         outputs.make(self._folder)
         self._require_free(part, cases)
@@ -74,7 +75,7 @@ class SharedFolder:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """The lock on the folder itself is taken: it tells who is still there."""
+        """Take turns by locking `junit/`. The folder's own lock shows who is still running."""
         outputs.make(self._folder / JUNIT)
         with locking(self._folder / JUNIT, wait=True):
             yield

@@ -6,7 +6,7 @@ from typing import TextIO
 
 
 def open_closed_ones() -> None:
-    """Or the next file to be opened would take the number, and get what is printed."""
+    """Point closed streams at /dev/null, or the next file opened would receive their output."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -16,7 +16,7 @@ def open_closed_ones() -> None:
 
 
 def discard(stream: TextIO) -> None:
-    """Python would fail again on what is left in the buffer, when it exits."""
+    """Point a broken stream at /dev/null, or Python would fail again on its buffer at exit."""
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 

@@ -21,14 +21,14 @@ class _Console(Console):
     working = False
 
     def on_broken_pipe(self) -> None:
-        """`sameloss run | head` is an interruption. A verdict that is already there stands."""
+        """Treat `sameloss run | head` as an interruption, unless the verdict is already there."""
         streams.discard(sys.stdout)
         if self.working:
             raise KeyboardInterrupt
 
 
 class Terminal:
-    """A `with` block marks the work. A real terminal then shows progress to `total` results."""
+    """Prints a run. Inside a `with` block, a real terminal shows progress to `total` results."""
 
     def __init__(self, total: int = 0) -> None:
         self._console = _Console(

@@ -3,7 +3,7 @@
 import re
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*[mK]")
-# Controls but for tab and newline, marks that reorder a line, and what XML or UTF-8 cannot hold.
+# Control characters except tab and newline, bidirectional marks, and what XML or UTF-8 forbids.
 _UNPRINTABLE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )

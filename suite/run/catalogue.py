@@ -38,14 +38,14 @@ def select(
 
 
 def shard(cases: Sequence[Case], index: int, count: int) -> list[Case]:
-    """Part `index` of `count`, from 1. Cases that share a phase stay together, unless their group
-    outweighs a whole part."""
+    """Return part `index` of `count`, counted from 1. Cases that share a phase stay together,
+    unless their group is more work than a whole part."""
     numbers: dict[Phase, int] = {}
     needs = [{numbers.setdefault(p, len(numbers)) for p in case.scenario.phases} for case in cases]
     ranks = [phase.layout.world for phase in numbers]
 
     def weight(members: Iterable[int]) -> int:
-        """Time goes with the number of ranks that are started."""
+        """Estimate the time that these cases take, by the number of ranks that they start."""
         return sum(ranks[phase] for phase in {p for member in members for p in needs[member]})
 
     groups: list[list[int]] = []

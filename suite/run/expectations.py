@@ -1,4 +1,4 @@
-"""Failures that are known, and what they make of a result."""
+"""Known failures, and how they turn a result into `known` or `fixed`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from sameloss.suite.results import Result
 
 @dataclass(frozen=True)
 class Expectation:
-    """`place` is the file and line that it comes from."""
+    """One known failure, as an expectations file describes it."""
 
-    place: str
+    place: str  # the file and line that it comes from
     case: str
     status: str
     message: re.Pattern[str]

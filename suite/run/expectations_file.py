@@ -33,7 +33,7 @@ REQUIRED = ("case", "status", "message", "reason")
 
 
 def load(own: Path | None = None) -> list[Expectation]:
-    """The user's own, if there are any, and then the built-in ones."""
+    """Read the user's own expectations, if there are any, and then the built-in ones."""
     users = read(own, all_cases()) if own else []
     return [*users, *(each for path in built_in() for each in read(path))]
 
@@ -44,7 +44,7 @@ def built_in() -> list[Path]:
 
 
 def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
-    """If `cases` are given, each entry must name one of them."""
+    """Read one file. If `cases` are given, each entry must name one of them."""
     text = _text_of(path)
     lines = text.split("\n")
     try:
@@ -54,7 +54,7 @@ def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
         reason = str(error).replace("end of document", last)
         raise UsageError(f"{path} is not valid TOML: {reason}") from None
 
-    def place(key: str, start: int = 0) -> str:
+    def locate(key: str, start: int = 0) -> str:
         """The parser keeps no positions, so look for the line that sets the key."""
         sets = re.compile(rf"""[\s\["']*{re.escape(key)}["'\s]*[=.\]]""")
         found = (number for number in range(start, len(lines)) if sets.match(lines[number]))
@@ -62,15 +62,15 @@ def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
 
     version, entries = content.get("format"), content.get("expectation", [])
     for key in sorted(content.keys() - {"format", "expectation"}):
-        raise UsageError(f"{place(key)}: {_unknown('key', key, ('format', 'expectation'))}")
+        raise UsageError(f"{locate(key)}: {_unknown('key', key, ('format', 'expectation'))}")
     require(
         type(version) is int,
-        f"{place('format')}: the file must start with format = {FORMAT}, without quotes",
+        f"{locate('format')}: the file must start with format = {FORMAT}, without quotes",
     )
-    require(version == FORMAT, f"{place('format')}: this sameloss reads format {FORMAT} only")
+    require(version == FORMAT, f"{locate('format')}: this sameloss reads format {FORMAT} only")
     require(
         isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries),
-        f"{place('expectation')}: each entry must start with [[expectation]]",
+        f"{locate('expectation')}: each entry must start with [[expectation]]",
     )
     header = re.compile(r"""\s*\[\[["'\s]*expectation["'\s]*\]\]""")
     starts = [number for number, line in enumerate(lines) if header.match(line)]
@@ -81,17 +81,17 @@ def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
             try:
                 values[key] = _value(key, value)
             except UsageError as error:
-                raise UsageError(f"{place(key, start)}: {error}") from None
-        here = place("expectation", start)
+                raise UsageError(f"{locate(key, start)}: {error}") from None
+        here = locate("expectation", start)
         missing = ", ".join(key for key in REQUIRED if key not in values)
         require(not missing, f"{here}: this expectation has no {missing}")
         expectations.append(each := Expectation(here, **values))
         if cases is not None and not any(map(each.names, cases)):
             if any(fnmatchcase(case.id, each.case) for case in cases):
                 named = " and ".join(each.versions)
-                raise UsageError(f"{place('versions', start)}: {each.case} does not run {named}")
+                raise UsageError(f"{locate('versions', start)}: {each.case} does not run {named}")
             unknown = _unknown("case", each.case, [case.id for case in cases], "`sameloss list`")
-            raise UsageError(f"{place('case', start)}: {unknown}")
+            raise UsageError(f"{locate('case', start)}: {unknown}")
     return expectations
 
 

@@ -35,13 +35,13 @@ def result_of(
         workarounds=tuple(sorted({name for each in every for name in each.history.workarounds})),
         unproven=tuple(sorted({what for each in every for what in each.history.unproven})),
     )
-    strays = (each for each in every if not each.as_planned)
-    if astray := min(strays, key=lambda each: each.outcome.status == "skip", default=None):
-        status, message = astray.outcome
+    unplanned = (each for each in every if not each.as_planned)
+    if failed := min(unplanned, key=lambda each: each.outcome.status == "skip", default=None):
+        status, message = failed.outcome
         if status == "done":
             status, message = "fail", "It ran to its end, although it should have been stopped."
         if status != "skip":
-            message = f"Phase {every.index(astray) + 1} ({astray.phase.label}): {message}"
+            message = f"Phase {every.index(failed) + 1} ({failed.phase.label}): {message}"
         result = replace(result, status=status, message=message)
     else:
         histories: dict[Phase, History] = {each.phase: each.history for each in runs}
@@ -70,7 +70,7 @@ def classes_asked_for(phase: Phase) -> dict[str, str]:
 
 
 def role(phase: Phase, scenario: Scenario) -> str:
-    """What tells a phase from the others of its case, whose labels may be the same."""
+    """Name a phase's part in its case, since several phases may have the same label."""
     followers = [
         check.actual
         for check in scenario.checks

@@ -52,7 +52,7 @@ def place(
 
 
 def _mistyped(phase: Phase) -> str | None:
-    """A name that only the other framework has is a skip. One that none has is a mistake."""
+    """Report a schedule or sharding that no framework has. If one has it, the others skip."""
     backends = [backend_for(framework) for framework in FRAMEWORKS]
     for what, name, known in (
         ("schedule", phase.layout.schedule, {each for b in backends for each in b.schedules}),

@@ -47,7 +47,7 @@ def failed_skip(result: Result) -> Result:
 
 
 class Runner:
-    """Use it in a `with` block. The files of what failed, or of all, are kept under `out`."""
+    """Runs cases in a `with` block. Keeps the files of failed cases, or of all, under `out`."""
 
     def __init__(
         self,
@@ -138,7 +138,7 @@ class Runner:
         run.work_seconds = round(self.work_seconds, 2)
 
     def run(self, cases: Iterable[Case]) -> Iterator[Result]:
-        """Results as they come. The widest cases start first, so that none is left to run alone."""
+        """Yield results as they come. Cases with the most ranks start first, so none ends alone."""
         waiting = sorted(cases, key=lambda case: -max(p.layout.world for p in case.scenario.phases))
         for case in waiting:
             self.start(case)
@@ -161,8 +161,8 @@ class Runner:
         settings = replace(self.settings, share_devices=True)
         pool = Pool(settings, self.installations, self._scratch)
 
-        def has_device(plan: Placement | Result) -> bool:
-            return isinstance(plan, Placement) and plan.device != "cpu"
+        def has_device(placement: Placement | Result) -> bool:
+            return isinstance(placement, Placement) and placement.device != "cpu"
 
         gained = sum(
             has_device(place(case, settings, self.installations, pool))
@@ -200,25 +200,25 @@ class Runner:
         if isinstance(started, Result):
             return self._reconciled(case, started) if started.status == "skip" else started
         self._pool.hurry(list(started.futures))
-        finished = {request: future.result() for request, future in started.futures.items()}
-        runs, twins = ([finished[t] for t in finished if t.twin == twin] for twin in (False, True))
+        done = {request: future.result() for request, future in started.futures.items()}
+        runs, twins = ([done[r] for r in done if r.twin == twin] for twin in (False, True))
         try:
             result = result_of(started.case, runs, twins, started.device)
-            histories = {request: finished[request].history for request in finished}
+            histories = {request: done[request].history for request in done}
         except Exception as error:  # one case must not end the whole run
             reason = error if isinstance(error, UsageError) else traceback.format_exc()
             result = Result.of(case, "error", message=f"It cannot be judged: {reason}")
             histories = {}
         result = replace(result, notes=(*started.notes, *result.notes))
         result = self._kept(self._reconciled(case, result), [*runs, *twins])
-        for request in finished:
+        for request in done:
             if self._pool.release(request) and request in histories:
                 self.setup_seconds += histories[request].setup_seconds
                 self.work_seconds += histories[request].work_seconds
         return result
 
     def _reconciled(self, case: Case, result: Result) -> Result:
-        # Where a fault is planted, red means caught, and a skip catches nothing.
+        # With a planted fault, a failure means "caught", so a skip must not become a failure.
         if result.status == "skip" and self.settings.fail_on_skip and not case.plant:
             result = replace(failed_skip(result), repeat=case.repeat)
         versions = {name: self.installations[name].findings.version for name in case.frameworks}
@@ -228,7 +228,7 @@ class Runner:
         result = with_logs(result, runs)
         try:
             return keep(result, runs, self.out, self.keep_all) if self.out else result
-        except UsageError as error:  # which must not cost the verdict
+        except UsageError as error:  # the verdict is still reported
             self.unkept = self.unkept or str(error)
             return replace(result, notes=(*result.notes, f"Its files were not kept: {error}."))
 

@@ -24,12 +24,12 @@ if TYPE_CHECKING:
 
 
 class SharedRun:
-    """The first test starts the phases of every test that was loaded, so they overlap and share
-    just as under `sameloss run`. A worker of pytest-xdist loads all tests and gets only some, so
-    it starts each case when its turn comes."""
+    """Runs the cases for the test methods. The first test starts the phases of every loaded test,
+    so they overlap and are shared as under `sameloss run`. A pytest-xdist worker loads all tests
+    but runs only some, so it starts each case when its turn comes."""
 
     def __init__(self) -> None:
-        # A process that a worker starts has its variables too, but not its link to the others.
+        # A worker's child process inherits its variables, so also look for xdist's connection.
         has_link = "execnet" in sys.modules  # noqa: TID251
         self._worker = os.environ.get("PYTEST_XDIST_WORKER") if has_link else None
         self._runner: Runner | None = None
@@ -38,15 +38,15 @@ class SharedRun:
         self._refusal = ""
         self._announced = self._interrupted = False
         self._pytest: Watcher | None = None
-        self.outcome: object = None  # unittest's
+        self.outcome: object = None  # unittest's `TestResult`
 
     def announce(self) -> None:
-        """Called as tests are loaded. A worker signs in now: it may die before its first case."""
+        """Called as tests are loaded. A worker registers now: it may die before its first case."""
         if self._announced:
             return
         self._announced, self._pytest = True, Watcher.attach()
         if self._worker:
-            with suppress(UsageError):  # its first case meets this again, and tells it
+            with suppress(UsageError):  # its first case raises this again, and reports it
                 self._expect(Settings.from_environment(), [])
 
     def result(self, case: Case, loaded: Sequence[Case]) -> Result:
@@ -66,7 +66,7 @@ class SharedRun:
         return result
 
     def _result(self, case: Case, loaded: Sequence[Case]) -> Result:
-        if self._pytest:  # which also loads the tests that it then deselects
+        if self._pytest:  # pytest also loads the tests that it then deselects
             loaded = [] if self._runner else list(self._pytest.selected().values())
         if not self._runner and not self._refusal:
             try:

@@ -18,7 +18,8 @@ class Watcher:
 
     @classmethod
     def attach(cls) -> Watcher | None:
-        """Only a plugin is handed the session, and a checkout that is not installed has none."""
+        """Find pytest's session on the stack. Only a plugin is given the session, and a checkout
+        that is not installed has no plugin."""
         if kind := getattr(sys.modules.get("pytest"), "Session", None):  # noqa: TID251
             for frame, _ in traceback.walk_stack(sys._getframe()):
                 if isinstance(session := frame.f_locals.get("session"), kind):
@@ -26,7 +27,7 @@ class Watcher:
         return None
 
     def selected(self) -> dict[str, Case]:
-        """By pytest's id."""
+        """Return the selected cases, by pytest's node id."""
         found = {}
         for item in self._session.items:
             cases = getattr(getattr(item, "cls", None), "cases", None)

@@ -1,8 +1,8 @@
 """Kills in the middle of a save, damaged files and a full disk.
 
-A first life saves at step 2, and meets its trouble at the save of step 4. The second must reach
-the uninterrupted run's losses from the last whole checkpoint. Finding that one is the work of our
-own store; `loaders` tries the frameworks' loaders without it.
+The first phase saves at step 2, and something goes wrong at its save of step 4. The second must
+reach the uninterrupted run's losses from the last whole checkpoint. Finding that one is the work of
+our own store; `loaders` tries the frameworks' loaders without it.
 """
 
 from sameloss.common.spec.phase import Action, Damage, FillDisk, Kill, Load, Phase, Save, Train

@@ -15,11 +15,11 @@ RECIPE = replace(REFEREED.with_model(length=30), data=Data(samples=12, batch=4))
 
 
 def scenarios(backend: Backend) -> Iterator[Scenario]:
-    jobs = {
+    setups = {
         name: (Layout(dp=2, sharding=name), suited(RECIPE, sharding))
         for name, sharding in backend.shardings.items()
     }
-    for name, (layout, recipe) in {**jobs, "tensor_parallel": (Layout(tp=2), RECIPE)}.items():
+    for name, (layout, recipe) in {**setups, "tensor_parallel": (Layout(tp=2), RECIPE)}.items():
         unsharded = Phase(Layout(), recipe, (Train(2), Generate()))
         first = Phase(layout, recipe, (Train(2), Generate(), Save()))
         second = Phase(layout, recipe, (Load(), Generate()), after=first)

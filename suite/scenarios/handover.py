@@ -1,4 +1,4 @@
-"""From one framework to the other, through the portable checkpoint."""
+"""Save in one framework and resume in the other, through the portable checkpoint."""
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Convert, Load, Phase, Save
@@ -18,7 +18,7 @@ def _handed_over(
 
 
 def _there_and_back(home: str, away: str) -> Scenario:
-    """No training in between, so the way back must lead on to the very same numbers."""
+    """Convert to the other framework and back. Nothing trains there, so no bit may change."""
     first = source(Layout(2, 2, 1), REFEREED, home)
     visit = Phase(Layout(1, 2, 2), REFEREED, (Convert(), Load(), Save("away")), first, away)
     back = resumed(visit, first.layout, True, home)

@@ -14,9 +14,9 @@ def reproduction(
 
 
 def expect(what: str, got: object, right: object) -> None:
-    """Unlike `assert`, it shows both values and still checks under `python -O`.
+    """Require equal values. Unlike `assert`, this shows both and works under `python -O`.
 
-    Reproductions round a float to four places: their figures are of order 1 and come of a few
+    Reproductions round a float to four places: their figures are of order 1 and come from a few
     fp32 operations, and each fault changes the first or second digit.
     """
     if got != right:

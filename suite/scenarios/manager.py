@@ -17,7 +17,7 @@ _STEP_AND_LOGITS = (Train(1), Evaluate())
 
 
 def scenarios(backend: Backend) -> Iterator[Scenario]:
-    """In bf16. A backend that has none on CPU gets the same cases in fp32 as well."""
+    """Yield the cases in bf16, and also in fp32 if the backend has no bf16 on CPU."""
     layout = Layout(dp=2, sharding=backend.full_sharding)
     for precision in ("bf16",) if "bf16" in backend.cpu_precisions else ("bf16", "fp32"):
         recipe = Recipe(

@@ -5,7 +5,7 @@ from sameloss.common.spec.phase import Convert, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Check, Close, Identical, MatchesReferee
 
-# Time goes with the number of tensors, and two layers are enough to have two stages.
+# The run time grows with the number of tensors, and two layers are enough for two stages.
 DEMANDING = Recipe().with_model(layers=2)
 REFEREED = DEMANDING.without_dropout()
 
@@ -14,7 +14,7 @@ BEFORE, AFTER = 2, 3
 
 
 def source(layout: Layout, recipe: Recipe, framework: str | None = None) -> Phase:
-    """Saves on its way, and so serves as both the first life and the uninterrupted run."""
+    """A phase that saves midway, and so serves as both the saver and the uninterrupted run."""
     actions = (Train(BEFORE), Save(reshardable=True), Train(AFTER))
     return Phase(layout, recipe, actions, framework=framework)
 
@@ -27,7 +27,7 @@ def resumed(
 
 
 def goes_on(target: Phase) -> tuple[Check, ...]:
-    """It follows its source and the referee: bit for bit where nothing about the job changed."""
+    """Compare with the referee and the source: exactly, if layout and framework are the same."""
     first = target.chain[0]
     same = (first.layout, first.framework) == (target.layout, target.framework)
     return (Identical if same else Close)(target, first), MatchesReferee(target)
@@ -39,5 +39,5 @@ def resumes_exactly(layout: Layout, recipe: Recipe) -> Check:
 
 
 def matches_and_resumes(layout: Layout, recipe: Recipe) -> tuple[Check, ...]:
-    """Against the referee without dropout, and through a resume with it."""
+    """Check the run against the referee without dropout, and an exact resume with dropout."""
     return MatchesReferee(source(layout, recipe.without_dropout())), resumes_exactly(layout, recipe)

@@ -1,6 +1,6 @@
-"""The demanding recipe, dropout on, against a run that never saves: bit for bit.
+"""A resumed run, with dropout on, must match a run that never saves, bit for bit.
 
-A resume that changes the recipe has no such run, and is held against the referee.
+A resume that changes the recipe has no such run, and is compared with the referee.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from sameloss.common.spec.recipe import Data, Optimizer, Recipe, Schedule
 from sameloss.common.spec.scenario import Identical, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import DEMANDING, REFEREED, resumed, source
 
-STEPS = 8  # of three in an epoch
+STEPS = 8  # an epoch has three steps
 TWO_STAGES, FOUR_STAGES = Layout(pp=2), Layout(pp=4)
 
 

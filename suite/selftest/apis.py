@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 
 class Api(NamedTuple):
-    """`how` names a function of `breakages`. `case` is an id without its framework's package."""
+    """A framework function to break, and the case that must then fail."""
 
-    target: str
-    how: str
-    case: str
+    target: str  # the function, as `module:name`
+    how: str  # the name of a function in `breakages`
+    case: str  # the case's id, without its framework's package
     cpu_only: bool = False
 
 

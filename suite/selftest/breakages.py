@@ -36,7 +36,7 @@ def does_not_recompute(phase: Phase, target: str) -> None:
 
 
 def takes_no_copy(phase: Phase, target: str) -> None:
-    """Its writer gets the live tensors."""
+    """Make an asynchronous save hand the live tensors to its writer, in place of a copy."""
 
     def save(original: Any, state: dict[str, Any], **options: Any) -> Any:
         return original(state, async_stager=_NoStaging(), **options)

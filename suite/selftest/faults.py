@@ -1,7 +1,7 @@
 """The planted faults, by the kind of real fault that they stand for.
 
-Each is a function of its name: in `shared`, or else in each framework's `faults` module. The
-last two kinds are the audit of `apis`.
+Each fault is planted by the function of the same name, in `shared` or else in each backend's
+`faults` module. The last two kinds break the framework functions that `apis` lists.
 """
 
 from dataclasses import dataclass
@@ -13,15 +13,15 @@ from sameloss.suite.selftest.apis import APIS, Api
 
 @dataclass(frozen=True)
 class Fault:
-    """`case` must catch it, and name just the state in `lost`. None: that depends on chance.
+    """A bug to plant, and how the suite must report it.
 
-    It must do so with one of `statuses` and with a match for `message`, since a mistake in
-    planting it is red too.
+    A mistake in planting also fails the case, so the failure must have one of `statuses` and match
+    `message`.
     """
 
     name: str
-    case: str
-    lost: tuple[str, ...] | None = ()
+    case: str  # the id of the case that must catch it
+    lost: tuple[str, ...] | None = ()  # the exact state to be named; None if that depends on chance
     frameworks: tuple[str, ...] = FRAMEWORKS
     statuses: tuple[str, ...] = ("fail",)
     message: str = ""
@@ -48,7 +48,7 @@ RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
-# A rank that is still generating when the time is up, or whose wait Paddle's gloo gave up first.
+# Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.
 HANG = r"did not end within[\s\S]* in greedy\n|gloo/.* TIMEOUT "
 
 # The first fault of each kind makes up the quick tier.

@@ -1,4 +1,4 @@
-"""Faults that go the same way in both frameworks. Each gets the phase that it is planted in."""
+"""Faults that are planted alike in both frameworks. Each gets the phase that it is planted in."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -51,7 +51,7 @@ def data_off_by_one_batch(phase: Phase) -> None:
 
 
 def data_counted_per_replica(phase: Phase) -> None:
-    """Right for as long as the number of replicas stays."""
+    """The data position is right only as long as the number of replicas stays the same."""
     saved_by, loaded_by = phase.chain[0].layout.dp, phase.layout.dp
     instead(f"{SAMPLER}.seek", lambda seek, sampler, at: seek(sampler, at // saved_by * loaded_by))
 
@@ -90,7 +90,7 @@ def scheduler_saved_as_it_was_loaded(phase: Phase) -> None:
 
 
 def square_matrices_not_transposed(phase: Phase) -> None:
-    """A converter that tells the orientation from the shape."""
+    """The converter guesses from a matrix's shape whether to transpose it."""
     target = f"{CHECKPOINT}.formats.paddle_state:is_transposed"
     instead(target, lambda is_transposed, row: is_transposed(row) and ".out." not in row.name)
 

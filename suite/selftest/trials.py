@@ -1,4 +1,4 @@
-"""Each fault in each framework, and what became of it."""
+"""A trial is one fault in one framework. This module lists the trials and judges their results."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sameloss.suite.run.runner import FAILED_SKIP
 from sameloss.suite.scenarios import pipeline
 from sameloss.suite.selftest.faults import KINDS, Fault
 
-# A fault may hang its ranks. This long counts as a hang, going by the same case without it.
+# A fault may hang its ranks. The timeout is a multiple of the clean case's time, plus a margin.
 HANG_FACTOR, HANG_SECONDS = 4, 20.0
 
 
@@ -41,7 +41,8 @@ class Trial:
         )
 
     def upstream(self) -> Case:
-        """The usual test: two stages, plain SGD, and a reload into the live objects."""
+        """Plant the fault in an upstream-style test: two stages, SGD, a reload into live
+        objects."""
         scenario = pipeline.SCENARIOS[0].bound(self.framework)
         return Case(f"{self.id}.upstream", scenario, self.fault.plant(self.framework))
 
@@ -70,7 +71,7 @@ class Trial:
         return self.fault.lost is None or result.lost == self.fault.lost
 
     def judged(self, result: Result) -> Result:
-        """As a result of the selftest, which is green if the case went red in the right way."""
+        """Turn the case's result into the selftest's: it passes if the case failed as planned."""
         result = replace(result, family=self.kind, scenario=self.fault.name)
         if not self.caught(result):
             how = "Not caught." if result.status == "pass" else "It did not go as planted."

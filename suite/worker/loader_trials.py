@@ -28,7 +28,7 @@ class Checkpoint(Protocol):
     def save(self, context: RankContext, folder: Path, row: Array) -> None: ...
 
     def load(self, context: RankContext, folder: Path) -> Array:
-        """Both rows, loaded over zeros."""
+        """Load both rows into tensors that start as zeros, and return them."""
 
 
 def save(context: RankContext, checkpoint: str) -> None:

@@ -44,10 +44,12 @@ CONVERTED = ".portable"
 
 
 class Refused(Exception):
-    """No whole checkpoint was found, so the job must not train."""
+    """No whole checkpoint was found, so the phase must not train."""
 
 
 class Pending(NamedTuple):
+    """A save that has started but is not yet committed as the latest checkpoint."""
+
     tag: str
     manifest: Manifest
     saving: Saving
@@ -56,23 +58,23 @@ class Pending(NamedTuple):
 
 
 class Loop:
+    """Runs a phase's actions on one rank's trainer, and records what happens in the journal."""
+
     def __init__(self, phase: Phase, context: RankContext, journal: Journal) -> None:
         self.phase, self.recipe, self.context, self.journal = phase, phase.recipe, context, journal
         self.sampler, self.store = Sampler(phase.recipe), Store(context.folder / "checkpoints")
         self.step = self.loads = self.barriers = 0
         self.trained = False
         self.pending: Pending | None = None
-        # A life that starts by loading starts from other weights and other generator states, so
-        # only the checkpoint can carry state across.
-        earlier = len(phase.chain) if phase.resumes else 0
+        # A phase that resumes starts from other weights and other generator states, so only the
+        # checkpoint can carry state across.
+        seed_offset = len(phase.chain) if phase.resumes else 0
         # Tensor-parallel peers must draw the same masks, so `tp_rank` is not in the seed.
-        random_seed = (
-            zlib.crc32(f"{self.recipe.seed} {earlier} {context.pp_rank} {context.dp_rank}".encode())
-            >> 1
-        )
+        seed_text = f"{self.recipe.seed} {seed_offset} {context.pp_rank} {context.dp_rank}"
+        random_seed = zlib.crc32(seed_text.encode()) >> 1
         build = backend_for(phase.framework).trainer_module().build
         self.trainer: Trainer = build(context, self.recipe, random_seed)
-        weights = initial_weights(self.recipe.model, self.recipe.seed + earlier)
+        weights = initial_weights(self.recipe.model, self.recipe.seed + seed_offset)
         self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
 
     def run(self, action: Action) -> None:
@@ -108,7 +110,8 @@ class Loop:
         self.barrier()
 
     def barrier(self) -> None:
-        """By files, since a collective may give up while rank 0 verifies or converts."""
+        """Wait for all ranks. It uses files, since a collective may time out while rank 0 verifies
+        or converts a checkpoint."""
         self.barriers += 1
         self.context.publish(f"barrier-{self.barriers}-{self.context.rank}", "")
         for rank in range(self.phase.layout.world):
@@ -162,8 +165,8 @@ class Loop:
         scalars = self.trainer.scalars()
         schedule = {"step": int(scalars.pop(state.SCHEDULER_STEP))}
         scaler = {key.removeprefix("scaler/"): value for key, value in scalars.items()} or None
-        job = (str(self.phase.framework), self.phase.layout, self.recipe)
-        return Manifest(kind, *job, self.step, self.sampler.consumed, schedule, scaler)
+        saved_by = (str(self.phase.framework), self.phase.layout, self.recipe)
+        return Manifest(kind, *saved_by, self.step, self.sampler.consumed, schedule, scaler)
 
     def commit(self) -> None:
         """Once every rank's files are written, make the pending checkpoint the latest."""
@@ -223,7 +226,7 @@ class Loop:
         self.snapshot("loaded", tag)
 
     def choose(self, tag: str | None) -> tuple[Path | None, list[str]]:
-        """Rank 0 verifies and chooses for all."""
+        """Return the checkpoint to load and any damage found. Rank 0 chooses for all ranks."""
         self.loads += 1
         if self.context.rank == 0:
             found, damage = self.store.find(tag)

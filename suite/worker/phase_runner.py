@@ -1,4 +1,4 @@
-"""A rank's life, from joining its peers to its last action."""
+"""Runs a phase in one rank, from joining its peers to its last action."""
 
 import importlib
 import pkgutil
@@ -21,7 +21,7 @@ def missing_api(phase: Phase, device: Device) -> str | None:
 
 
 def _exists(dotted: str) -> bool:
-    """A module that is there but fails to import raises: that is no reason to skip."""
+    """Whether a dotted name exists. A module that fails to import raises, and causes no skip."""
     found: object = None
     parts = dotted.split(".")
     for depth, part in enumerate(parts, 1):

@@ -36,7 +36,8 @@ HOLD_SECONDS = 30  # in case the save itself waits for its writer
 
 
 def kill(at: str, context: RankContext) -> None:
-    """Any rank writes shards, so the last one dies there. Rank 0 does the rest of a save."""
+    """Kill one rank at the moment `at`. Every rank writes shards, so the last rank dies at "shards"
+    and "now". Only rank 0 does the rest of a save, so it dies at the other moments."""
     require_choice("Kill.at", at, ("now", *MOMENTS))
     if context.rank != (context.layout.world - 1 if at in ("now", "shards") else 0):
         return

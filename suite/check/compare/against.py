@@ -1,4 +1,4 @@
-"""The verdict on two trainers that should compute the same: a pure function of the lives."""
+"""Decides from their recorded runs whether two trainers compute the same losses."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ HINTS = {
 def judge_against(
     reference: Recording, twin: Recording, other: Recording, rtol: float | None = None
 ) -> Verdict:
-    """Only losses decide: the two may hold the same batch or rate in different forms."""
+    """Only losses decide, since the two may store a batch or learning rate in different forms."""
     tolerance = measure(reference, [twin], rtol)
     if rtol is None:
         tolerance = max(rounding([reference, other]), tolerance, key=lambda each: each.rtol)
@@ -46,8 +46,8 @@ def judge_against(
         return verdict
     ours, theirs = ({step.number for step in each} for each in (expected, steps))
     for number in sorted(ours ^ theirs):
-        lacking, made = (other, theirs) if number in ours else (reference, ours)
-        if number < max(made) or not lacking.halted:
+        lacking_run, its_steps = (other, theirs) if number in ours else (reference, ours)
+        if number < max(its_steps) or not lacking_run.halted:
             verdict.problems.append(f"Only one of the two commands makes step {number}.")
             return verdict
     if mismatches.compared < 2:

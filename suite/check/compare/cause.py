@@ -1,8 +1,8 @@
-"""Which state a resume lost, from the first step that differs.
+"""Infers which state a resume lost, from the first step that differs.
 
-The probe sees state only after a step, when one loss has already spoilt much else. So the cause is
-read from what differs together with what does not: equal losses clear all that goes into the
-forward pass, and equal moments clear the gradient.
+The probe sees state only after a step, when one lost item has already changed many others. So the
+cause is inferred from what differs together with what does not. Equal losses rule out every input
+of the forward pass, and equal optimizer moments rule out the gradient.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,17 @@ _DATA = (state_keys.BATCH, state_keys.ELEMENTS)
 
 
 class Cause(NamedTuple):
-    """`kind` is empty where the probe saw too little to name one."""
+    """A kind of state that may have been lost, and the reason to think so."""
 
-    kind: str
+    kind: str  # empty if the probe saw too little to name one
     why: str
 
 
 class Evidence:
-    """`pairs` are (resumed, uninterrupted) steps, from the resume to the first that differs."""
+    """What the probe saw after a resume, and the causes that follow from it.
+
+    `pairs` are (resumed, uninterrupted) steps, from the resume to the first step that differs.
+    """
 
     def __init__(
         self, pairs: Sequence[tuple[Step, Step]], reference: Sequence[Step], rtol: float, ranks: int
@@ -37,39 +40,45 @@ class Evidence:
         self._same_loss = within(self._step.loss, self._right.loss, rtol * abs(self._right.loss))
 
     def causes(self) -> list[Cause]:
-        """The likeliest first."""
+        """Return the possible causes, with the most likely one first."""
         if shifted := self._shifted():
             return [shifted]
         rate, count = (
             self._named(state_keys.RATES),
             self._named(*state_keys.COUNTS, state_keys.SETTINGS),
         )
-        place = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
+        position = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
         data = self._blame("data", self._named(*_DATA))
         scaler = self._blame("scaler", self._named(SCALE))
-        if scaler:  # under which it may have skipped this update, and so not counted it
+        if scaler:  # a wrong scale may have skipped this update, which is then not counted
             before = self._before(self._right).fingerprints
             count = [key for key in count if self._step.fingerprints.get(key) != before.get(key)]
         optimizer = self._blame("optimizer", count)
-        scheduler = self._blame("scheduler", rate + place if rate else [])
-        # Torch keeps the rate in the optimizer, and many schedulers compute the next one from it.
-        in_place = not place and self._sees_schedule()
+        scheduler = self._blame("scheduler", rate + position if rate else [])
+        # Torch keeps the learning rate in the optimizer, and many schedulers compute the next one
+        # from it. So a lost optimizer can explain a wrong learning rate.
+        position_ok = not position and self._sees_schedule()
         if data or not self._same_loss:
-            ahead = data + self._generators() + scaler or self._forward(count + rate)
-            return ahead + ([] if optimizer and in_place else scheduler) + optimizer
+            forward_causes = data + self._generators() + scaler or self._forward(count + rate)
+            return forward_causes + ([] if optimizer and position_ok else scheduler) + optimizer
         moments = [] if optimizer or scaler else self._moments()
         # With the count restored, noise added to the gradient is likelier than lost moments.
         if moments and self._has(*state_keys.COUNTS) and (generators := self._generators()):
             return generators + scheduler + moments
         optimizer += moments
-        found = scaler + ([] if optimizer and in_place else scheduler) + optimizer + self._still()
-        return found or self._unseen_update(place)
+        found = (
+            scaler
+            + ([] if optimizer and position_ok else scheduler)
+            + optimizer
+            + self._frozen_weights()
+        )
+        return found or self._unseen_update(position)
 
     def _forward(self, others: list[str]) -> list[Cause]:
-        """The loss differs, but not the batch, nor a generator that was drawn from."""
+        """Explain a wrong loss when the batch and the generators that were used are right."""
         if len(self._pairs) == 1:
-            if still := self._still(buffers=False):
-                return still
+            if frozen := self._frozen_weights(buffers=False):
+                return frozen
             if not self._has(*_DATA):
                 return [Cause("", "It is the data or the parameters: give the probe `batch=`.")]
             why = (
@@ -96,23 +105,24 @@ class Evidence:
         return [Cause("", why)]
 
     def _moments(self) -> list[Cause]:
-        """The forward pass was the same, and an optimizer's moments do not depend on the rate."""
+        """Blame the optimizer's moments that differ. The forward pass was the same, and moments do
+        not depend on the learning rate."""
         slots = [k for k in self._off if kind_of(k) == "optimizer" and "/master@" not in k]
         return self._blame("optimizer", slots)
 
-    def _unseen_update(self, place: list[str]) -> list[Cause]:
-        """The same loss, moments and next rate, and yet other parameters."""
+    def _unseen_update(self, position: list[str]) -> list[Cause]:
+        """Explain wrong parameters when the loss, moments and next learning rate are right."""
         if not self._has(state_keys.RATES):
             why = "It is the optimizer or the scheduler: give the probe `optimizer=`."
             return [Cause("", f"The loss is right and the update is not. {why}")]
-        if found := self._blame("scheduler", place) or self._generators():
+        if found := self._blame("scheduler", position) or self._generators():
             return found
         why = "The same loss and moments gave other parameters"
         if any(state_keys.name_of(key) == state_keys.RATES for key in self._moving):
             return [Cause("scheduler", f"{why}: the update used another rate, or master weights.")]
         return [Cause("optimizer", f"{why}: look at its settings and master weights.")]
 
-    def _still(self, buffers: bool = True) -> list[Cause]:
+    def _frozen_weights(self, buffers: bool = True) -> list[Cause]:
         """Weights that no update touches differ only if they were not loaded."""
         keys = [
             key
@@ -123,23 +133,24 @@ class Evidence:
         return self._blame("parameters", keys)
 
     def _generators(self) -> list[Cause]:
-        """Those that differ and were drawn from in this step."""
-        guilty = self._drawn(*self._pairs[-1])
+        """Blame the random generators that differ and that this step drew from."""
+        suspects = self._drawn(*self._pairs[-1])
         if not any(map(state_keys.is_tensor, self._right.fingerprints)):
-            # The last update may be to blame, so clear those that have differed without harm.
-            guilty -= {key for pair in self._pairs[:-1] for key in self._drawn(*pair)}
-        return self._blame("rng", sorted(guilty), ", and this step drew from it")
+            # The last update may be the cause, so rule out generators that differed without harm.
+            suspects -= {key for pair in self._pairs[:-1] for key in self._drawn(*pair)}
+        return self._blame("rng", sorted(suspects), ", and this step drew from it")
 
     def _drawn(self, step: Step, right: Step) -> set[str]:
         changed = differing(self._before(right), right)
         return {key for key in differing(step, right) if kind_of(key) == "rng" and key in changed}
 
     def _before(self, right: Step) -> Step:
-        """There is one, since a life that starts at the first step has not resumed."""
+        """Return the step before `right`. There always is one, since a run that starts at the first
+        step has not resumed."""
         return [each for each in self._reference if each.number < right.number][-1]
 
     def _shifted(self) -> Cause | None:
-        """Every counter has the value that belongs to another step."""
+        """Detect a resume from the wrong step: every counter has another step's value."""
         if self._same_loss or len(self._pairs) > 1:
             return None
         clocks = [
@@ -178,7 +189,7 @@ class Evidence:
 
 
 def told(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
-    """The first of these marks, with its values if it is a counter."""
+    """Describe how the first of these keys differs, with its values if it is a counter."""
     key = keys[0]
     text, others = state_keys.described(key, ranks), sum(map(state_keys.is_tensor, keys[1:]))
     if state_keys.is_tensor(key):

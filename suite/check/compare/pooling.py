@@ -10,17 +10,17 @@ from sameloss.suite.check.probe import state_keys
 
 
 def pooled(runs: Sequence[Recording]) -> list[Recording]:
-    """The lives with only those marks that all have, each taken over all ranks together."""
+    """Keep only the fingerprints that all runs have, each combined over all ranks."""
     every = [[_pool(step) for step in run.steps] for run in runs]
     filled = [steps for steps in every if steps]
     shared = set.intersection(
         *({key for step in steps for key in step.fingerprints} for steps in filled)
     )
-    rated = all(steps[0].rate is not None for steps in filled)
+    have_rates = all(steps[0].rate is not None for steps in filled)
 
     def cut(step: Step) -> Step:
         kept = {key: value for key, value in step.fingerprints.items() if key in shared}
-        return replace(step, fingerprints=kept, rate=step.rate if rated else None)
+        return replace(step, fingerprints=kept, rate=step.rate if have_rates else None)
 
     return [
         replace(run, history=replace(run.history, steps=[cut(step) for step in steps]))
@@ -40,7 +40,8 @@ def _pool(step: Step) -> Step:
             values.setdefault(name, set()).update(value.split(", "))
     if state_keys.ELEMENTS in values:
         values[state_keys.ELEMENTS] = {str(sum(map(int, values[state_keys.ELEMENTS])) % 2**64)}
-    # The largest rate, to float32's digits: the two may group and hold their rates otherwise.
+    # Compare only the largest learning rate, to float32's precision, since the two commands may
+    # group and store their learning rates differently.
     rate = step.rate and float(f"{step.rate:.6g}")
     if rate is not None:
         values[state_keys.RATES] = {str(rate)}

@@ -7,14 +7,14 @@ from sameloss.common.recording.history import History, Step
 
 @dataclass(frozen=True)
 class Recording:
-    """One start of the command. It is `halted` if it was killed and did not end by itself."""
+    """The steps that one run of the command made, merged over its ranks."""
 
     label: str
     history: History
-    halted: bool = True
-    ranks: tuple[int, ...] = (0,)
+    halted: bool = True  # whether it was killed, and did not end by itself
+    ranks: tuple[int, ...] = (0,)  # the ranks that called the probe
     world: int = 1
-    types: frozenset[str] = frozenset()
+    types: frozenset[str] = frozenset()  # the dtypes of the loss and the trained parameters
 
     @property
     def steps(self) -> list[Step]:

@@ -1,4 +1,4 @@
-"""The verdict on a resume: a pure function of the lives."""
+"""Decides from the recorded runs whether a resumed run follows the uninterrupted one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ def judge_resume(
     rtol: float | None = None,
     other_command: bool = False,
 ) -> Verdict:
-    """`lives` shared one folder: all but the first resumed. Raises CannotTell."""
+    """`runs` shared one checkpoint folder, and all but the first resumed. Raises CannotTell."""
     tolerance = measure(reference, [twin, runs[0]], rtol)
     coarse = rounding([reference, *runs])
     if other_command and rtol is None and coarse.rtol > tolerance.rtol:
@@ -70,13 +70,14 @@ def judge_resume(
     starts = [run.numbers[0] for run in resumed]
     if len(set(starts)) < len(starts):
         verdict.notes.append("Two resumes began at the same step: put a save between the stops.")
-    # Another command may count and draw in its own way.
+    # Another command may keep other counters, and use its generators differently.
     if not other_command:
         verdict.notes += _dormant(reference, followed[-1])
     return verdict
 
 
 def unheard(runs: Sequence[Recording]) -> list[str]:
+    """Return a note if only some ranks of a run called the probe."""
     return [
         f"Only {len(run.ranks)} of {run.world} ranks called the probe: the rest went unseen."
         for run in runs
@@ -184,15 +185,15 @@ def _require_enough(run: Recording, pairs: Pairs) -> None:
 
 
 def _dormant(reference: Recording, pairs: Pairs) -> Iterator[str]:
-    """State that still differs at the end, although the training has been the same."""
+    """Report state that still differs at the end, although it has not changed the training."""
     step, right = pairs[-1]
     window = reference.steps[-len(pairs) - 1 :]
     ever, lately = moving(reference.steps), moving(window)
     for key in differing(step, right):
         text = told([key], step, right, len(reference.ranks))
-        # A generator is cleared if nothing draws from it, or if its draws have done no harm.
-        cleared = kind_of(key) == "rng" and (key not in ever or key in lately)
-        if reference.halted and not cleared and kind_of(key) != "optimizer":
+        # A generator is harmless if nothing draws from it, or if its draws have changed nothing.
+        harmless = kind_of(key) == "rng" and (key not in ever or key in lately)
+        if reference.halted and not harmless and kind_of(key) != "optimizer":
             raise CannotTell(
                 f"The training is the same up to step {step.number}, but {text}, and that may tell "
                 "later.\nRestore it, or raise --steps until it takes effect or the training ends."

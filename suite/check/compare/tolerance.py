@@ -1,4 +1,4 @@
-"""How closely another run must follow the uninterrupted one, and in what."""
+"""How closely another run must follow the uninterrupted one, and which values are compared."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.judge.standards import AnotherRun, Expected
 
-# A type's epsilon, and how many of them two right computations may be apart. The 16-bit types get
-# few, because sums of them are accumulated in float32.
+# Each dtype's epsilon, and by how many epsilons two correct computations may differ. The 16-bit
+# types get few, because their sums are accumulated in float32.
 ROUNDING = {
     "bfloat16": (2.0**-7, 2),
     "float16": (2.0**-10, 2),
@@ -31,11 +31,11 @@ class CannotTell(Exception):
 
 @dataclass(frozen=True)
 class Tolerance:
-    """`rtol` bounds each loss. Marks in `ignored` differ even between uninterrupted runs."""
+    """The differences between two runs that do not count as a mismatch."""
 
-    rtol: float = 0.0
-    ignored: frozenset[str] = frozenset()
-    tensors: bool = True
+    rtol: float = 0.0  # the relative bound on each loss
+    ignored: frozenset[str] = frozenset()  # keys that differ even between uninterrupted runs
+    tensors: bool = True  # whether the fingerprints of tensors are compared
     notes: tuple[str, ...] = ()
 
     def visible(self, step: Step) -> Step:
@@ -62,7 +62,8 @@ class _Relative(AnotherRun):
 def measure(
     reference: Recording, repeats: Sequence[Recording], rtol: float | None = None
 ) -> Tolerance:
-    """From runs that were not resumed. The first repeat is whole, and others may stop early."""
+    """Measure the tolerance from runs that were not resumed. The first repeat must be complete, and
+    the others may stop early."""
     _require_usable(reference, repeats)
     pairs = [pair for run in repeats for pair in zip(run.steps, reference.steps, strict=False)]
     unsteady = frozenset(key for pair in pairs for key in differing(*pair))
@@ -81,7 +82,7 @@ def measure(
     drifting = any(state_keys.is_tensor(key) for key in unsteady & moving(reference.steps))
     found = Tolerance(0.0, unsteady, not drifting)
     if spread or drifting:
-        # Two losses can hide a spread by rounding alike.
+        # Two losses can round to the same float32 and so hide a spread.
         bound = MULTIPLE * max(spread, ROUNDING["float32"][0])
         note = (
             f"The command has rounding noise: uninterrupted runs differ by {spread:.2g} of the "
@@ -96,7 +97,7 @@ def measure(
 
 
 def rounding(runs: Iterable[Recording]) -> Tolerance:
-    """For the coarsest type that the probe saw. A loss scaler stands for float16."""
+    """The tolerance of the coarsest dtype that the probe saw. A loss scaler implies float16."""
     types: set[str] = set()
     for run in runs:
         scaled = any(
@@ -115,7 +116,7 @@ def differing(step: Step, other: Step) -> list[str]:
 
 
 def moving(steps: Sequence[Step]) -> set[str]:
-    """The marks that change in the course of these steps."""
+    """The keys whose fingerprints change during these steps."""
     return {key for step in steps[1:] for key in differing(step, steps[0])}
 
 

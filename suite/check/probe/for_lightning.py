@@ -36,7 +36,7 @@ class Probe(Callback):
         self._losses, self._batches = [], []
         self._step(
             trainer.global_step,
-            sum(losses) if losses else None,  # each is already its share of the whole
+            sum(losses) if losses else None,  # each is already scaled for gradient accumulation
             model=module,
             optimizer=trainer.optimizers,
             scheduler=[config.scheduler for config in trainer.lr_scheduler_configs],

@@ -12,7 +12,7 @@ __all__ = ["Probe", "TrainerCallback"]
 
 
 class Probe(TrainerCallback):
-    """A callback is shown neither the loss nor the batch, so it listens in on `training_step`."""
+    """Wraps `training_step`, because a callback is given neither the loss nor the batch."""
 
     def __init__(self, step: Callable[..., None]) -> None:
         self._step = step
@@ -39,7 +39,7 @@ class Probe(TrainerCallback):
         self._losses, self._batches = [], []
         self._step(
             state.global_step,
-            sum(losses),  # each is already its share of the whole
+            sum(losses),  # each is already scaled for gradient accumulation
             model=trainer.model,
             optimizer=trainer.optimizer,
             scheduler=trainer.lr_scheduler,

@@ -11,7 +11,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 
-PIECE = 1 << 21  # elements: the most that is copied at once, from a GPU or out of strides
+PIECE = 1 << 21  # the most elements that are copied at once, from a GPU or a strided tensor
 _RUN = 1021  # words: a prime, so that runs do not line up with the rows of a matrix
 _KEYS = np.frombuffer(hashlib.shake_128(b"sameloss").digest(8 * 4096), np.uint64) | np.uint64(1)
 _MIXER = _KEYS[0]
@@ -23,7 +23,7 @@ def digest(data: bytes) -> str:
 
 
 def fingerprint(arrays: Iterable[Array]) -> str:
-    """Of flat arrays of unsigned integers.
+    """Return the fingerprint of flat arrays of unsigned integers.
 
     A real hash is several times slower than memory, so words are first summed: with odd weights in
     a small array, and in short runs in a large one. A change in any one word changes its sum.
@@ -31,7 +31,8 @@ def fingerprint(arrays: Iterable[Array]) -> str:
     state = hashlib.blake2b(digest_size=8)
     for array in arrays:
         raw = array.view(np.uint8)
-        # In a sum, two flips of a word's top bit cancel. That is a float64's sign.
+        # Two flips of a word's top bit cancel in a sum. That bit is a float64's sign, so arrays
+        # with 8-byte items are hashed in full.
         if array.itemsize < 8 and len(raw) >= 1024:
             words = raw[: len(raw) // 8 * 8].view(np.uint64)
             whole = len(words) // _RUN * _RUN if len(words) > len(_KEYS) else 0
@@ -50,7 +51,7 @@ def unordered(array: Array) -> int:
 
 
 def pieces(tensor: Any) -> Iterator[Any]:
-    """Slices in order, cut by shape alone, so that neither strides nor the device matter."""
+    """Yield slices in order. Only the shape decides the cuts, not the strides or the device."""
     size = math.prod(tensor.shape)
     if 0 < size <= PIECE:
         yield tensor
@@ -62,9 +63,9 @@ def pieces(tensor: Any) -> Iterator[Any]:
 
 
 def memory_of(tensor: Any) -> Array:
-    """A view of a dense tensor on the CPU, good while the tensor lives.
+    """Return a view of a dense CPU tensor's memory, which is valid while the tensor exists.
 
-    `numpy()` will not do: Paddle's copies, and Torch's forbids FSDP to resize the storage.
+    `numpy()` does not work here: Paddle's copies, and Torch's stops FSDP from resizing the storage.
     """
     width = tensor.element_size()
     memory = _bytes(math.prod(tensor.shape) * width).from_address(tensor.data_ptr())

@@ -1,4 +1,4 @@
-"""How a history gets from the probe to the verdict. Each process appends to a file of its own."""
+"""The files through which the probe reports its steps. Each process appends to its own."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sameloss.common.errors import require
 
 FORMAT = 1
-KEYS = ("step", "loss", "rate", "types", "marks")  # an `Entry`'s fields, as that format has them
+KEYS = ("step", "loss", "rate", "types", "marks")  # the stored names of an `Entry`'s fields
 VARIABLE = "SAMELOSS_PROBE"
 
 
@@ -24,7 +24,7 @@ class Plan:
 
     @property
     def open(self) -> Path:
-        """A file that exists while the life lasts."""
+        """A file that exists until this run of the command is over."""
         return self.folder / "open"
 
     def __str__(self) -> str:

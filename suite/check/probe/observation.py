@@ -1,4 +1,4 @@
-"""From the objects that the probe is given to a loss, a rate and marks."""
+"""Turns the objects that the probe is given into a loss, learning rates and fingerprints."""
 
 import dataclasses
 import math
@@ -20,18 +20,18 @@ from sameloss.suite.check.probe.hashing import digest, fingerprint, pieces, unor
 
 
 class Observation:
-    """One rank after one step. `types` are those of the loss and the trained parameters."""
+    """Collects the state of one rank after one step."""
 
     def __init__(self) -> None:
-        imported = filter(sys.modules.get, FRAMEWORKS)  # noqa: TID251 (it must import none anew)
+        imported = filter(sys.modules.get, FRAMEWORKS)  # noqa: TID251 (never import a new one)
         self.readers = [backend_for(name).probe_module() for name in imported]
         self.fingerprints: dict[str, str] = {}
         self.rates: list[float] = []
-        self.types: set[str] = set()
+        self.types: set[str] = set()  # the dtypes of the loss and the trained parameters
         self._names: dict[int, str] = {}
 
     def loss(self, loss: Any) -> float | None:
-        """The mean, if it is one for each sample or micro-batch."""
+        """Return the loss, or the mean if there is one for each sample or micro-batch."""
         values: list[float] = []
         for leaf in _leaves(loss):
             try:
@@ -80,7 +80,7 @@ class Observation:
         rates = []
         for prefix, scheduler in _each(schedulers):
             for name, value in _state_of("scheduler", scheduler).items():
-                # Private counters differ in a scheduler that was rightly rebuilt at its step.
+                # Skip private counters: they differ in a scheduler that was correctly rebuilt.
                 if _is_number(value) and not name.startswith("_") and "lr" not in name:
                     self.fingerprints[f"scheduler/{prefix}{name}"] = f"{float(value):.10g}"
             if not self.rates and hasattr(scheduler, "last_lr"):
@@ -89,7 +89,7 @@ class Observation:
                 rates += map(float, scheduler.get_last_lr())
         self.rates += rates
         if self.rates:
-            # A schedule that is rebuilt at its step rounds otherwise than one that ran up to it.
+            # A scheduler that is rebuilt at a step rounds differently from one that ran up to it.
             self.rates = [float(f"{rate:.10g}") for rate in self.rates]
             self.fingerprints[state_keys.RATES] = ", ".join(map(str, dict.fromkeys(self.rates)))
 
@@ -160,7 +160,7 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _each(given: Any) -> list[tuple[str, Any]]:
-    """One object or several, each with a prefix for its keys."""
+    """Accept one object or a list of them, and return each with a prefix for its keys."""
     if isinstance(given, list | tuple):
         return [(f"{n}." * (len(given) > 1), x) for n, x in enumerate(given) if x is not None]
     return [] if given is None else [("", given)]

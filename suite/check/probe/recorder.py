@@ -21,7 +21,7 @@ _latest: dict[int, tuple[Writer, int]] = {}  # by process, so that a fork starts
 
 
 def record(
-    planned: str,
+    plan_text: str,
     step: Any,
     loss: object,
     model: object,
@@ -30,7 +30,7 @@ def record(
     batch: object,
     scaler: object,
 ) -> None:
-    plan, number, seen = Plan.parse(planned), _whole(step), Observation()
+    plan, number, seen = Plan.parse(plan_text), _whole(step), Observation()
     writer, last = _latest.get(os.getpid()) or (
         Writer(plan.folder, *_rank_and_world(seen)),
         number - 1,
@@ -47,15 +47,17 @@ def record(
     seen.scheduler(scheduler)
     seen.scaler(scaler)
     seen.batch(batch)
-    value = seen.loss(loss)
+    mean_loss = seen.loss(loss)
     writer.write(
-        Entry(number, value, max(seen.rates, default=None), sorted(seen.types), seen.fingerprints)
+        Entry(
+            number, mean_loss, max(seen.rates, default=None), sorted(seen.types), seen.fingerprints
+        )
     )
     if number >= plan.halt:
         writer.halt()
         while plan.open.exists():
             time.sleep(0.1)
-        # Only a rank that was started out of the runner's reach, as by srun, lives to get here.
+        # Only a rank that the supervisor cannot kill, such as one started by srun, gets here.
         os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -1,7 +1,7 @@
 """The names under which the probe records state. Each starts with its kind.
 
-A tensor's mark is a fingerprint, and a counter's is its value. In a history, a key ends with
-`@` and the rank that recorded it.
+A tensor is recorded as a fingerprint, and a counter as its value. In a history, a key ends with `@`
+and the rank that recorded it.
 """
 
 from sameloss.common.recording.state import SCALE, kind_of, spoken
@@ -27,7 +27,7 @@ def is_tensor(key: str) -> bool:
 
 
 def is_training(key: str) -> bool:
-    """Whether another value is another training already, and not just a reason for one later."""
+    """Whether a difference here means that the training already differs, not just that it may."""
     return is_tensor(key) or name_of(key) in (BATCH, RATES, SCALE, *COUNTS)
 
 
