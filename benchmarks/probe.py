@@ -53,9 +53,9 @@ def megabytes(field):
 
 def inside(framework, millions, folder):
     from sameloss.suite.check.probe.hashing import memory_of
-    from sameloss.suite.check.probe.log import VARIABLE, Plan
+    from sameloss.suite.check.probe.log import VARIABLE, ProbePlan
 
-    os.environ[VARIABLE] = str(Plan(Path(folder), CALLS))
+    os.environ[VARIABLE] = str(ProbePlan(Path(folder), CALLS))
     from sameloss import probe
 
     model, optimizer, tensors = trained(framework, millions)

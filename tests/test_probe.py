@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from sameloss.common.errors import UsageError
 from sameloss.suite.check.merging import read_recording
 from sameloss.suite.check.probe.hashing import PIECE
-from sameloss.suite.check.probe.log import VARIABLE, Plan
+from sameloss.suite.check.probe.log import VARIABLE, ProbePlan
 from sameloss.suite.check.probe.observation import Observation
 
 ROOT = Path(__file__).parent.parent
@@ -55,7 +55,7 @@ def test_outside_check_it_imports_nothing_and_looks_at_nothing():
 
 def test_inside_check_it_needs_only_numpy(tmp_path):
     code = "from sameloss import probe; probe.step(0, loss=1.5, batch=[1])"
-    plan = {VARIABLE: str(Plan(tmp_path, 9))}
+    plan = {VARIABLE: str(ProbePlan(tmp_path, 9))}
     assert packages_imported_by(code, **plan) == {"sameloss", "numpy"}
     assert read_recording("a run", tmp_path, False).steps[0].loss == 1.5
 

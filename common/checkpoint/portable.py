@@ -131,7 +131,8 @@ def require_shapes(folder: Path, recipe: Recipe, found: Mapping[str, Shape]) -> 
         if found.get(key) != wanted.get(key):
             has, needs = (list(side[key]) if key in side else "absent" for side in (found, wanted))
             raise CheckpointError(
-                f"{folder} does not match the model: {state.spoken(key)} is {has}, not {needs}"
+                f"{folder} does not match the model: "
+                f"{state.display_name(key)} is {has}, not {needs}"
             )
 
 

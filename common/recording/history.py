@@ -7,7 +7,7 @@ from functools import cached_property
 
 from sameloss.common.arrays import Array, Tensors
 from sameloss.common.recording.shards import Shard, covers, merge
-from sameloss.common.recording.state import spoken
+from sameloss.common.recording.state import display_name
 from sameloss.common.spec.layout import Layout
 
 
@@ -61,7 +61,7 @@ class Snapshot:
                 agreeing = (r for r, shard in held if shard.region == region and r not in ranks)
                 other = next(agreeing, held[-1][0])
                 holders = f"{self.layout.describe(other)} and {self.layout.describe(ranks[0])}"
-                found[key] = f"the copies of {spoken(key)} on {holders} differ"
+                found[key] = f"the copies of {display_name(key)} on {holders} differ"
         return found
 
 

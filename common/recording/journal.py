@@ -136,7 +136,7 @@ def _step(events: tuple[Event, ...], layout: Layout, history: History) -> Step:
     # Replicas of a shard report it under one name, so each counts once.
     squares = {name: value for event in events for name, value in event["squares"].items()}
     norm = math.sqrt(math.fsum(squares.values())) if squares else None
-    fingerprints = {key: value for event in events for key, value in event["marks"].items()}
+    fingerprints = {key: value for event in events for key, value in event["fingerprints"].items()}
     loss = sum(losses) / len(losses)
     return Step(
         first["step"], loss, first["rate"], norm, tuple(samples), fingerprints, len(history.loads)

@@ -27,7 +27,7 @@ def kind_of(key: str) -> str:
     return key.partition("/")[0]
 
 
-def spoken(key: str) -> str:
+def display_name(key: str) -> str:
     """Word a key for a message: `optimizer/embed.weight/exp_avg` gives `embed.weight exp_avg`."""
     kind, *rest = key.split("/")
     return " ".join(rest if kind in ("parameters", "optimizer", "gradient") else [kind, *rest])

@@ -65,7 +65,7 @@ class Layout:
             rank = rank * size + coordinates[axis] % size
         return rank
 
-    def shares_out(self, rows: int) -> bool:
+    def fills_every_tp_rank(self, rows: int) -> bool:
         """Whether every TP rank gets some of the `rows` when the shard size is rounded up."""
         return -(-rows // self.tp) * (self.tp - 1) < rows
 

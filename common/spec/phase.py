@@ -171,7 +171,7 @@ def _require_fit(layout: Layout, recipe: Recipe) -> None:
     for holds, reason in (
         (model.key_heads % layout.tp == 0, f"TP does not divide {model.key_heads} key heads"),
         (
-            layout.shares_out(model.vocabulary),
+            layout.fills_every_tp_rank(model.vocabulary),
             f"a vocabulary of {model.vocabulary} leaves a TP rank without tokens",
         ),
         (model.layers >= layout.pp, f"{model.layers} layers cannot fill {layout.pp} stages"),

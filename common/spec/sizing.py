@@ -13,7 +13,7 @@ def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
     tp_multiple = math.lcm(*(layout.tp for layout in layouts))
     heads = _round_up(model.key_heads, tp_multiple) * model.queries_per_key
     vocabulary = model.vocabulary
-    while not all(layout.shares_out(vocabulary) for layout in layouts):
+    while not all(layout.fills_every_tp_rank(vocabulary) for layout in layouts):
         vocabulary += 1
 
     def splits(batch: int, layout: Layout) -> bool:

@@ -84,7 +84,9 @@ class Paddle(Backend):
     def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
-            names.append(f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].runs}")
+            names.append(
+                f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].class_name}"
+            )
         if layout.schedule == "dualpipe_v" and not device.is_cpu:  # a CPU needs no events
             names.append("distributed.communication.deep_ep")
         if any(isinstance(a, Save) and self.saves_flex(layout, a) for a in phase.actions):

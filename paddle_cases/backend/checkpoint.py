@@ -158,7 +158,7 @@ def flex_state(trainer: Training) -> dict[str, Any]:
     held = {name: trainer.local_shards.accumulators(trainer.inner, name) for name in weights}
     if not any(held.values()):
         return weights
-    if not workarounds.describes_state_itself(trainer.inner):
+    if not workarounds.needs_our_description(trainer.inner):
         return weights | workarounds.without_empty_slices(
             trainer.optimizer.sharded_state_dict(weights)
         )

@@ -83,7 +83,7 @@ def make_state_to_load_into(allocate: Callable[[], None]) -> None:
         allocate()
 
 
-def describes_state_itself(inner: Any) -> bool:
+def needs_our_description(inner: Any) -> bool:
     """Only AdamW has a `sharded_state_dict`. Those of the sharded optimizers are copies of it."""
     return not isinstance(inner, optimizer.AdamW) and use("every_optimizer_describes_its_state")
 

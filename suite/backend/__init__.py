@@ -27,7 +27,7 @@ FRAMEWORKS = ("torch", "paddle")
 class PipelineSchedule:
     """A pipeline schedule that a framework offers, and the smallest shape that it accepts."""
 
-    runs: str  # the framework's class that implements it
+    class_name: str  # the framework's class that implements it
     chunks: int = 1  # the parts of the model on each stage
     v_shaped: bool = False
     stages: int = 2  # the minimum
@@ -38,7 +38,7 @@ class PipelineSchedule:
 class Sharding:
     """A way to shard the training state over data-parallel ranks."""
 
-    runs: str  # the framework's class that implements it
+    class_name: str  # the framework's class that implements it
     hybrid: bool = False  # whether it combines with tensor and pipeline parallelism
     decay_groups: bool = True  # whether parameters may have different weight decays
 
@@ -98,7 +98,7 @@ class Backend(ABC):
                 or recipe.data.micro_batches(layout.dp) < needed
             ):
                 return (
-                    f"{schedule.runs} needs {schedule.stages} or more stages, a multiple of "
+                    f"{schedule.class_name} needs {schedule.stages} or more stages, a multiple of "
                     f"{parts} layers and {needed} or more micro-batches"
                 )
         if layout.sharding:
@@ -107,7 +107,7 @@ class Backend(ABC):
                 known = ", ".join(self.shardings)
                 return f"{self.name} has no sharding {layout.sharding!r}, only {known}"
             if not sharding.hybrid and layout.world > layout.dp:
-                return f"{sharding.runs} does not combine with tensor or pipeline parallelism"
+                return f"{sharding.class_name} does not combine with tensor or pipeline parallelism"
             if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
         optimizer = recipe.optimizer
@@ -121,9 +121,9 @@ class Backend(ABC):
 
     def classes_asked_for(self, layout: Layout) -> dict[str, str]:
         """The classes that this layout must really run, keyed as in `Trainer.facts`."""
-        asked = {"schedule": self.schedules[layout.schedule].runs} if layout.pp > 1 else {}
+        asked = {"schedule": self.schedules[layout.schedule].class_name} if layout.pp > 1 else {}
         return asked | (
-            {"sharding": self.shardings[layout.sharding].runs} if layout.sharding else {}
+            {"sharding": self.shardings[layout.sharding].class_name} if layout.sharding else {}
         )
 
     def device_module(self) -> parts.DeviceModule:

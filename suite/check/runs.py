@@ -17,7 +17,7 @@ from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell, measure, span
 from sameloss.suite.check.merging import read_recording
-from sameloss.suite.check.probe.log import Plan, sources
+from sameloss.suite.check.probe.log import ProbePlan, sources
 from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.launch import processes, signals
 from sameloss.suite.report import case_folders
@@ -156,7 +156,7 @@ class Runs:
 
     def _run(self, label: str, command: Command, dir_name: str, halt: int) -> Recording:
         root = self._folder.absolute()
-        plan = Plan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
+        plan = ProbePlan(root / f"{len(self._logs) + 1}-{label.replace(' ', '-')}", halt)
         checkpoint_dir = root / case_folders.DIRS / dir_name
         checkpoint_dir.mkdir(parents=True, exist_ok=True)
         self._logs.append(plan.folder / supervisor.LOG)

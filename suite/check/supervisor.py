@@ -16,7 +16,7 @@ from pathlib import Path
 import sameloss
 from sameloss.common.errors import require
 from sameloss.suite.check.probe import log
-from sameloss.suite.check.probe.log import Plan
+from sameloss.suite.check.probe.log import ProbePlan
 from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.leftovers import Leftovers
 
@@ -28,13 +28,17 @@ _ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _SIGNALS = {*_ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
-def run(command: Sequence[str], checkpoint_dir: Path, plan: Plan, timeout: float) -> int | None:
+def run(
+    command: Sequence[str], checkpoint_dir: Path, plan: ProbePlan, timeout: float
+) -> int | None:
     """Return the exit status, or None if the probe halted. Raises TimeoutError or UsageError."""
     with shortage.named(plan.folder, Path(tempfile.gettempdir())):
         return _run(command, checkpoint_dir, plan, timeout)
 
 
-def _run(command: Sequence[str], checkpoint_dir: Path, plan: Plan, timeout: float) -> int | None:
+def _run(
+    command: Sequence[str], checkpoint_dir: Path, plan: ProbePlan, timeout: float
+) -> int | None:
     plan.folder.mkdir(parents=True)
     plan.open.touch()
     command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]
@@ -76,7 +80,7 @@ def _watch(supervisor: int, folder: Path, deadline: float) -> bool:
     return False
 
 
-def _supervise(command: list[str], environment: Mapping[str, str], plan: Plan) -> None:
+def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePlan) -> None:
     os.setsid()  # Ctrl-C goes to the runner alone
     processes.adopt_orphans()
     with open(os.devnull) as nothing:

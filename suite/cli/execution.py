@@ -63,7 +63,7 @@ def execute_cases(
             "Warning: GPUs are visible, but no case used one. Try `sameloss doctor`.", "yellow"
         )
     terminal.say(f"Took {run.seconds:.0f} s." + ("" if unwritten else f" Report: {out / PAGE}"))
-    troubles = list(filter(None, [runner.unkept, unwritten]))
+    troubles = list(filter(None, [runner.artifact_error, unwritten]))
     for trouble in troubles:
         complain(trouble)
     terminal.close_with(run)

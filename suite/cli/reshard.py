@@ -113,7 +113,7 @@ def _bytes_needed(phases: list[Phase], steps: int) -> int:
     processes = (100 + 300 * len(frameworks) + 60 * ranks) << 20
     # The referee keeps each step's state in float64, with its bounds. Each replica records its own.
     recorded = 45 * sum(phase.layout.dp for phase in phases)
-    in_files = recorded + 50 if memory.holds(Path(tempfile.gettempdir()).resolve()) else 0
+    in_files = recorded + 50 if memory.is_in_memory(Path(tempfile.gettempdir()).resolve()) else 0
     states = parameter_count(model) * (60 + 42 * steps + recorded + in_files)
     features = recipe.data.batch * model.length * model.hidden * model.layers
     one_step = 50 * (scores + logits) + 300 * features

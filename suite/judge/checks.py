@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import kind_of, spoken, tensor_shapes
+from sameloss.common.recording.state import display_name, kind_of, tensor_shapes
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
 from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
@@ -192,7 +192,7 @@ def _unsound(
             yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."
     for snapshot in history.at("end"):
         for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
-            yield f"No rank of {phase.label} holds all of {spoken(key)}."
+            yield f"No rank of {phase.label} holds all of {display_name(key)}."
         if layout.sharding and _replicas_hold_all(snapshot):  # the numbers would not show it
             yield f"In {phase.label}, every replica holds all of the optimizer's state."
 

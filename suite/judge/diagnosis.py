@@ -8,7 +8,7 @@ cause is inferred from the first step that differs.
 from collections.abc import Iterable, Mapping
 
 from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import KINDS, kind_of, spoken
+from sameloss.common.recording.state import KINDS, display_name, kind_of
 from sameloss.common.referee.bounds import Bounded
 from sameloss.common.spec.phase import Load, Phase, Save
 from sameloss.suite.judge.mismatches import same_rate
@@ -47,7 +47,7 @@ def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:
     """Infer the lost state from the first (actual, expected) steps whose inputs differ."""
     for step, right in pairs:
         signs = {
-            kind_of(key): f"{spoken(key)} is {value}, expected {right.fingerprints[key]}"
+            kind_of(key): f"{display_name(key)} is {value}, expected {right.fingerprints[key]}"
             for key, value in reversed(step.fingerprints.items())
             if right.fingerprints.get(key, value) != value
         }

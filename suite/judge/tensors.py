@@ -9,7 +9,7 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.common.assertions import describe_gap
 from sameloss.common.recording.history import Snapshot
-from sameloss.common.recording.state import kind_of, spoken
+from sameloss.common.recording.state import display_name, kind_of
 from sameloss.common.referee.bounds import Bounded
 from sameloss.suite.results import Difference
 
@@ -22,7 +22,7 @@ class Comparison(NamedTuple):
 
     def __str__(self) -> str:
         where = f" ({self.difference.where})" if self.difference.where else ""
-        return f"{spoken(self.difference.key)}{where} {self.how}"
+        return f"{display_name(self.difference.key)}{where} {self.how}"
 
 
 def exactly(snapshot: Snapshot) -> dict[str, Bounded]:

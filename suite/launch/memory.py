@@ -29,7 +29,7 @@ def free() -> int:
     return max(least, 0)
 
 
-def holds(folder: Path) -> bool:
+def is_in_memory(folder: Path) -> bool:
     """Whether files in this folder take memory, as they do in /tmp on many systems."""
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)

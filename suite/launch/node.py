@@ -20,7 +20,9 @@ _LIST_INTERFACES = 0x8912  # SIOCGIFCONF
 _INTERFACE = struct.Struct("16s4x4s16x")
 
 
-def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[int], None]) -> None:
+def run_with_heartbeat(
+    folder: Path, rank: int, work: Callable[[], None], ended: Callable[[int], None]
+) -> None:
     """Run `work` in a child, and send a heartbeat until the phase is over.
 
     This process outlives the child, or Slurm would kill the peers and hide which rank died first.
@@ -38,8 +40,10 @@ def attend(folder: Path, rank: int, work: Callable[[], None], ended: Callable[[i
                 if child and (found := os.waitpid(child, os.WNOHANG))[0]:
                     child = 0
                     ended(found[1])
-                slurm.give_pulse(folder, rank)
-                time.sleep(slurm.PULSE_SECONDS)  # `sigtimedwait` takes a suspension for a signal
+                slurm.send_heartbeat(folder, rank)
+                time.sleep(
+                    slurm.HEARTBEAT_SECONDS
+                )  # `sigtimedwait` takes a suspension for a signal
                 if signal.SIGTERM in signal.sigpending():
                     sys.exit(1)
     finally:

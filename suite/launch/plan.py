@@ -30,13 +30,13 @@ class LaunchPlan:
     workarounds: bool = True
 
     def write(self, folder: Path) -> None:
-        (folder / ".job.pickle").write_bytes(pickle.dumps(self, protocol=4))
-        (folder / ".job.pickle").rename(folder / "job.pickle")
+        (folder / ".plan.pickle").write_bytes(pickle.dumps(self, protocol=4))
+        (folder / ".plan.pickle").rename(folder / "plan.pickle")
 
     @staticmethod
     def read(folder: Path) -> LaunchPlan:
         # The runner wrote this file moments ago, in a folder that only its user can open.
-        plan: LaunchPlan = pickle.loads((folder / "job.pickle").read_bytes())
+        plan: LaunchPlan = pickle.loads((folder / "plan.pickle").read_bytes())
         return plan
 
 

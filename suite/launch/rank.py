@@ -124,7 +124,7 @@ def main() -> None:
     rank = int(sys.argv[2] if len(sys.argv) > 2 else os.environ[variable])
     work, ended = partial(run_rank, folder, rank), partial(report_exit, folder, rank)
     if plan.launcher == "slurm":
-        node.attend(folder, rank, work, ended)
+        node.run_with_heartbeat(folder, rank, work, ended)
     else:
         ended(os.waitpid(processes.fork(work), 0)[1])
         sys.exit(1)

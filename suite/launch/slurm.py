@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sameloss.common.errors import require
 
-PULSE_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 SILENCE_SECONDS = 30.0  # Slurm itself takes minutes to give a node up
 LEAVE_SECONDS, CANCEL_SECONDS = 5.0, 10.0
 MUST_BE_SHARED = "Every node must see the output folder, sameloss and the framework's Python."
@@ -65,13 +65,13 @@ def step(world: int, kind: str, share: bool, command: list[str]) -> list[str]:
     return ["env", *unset, "srun", *options, *command]
 
 
-def give_pulse(folder: Path, rank: int) -> None:
+def send_heartbeat(folder: Path, rank: int) -> None:
     """Send one heartbeat, by adding a byte to this rank's file."""
-    with _pulse_file(folder, rank).open("ab") as file:
+    with _heartbeat_file(folder, rank).open("ab") as file:
         file.write(b".")
 
 
-class Pulses:
+class Heartbeats:
     """Watches the ranks' heartbeats, since a lost node closes no connection and reports no exit."""
 
     def __init__(self, folder: Path, ranks: Iterable[int]) -> None:
@@ -83,7 +83,10 @@ class Pulses:
         now = time.monotonic()
         for rank in self._ranks:
             # Open the file, because a network file system answers `stat` from its cache.
-            with suppress(FileNotFoundError), _pulse_file(self._folder, rank).open("rb") as file:
+            with (
+                suppress(FileNotFoundError),
+                _heartbeat_file(self._folder, rank).open("rb") as file,
+            ):
                 count = file.seek(0, os.SEEK_END)
                 if rank not in self._last or self._last[rank][0] != count:
                     self._last[rank] = count, now
@@ -99,7 +102,7 @@ class Pulses:
         return all(counts[rank] > count + 1 for rank, count in earlier.items())
 
 
-def _pulse_file(folder: Path, rank: int) -> Path:
+def _heartbeat_file(folder: Path, rank: int) -> Path:
     return folder / "rendezvous" / f"pulse-{rank}"
 
 

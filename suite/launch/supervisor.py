@@ -31,7 +31,7 @@ class Supervisor:
         self.launchers: set[int] = set()
         self.launcher_exit: int | None = None
         self.on_slurm = self.plan.launcher == "slurm"
-        self.pulses = slurm.Pulses(folder, self.ranks if self.on_slurm else ())
+        self.heartbeats = slurm.Heartbeats(folder, self.ranks if self.on_slurm else ())
 
     def run(self) -> None:
         processes.adopt_orphans()
@@ -107,13 +107,13 @@ class Supervisor:
         return self._timeout()
 
     def _has_died(self) -> bool:
-        return bool(self._exits() or self.launcher_exit is not None or self.pulses.silent())
+        return bool(self._exits() or self.launcher_exit is not None or self.heartbeats.silent())
 
     def _hear_from_all(self) -> None:
         """Wait for every rank's heartbeat, since a lost node may have caused a peer's error."""
-        counts = self.pulses.counts()
+        counts = self.heartbeats.counts()
         self._wait_until(
-            lambda: self.pulses.went_on(counts) or self._has_died(), 2 * slurm.SILENCE_SECONDS
+            lambda: self.heartbeats.went_on(counts) or self._has_died(), 2 * slurm.SILENCE_SECONDS
         )
 
     def _cause(self) -> Outcome:
@@ -128,7 +128,7 @@ class Supervisor:
             log = "\n".join(_without_launcher(log)[-25:])
             how = processes.describe_exit(exits[number])
             return Outcome(status, f"The process of {describe(number)} {how}.\n{log}".strip())
-        if silent := self.pulses.silent():
+        if silent := self.heartbeats.silent():
             lost = f"The node of {describe(silent[0])} is lost"
             return Outcome("crash", f"{lost}: no sign of life for {slurm.SILENCE_SECONDS:g} s.")
         failed = {number: end for number, end in self._ends().items() if end[1] != "done"}
@@ -137,7 +137,7 @@ class Supervisor:
             log = processes.tail(self.folder / "launcher.log")
             started = any(name.endswith(".stack") for name in os.listdir(self.folder))
             message = f"The {self.plan.launcher} launcher {how} before the ranks were done.\n{log}"
-            if self.on_slurm and len(self.pulses.counts()) < len(self.ranks):
+            if self.on_slurm and len(self.heartbeats.counts()) < len(self.ranks):
                 return Outcome("error", f"{message}\n{slurm.MUST_BE_SHARED}")
             return Outcome("crash" if started or self.on_slurm else "error", message.strip())
         number = min(failed, key=failed.__getitem__)

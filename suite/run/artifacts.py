@@ -13,7 +13,7 @@ from sameloss.suite.report import case_folders
 from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Result
 
 TRANSIENT = shutil.ignore_patterns(
-    "rendezvous", "deadline", "job.pickle", "*.end", "*.exit", "*.pid"
+    "rendezvous", "deadline", "plan.pickle", "*.end", "*.exit", "*.pid"
 )
 
 

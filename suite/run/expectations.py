@@ -19,7 +19,7 @@ from sameloss.suite.results import Result
 class Expectation:
     """One known failure, as an expectations file describes it."""
 
-    place: str  # the file and line that it comes from
+    source: str  # the file and line that it comes from
     case: str
     status: str
     message: re.Pattern[str]
@@ -49,14 +49,14 @@ def reconcile(
         return replace(result, status=status, notes=(*result.notes, *notes))
 
     if result.status == "pass":
-        reasons = (f"Expected to fail ({e.place}): {e.reason}" for e in fitting)
+        reasons = (f"Expected to fail ({e.source}): {e.reason}" for e in fitting)
         return noted("fixed", *reasons, *_spare_workarounds(case))
     for each in fitting:
         if each.status == result.status and (found := each.message.search(result.message)):
             # The line in which the match starts has the figures.
             line = result.message.split("\n")[result.message.count("\n", 0, found.start())]
             return noted("known", " ".join(filter(None, (line.strip(), each.reason, each.link))))
-    others = (f"{e.status} with `{e.message.pattern}` ({e.place})" for e in fitting)
+    others = (f"{e.status} with `{e.message.pattern}` ({e.source})" for e in fitting)
     return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
 
 

@@ -59,7 +59,7 @@ class Runner:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
         self.setup_seconds = self.work_seconds = 0.0
-        self.unkept = ""  # why the files of some case could not be kept
+        self.artifact_error = ""  # why the files of some case could not be kept
         self._began = time.monotonic()
         self._expectations = expectations_file.load(settings.expectations)
         pythons = {framework: settings.python(framework) for framework in frameworks}
@@ -229,7 +229,7 @@ class Runner:
         try:
             return keep(result, runs, self.out, self.keep_all) if self.out else result
         except UsageError as error:  # the verdict is still reported
-            self.unkept = self.unkept or str(error)
+            self.artifact_error = self.artifact_error or str(error)
             return replace(result, notes=(*result.notes, f"Its files were not kept: {error}."))
 
     def _install(self, framework: str, python: str) -> None:

@@ -133,7 +133,12 @@ class Loop:
             fingerprints[f"rng/generator ({where})"] = (
                 f"{zlib.crc32(self.trainer.random_state()):08x}"
             )
-        fields = {"loss": loss, "rate": rate, "samples": batch.ids.tolist(), "marks": fingerprints}
+        fields = {
+            "loss": loss,
+            "rate": rate,
+            "samples": batch.ids.tolist(),
+            "fingerprints": fingerprints,
+        }
         self.journal.record("step", (), step=self.step, squares=squares, **fields)
         if self.phase.watch == "steps" or (self.phase.watch == "state" and not self.trained):
             self.journal.record("snapshot", gradients, moment="gradient", step=self.step, tag="")

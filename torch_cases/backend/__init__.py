@@ -68,7 +68,7 @@ class Torch(Backend):
     def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []
         if layout.pp > 1:
-            names.append(f"pipelining.{self.schedules[layout.schedule].runs}")
+            names.append(f"pipelining.{self.schedules[layout.schedule].class_name}")
             if phase.has(Evaluate):
                 names.append("pipelining.Schedule1F1B.eval")
         if layout.dp > 1 or phase.recipe.precision != "fp32":

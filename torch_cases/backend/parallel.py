@@ -50,7 +50,7 @@ class Parallel:
             for number, stage in zip(self.numbers, self.stages, strict=True)
         ]
         micro_batches = self.recipe.data.micro_batches(self.layout.dp)
-        build = getattr(pipelining, self.kind.runs)
+        build = getattr(pipelining, self.kind.class_name)
         schedule = build(stages if self.kind.chunks > 1 else stages[0], micro_batches, loss)
         workarounds.make_dualpipe_v_average(schedule, stages, micro_batches)
         return schedule

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sameloss.suite.check.compare.pooling import pooled
 from sameloss.suite.check.compare.recording import Recording
-from sameloss.suite.check.compare.resume import unheard
+from sameloss.suite.check.compare.resume import missing_rank_notes
 from sameloss.suite.check.compare.tolerance import CannotTell, differing, measure, rounding
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.judge.mismatches import Mismatches
@@ -23,7 +23,7 @@ def judge_against(
     tolerance = measure(reference, [twin], rtol)
     if rtol is None:
         tolerance = max(rounding([reference, other]), tolerance, key=lambda each: each.rtol)
-    verdict = Verdict(notes=[*tolerance.notes, *unheard([reference, other])])
+    verdict = Verdict(notes=[*tolerance.notes, *missing_rank_notes([reference, other])])
     reference, other = pooled([reference, other])
     shift = reference.numbers[0] - other.numbers[0]
     if shift:

@@ -184,11 +184,11 @@ class Evidence:
     def _blame(self, kind: str, keys: list[str], remark: str = "") -> list[Cause]:
         if not keys:
             return []
-        text = told(keys, self._step, self._right, self._ranks)
+        text = describe_difference(keys, self._step, self._right, self._ranks)
         return [Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")]
 
 
-def told(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
+def describe_difference(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
     """Describe how the first of these keys differs, with its values if it is a counter."""
     key = keys[0]
     text, others = state_keys.described(key, ranks), sum(map(state_keys.is_tensor, keys[1:]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from sameloss.common.assertions import within
 from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import kind_of
-from sameloss.suite.check.compare.cause import Cause, Evidence, told
+from sameloss.suite.check.compare.cause import Cause, Evidence, describe_difference
 from sameloss.suite.check.compare.pooling import pooled
 from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import (
@@ -38,7 +38,7 @@ def judge_resume(
     coarse = rounding([reference, *runs])
     if other_command and rtol is None and coarse.rtol > tolerance.rtol:
         tolerance = replace(tolerance, rtol=coarse.rtol, notes=coarse.notes)
-    verdict = Verdict(notes=[*tolerance.notes, *unheard([reference, *runs])])
+    verdict = Verdict(notes=[*tolerance.notes, *missing_rank_notes([reference, *runs])])
     reference, *resumed = (_visible(run, tolerance) for run in (reference, *runs[1:]))
     if other_command:
         reference, *resumed = pooled([reference, *resumed])
@@ -76,7 +76,7 @@ def judge_resume(
     return verdict
 
 
-def unheard(runs: Sequence[Recording]) -> list[str]:
+def missing_rank_notes(runs: Sequence[Recording]) -> list[str]:
     """Return a note if only some ranks of a run called the probe."""
     return [
         f"Only {len(run.ranks)} of {run.world} ranks called the probe: the rest went unseen."
@@ -139,7 +139,7 @@ def _follow(reference: Recording, run: Recording, tolerance: Tolerance, verdict:
     pairs, ranks = mismatches.pairs, len(reference.ranks)
     for step, right in pairs:
         if keys := list(filter(state_keys.is_training, differing(step, right))):
-            text = told(keys, step, right, ranks)
+            text = describe_difference(keys, step, right, ranks)
             mismatches.found.append(Mismatch(step.number, "the update", text))
     if first := mismatches.first():
         verdict.problems.append(
@@ -190,7 +190,7 @@ def _dormant(reference: Recording, pairs: Pairs) -> Iterator[str]:
     window = reference.steps[-len(pairs) - 1 :]
     ever, lately = moving(reference.steps), moving(window)
     for key in differing(step, right):
-        text = told([key], step, right, len(reference.ranks))
+        text = describe_difference([key], step, right, len(reference.ranks))
         # A generator is harmless if nothing draws from it, or if its draws have changed nothing.
         harmless = kind_of(key) == "rng" and (key not in ever or key in lately)
         if reference.halted and not harmless and kind_of(key) != "optimizer":

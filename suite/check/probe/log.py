@@ -16,7 +16,7 @@ VARIABLE = "SAMELOSS_PROBE"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ProbePlan:
     """Where the probe writes, and the step at which it waits to be killed."""
 
     folder: Path
@@ -31,10 +31,10 @@ class Plan:
         return json.dumps({"format": FORMAT, "folder": str(self.folder), "halt": self.halt})
 
     @staticmethod
-    def parse(text: str) -> Plan:
+    def parse(text: str) -> ProbePlan:
         fields = json.loads(text)
         require(fields["format"] == FORMAT, "the probe is of another version than `sameloss check`")
-        return Plan(Path(fields["folder"]), fields["halt"])
+        return ProbePlan(Path(fields["folder"]), fields["halt"])
 
 
 class Entry(NamedTuple):

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.probe.log import Entry, Plan, Writer
+from sameloss.suite.check.probe.log import Entry, ProbePlan, Writer
 from sameloss.suite.check.probe.observation import Observation
 
 # The variables in which launchers give a rank and a world size.
@@ -30,7 +30,7 @@ def record(
     batch: object,
     scaler: object,
 ) -> None:
-    plan, number, seen = Plan.parse(plan_text), _whole(step), Observation()
+    plan, number, seen = ProbePlan.parse(plan_text), _whole(step), Observation()
     writer, last = _latest.get(os.getpid()) or (
         Writer(plan.folder, *_rank_and_world(seen)),
         number - 1,

@@ -4,7 +4,7 @@ A tensor is recorded as a fingerprint, and a counter as its value. In a history,
 and the rank that recorded it.
 """
 
-from sameloss.common.recording.state import SCALE, kind_of, spoken
+from sameloss.common.recording.state import SCALE, display_name, kind_of
 
 BATCH = "data/batch"
 ELEMENTS = "data/elements"  # adds up over ranks, however the batch was split among them
@@ -33,7 +33,7 @@ def is_training(key: str) -> bool:
 
 def described(key: str, ranks: int) -> str:
     name, _, rank = key.rpartition("@")
-    text = spoken(name)
+    text = display_name(name)
     if kind_of(name) == "rng":
         text = f"{name.partition('/')[2]}'s generator"
     elif name in (BATCH, ELEMENTS):
