@@ -1,6 +1,6 @@
 """Time and peak memory of `convert`, at about 100 MB and at ten times that.
 
-The yardstick is a plain copy that computes a SHA-256 of each file and syncs it. Each figure is
+The baseline is a plain copy that computes a SHA-256 of each file and syncs it. Each figure is
 the best of three, in a process of its own. Memory is what the work adds to that process's peak.
 """
 

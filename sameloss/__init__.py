@@ -14,27 +14,16 @@ if TYPE_CHECKING:
     import unittest
 
     from sameloss import probe
-    from sameloss.common.assertions import assert_close_losses
-    from sameloss.common.assertions import assert_matches_referee
-    from sameloss.common.assertions import assert_same_losses
-    from sameloss.common.spec.layout import Layout
-    from sameloss.common.spec.phase import Convert
-    from sameloss.common.spec.phase import Evaluate
-    from sameloss.common.spec.phase import Generate
-    from sameloss.common.spec.phase import Load
-    from sameloss.common.spec.phase import Phase
-    from sameloss.common.spec.phase import Save
-    from sameloss.common.spec.phase import Train
-    from sameloss.common.spec.recipe import Data
-    from sameloss.common.spec.recipe import Model
-    from sameloss.common.spec.recipe import Optimizer
-    from sameloss.common.spec.recipe import Recipe
-    from sameloss.common.spec.recipe import Schedule
+    from sameloss.common.assertions import (
+        assert_close_losses,
+        assert_matches_referee,
+        assert_same_losses,
+    )
     from sameloss.common.referee.bounds import Referee
-    from sameloss.common.spec.scenario import Close
-    from sameloss.common.spec.scenario import Identical
-    from sameloss.common.spec.scenario import MatchesReferee
-    from sameloss.common.spec.scenario import Scenario
+    from sameloss.common.spec.layout import Layout
+    from sameloss.common.spec.phase import Convert, Evaluate, Generate, Load, Phase, Save, Train
+    from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
+    from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, Scenario
     from sameloss.suite.testcase import ScenarioTest
 
 if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check
@@ -101,7 +90,7 @@ def load_tests(
     import fnmatch
     import pkgutil
 
-    if "paddle_cases" not in sys.modules:
+    if "paddle_cases" not in sys.modules:  # noqa: TID251
         for name in ("paddle_cases", "suite", "torch_cases"):  # by name, as the links may be lost
             package = importlib.import_module(f"sameloss.{name}")
             for found in pkgutil.iter_modules(package.__path__):

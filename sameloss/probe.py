@@ -36,15 +36,13 @@ def step(
 
 def transformers_callback() -> Any:
     """For `transformers.Trainer(callbacks=[...])`: it calls `step` after each update."""
-    from sameloss.suite.check.probe.for_transformers import Probe
-    from sameloss.suite.check.probe.for_transformers import TrainerCallback
+    from sameloss.suite.check.probe.for_transformers import Probe, TrainerCallback
 
     return Probe(step) if _PLAN else TrainerCallback()
 
 
 def lightning_callback() -> Any:
     """For `lightning.Trainer(callbacks=[...])`: it calls `step` after each update."""
-    from sameloss.suite.check.probe.for_lightning import Callback
-    from sameloss.suite.check.probe.for_lightning import Probe
+    from sameloss.suite.check.probe.for_lightning import Callback, Probe
 
     return Probe(step) if _PLAN else Callback()

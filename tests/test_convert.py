@@ -70,7 +70,9 @@ def test_it_gives_what_the_ranks_held_bit_for_bit(saved, command, tmp_path, kind
     for checkpoint in (tmp_path / "new/out put", saved[kind] / "checkpoints"):
         status, output, _ = command("inspect", checkpoint)
         assert status == 0
-        assert re.search(r"embed\.weight +float32 \[67, 128\]", output)
+        # A flex checkpoint has the table as Paddle describes it, padded to equal shards.
+        rows = 68 if (kind, checkpoint.name) == ("flex", "checkpoints") else 67
+        assert re.search(rf"embed\.weight +float32 \[{rows}, 128\]", output)
         assert "Step 2, 16 samples consumed" in output
         assert "Integrity: whole" in output
 
@@ -120,7 +122,7 @@ def newer(folder):
         (lambda at: (at / "manifest.json").write_text("{"), "no sameloss manifest"),
         (lambda at: rewrite(at, recipe=WIDE.with_model(layers=3)), "does not match the model"),
         (lambda at: rewrite(at, recipe=WIDE.with_model(layers=1)), "does not match the model"),
-        (lambda at: rewrite(at, recipe=WIDE.with_model(vocabulary=68)), "is [67, 128], not [68"),
+        (lambda at: rewrite(at, recipe=WIDE.with_model(vocabulary=70)), ", 128], not [70, 128]"),
     ],
 )
 def test_damage_gets_one_line_and_leaves_no_target(source, command, spoil, told):

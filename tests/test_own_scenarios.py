@@ -4,7 +4,18 @@ from dataclasses import replace
 
 import pytest
 
-from sameloss import Data, Layout, Load, MatchesReferee, Optimizer, Phase, Save, Scenario, Train
+from sameloss import (
+    Data,
+    Evaluate,
+    Layout,
+    Load,
+    MatchesReferee,
+    Optimizer,
+    Phase,
+    Save,
+    Scenario,
+    Train,
+)
 from sameloss.common.spec.recipe import Schedule
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.run.catalogue import select
@@ -54,3 +65,12 @@ def test_a_change_that_the_referee_cannot_follow_is_named(runner):
     )
     result = runner.result(refereed(second, "paddle"))
     assert (result.status, "keeps other state" in result.message) == ("error", True), result.message
+
+
+@pytest.mark.parametrize(("framework", "sharding"), [("paddle", "stage3"), ("torch", "fsdp2")])
+def test_a_sharded_model_may_be_evaluated_just_before_a_save(runner, framework, sharding):
+    layout = Layout(dp=2, sharding=sharding)
+    first = Phase(layout, REFEREED, [Train(1), Evaluate(), Save()])
+    second = Phase(layout, REFEREED, [Load(), Train(1), Evaluate()], after=first)
+    result = runner.result(refereed(second, framework))
+    assert result.status == "pass", result.message

@@ -155,14 +155,14 @@ def flex_state(trainer: Training) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     for prefix, layer in model.canonical_layers(trainer.parallel.layers):
         weights |= layer.sharded_state_dict(prefix)
-    held = {name: trainer.local_shards.accumulators(trainer.inner, name) for name in weights}
-    if not any(held.values()):
+    recipe, inner = trainer.recipe, trainer.inner
+    if not recipe.has_optimizer_state and recipe.precision == "fp32":
         return weights
-    if not workarounds.needs_our_description(trainer.inner):
-        return weights | workarounds.without_empty_slices(
-            trainer.optimizer.sharded_state_dict(weights)
-        )
-    described = dict(weights)
+    if not workarounds.needs_our_description(inner):
+        state = trainer.optimizer.sharded_state_dict(weights)
+        return weights | workarounds.without_empty_slices(state)
+    state = dict(weights)
     for name, weight in weights.items():
-        described |= workarounds.describe_state(name, held[name], weight)
-    return described
+        held = trainer.local_shards.accumulators(inner, name)
+        state |= workarounds.describe_state(name, held, weight)
+    return state

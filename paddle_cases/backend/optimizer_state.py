@@ -33,7 +33,8 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
     """Find a parameter's state. Paddle keys it by the master weight or stage 3 slice, if any."""
-    owner = getattr(parameter, "fw_storage", parameter).name
+    # Not `fw_storage.name`: a forward pass replaces that tensor, and only an update names it again.
+    owner = f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else parameter.name
     if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
         owner = master.name
     by_name = optimizer._accumulators.items()

@@ -141,8 +141,8 @@ function command(title, text) {
 // The name of the log that the message points to, if the result has that log.
 function blamedLog({ message, logs }) {
   const names = Object.keys(logs);
-  const life = message.match(/^The command \((.+?)\)/)?.[1].replaceAll(" ", "-");
-  if (life) return names.find((name) => name.replace(/^\d+-/, "").startsWith(`${life}/`));
+  const run = message.match(/^The command \((.+?)\)/)?.[1].replaceAll(" ", "-");
+  if (run) return names.find((name) => name.replace(/^\d+-/, "").startsWith(`${run}/`));
   const [, phase, line = ""] = message.match(/Phase (\d+) \(.*?\): (.*)/) ?? [];
   // A timeout lists every rank, and the first that had not finished is taken.
   const rank = line.match(/stage \d+, rank (\d+)/) ?? message.match(/^Stage \d+, rank (\d+):\n(?! +had finished)/m);
