@@ -62,7 +62,7 @@ def test_in_the_default_recipe_the_clip_bites_and_the_rate_moves_at_every_step(l
 def test_fp16_skips_its_first_step_and_no_other(working):
     training = Training(precision.FP16.without_dropout(), working)
     assert [bool(training.step().gradients) for _ in range(5)] == [False, True, True, True, True]
-    assert (training.updates, training.scale) == (4, 2.0**9)
+    assert (training.slots["embed.weight"]["step"], training.scale) == (4, 2.0**9)
 
 
 @pytest.mark.parametrize("changed", ["positions", "mask"])

@@ -59,6 +59,13 @@ def test_what_is_not_finite_is_stored_as_null_and_still_fails_its_bound(tmp_path
     assert result.closest.ratio == math.inf
 
 
+def test_text_that_is_no_unicode_comes_back(tmp_path):
+    odd = "a\udc80\x00"
+    run = Run({odd: odd}, [Result(odd, "fail", message=odd, logs={odd: odd})])
+    run.write(tmp_path)
+    assert read_run(tmp_path) == run
+
+
 def test_the_minimal_form_with_unknown_keys(tmp_path):
     document = with_result(seconds=3, lost=["rng"], message=None, later={"key": 1})
     run = read_run(
@@ -82,17 +89,17 @@ def test_as_windows_saves_it(tmp_path, encoding):
         pytest.param(b"[" * 200_000, "damaged or is not JSON", id="deep"),
         ([1, 2], "not a results file"),
         ({"results": []}, "not a results file"),
-        ({"format": "pt", "results": []}, "format must be a whole number"),
+        ({"format": "pt", "results": []}, r"Expected `int`, got `str` - at `\$.format`"),
         ({"format": 1, "step": 4}, "not a results file"),
         ({"format": 2}, "format 2, newer than 1: upgrade"),
-        ({"format": 1, "results": [{"id": "a"}]}, r"results\[0\].status is missing"),
+        ({"format": 1, "results": [{"id": "a"}]}, r"field `status` - at `\$.results\[0\]`"),
         ({"format": 1, "results": [], "shard": [3, 2]}, "no shard 3/2"),
-        ({"format": 1, "results": [], "shard": [1]}, "shard must have 2 items"),
+        ({"format": 1, "results": [], "shard": [1]}, r"length 2, got 1 - at `\$.shard`"),
         (with_result(status="ok\n\x1b[2J"), "status is .*not one of pass"),
         (with_result(id=" "), "id is empty"),
-        (with_result(seconds="3"), 'seconds must be a number, not "3"'),
+        (with_result(seconds="soon"), r"Expected `float`, got `str` - at .*seconds"),
         (with_result(seconds=-1), "seconds must be a time from 0 up"),
-        (with_result(lost="rng"), "lost must be a list"),
+        (with_result(lost="rng"), "Expected `array`, got `str` - at .*lost"),
         (with_result(curves=[{"label": "a", "steps": [1], "losses": []}]), "lacks a value"),
     ],
 )

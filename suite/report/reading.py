@@ -62,7 +62,8 @@ def _run(document: Any) -> Run:
         environment = {key: str(value) for key, value in environment.items()}
     run: Run = _convert({**document, "environment": environment}, Run)
     run.results = [
-        result if result.family else with_fields_from_id(result) for result in run.results
+        result if "family" in stored else with_fields_from_id(result)
+        for result, stored in zip(run.results, document["results"], strict=True)
     ]
     for index, count in filter(None, (run.shard, *run.merged_shards)):
         require(1 <= index <= count <= MAX_SHARDS, f"there is no shard {index}/{count}")
