@@ -57,6 +57,7 @@ def tied_copies_drift(phase: Phase) -> None:
 def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.context.pp_rank == phase.layout.pp - 1:
+            trainer.allocate_state()
             for slot in map(paddle_state.ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
                 trainer.local_shards.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 

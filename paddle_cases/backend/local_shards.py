@@ -51,7 +51,7 @@ class LocalShards:
         for name, parameter in self.parameters.items():
             shape, transposed = (
                 self._table[name].shape,
-                paddle_state.is_transposed(self._table[name]),
+                self._table[name].is_linear,
             )
             region = Region.all_of(shape[::-1] if transposed else shape, transposed)
             if parameter.is_distributed:
