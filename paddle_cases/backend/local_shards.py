@@ -49,10 +49,7 @@ class LocalShards:
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
         self._table, self._regions = recipe.parameters, {}
         for name, parameter in self.parameters.items():
-            shape, transposed = (
-                self._table[name].shape,
-                self._table[name].is_linear,
-            )
+            shape, transposed = self._table[name].shape, self._table[name].is_linear
             region = Region.all_of(shape[::-1] if transposed else shape, transposed)
             if parameter.is_distributed:
                 region = region.chunk(parameter.split_axis, context.tp_rank, context.layout.tp)

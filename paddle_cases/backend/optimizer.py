@@ -11,14 +11,18 @@ from sameloss.common.spec.recipe import Recipe, Schedule
 from sameloss.paddle_cases.backend import workarounds
 
 
-def build_optimizer(parameters: Mapping[str, Tensor], recipe: Recipe, scheduler: Any) -> Any:
+def build_optimizer(
+    parameters: Mapping[str, Tensor], recipe: Recipe, scheduler: Any, sharded: bool = False
+) -> Any:
     spec, listed = recipe.optimizer, list(parameters.values())
     decayed = {
         parameter.name
         for name, parameter in parameters.items()
         if spec.decay(recipe.parameters[name])
     }
-    if recipe.clip and 0 < len(decayed) < len(listed) and not workarounds.avoids_parameter_groups():
+    # Paddle's sharding takes no parameter groups, so there a user has no such choice.
+    could_group = 0 < len(decayed) < len(listed) and not sharded
+    if recipe.clip and could_group and not workarounds.avoids_parameter_groups():
         listed = [
             {"params": [p for p in listed if (p.name in decayed) == d]} for d in (True, False)
         ]

@@ -40,7 +40,9 @@ class Training:
             paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
         self.local_shards = LocalShards(self.parallel.layers, context, recipe)
         self.scheduler = optimizer.build_scheduler(recipe.schedule)
-        self.inner = optimizer.build_optimizer(self.local_shards.parameters, recipe, self.scheduler)
+        self.inner = optimizer.build_optimizer(
+            self.local_shards.parameters, recipe, self.scheduler, bool(context.layout.sharding)
+        )
         self._gradients: list[Shard] = []
         self._observe_gradients()
         scaler = None
