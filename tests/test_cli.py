@@ -26,7 +26,8 @@ assert not {"torch", "paddle"} & set(sys.modules)
 @pytest.mark.parametrize("tier", ["quick", "full"])
 def test_unittest_discovers_just_what_list_prints(command, python, tier):
     listed = command("list", "--tier", tier.upper())[1].split()
-    assert sorted(python("-c", DISCOVER, ".", SAMELOSS_TIER=tier).stdout.split()) == sorted(listed)
+    done = python("-c", DISCOVER, ".", SAMELOSS_TIER=tier)
+    assert (done.returncode, sorted(done.stdout.split())) == (0, sorted(listed)), done.stderr
     assert len(set(listed)) == len(listed) > 20
 
 

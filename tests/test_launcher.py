@@ -184,7 +184,7 @@ import pathlib, types, in_ranks
 from sameloss.suite.launch import node
 
 place, here = types.SimpleNamespace(rank=0), pathlib.Path()
-node.attend(here, 0, lambda: in_ranks.hang_with_a_daemon(place, here), print)
+node.run_with_heartbeat(here, 0, lambda: in_ranks.hang_with_a_daemon(place, here), print)
 """
 
 

@@ -41,11 +41,7 @@ class LocalShard(NamedTuple):
 class LocalShards:
     def __init__(self, layers: nn.Layer, context: RankContext, recipe: Recipe) -> None:
         self.context, self.spec = context, recipe.optimizer
-        self.parameters = {
-            prefix + name: parameter
-            for prefix, layer in model.canonical_layers(layers)
-            for name, parameter in layer.named_parameters()
-        }
+        self.parameters = model.canonical_parameters(layers)
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
         self._table, self._regions = recipe.parameters, {}
         for name, parameter in self.parameters.items():

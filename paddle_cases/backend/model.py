@@ -16,7 +16,7 @@ from sameloss.common.models import family_of
 from sameloss.common.models.decoder import MASKED
 from sameloss.common.models.table import INPUTS, Linear
 from sameloss.common.spec.recipe import Model, Recipe
-from sameloss.paddle_cases.backend.families import layers_for
+from sameloss.paddle_cases.backend.families.decoder import layers_for
 
 # What goes from layer to layer: one tensor, or for irregular data (tensor, positions, mask).
 Flow = Any
@@ -177,3 +177,11 @@ def canonical_layers(root: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:
             yield layer.prefix, layer.table
         elif isinstance(layer, Opening | Block | Closing):
             yield from ((f"{layer.prefix}{name}.", part) for name, part in layer.named_children())
+
+
+def canonical_parameters(root: nn.Layer) -> dict[str, Tensor]:
+    return {
+        prefix + name: parameter
+        for prefix, layer in canonical_layers(root)
+        for name, parameter in layer.named_parameters()
+    }

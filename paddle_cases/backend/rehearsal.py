@@ -20,7 +20,7 @@ def rehearse() -> None:
         body = (model.Opening(recipe.model), model.Block(recipe, 0, 0, 1), model.Head(embedding))
         network = nn.Sequential(embedding, *body)
         scheduler = optimizer.build_scheduler(recipe.schedule)
-        inner = optimizer.build_optimizer(dict(network.named_parameters()), recipe, scheduler)
+        inner = optimizer.build_optimizer(model.canonical_parameters(network), recipe, scheduler)
         tokens = paddle.zeros([1, recipe.model.length], "int64")
         model.cross_entropy(network(tokens), tokens).backward()
         inner.step()

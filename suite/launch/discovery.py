@@ -3,47 +3,24 @@ may be forked from it."""
 
 import importlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import platform
 import re
 import signal
-import sys
 import traceback
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.backend.parts import DeviceModule
 from sameloss.suite.launch import processes
+from sameloss.suite.launch.findings import Findings
 
 TRIAL_SECONDS = 120
 NO_DRIVER = re.compile(r"/dev/(null|zero|u?random|tty.*|pts/.*|shm/.*)")
-
-
-@dataclass(frozen=True)
-class Findings:
-    """Describes an installed framework. If it cannot be used, `missing`, `outdated` or `broken`
-    holds the reason."""
-
-    version: str = ""
-    python: str = ""
-    cpu_transport: str = ""
-    gpu_build: bool = False
-    devices: Sequence[Device] = ()
-    forks: bool = True  # whether a forked rank can use the devices
-    missing: str = ""
-    outdated: str = ""
-    broken: str = ""
-
-    @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> "Findings":
-        return cls(**{**fields, "devices": tuple(Device(**each) for each in fields["devices"])})
 
 
 def import_for_ranks(framework: str) -> DeviceModule:
@@ -57,10 +34,6 @@ def import_for_ranks(framework: str) -> DeviceModule:
 
 def discover(framework: str) -> Findings:
     backend, python = backend_for(framework), platform.python_version()
-    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
-        return Findings(missing=f"{framework} is not installed for {sys.executable}")
-    if importlib.util.find_spec("numpy") is None:
-        return Findings(broken=f"{sys.executable} has {framework}, but needs NumPy as well")
     try:
         version = _version(backend)
         if not backend.supports(version):

@@ -19,11 +19,17 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.launch import processes, shortage
-from sameloss.suite.launch.discovery import Findings, discover
+from sameloss.suite.launch.findings import Findings, not_installed
 
 
 def warm_up(framework: str) -> Findings:
+    if absent := not_installed(framework):
+        return absent
     gc.disable()  # an import makes many objects, and little garbage
+    # These need NumPy. The supervisor is imported here, once, and not in each of its forks.
+    from sameloss.suite.launch import supervisor  # noqa: F401
+    from sameloss.suite.launch.discovery import discover
+
     found = discover(framework)
     # Otherwise a garbage collection would copy every page of the framework into each rank.
     gc.freeze()
@@ -33,9 +39,9 @@ def warm_up(framework: str) -> Findings:
 
 
 def serve(requests: int, replies: int) -> None:
-    from sameloss.suite.launch.supervisor import Supervisor
-
     def supervise(folder: str, alive: int) -> None:
+        from sameloss.suite.launch.supervisor import Supervisor
+
         for descriptor in (requests, replies, alive, *running):
             os.close(descriptor)
         Supervisor(Path(folder)).run()

@@ -13,7 +13,7 @@ from sameloss.common.generation import greedy
 from sameloss.common.models import family_of
 from sameloss.common.models.decoder import MASKED
 from sameloss.common.spec.recipe import Recipe
-from sameloss.torch_cases.backend.families import layers_for
+from sameloss.torch_cases.backend.families.decoder import layers_for
 
 
 class Block(nn.Module):

@@ -1,6 +1,6 @@
 from paddle import Tensor, nn
 
-from sameloss.paddle_cases.backend.families import Decoder
+from sameloss.paddle_cases.backend.families.decoder import Decoder
 
 
 class Family(Decoder):

@@ -5,7 +5,7 @@ from paddle.nn import functional
 
 from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.models.qwen2 import rotary_angles
-from sameloss.paddle_cases.backend.families import Decoder
+from sameloss.paddle_cases.backend.families.decoder import Decoder
 
 
 class RMSNorm(nn.Layer):

@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from sameloss.torch_cases.backend.families import Decoder
+from sameloss.torch_cases.backend.families.decoder import Decoder
 
 
 class Family(Decoder):

@@ -4,7 +4,7 @@ from torch.nn import functional
 
 from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.models.qwen2 import rotary_angles
-from sameloss.torch_cases.backend.families import Decoder
+from sameloss.torch_cases.backend.families.decoder import Decoder
 
 
 class Family(Decoder):

@@ -1,0 +1,37 @@
+"""What a warm process reports about its framework. This needs neither that nor NumPy."""
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sameloss.common.spec.device import Device
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Describes an installed framework. If it cannot be used, `missing`, `outdated` or `broken`
+    holds the reason."""
+
+    version: str = ""
+    python: str = ""
+    cpu_transport: str = ""
+    gpu_build: bool = False
+    devices: Sequence[Device] = ()
+    forks: bool = True  # whether a forked rank can use the devices
+    missing: str = ""
+    outdated: str = ""
+    broken: str = ""
+
+    @classmethod
+    def from_dict(cls, fields: dict[str, Any]) -> "Findings":
+        return cls(**{**fields, "devices": tuple(Device(**each) for each in fields["devices"])})
+
+
+def not_installed(framework: str) -> Findings | None:
+    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
+        return Findings(missing=f"{framework} is not installed for {sys.executable}")
+    if importlib.util.find_spec("numpy") is None:
+        return Findings(broken=f"{sys.executable} has {framework}, but needs NumPy as well")
+    return None
