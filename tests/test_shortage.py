@@ -85,7 +85,7 @@ def small_disk(tmp_path):
         (RUN, "os.fork warm.py:serve"),
         (RUN, "os.fork supervisor.py:_start"),
         (RUN, "open rank.py:run_rank"),  # for its watchdog
-        (RUN, "open rank.py:_live"),  # for the framework's threads
+        (RUN, "open rank.py:_run"),  # for the framework's threads
         (CHECK, "os.fork supervisor.py:_run"),
         (CHECK, "os.fork supervisor.py:_supervise"),
     ],
