@@ -38,6 +38,11 @@ class LocalShard(NamedTuple):
             paddle.assign(paddle.to_tensor(padded).astype(self.tensor.dtype), self.tensor)
 
 
+def _step_count(held: Mapping[str, LocalShard], betas: tuple[float, float]) -> int:
+    powers = [held[power].tensor.item() for power in paddle_state.POWERS]
+    return paddle_state.steps_of(powers, betas)
+
+
 class LocalShards:
     def __init__(self, layers: nn.Layer, context: RankContext, recipe: Recipe) -> None:
         self.context, self.spec = context, recipe.optimizer
@@ -91,8 +96,7 @@ class LocalShards:
                 Shard(key, each.region, each.read()) for key, each in tensors.items() if each
             )
             if paddle_state.POWERS[0] in held:
-                powers = [held[power].tensor.item() for power in paddle_state.POWERS]
-                steps = paddle_state.steps_of(powers, self.spec.betas)
+                steps = _step_count(held, self.spec.betas)
                 yield Shard.whole(state.optimizer_key(name, "step"), steps)
 
     def restore(self, inner: Any, saved: Mapping[str, Array]) -> None:
@@ -118,10 +122,7 @@ class LocalShards:
         """Recompute the powers of beta, which encode the step count and were saved with `old`."""
         for name in self.parameters:
             if paddle_state.POWERS[0] in (held := self.accumulators(inner, name)):
-                steps = paddle_state.steps_of(
-                    [held[power].tensor.item() for power in paddle_state.POWERS], old
-                )
-                self._set_step_count(held, steps)
+                self._set_step_count(held, _step_count(held, old))
 
     def _set_step_count(self, held: Mapping[str, LocalShard], steps: int) -> None:
         for power, beta in zip(paddle_state.POWERS, self.spec.betas, strict=True):

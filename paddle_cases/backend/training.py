@@ -120,7 +120,7 @@ class Training:
         if self.context.layout.sharding == "stage2":
             owners, dp_rank = self.optimizer.param2rank, self.context.dp_rank
             return [each for each in parameters if owners[each.name] == dp_rank]
-        return list(parameters)
+        return parameters
 
     def train(self, batch: Batch) -> Stepped:
         self.model.train()

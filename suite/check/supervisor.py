@@ -19,13 +19,13 @@ from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import ProbePlan
 from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.leftovers import Leftovers
+from sameloss.suite.launch.signals import ENDINGS
 
 LOG, STATUS = "output.log", "status"
 POLL_SECONDS = 0.02
 GRACE_SECONDS = 5  # for ranks that have never called the probe, once all the others have halted
 NOTE_SECONDS = 0.5  # a launcher may kill its workers before the supervisor does
-_ENDINGS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
-_SIGNALS = {*_ENDINGS, signal.SIGCHLD, signal.SIGALRM}
+_SIGNALS = {*ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
 def run(
@@ -96,7 +96,7 @@ def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePl
                 partial(_exec_command, command, {**environment, "PYTHONPATH": path})
             )
             signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
-            while (received := signal.sigwait(_SIGNALS)) not in _ENDINGS:
+            while (received := signal.sigwait(_SIGNALS)) not in ENDINGS:
                 ended, status = os.waitpid(child, os.WNOHANG)
                 if ended:
                     (plan.folder / STATUS).write_text(str(os.waitstatus_to_exitcode(status)))

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.recording.state import display_name, kind_of, tensor_shapes
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
-from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Save, Train
+from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
-from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost
+from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_by_tag
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
 from sameloss.suite.judge.verdict import Verdict
@@ -96,9 +96,7 @@ def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
     )
     loads = histories[phase].loads if loads_all else []
     for previous in phase.chain[-2::-1] if loads else ():
-        requests = (action for action in previous.actions if isinstance(action, Save))
-        saves = zip(requests, histories[previous].saves, strict=False)
-        if any(loads[0].tag == (request.tag or f"step-{step}") for request, step in saves):
+        if loads[0].tag in saves_by_tag(previous, histories[previous]):
             return [*_recipes(previous, histories), (loads[0].step, phase.recipe)]
     return [(0, phase.recipe)]
 

@@ -83,12 +83,19 @@ def _name(
         verdict.problems += _restored_line(verdict.lost, map(kind_of, expected))
 
 
+def saves_by_tag(phase: Phase, history: History) -> dict[str, Save]:
+    """The saves that this phase got to, by the name of the checkpoint."""
+    requests = (action for action in phase.actions if isinstance(action, Save))
+    saves = zip(requests, history.saves, strict=False)
+    return {request.tag or f"step-{step}": request for request, step in saves}
+
+
 def _check_extra(phase: Phase, histories: Mapping[Phase, History], verdict: Verdict) -> None:
-    saved = {}
-    for saver in phase.chain:
-        requests = (action for action in saver.actions if isinstance(action, Save))
-        for request, step in zip(requests, histories[saver].saves, strict=False):
-            saved[request.tag or f"step-{step}"] = dict(request.extra)
+    saved = {
+        tag: dict(request.extra)
+        for saver in phase.chain
+        for tag, request in saves_by_tag(saver, histories[saver]).items()
+    }
     for load in histories[phase].loads:
         if load.tag in saved and load.extra != saved[load.tag]:
             names = sorted({name for name, _ in load.extra.items() ^ saved[load.tag].items()})

@@ -282,14 +282,17 @@ class Pool:
                 source.folder / checkpoints.name, checkpoints, True, copy_function=_link
             )
         checkpoints.mkdir(exist_ok=True)
-        settings, forked = self._settings, self._is_forked(request)
-        timeout, share = request.timeout or settings.timeout, settings.share_devices
+        settings = self._settings
         plan = LaunchPlan(
-            request.phase, settings.launcher, timeout, (), request.plant, forked, share
+            request.phase,
+            settings.launcher,
+            timeout=request.timeout or settings.timeout,
+            devices=entry.devices.result() if entry.devices.done() else (),
+            plant=request.plant,
+            forked=self._is_forked(request),
+            share_devices=settings.share_devices,
+            workarounds=not settings.no_workarounds,
         )
-        plan = replace(plan, workarounds=not settings.no_workarounds)
-        if entry.devices.done():
-            plan = replace(plan, devices=entry.devices.result())
         plan.write(folder)
         outcome = warm.start(folder)
         if not plan.devices:

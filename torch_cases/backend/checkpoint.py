@@ -44,10 +44,10 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
     load_model(trainer, state["model"])
     if weights_only:
         return
-    settings = [dict(group) for group in _groups(trainer)]
+    settings = [dict(group) for group in trainer.param_groups()]
     load_optimizer(trainer, state.get("optimizer", {}))
     if saved.optimizer != replace(recipe.optimizer, implementation="default"):
-        for group, own in zip(_groups(trainer), settings, strict=True):
+        for group, own in zip(trainer.param_groups(), settings, strict=True):
             group.update(own, lr=group["lr"])
     if "scheduler" in state:
         load_scheduler(trainer, workarounds.unwrapped(state["scheduler"]))
@@ -55,10 +55,6 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         load_scaler(trainer, state["scaler"])
     if "rng" in state:
         device.set_random_state(trainer.context, state["rng"][str(trainer.context.rank)])
-
-
-def _groups(trainer: Training) -> list[dict[str, Any]]:
-    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
 
 def collect(trainer: Training) -> dict[str, Any]:

@@ -14,10 +14,6 @@ OURS = "sameloss.torch_cases.backend"
 LOAD = f"{OURS}.trainer:Trainer.load"
 
 
-def _groups(trainer: Any) -> list[dict[str, Any]]:
-    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-
-
 def generator_not_restored(phase: Phase) -> None:
     skip(f"{OURS}.device:set_random_state")
 
@@ -71,7 +67,7 @@ def optimizer_keys_collide(phase: Phase) -> None:
     """Groups that are keyed by position end up with another group's settings."""
 
     def collide(trainer: Any, *_: object) -> None:
-        first, *others = _groups(trainer)
+        first, *others = trainer.param_groups()
         for group in others:
             group["weight_decay"] = first["weight_decay"]
 
@@ -122,7 +118,7 @@ def masters_not_refreshed(phase: Phase) -> None:
 
 def rate_not_applied_after_loading(phase: Phase) -> None:
     def reset(trainer: Any, *_: object) -> None:
-        for group in _groups(trainer):
+        for group in trainer.param_groups():
             group["lr"] = phase.recipe.schedule.at(0)
 
     after(LOAD, reset)

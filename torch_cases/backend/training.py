@@ -184,6 +184,9 @@ class Training:
     def random_state(self) -> bytes:
         return bytes(device.random_state(self.context).numpy())
 
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers for group in each.param_groups]
+
     def allocate_state(self) -> None:
         for stage, each in zip(self.stages, self.optimizers, strict=True):
             optimizer.allocate_state(stage, each, self.recipe)
