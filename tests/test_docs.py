@@ -33,7 +33,7 @@ def features():
             yield f"schedule `{name}`", phase(Layout(pp=3, schedule=name))
         for name, sharding in backend.shardings.items():
             yield f"sharding `{name}`", phase(Layout(dp=2, sharding=name))
-            if sharding.hybrid:
+            if "pp" in sharding.combines:
                 yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 2, sharding=name))
     for name in ("bf16", "fp16"):
         yield f"precision `{name}`", phase(precision=name)

@@ -11,9 +11,10 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Recipe
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 PORTABLE = "portable"
+HUGGINGFACE = "huggingface"
 EXTRA = "extra"
 
 
@@ -21,7 +22,7 @@ EXTRA = "extra"
 class Manifest:
     """Describes a checkpoint: who saved it, how far training had come, and which files it has."""
 
-    kind: str  # "portable", or the name of the native format
+    kind: str  # "portable", "huggingface", or the name of the native format
     framework: str
     layout: Layout
     recipe: Recipe

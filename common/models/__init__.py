@@ -10,10 +10,11 @@ from sameloss.common.arrays import Shape, Tensors, generator
 from sameloss.common.models.bloom import Bloom
 from sameloss.common.models.decoder import Decoder
 from sameloss.common.models.gpt import Gpt
+from sameloss.common.models.moe import Moe
 from sameloss.common.models.qwen2 import Qwen2
 from sameloss.common.models.table import Sizes
 
-FAMILIES: dict[str, type[Decoder]] = {"gpt": Gpt, "bloom": Bloom, "qwen2": Qwen2}
+FAMILIES: dict[str, type[Decoder]] = {"gpt": Gpt, "bloom": Bloom, "qwen2": Qwen2, "moe": Moe}
 
 
 @functools.lru_cache(maxsize=64)
@@ -30,9 +31,8 @@ def parameter_count(model: Sizes) -> int:
 
 
 def initial_weights(model: Sizes, seed: int) -> Tensors:
-    """Draw the weights. None is all zeros or ones, so a swapped or dropped one shows at once."""
-    weights, random = {}, generator(seed, "weights")
-    for name, parameter in family_of(model).parameters.items():
-        spread = parameter.shape[1] ** -0.5 if len(parameter.shape) == 2 else 0.1
-        weights[name] = random.normal(parameter.mean, spread, parameter.shape).astype("float32")
-    return weights
+    family, random = family_of(model), generator(seed, "weights")
+    return {
+        name: family.initial_values(parameter, random).astype("float32")
+        for name, parameter in family.parameters.items()
+    }

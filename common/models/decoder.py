@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import numpy
 
 from sameloss.common.arrays import Array
+from sameloss.common.models.routing import Routing
 from sameloss.common.models.table import INPUTS, OUTPUTS, Linear, Parameter, Sizes
 
-EMBEDDING = "embed.weight"  # the token table, which is also the output layer
+EMBEDDING = "embed.weight"  # the token table, which in a tied model is also the output layer
+HEAD = "head.weight"  # the output layer of a model that is not tied
+LORA_SCALE = 0.5
 NORM_EPSILON = 1e-5
 MASKED = -1e4  # fits fp16, and is exactly zero after a softmax even in float64
 
@@ -27,6 +30,7 @@ class Arithmetic(NamedTuple):
     store: Callable[[Any], Any]  # rounds a result to the working precision, as a kernel would
     constant: Callable[[Array], Array]  # the same, for an array that has no gradient
     detach: Callable[[Any], Array]
+    routing: Routing
 
     def project(self, x: Any, matrix: Any) -> Any:
         rows = self.np.reshape(x, (-1, x.shape[-1]))
@@ -49,20 +53,30 @@ class Decoder:
     def parameters(self) -> dict[str, Parameter]:
         """Every parameter, in the order of the forward pass."""
         sizes = self.sizes
-        rows = [Parameter(EMBEDDING, (sizes.vocabulary, sizes.hidden), split_axis=0)]
-        rows += self.opening_parameters()
+        table = Parameter(EMBEDDING, (sizes.vocabulary, sizes.hidden), 0, is_token_table=True)
+        rows = [table, *self.opening_parameters()]
         norm_before = {"qkv": "attention_norm", "up": "mlp_norm"}
         for number in range(sizes.layers):
             for name, layer in self.linear_layers().items():
                 if name in norm_before:
                     rows += self.norm_parameters(f"blocks.{number}.{norm_before[name]}")
                 rows += layer.parameters(f"blocks.{number}.{name}")
+            rows += self.expert_parameters(f"blocks.{number}")
         rows += self.norm_parameters("final_norm")
+        rows += [] if sizes.tied else [table._replace(name=HEAD)]
         return {row.name: row for row in rows}
 
     def opening_parameters(self) -> Iterator[Parameter]:
         """The parameters between the token embedding and the first block."""
         yield from ()
+
+    def expert_parameters(self, block: str) -> Iterator[Parameter]:
+        yield from ()
+
+    def initial_values(self, parameter: Parameter, random: numpy.random.RandomState) -> Array:
+        """None is all zeros or ones, so a swapped or dropped one shows at once."""
+        spread = parameter.shape[-1] ** -0.5 if len(parameter.shape) > 1 else 0.1
+        return random.normal(parameter.mean, spread, parameter.shape)
 
     def norm_parameters(self, prefix: str) -> Iterator[Parameter]:
         yield Parameter(f"{prefix}.weight", (self.sizes.hidden,), decays=False, mean=1.0)
@@ -71,8 +85,13 @@ class Decoder:
     def linear_layers(self) -> dict[str, Linear]:
         sizes, hidden = self.sizes, self.sizes.hidden
         fused = (sizes.heads + 2 * sizes.key_heads) * sizes.head_size
+        adapter = {
+            "lora_a": Linear(hidden, sizes.lora, False, None),
+            "lora_b": Linear(sizes.lora, fused, False, OUTPUTS),
+        }
         return {
             "qkv": Linear(hidden, fused, True, OUTPUTS),
+            **(adapter if sizes.lora else {}),
             "out": Linear(hidden, hidden, True, INPUTS),
             "up": Linear(hidden, 4 * hidden, True, OUTPUTS),
             "down": Linear(4 * hidden, hidden, True, INPUTS),
@@ -104,19 +123,23 @@ class Decoder:
             bias = bias + MASKED * hidden_keys
         bias = ops.constant(bias)
 
-        table = ops.weights[EMBEDDING]
-        x = self.opening(ops, table[tokens], positions)
+        x = self.opening(ops, ops.weights[EMBEDDING][tokens], positions)
         for block in (f"blocks.{number}" for number in range(self.sizes.layers)):
             x = ops.store(x + self.attention(ops, block, x, positions, bias))
             x = ops.store(x + self.mlp(ops, block, self.norm(ops, f"{block}.mlp_norm", x)))
-        return ops.store(ops.project(self.norm(ops, "final_norm", x), table))
+        head = ops.weights[EMBEDDING if self.sizes.tied else HEAD]
+        return ops.store(ops.project(self.norm(ops, "final_norm", x), head))
 
     def opening(self, ops: Arithmetic, x: Any, positions: Array) -> Any:
         return x
 
     def attention(self, ops: Arithmetic, block: str, x: Any, positions: Array, bias: Array) -> Any:
         np, sizes, (rows, length, _) = ops.np, self.sizes, x.shape
-        fused = ops.linear(f"{block}.qkv", self.norm(ops, f"{block}.attention_norm", x))
+        normed = self.norm(ops, f"{block}.attention_norm", x)
+        fused = ops.linear(f"{block}.qkv", normed)
+        if sizes.lora:
+            low_rank = ops.linear(f"{block}.lora_b", ops.linear(f"{block}.lora_a", normed))
+            fused = ops.store(fused + LORA_SCALE * low_rank)
         fused = np.reshape(fused, (rows, length, sizes.key_heads, -1, sizes.head_size))
         fused = np.transpose(fused, (0, 2, 3, 1, 4))
         query, key, value = fused[:, :, :-2], fused[:, :, -2:-1], fused[:, :, -1:]

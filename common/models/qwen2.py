@@ -19,9 +19,14 @@ def rotary_angles(sizes: Sizes) -> Array:
     return numpy.outer(numpy.arange(sizes.length), numpy.concatenate([frequencies, frequencies]))
 
 
+def gated(ops: Arithmetic, up: Any, gate: Any) -> Any:
+    """`up` times the SiLU of `gate`."""
+    return ops.store(up * gate * (1 + ops.np.tanh(gate / 2)) / 2)
+
+
 class Qwen2(Decoder):
     def __init__(self, sizes: Sizes) -> None:
-        require(sizes.head_size % 2 == 0, "qwen2 needs an even head size")
+        require(sizes.head_size % 2 == 0, f"{sizes.family} needs an even head size")
         super().__init__(sizes)
 
     def norm_parameters(self, prefix: str) -> Iterator[Parameter]:
@@ -40,7 +45,7 @@ class Qwen2(Decoder):
 
     def mlp(self, ops: Arithmetic, block: str, x: Any) -> Any:
         up, gate = ops.linear(f"{block}.up", x), ops.linear(f"{block}.gate", x)
-        return ops.linear(f"{block}.down", ops.store(up * gate * (1 + ops.np.tanh(gate / 2)) / 2))
+        return ops.linear(f"{block}.down", gated(ops, up, gate))
 
     def norm(self, ops: Arithmetic, name: str, x: Any) -> Any:
         return self.scaled(ops, name, x)

@@ -27,11 +27,19 @@ class Sizes(Protocol):
     def head_size(self) -> int: ...
     @property
     def length(self) -> int: ...
+    @property
+    def tied(self) -> bool: ...
+    @property
+    def lora(self) -> int: ...
+    @property
+    def experts(self) -> int: ...
+    @property
+    def router(self) -> str: ...
     def __hash__(self) -> int: ...
 
 
 class Parameter(NamedTuple):
-    """One parameter, under its canonical name and in its canonical shape."""
+    """One parameter or buffer, under its canonical name and in its canonical shape."""
 
     name: str
     shape: Shape
@@ -39,6 +47,10 @@ class Parameter(NamedTuple):
     is_linear: bool = False  # a linear layer's matrix, which Paddle stores transposed
     decays: bool = True
     mean: float = 0.0  # the mean of its initial values
+    is_token_table: bool = False  # it has a row for each token, and Paddle pads it for TP
+    is_expert: bool = False  # its first axis counts the experts, and expert parallelism splits it
+    is_buffer: bool = False  # training changes it, but no optimizer does
+    trains: bool = True  # false for a buffer, and for what a recipe freezes
 
 
 class Linear(NamedTuple):
@@ -47,7 +59,7 @@ class Linear(NamedTuple):
     inputs: int
     outputs: int
     biased: bool
-    split_axis: int
+    split_axis: int | None
 
     def parameters(self, prefix: str) -> Iterator[Parameter]:
         yield Parameter(f"{prefix}.weight", (self.outputs, self.inputs), self.split_axis, True)

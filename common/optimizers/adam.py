@@ -23,9 +23,12 @@ class Adam(Rule):
         slots["exp_avg"] = beta1 * slots["exp_avg"] + (1 - beta1) * grad
         slots["exp_avg_sq"] = beta2 * slots["exp_avg_sq"] + (1 - beta2) * grad * grad
         mean = slots["exp_avg"] / (1 - beta1 ** int(slots[STEP]))
-        return np.asarray(mean / self.denominator(slots))
+        return np.asarray(mean / self._root_mean_square(slots))
 
-    def denominator(self, slots: Tensors) -> Array:
+    def denominator(self, slots: Tensors) -> Array | None:
+        return self._root_mean_square(slots) if "exp_avg_sq" in slots else None
+
+    def _root_mean_square(self, slots: Tensors) -> Array:
         beta2 = slots["exp_avg_sq"].dtype.type(self.settings.betas[1])
         mean_square = slots["exp_avg_sq"] / (1 - beta2 ** int(slots[STEP]))
         return np.asarray(np.sqrt(mean_square) + self.settings.epsilon)

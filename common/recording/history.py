@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from sameloss.common.arrays import Array, Tensors
 from sameloss.common.recording.shards import Shard, covers, merge
@@ -23,6 +24,13 @@ class Step:
     # Hashes of the state after the step. Each key starts with the kind of state.
     fingerprints: dict[str, str] = field(default_factory=dict)
     loads: int = 0  # how many loads came before this step in its phase
+
+
+class Pass(NamedTuple):
+    """A forward pass over a whole batch: that of a step, or of the held-out batch after it."""
+
+    step: int
+    held_out: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,7 @@ class History:
     loads: list[Loading] = field(default_factory=list)
     logits: list[tuple[int, Array]] = field(default_factory=list)
     tokens: list[tuple[int, int, list[list[int]]]] = field(default_factory=list)
+    routes: dict[Pass, Tensors] = field(default_factory=dict)  # each token's experts, by block
     facts: dict[str, str] = field(default_factory=dict)  # what really ran, such as the schedule
     workarounds: set[str] = field(default_factory=set)
     left_off: set[str] = field(default_factory=set)  # the workarounds that would have applied

@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.recording.history import History, Loading, Snapshot, Step
+from sameloss.common.arrays import Tensors
+from sameloss.common.recording.history import History, Loading, Pass, Snapshot, Step
 from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.layout import Layout
 
@@ -87,6 +88,8 @@ def read_history(folder: Path, layout: Layout) -> History:
         elif kind == "logits":
             parts = _by_replica(events, layout, history, "shards")
             history.logits.append((step, np.concatenate([part[0].values for part in parts])))
+        elif kind == "routes":
+            history.routes[Pass(step, first["held_out"])] = _routes(events, layout)
         elif kind == "tokens":
             for part in _by_replica(events, layout, history, "tokens"):
                 history.tokens.append((step, *part))
@@ -141,6 +144,20 @@ def _step(events: tuple[Event, ...], layout: Layout, history: History) -> Step:
     return Step(
         first["step"], loss, first["rate"], norm, tuple(samples), fingerprints, len(history.loads)
     )
+
+
+def _routes(events: tuple[Event, ...], layout: Layout) -> Tensors:
+    """Join the replicas' routes. A rank gives -1 for the positions that another rank routed."""
+    blocks: dict[str, dict[int, Any]] = {}
+    for rank, event in enumerate(events):
+        dp_rank = layout.coordinates(rank)["dp"]
+        for block, _, routes in event["shards"]:
+            replicas = blocks.setdefault(block, {})
+            replicas[dp_rank] = np.maximum(replicas.get(dp_rank, -1), np.sort(routes, -1))
+    return {
+        block: np.concatenate([replicas[dp_rank] for dp_rank in range(layout.dp)]).astype(np.int64)
+        for block, replicas in blocks.items()
+    }
 
 
 def _by_replica(

@@ -34,10 +34,10 @@ def display_name(key: str) -> str:
 
 
 def tensor_shapes(recipe: Recipe) -> dict[str, Shape]:
-    """Every parameter and piece of optimizer state that training this recipe must have."""
+    """Every parameter, buffer, average and piece of optimizer state that the recipe must have."""
     shapes = {}
-    for name, parameter in recipe.parameters.items():
+    for name, parameter in (recipe.parameters | recipe.averages).items():
         shapes[parameter_key(name)] = parameter.shape
-        for slot, shape in recipe.optimizer.rule.slots(parameter).items():
+        for slot, shape in recipe.optimizer.slots(parameter).items():
             shapes[optimizer_key(name, slot)] = shape
     return shapes

@@ -18,13 +18,16 @@ from sameloss.common.data import Batch, Sampler
 from sameloss.common.errors import require
 from sameloss.common.generation import continuations, greedy
 from sameloss.common.models import initial_weights
+from sameloss.common.models.routing import Routing
 from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, cross_entropy
+from sameloss.common.referee.routes import Routes, misrouted, near_ties
 from sameloss.common.referee.training import Progress, Training
 from sameloss.common.spec.recipe import Recipe
 
 MULTIPLE = 16
 EPSILONS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+OWN_ROUTES = Routes({})
 
 
 class Bounded(NamedTuple):
@@ -44,14 +47,16 @@ class Truth:
     gradients: dict[str, Bounded]
     gradient_norm: Bounded
     state: dict[str, Bounded]
+    misrouted: str | None = None  # describes a route that no rounding explains
+    near_ties: int = 0  # the routes that rounding explains
 
 
 class Referee:
     """Computes the results that a recipe without dropout must give. Steps count from 1."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, routes: Routes = OWN_ROUTES) -> None:
+        _require_no_dropout(recipe)
+        self.recipe, self._routes = recipe, routes
         self._recipes = [(0, recipe)]  # each with the number of steps that came before it
         self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)
         self._epsilon = EPSILONS[recipe.precision]
@@ -63,13 +68,14 @@ class Referee:
 
     def changed(self, step: int, recipe: Recipe) -> Referee:
         """The referee of a run that resumes this one under `recipe`, once `step` steps are done."""
-        require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
+        _require_no_dropout(recipe)
+        shapes = (state.tensor_shapes(replace(r, trained=("*",))) for r in (recipe, self.recipe))
         require(
-            state.tensor_shapes(recipe) == state.tensor_shapes(self.recipe),
+            next(shapes) == next(shapes),
             "the referee cannot follow a resume into an optimizer that keeps other state",
         )
         (_, first), *changes = (each for each in self._recipes if each[0] <= step)
-        later = Referee(first)
+        later = Referee(first, self._routes)
         for done, each in (*changes, (step, recipe)):
             later.state(done)
             later._change(each)
@@ -105,10 +111,15 @@ class Referee:
 
     def held_out_logits(self, step: int) -> Bounded:
         batch = Sampler(self.recipe).held_out
-        exact = self._network(step, "fp64").logits(batch)
+        exact_routing = Routing(self._routes.of(step, held_out=True))
+        exact = self._network(step, "fp64", exact_routing).logits(batch)
         # Weights that are off by their own rounding move the logits too.
-        perturbed = self._network(step, self.recipe.precision, perturbed=True).logits(batch)
-        return self._bounded(exact, perturbed, self._epsilon)
+        routing = Routing(exact_routing.routes)
+        perturbed = self._network(step, self.recipe.precision, routing, True).logits(batch)
+        bounded = self._bounded(exact, perturbed, self._epsilon)
+        if misrouted(exact_routing, routing, MULTIPLE, EPSILONS["fp32"]):
+            return bounded._replace(value=self._network(step, "fp64").logits(batch))
+        return bounded
 
     def continuations(self, step: int, prompt: int) -> list[list[int]]:
         network = self._network(step, "fp64")
@@ -122,16 +133,20 @@ class Referee:
 
         return continuations(generate, self.recipe, prompt)
 
-    def _network(self, step: int, precision: str, perturbed: bool = False) -> Network:
+    def _network(
+        self, step: int, precision: str, routing: Routing | None = None, perturbed: bool = False
+    ) -> Network:
         weights, random = {}, np.random.RandomState(step)
         for name in self._exact.weights:
             value, bound = self.state(step)[state.parameter_key(name)]
             noise = random.uniform(-1, 1, value.shape) * bound / MULTIPLE
             weights[name] = value + noise if perturbed else value
-        return Network(self.recipe.model, weights, precision)
+        return Network(self.recipe.model, weights, precision, routing)
 
     def _advance(self) -> Truth:
-        exact, working = self._exact.step(), self._working.step()
+        exact = self._exact.step(self._routes.of(self._exact.done + 1))
+        # By the same routes, or else a near tie would count as rounding and widen every bound.
+        working = self._working.step(exact.routing.routes)
         require(
             np.isfinite(working.loss) and exact.gradients.keys() == working.gradients.keys(),
             f"this recipe overflows {self.recipe.precision} at step {self._exact.done}, so "
@@ -155,6 +170,8 @@ class Referee:
             gradients,
             Bounded(np.array(norm), MULTIPLE * float(np.sqrt(sum(gaps)))),
             self._bounded_state(),
+            misrouted(exact.routing, working.routing, MULTIPLE, EPSILONS["fp32"]),
+            near_ties(exact.routing),
         )
 
     def _bounded_gradients(self, exact: Tensors, working: Tensors) -> dict[str, Bounded]:
@@ -214,16 +231,22 @@ class Referee:
         return Bounded(exact, MULTIPLE * (max(unexplained, floor) + magnified))
 
 
+def _require_no_dropout(recipe: Recipe) -> None:
+    require(not recipe.model.dropout, "the referee needs recipe.without_dropout()")
+
+
 def held_out_loss(recipe: Recipe, logits: Array) -> float:
     return float(cross_entropy(logits.astype(np.float64), Sampler(recipe).held_out.labels))
 
 
-def referee_for(recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = ()) -> Referee:
+def referee_for(
+    recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = (), routes: Routes = OWN_ROUTES
+) -> Referee:
     """A referee shared by all recipes that differ only in how the work is split.
 
     Each of the `changes` is a step, and the recipe with which training resumes after that step.
     """
-    referee = _shared(_arithmetic(recipe))
+    referee = _shared(_arithmetic(recipe), routes)
     for step, later in changes:
         if _arithmetic(later) != referee.recipe:
             referee = referee.changed(step, _arithmetic(later))
@@ -232,9 +255,10 @@ def referee_for(recipe: Recipe, changes: Sequence[tuple[int, Recipe]] = ()) -> R
 
 def _arithmetic(recipe: Recipe) -> Recipe:
     """Reset the settings that change only how the work is split, so that referees are shared."""
-    data = replace(recipe.data, micro_batch=1)
+    data = replace(recipe.data, micro_batch=1, workers=0)
     optimizer = replace(recipe.optimizer, implementation="default")
-    return replace(recipe, recompute=False, data=data, optimizer=optimizer)
+    plain = replace(recipe, recompute=False, loss_parallel=False, compile=False)
+    return replace(plain, data=data, optimizer=optimizer).with_model(attention_dropout=False)
 
 
 _shared = functools.lru_cache(maxsize=32)(Referee)

@@ -12,6 +12,7 @@ from sameloss.common.arrays import Array, Tensors
 from sameloss.common.data import Batch
 from sameloss.common.models import family_of
 from sameloss.common.models.decoder import Arithmetic
+from sameloss.common.models.routing import Routing
 from sameloss.common.spec.recipe import Model
 
 
@@ -41,17 +42,20 @@ class Network:
     Values here are NumPy arrays or autograd's boxes around them, hence `Any`.
     """
 
-    def __init__(self, model: Model, weights: Tensors, precision: str) -> None:
+    def __init__(
+        self, model: Model, weights: Tensors, precision: str, routing: Routing | None = None
+    ) -> None:
         self._family, self._precision = family_of(model), precision
         stored = {name: self._store(values) for name, values in weights.items()}
         constant = functools.partial(_round, precision=precision)
-        self._arithmetic = Arithmetic(np, stored, self._store, constant, getval)
+        self._parts, self._routing = (np, stored, self._store, constant, getval), routing
 
     def loss(self, batch: Batch) -> Any:
         return cross_entropy(self.logits(batch), batch.labels)
 
     def logits(self, batch: Batch) -> Any:
-        return self._family.logits(self._arithmetic, batch.tokens, batch.positions, batch.mask)
+        arithmetic = Arithmetic(*self._parts, self._routing or Routing())
+        return self._family.logits(arithmetic, batch.tokens, batch.positions, batch.mask)
 
     def _store(self, values: Any) -> Any:
         if self._precision == "fp64" and values.dtype == numpy.float64:

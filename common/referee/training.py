@@ -9,9 +9,11 @@ from autograd import grad_and_aux
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.data import Sampler
 from sameloss.common.models import initial_weights
+from sameloss.common.models.moe import balance_of, balance_step
+from sameloss.common.models.routing import Routing, as_mask
 from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, token_losses
-from sameloss.common.spec.recipe import LossScale, Recipe
+from sameloss.common.spec.recipe import AVERAGE, LossScale, Recipe
 
 CLIP_EPSILON = 1e-6
 
@@ -25,6 +27,7 @@ class Progress:
     samples: tuple[int, ...]
     gradients: Tensors
     clip_factor: float
+    routing: Routing
 
     @property
     def loss(self) -> float:
@@ -42,13 +45,9 @@ class Training:
         self.real: Any = np.float64 if precision == "fp64" else np.float32
         start = initial_weights(recipe.model, recipe.seed)
         self.weights: Tensors = {name: values.astype(self.real) for name, values in start.items()}
-        self.slots: dict[str, Tensors] = {
-            name: {
-                slot: np.zeros(shape, self.real if shape else np.int64)
-                for slot, shape in recipe.optimizer.rule.slots(parameter).items()
-            }
-            for name, parameter in recipe.parameters.items()
-        }
+        self.averages = {name: self.weights[name.removeprefix(AVERAGE)] for name in recipe.averages}
+        self.slots: dict[str, Tensors] = {}
+        self._fit_slots()
         self.sampler = Sampler(recipe)
         self.done = self.good_steps = 0
         self.scale = _first_scale(recipe)
@@ -62,22 +61,35 @@ class Training:
         if self.precision != "fp64":
             self.precision = recipe.precision
         self.recipe, self.sampler = recipe, sampler
+        self._fit_slots()
 
-    def step(self) -> Progress:
+    def _fit_slots(self) -> None:
+        """A parameter's state starts from zeros when it is thawed, and goes when it is frozen."""
+        for name, parameter in self.recipe.parameters.items():
+            held = self.slots.get(name, {})
+            self.slots[name] = {
+                slot: held.get(slot, np.zeros(shape, self.real if shape else np.int64))
+                for slot, shape in self.recipe.optimizer.slots(parameter).items()
+            }
+
+    def step(self, routes: Tensors) -> Progress:
+        """Train one step. Tokens take the given `routes`, in the blocks that have some."""
         batch, rate = self.sampler.next_batch(), self.recipe.schedule.at(self.done)
         self.done += 1
-        scale = self.scale
+        scale, routing = self.scale, Routing(routes)
 
         def scaled_loss(flat: Any) -> tuple[Any, Any]:
-            logits = Network(self.recipe.model, self._split(flat), self.precision).logits(batch)
-            losses = token_losses(logits, batch.labels)
-            return losses.sum() / losses.size * scale, losses
+            network = Network(self.recipe.model, self._split(flat), self.precision, routing)
+            losses = token_losses(network.logits(batch), batch.labels)
+            return (losses.sum() / losses.size + routing.auxiliary_loss) * scale, losses
 
         # One vector, because autograd goes through a whole dictionary for each key that is read.
         weights = np.concatenate([values.ravel() for values in self.weights.values()])
         with np.errstate(over="ignore", invalid="ignore"):
             gradient, losses = grad_and_aux(scaled_loss)(weights)
-        gradients = self._split(gradient)
+        routing.auxiliary_loss = 0.0  # it holds the whole graph
+        table = self.recipe.parameters
+        gradients = {name: g for name, g in self._split(gradient).items() if table[name].trains}
         if self.recipe.precision == "fp16" and self._overflows(gradients):
             gradients = {}
         gradients = {name: (grad / scale).astype(self.real) for name, grad in gradients.items()}
@@ -90,13 +102,24 @@ class Training:
             factor = float(self.recipe.clip / (max(norm, self.recipe.clip) + guard))
         optimizer = self.recipe.optimizer
         for name, grad in gradients.items():
-            weight, decay = self.weights[name], optimizer.decay(self.recipe.parameters[name])
+            weight, decay = self.weights[name], optimizer.decay(table[name])
             direction = optimizer.rule.direction(weight, grad * factor, self.slots[name], decay)
             self.weights[name] = weight - rate * direction
-        return Progress(losses, rate, tuple(batch.ids.tolist()), gradients, factor)
+        self._update_buffers(routing)
+        return Progress(losses, rate, tuple(batch.ids.tolist()), gradients, factor, routing)
+
+    def _update_buffers(self, routing: Routing) -> None:
+        """The balancing biases and the averages move at every step, even one that is skipped."""
+        model = self.recipe.model
+        for block, routes in routing.routes.items():
+            load, name = as_mask(routes, model.experts).sum((0, 1)), balance_of(block)
+            self.weights[name] = self.weights[name] + balance_step(model, load)
+        for name, average in self.averages.items():
+            weight = self.weights[name.removeprefix(AVERAGE)]
+            self.averages[name] = average + (1 - (self.recipe.average or 0)) * (weight - average)
 
     def state(self) -> Tensors:
-        tensors = {}
+        tensors = {state.parameter_key(name): values for name, values in self.averages.items()}
         for name, values in self.weights.items():
             tensors[state.parameter_key(name)] = values
             for slot, held in self.slots[name].items():

@@ -29,12 +29,16 @@ class Save:
     background: bool = False
     keep: int | None = None  # afterwards, delete all but this many of the newest checkpoints
     extra: tuple[tuple[str, str], ...] = ()  # the user's own files, as (name, text) pairs
+    huggingface: bool = False  # export the weights alone, as safetensors under Transformers' names
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "extra", tuple(dict(self.extra).items()))
         for name in (self.tag or "step", *dict(self.extra)):
             require(re.fullmatch(r"\w[\w. -]{0,99}", name), f"{name!r} is no plain file name")
         require(self.tag != "latest", "the tag 'latest' is taken: it points to the last checkpoint")
+        require(
+            not (self.huggingface and self.background), "an export is not made in the background"
+        )
         if self.keep is not None:
             require_counts(self, "keep")
 
@@ -156,11 +160,12 @@ class Phase:
     @property
     def label(self) -> str:
         layout = self.layout
-        words = [self.framework, str(layout), layout.sharding]
+        words = [self.framework, str(layout), "auto" * layout.auto, layout.sharding]
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
         implementation = self.recipe.optimizer.implementation
         words.append(implementation if implementation != "default" else None)
         words.append("recomputing" if self.recipe.recompute else None)
+        words.append("compiled" if self.recipe.compile else None)
         words.append("portable" if self.has(Convert) else "resumed" if self.resumes else None)
         return " ".join(word for word in words if word)
 
@@ -168,6 +173,8 @@ class Phase:
 def _require_fit(layout: Layout, recipe: Recipe) -> None:
     model, data = recipe.model, recipe.data
     micro_batches = data.micro_batches(layout.dp)
+    trained = [name.split(".") for name, row in recipe.parameters.items() if row.trains]
+    trained_blocks = {path[1] for path in trained if path[0] == "blocks"}
     for holds, reason in (
         (model.key_heads % layout.tp == 0, f"TP does not divide {model.key_heads} key heads"),
         (
@@ -180,5 +187,21 @@ def _require_fit(layout: Layout, recipe: Recipe) -> None:
             f"a batch of {data.batch} does not split into equal micro-batches over DP",
         ),
         (micro_batches >= layout.pp, f"{micro_batches} micro-batches cannot fill the stages"),
+        (
+            layout.ep == 1 or recipe.has_experts,
+            f"the family {model.family} has no experts to split",
+        ),
+        (
+            model.experts % layout.expert_parts == 0,
+            f"the {model.experts} experts do not split into {layout.expert_parts} equal parts",
+        ),
+        (
+            model.length % layout.sequence_parts == 0,
+            f"a length of {model.length} does not split into {layout.sequence_parts} equal parts",
+        ),
+        (
+            layout.pp == 1 or len(trained_blocks) == model.layers,
+            "in a pipeline, each block needs a parameter that is trained",
+        ),
     ):
         require(holds, f"layout {layout} cannot train this recipe: {reason}")

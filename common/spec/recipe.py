@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
+from sameloss.common.arrays import Shape
 from sameloss.common.errors import require, require_choice, require_counts
 from sameloss.common.models import FAMILIES, family_of
+from sameloss.common.models.moe import ROUTERS
 from sameloss.common.models.table import Parameter
 from sameloss.common.optimizers import RULES
 from sameloss.common.optimizers.rule import Rule
 
 MAX_SEED = 2**31 - 1
+AVERAGE = "average."  # starts the name of a parameter's moving average
 
 
 @dataclass(frozen=True)
 class Model:
-    """A causal transformer with fused QKV and tied embeddings. `common/models` has the families."""
+    """A causal transformer with fused QKV. `common/models` has the families.
+
+    Only the family `moe` has experts. Its `router` starts out `random`, or with a last expert that
+    is `idle` for two steps, or with two experts whose scores are `tied` within rounding.
+    """
 
     family: str = "gpt"
     vocabulary: int = 67
@@ -27,10 +36,18 @@ class Model:
     queries_per_key: int = 1
     length: int = 8
     dropout: float = 0.1
+    attention_dropout: bool = False  # dropout acts on the heads too, which TP ranks do not share
+    tied: bool = True  # the output layer is the token table
+    lora: int = 0  # the rank of an adapter beside each QKV, or 0 for none
+    experts: int = 4
+    router: str = "random"
 
     def __post_init__(self) -> None:
         require_choice("Model.family", self.family, tuple(FAMILIES))
         require_counts(self, "vocabulary", "hidden", "layers", "heads", "queries_per_key", "length")
+        require_counts(self, "experts")
+        require_counts(self, "lora", least=0)
+        require_choice("Model.router", self.router, ROUTERS)
         require(0 <= self.dropout < 1, f"Model.dropout must be in [0, 1), not {self.dropout}")
         require(
             self.hidden % self.heads == 0,
@@ -56,7 +73,8 @@ class Data:
     """Seeded samples, shuffled anew in each epoch.
 
     `irregular` adds random position ids and attention masks. `tokens` names a .npy file of
-    token ids to cut the samples from, in place of random ones.
+    token ids to cut the samples from, in place of random ones. With `workers`, the framework's
+    own loader and sampler deliver them, in an order of their own, from that many processes.
     """
 
     samples: int = 24
@@ -64,9 +82,11 @@ class Data:
     micro_batch: int = 2
     irregular: bool = False
     tokens: str | None = None
+    workers: int = 0
 
     def __post_init__(self) -> None:
         require_counts(self, "samples", "batch", "micro_batch")
+        require_counts(self, "workers", least=0)
 
     def micro_batches(self, replicas: int) -> int:
         """How many micro-batches each data-parallel replica runs in a step."""
@@ -75,7 +95,7 @@ class Data:
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`sgd` and `adam` add the decay to the gradient; `adamw` and `lamb` keep it apart.
+    """`sgd` and `adam` add the decay to the gradient; `adamw`, `lamb` and `muon` keep it apart.
 
     `implementation` is how the framework computes the update: a `loop` over the parameters, the
     multi-tensor kernels of `foreach`, one `fused` kernel, or its `default` for the device.
@@ -104,6 +124,10 @@ class Optimizer:
     @property
     def rule(self) -> Rule:
         return RULES[self.kind](self)
+
+    def slots(self, parameter: Parameter) -> dict[str, Shape]:
+        """The state that is kept for a parameter. One that is not trained has none."""
+        return self.rule.slots(parameter) if parameter.trains else {}
 
     def decay(self, parameter: Parameter) -> float:
         """The weight decay of a parameter. Biases and norms have none, unless `decay_vectors`."""
@@ -168,20 +192,52 @@ class Recipe:
     precision: str = "fp32"
     recompute: bool = False
     seed: int = 0
+    trained: tuple[str, ...] = ("*",)  # patterns of parameters' names. All others are frozen
+    average: float | None = None  # the decay of a moving average of the weights, if one is kept
+    loss_parallel: bool = False  # each TP rank computes the loss from its part of the vocabulary
+    compile: bool = False  # the blocks go through `torch.compile` or `paddle.jit.to_static`
 
     def __post_init__(self) -> None:
         require_choice("Recipe.precision", self.precision, ("fp32", "bf16", "fp16"))
         require_counts(self, "seed", least=0)
         require(self.seed <= MAX_SEED, f"the seed must be at most {MAX_SEED}")
         require(self.clip is None or self.clip > 0, "Recipe.clip must be above 0, or None")
+        require(self.average is None or 0 < self.average < 1, "Recipe.average must be in (0, 1)")
+        trained = (self.trained,) if isinstance(vars(self)["trained"], str) else self.trained
+        object.__setattr__(self, "trained", tuple(trained))
+        require(self.trained, "Recipe.trained is empty, which would freeze everything")
+        for pattern in set(self.trained) - {"*"}:
+            matches = (row.trains and fnmatchcase(n, pattern) for n, row in self.parameters.items())
+            require(any(matches), f"Recipe.trained: no parameter's name matches {pattern!r}")
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        """The model's parameters and buffers, by name."""
+        return {
+            name: row
+            if any(fnmatchcase(name, pattern) for pattern in self.trained)
+            else row._replace(trains=False)
+            for name, row in family_of(self.model).parameters.items()
+        }
+
+    @cached_property
+    def averages(self) -> dict[str, Parameter]:
+        """The averaged copy of each parameter, under a name of its own."""
+        rows = self.parameters.values() if self.average else ()
+        copies = (row._replace(name=AVERAGE + row.name, trains=False) for row in rows)
+        return {row.name: row for row in copies if not row.is_buffer}
 
     @property
-    def parameters(self) -> dict[str, Parameter]:
-        return family_of(self.model).parameters
+    def has_experts(self) -> bool:
+        return any(row.is_expert for row in self.parameters.values())
 
     @property
     def has_optimizer_state(self) -> bool:
-        return any(map(self.optimizer.rule.slots, self.parameters.values()))
+        return any(map(self.optimizer.slots, self.parameters.values()))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the cached tables out of what is sent to each rank."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def with_model(self, **changes: Any) -> Recipe:
         return replace(self, model=replace(self.model, **changes))
@@ -190,7 +246,7 @@ class Recipe:
         return self.with_model(dropout=0.0)
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Recipe:
+    def from_dict(cls, values: dict[str, Any]) -> Recipe:
         """The inverse of `dataclasses.asdict`."""
         parts = {"model": Model, "data": Data, "optimizer": Optimizer, "schedule": Schedule}
-        return cls(**{**fields, **{name: part(**fields[name]) for name, part in parts.items()}})
+        return cls(**{**values, **{name: part(**values[name]) for name, part in parts.items()}})

@@ -80,6 +80,11 @@ class Scenario:
                 or not check.actual.recipe.model.dropout,
                 f"{type(check).__name__} needs recipe.without_dropout(): the masks cannot agree",
             )
+            require(
+                not isinstance(check, Close | MatchesReferee)
+                or not check.actual.recipe.data.workers,
+                f"{type(check).__name__} needs Data.workers=0: a loader has an order of its own",
+            )
             require(not isinstance(check, Holds) or check.actual.has(Call), "Holds needs a Call")
 
     @property

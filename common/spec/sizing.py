@@ -8,7 +8,7 @@ from sameloss.common.spec.recipe import Recipe
 
 
 def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
-    """Add only as many heads, tokens, layers and samples to the recipe as the layouts need."""
+    """Add only as many heads, tokens, layers, experts and samples as the layouts need."""
     model, data = recipe.model, recipe.data
     tp_multiple = math.lcm(*(layout.tp for layout in layouts))
     heads = _round_up(model.key_heads, tp_multiple) * model.queries_per_key
@@ -29,6 +29,8 @@ def fit(recipe: Recipe, *layouts: Layout) -> Recipe:
         heads=heads,
         hidden=heads * model.head_size,
         vocabulary=vocabulary,
+        length=_round_up(model.length, math.lcm(*(layout.sequence_parts for layout in layouts))),
+        experts=_round_up(model.experts, math.lcm(*(layout.expert_parts for layout in layouts))),
         layers=max(model.layers, *(layout.pp for layout in layouts)),
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
+from sameloss.paddle_cases.backend import auto_parallel
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"
@@ -40,7 +41,7 @@ class Paddle(Backend):
         ),
     }
     shardings = {
-        "stage1": Sharding("DygraphShardingOptimizer", hybrid=True),
+        "stage1": Sharding("DygraphShardingOptimizer", ("tp", "pp")),
         "stage2": Sharding("GroupShardedStage2"),
         "stage3": Sharding("GroupShardedStage3"),
     }
@@ -58,6 +59,7 @@ class Paddle(Backend):
         "lamb_takes_whole_norms",
         "one_stage_averages_gradients",
         "stage3_restores_a_small_parameter",
+        *auto_parallel.WORKAROUNDS,
     )
     cpu_precisions = ("fp32",)
     cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
@@ -83,6 +85,8 @@ class Paddle(Backend):
 
     def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []
+        if layout.auto:
+            return auto_parallel.needs(phase)
         if layout.pp > 1:
             names.append(
                 f"distributed.fleet.meta_parallel.{self.schedules[layout.schedule].class_name}"
@@ -97,6 +101,10 @@ class Paddle(Backend):
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
         layout, optimizer = phase.layout, phase.recipe.optimizer
+        if optimizer.kind == "muon":
+            return "paddle.optimizer has no Muon"
+        if layout.auto and (obstacle := auto_parallel.obstacle(phase, device)):
+            return obstacle
         if phase.has(Generate) and layout.pp > 1:
             return "fleet's pipeline takes fixed shapes, so it cannot generate"
         if phase.has(Evaluate) and layout.schedule != "1f1b":
@@ -106,6 +114,11 @@ class Paddle(Backend):
         if layout.sharding == "stage3" and optimizer.kind == "lamb":
             return "stage 3 steps on flat slices, whose norms are not LAMB's"
         return super().obstacle(phase, device)
+
+    def classes_asked_for(self, layout: Layout) -> dict[str, str]:
+        if layout.auto:
+            return auto_parallel.classes_asked_for(layout)
+        return super().classes_asked_for(layout)
 
     def saves_flex(self, layout: Layout, request: Save) -> bool:
         """Whether a save needs the flex format rather than a pipeline's layer files.

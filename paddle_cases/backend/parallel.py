@@ -16,11 +16,10 @@ from sameloss.paddle_cases.backend.cpu_bridge import device_stubs
 from sameloss.suite.backend.context import RankContext
 
 GROUP_SHARDING = {"stage2": "os_g", "stage3": "p_g_os"}
-FLEET_AXES = {"tp": "mp"}  # fleet's names, where they are not ours
 
 
 def degrees(layout: Layout) -> dict[str, int]:
-    return {f"{FLEET_AXES.get(axis, axis)}_degree": size for axis, size in layout.sizes.items()}
+    return {"mp_degree": layout.tp, "pp_degree": layout.pp, "dp_degree": layout.dp}
 
 
 class Parallel:

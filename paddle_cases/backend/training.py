@@ -193,6 +193,9 @@ class Training:
         with paddle.no_grad(), self._precision():
             return greedy(next_logits, prompt, self.recipe.model.length, end, self.parallel.anyone)
 
+    def routes(self) -> dict[str, Array]:
+        return {}
+
     def tensors(self) -> list[Shard]:
         self.allocate_state()
         return list(self.local_shards.shards(self.inner))

@@ -21,6 +21,7 @@ from sameloss.common.spec.phase import Phase
 from sameloss.suite.backend import parts
 
 FRAMEWORKS = ("torch", "paddle")
+AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Sharding:
     """A way to shard the training state over data-parallel ranks."""
 
     class_name: str  # the framework's class that implements it
-    hybrid: bool = False  # whether it combines with tensor and pipeline parallelism
+    combines: tuple[str, ...] = ()  # the other axes that it works with, such as "pp"
     decay_groups: bool = True  # whether parameters may have different weight decays
+    ranks: int = 2  # the fewest on which all of it is at work
 
 
 class Backend(ABC):
@@ -106,8 +108,14 @@ class Backend(ABC):
             if sharding is None:
                 known = ", ".join(self.shardings)
                 return f"{self.name} has no sharding {layout.sharding!r}, only {known}"
-            if not sharding.hybrid and layout.world > layout.dp:
-                return f"{sharding.class_name} does not combine with tensor or pipeline parallelism"
+            for axis, word in AXIS_WORDS.items():
+                if layout.sizes[axis] > 1 and axis not in sharding.combines:
+                    words = (
+                        "tensor or pipeline"
+                        if not sharding.combines and axis in ("tp", "pp")
+                        else word
+                    )
+                    return f"{sharding.class_name} does not combine with {words} parallelism"
             if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
         optimizer = recipe.optimizer
@@ -126,8 +134,18 @@ class Backend(ABC):
             {"sharding": self.shardings[layout.sharding].class_name} if layout.sharding else {}
         )
 
+    def remarks(self, phase: Phase) -> list[str]:
+        """What a result must say of how this framework reads the phase's layout."""
+        return []
+
     def device_module(self) -> parts.DeviceModule:
         return cast(parts.DeviceModule, self._module("device"))
+
+    def export_module(self) -> parts.ExportModule:
+        return cast(parts.ExportModule, self._module("export"))
+
+    def loader_module(self) -> parts.LoaderModule:
+        return cast(parts.LoaderModule, self._module("loader"))
 
     def probe_module(self) -> parts.ProbeModule:
         return cast(parts.ProbeModule, self._module("probe"))

@@ -35,6 +35,14 @@ class RankContext:
         return self.layout.coordinates(self.rank)["dp"]
 
     @property
+    def ep_rank(self) -> int:
+        return self.layout.coordinates(self.rank)["ep"]
+
+    @property
+    def cp_rank(self) -> int:
+        return self.layout.coordinates(self.rank)["cp"]
+
+    @property
     def spans_hosts(self) -> bool:
         return not is_loopback(self.address)
 

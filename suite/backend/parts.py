@@ -3,9 +3,12 @@ makes mypy check its modules against them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.data import Batch
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
@@ -43,6 +46,32 @@ class TransportModule(Protocol):
 
 class TrainerModule(Protocol):
     def build(self, context: RankContext, recipe: Recipe, random_seed: int) -> Trainer: ...
+
+
+class ExportModule(Protocol):
+    """Moves a trainer's weights to and from Hugging Face safetensors, by the framework's route."""
+
+    def save(self, trainer: Any, folder: Path) -> None: ...
+
+    def load(self, trainer: Any, folder: Path) -> None: ...
+
+
+class Loader(Protocol):
+    """The framework's own data loader on one rank, over the recipe's training samples."""
+
+    def next_batch(self) -> Batch:
+        """This replica's share of the next batch."""
+
+    def save(self, folder: Path) -> None:
+        """Add the loader's state to a checkpoint."""
+
+    def load(self, folder: Path, manifest: Manifest) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LoaderModule(Protocol):
+    def build(self, context: RankContext, recipe: Recipe) -> Loader: ...
 
 
 @dataclass

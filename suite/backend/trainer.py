@@ -38,17 +38,23 @@ class Trainer(Protocol):
     A batch holds only the samples of this rank's data-parallel replica.
     """
 
-    facts: dict[str, str]  # the schedule, sharding and precision that really ran
+    facts: dict[str, str]  # what really ran, such as the schedule and the precision
 
     def train(self, batch: Batch) -> Stepped: ...
 
     def evaluate(self, batch: Batch) -> Array | None:
         """Return the logits on the last pipeline stage, and None on the others."""
 
+    def routes(self) -> Mapping[str, Array]:
+        """The experts of each token in the last `train` or `evaluate`, for this rank's blocks.
+
+        Each is [sample, position, 2], with -1 at the positions that another rank routed.
+        """
+
     def generate(self, prompt: list[int], end: int | None) -> list[int]: ...
 
     def tensors(self) -> Iterable[Shard]:
-        """This rank's parameters and optimizer state, read from the live objects."""
+        """This rank's weights, buffers, averages and optimizer state, from the live objects."""
 
     def scalars(self) -> dict[str, float]:
         """The scheduler's and the loss scaler's state, under canonical keys."""

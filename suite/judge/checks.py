@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import display_name, kind_of, tensor_shapes
+from sameloss.common.arrays import Tensors
+from sameloss.common.recording.history import History, Pass, Snapshot, Step
+from sameloss.common.recording.state import display_name, kind_of, parameter_key, tensor_shapes
 from sameloss.common.referee.bounds import MULTIPLE, referee_for
+from sameloss.common.referee.routes import Routes
 from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Train
 from sameloss.common.spec.recipe import Recipe
-from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, ResumesFrom, Scenario
+from sameloss.common.spec.scenario import (
+    Check,
+    Close,
+    Identical,
+    MatchesReferee,
+    ResumesFrom,
+    Scenario,
+)
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_by_tag
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
@@ -30,7 +39,7 @@ def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict
         for problem in _unsound(phase, histories[phase], resume_checks.get(phase), classes)
     ]
     inferred = Verdict()
-    for check in scenario.checks:
+    for check in _comparable(scenario, histories, verdict):
         if isinstance(check, ResumesFrom):
             problems += _resumes_from(check, histories[check.actual])
         elif isinstance(check, Identical | Close | MatchesReferee):
@@ -55,16 +64,30 @@ def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict
     return verdict
 
 
+def _comparable(scenario: Scenario, histories: Histories, verdict: Verdict) -> Iterator[Check]:
+    """Two runs that route a token differently cannot stay close, so each meets the referee."""
+    for check in scenario.checks:
+        if isinstance(check, Close):
+            ours, theirs = (_routes(phase, histories) for phase in (check.actual, check.expected))
+            shared = ours.keys() & theirs.keys()
+            if len({Routes({key: each[key] for key in shared}) for each in (ours, theirs)}) > 1:
+                verdict.notes.append(
+                    "The two runs route a token differently, so each is compared with the referee."
+                )
+                yield from (MatchesReferee(check.expected), MatchesReferee(check.actual))
+                continue
+        yield check
+
+
 def _standard(
     check: Identical | Close | MatchesReferee, histories: Histories, verdict: Verdict
 ) -> Standard:
     if isinstance(check, MatchesReferee):
-        return _referee(_recipes(check.actual, histories))
+        return _referee(check.actual, histories)
     expected = histories[check.expected]
     bounds: Standard | None = None
     if isinstance(check, Close):
-        recipes = [(at, each.without_dropout()) for at, each in _recipes(check.actual, histories)]
-        bounds = _referee(recipes)
+        bounds = _referee(check.actual, histories)
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
         referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
@@ -84,21 +107,35 @@ def _standard(
     return AnotherRun(name, [histories[phase] for phase in check.expected.chain], bounds)
 
 
-def _referee(recipes: list[tuple[int, Recipe]]) -> TheReferee:
-    (_, first), *changes = recipes
-    return TheReferee(referee_for(first, changes))
+def _referee(phase: Phase, histories: Histories) -> TheReferee:
+    (_, first), *changes = [
+        (step, each.recipe.without_dropout()) for step, each in _lineage(phase, histories)
+    ]
+    return TheReferee(referee_for(first, changes, Routes(_routes(phase, histories))))
 
 
-def _recipes(phase: Phase, histories: Histories) -> list[tuple[int, Recipe]]:
-    """The recipes that led to this phase's state, each with the step from which it applied."""
-    loads_all = (
-        phase.resumes and not next(a for a in phase.actions if isinstance(a, Load)).weights_only
-    )
-    loads = histories[phase].loads if loads_all else []
+def _routes(phase: Phase, histories: Histories) -> dict[Pass, Tensors]:
+    """The routes that tokens took on the way to this phase's state."""
+    routes: dict[Pass, Tensors] = {}
+    for step, each in _lineage(phase, histories, weights_too=True):
+        routes = {key: routes[key] for key in routes if key.step <= step} | histories[each].routes
+    return routes
+
+
+def _lineage(
+    phase: Phase, histories: Histories, weights_too: bool = False
+) -> list[tuple[int, Phase]]:
+    """The phases that led to this phase's state, each with the step from which it trained.
+
+    A load of the weights alone starts a new line, unless `weights_too`.
+    """
+    load = next((a for a in phase.actions if isinstance(a, Load)), None)
+    goes_on = phase.resumes and load and (weights_too or not load.weights_only)
+    loads = histories[phase].loads if goes_on else []
     for previous in phase.chain[-2::-1] if loads else ():
         if loads[0].tag in saves_by_tag(previous, histories[previous]):
-            return [*_recipes(previous, histories), (loads[0].step, phase.recipe)]
-    return [(0, phase.recipe)]
+            return [*_lineage(previous, histories, weights_too), (loads[0].step, phase)]
+    return [(0, phase)]
 
 
 def _compare(
@@ -107,7 +144,7 @@ def _compare(
     standard = mismatches.standard.name
     for followed in check.actual.chain:
         if isinstance(check, MatchesReferee):  # each phase of the chain may have its own recipe
-            mismatches.standard = _referee(_recipes(followed, histories))
+            mismatches.standard = _referee(followed, histories)
         mismatches.compared = 0  # so that the test below counts only the last phase
         mismatches.follow(followed, histories[followed])
         first = mismatches.first()
@@ -185,14 +222,24 @@ def _unsound(
         asked["optimizer implementation"] = implementation
     if history.steps and phase.recipe.recompute:
         asked["backward pass"] = "one that recomputes"
+    if history.steps and phase.recipe.compile:
+        asked["forward pass"] = "a compiled one"
+    if history.steps and layout.sequence_parts > 1:
+        parts = layout.cp * (layout.tp if layout.sp else 1)
+        asked["length between blocks"] = str(phase.recipe.model.length // parts)
+    if history.steps and phase.recipe.loss_parallel and layout.tp > 1:
+        asked["loss"] = "a vocabulary-parallel one"
     for fact, wanted in asked.items():
         if history.facts.get(fact) != wanted:
             yield f"The {fact} that ran is {history.facts.get(fact)}, not {wanted}."
     for snapshot in history.at("end"):
         for key in sorted(tensor_shapes(phase.recipe).keys() - snapshot.tensors.keys()):
             yield f"No rank of {phase.label} holds all of {display_name(key)}."
-        if layout.sharding and _replicas_hold_all(snapshot):  # the numbers would not show it
+        # The numbers would show neither of these.
+        if layout.sharding not in (None, "ddp") and _replicas_hold_all(snapshot):
             yield f"In {phase.label}, every replica holds all of the optimizer's state."
+        if layout.ep > 1 and _a_rank_holds_all_experts(phase.recipe, snapshot):
+            yield f"In {phase.label}, one rank holds all of the experts."
 
 
 def _replicas_hold_all(snapshot: Snapshot) -> bool:
@@ -204,6 +251,12 @@ def _replicas_hold_all(snapshot: Snapshot) -> bool:
                     snapshot.layout.coordinates(rank)["dp"]
                 )
     return bool(holders) and all(len(each) == snapshot.layout.dp for each in holders.values())
+
+
+def _a_rank_holds_all_experts(recipe: Recipe, snapshot: Snapshot) -> bool:
+    keys = (parameter_key(name) for name, row in recipe.parameters.items() if row.is_expert)
+    regions = (shard.region for key in keys for _, shard in snapshot.shards.get(key, ()))
+    return any(region.box == region.whole for region in regions)
 
 
 def _drift(history: History) -> Iterator[str]:

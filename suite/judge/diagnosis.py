@@ -6,9 +6,10 @@ cause is inferred from the first step that differs.
 """
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import KINDS, display_name, kind_of
+from sameloss.common.recording.state import KINDS, display_name, kind_of, tensor_shapes
 from sameloss.common.referee.bounds import Bounded
 from sameloss.common.spec.phase import Load, Phase, Save
 from sameloss.suite.judge.mismatches import same_rate
@@ -22,6 +23,7 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
     """Find the first save that changes the state, or the first load that does not restore it."""
     verdict, history = Verdict(), histories[phase]
     saves = {s.tag: s for earlier in phase.chain[:-1] for s in histories[earlier].at("saving")}
+    savers = {tag: p for p in phase.chain for tag in saves_by_tag(p, histories[p])}
     loads = iter(action for action in phase.actions if isinstance(action, Load))
     for index, snapshot in enumerate(history.snapshots):
         if snapshot.moment == "saving":
@@ -33,6 +35,10 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
             if snapshot.tag not in saves:
                 continue  # a checkpoint from outside this scenario
             expected = exactly(saves[snapshot.tag])
+            # What this phase freezes has no optimizer state here, and averages are not weights.
+            saver = savers.get(snapshot.tag, phase)
+            for key in tensor_shapes(saver.recipe).keys() - _kept(phase, saver, weights_only):
+                expected.pop(key, None)
             if weights_only:
                 weights = {key: expected[key] for key in expected if kind_of(key) == "parameters"}
                 expected = exactly(history.snapshots[index - 1]) | weights
@@ -41,6 +47,12 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
             return verdict
     _check_extra(phase, histories, verdict)
     return verdict
+
+
+def _kept(phase: Phase, saver: Phase, weights_only: bool) -> set[str]:
+    """The keys of the saver's tensors that the phase must get back."""
+    recipe = replace(saver.recipe, trained=phase.recipe.trained)
+    return set(tensor_shapes(replace(recipe, average=None) if weights_only else recipe))
 
 
 def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:

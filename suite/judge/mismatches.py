@@ -19,6 +19,7 @@ from sameloss.suite.results import Difference, Gaps
 PARTS = ("the data", "the forward pass", "the gradient", "the update", "evaluation", "generation")
 # Schedulers that compute each learning rate from the last one round differently, in float64.
 RATE_ROUNDING = 1e-12
+NEAR_TIES = "The router met near ties. The referee took the run's side of each one within rounding."
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,10 @@ class Mismatches:
         if step.samples != right.samples:
             text = f"samples {list(step.samples)}, expected {list(right.samples)}"
             self.found.append(Mismatch(number, "the data", text))
+        if expected.misrouted:
+            self.found.append(Mismatch(number, "the forward pass", expected.misrouted))
+        elif expected.near_ties:
+            self.verdict.notes.append(NEAR_TIES)
         self._number(number, "the forward pass", "loss", step.loss, right.loss, expected.loss_bound)
         if step.gradient_norm is not None or right.gradient_norm is not None:
             norms = (

@@ -22,6 +22,8 @@ class Expected:
     step: Step
     loss_bound: float = 0.0
     norm_bound: float = 0.0
+    misrouted: str | None = None  # describes a token that went to the wrong experts
+    near_ties: int = 0
 
 
 class Standard(Protocol):
@@ -49,7 +51,8 @@ class TheReferee:
         truth = self._referee.truth(record.number)
         norm = float(truth.gradient_norm.value) if truth.gradients else None
         step = Step(record.number, float(truth.loss.value), truth.rate, norm, truth.samples)
-        return Expected(step, float(truth.loss.bound), float(truth.gradient_norm.bound))
+        bounds = float(truth.loss.bound), float(truth.gradient_norm.bound)
+        return Expected(step, *bounds, truth.misrouted, truth.near_ties)
 
     def snapshot(self, record: Snapshot) -> Mapping[str, Bounded]:
         if record.moment == "gradient":

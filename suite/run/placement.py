@@ -48,7 +48,8 @@ def place(
             key=lambda pair: pair[0] / pair[1],
         )
         notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
-    return Placement(kind, tuple(notes))
+    notes += [each for phase in phases for each in backend_for(phase.framework).remarks(phase)]
+    return Placement(kind, tuple(dict.fromkeys(notes)))
 
 
 def _mistyped(phase: Phase) -> str | None:

@@ -2,19 +2,18 @@
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Convert, Load, Phase, Save
-from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Identical, Scenario
-from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
+from sameloss.suite.scenarios.patterns import (
+    DIRECTIONS,
+    REFEREED,
+    goes_on,
+    handed_over,
+    resumed,
+    source,
+)
 
-_DIRECTIONS = (("torch", "paddle"), ("paddle", "torch"))
 _PAIRS = (("1_1_1", "1_1_1"), ("1_2_1", "2_1_1"), ("2_2_1", "1_2_2"))
 _QWEN2 = REFEREED.with_model(family="qwen2", queries_per_key=2)
-
-
-def _handed_over(
-    giver: str, first: str, taker: str, second: str, recipe: Recipe = REFEREED
-) -> Phase:
-    return resumed(source(Layout.parse(first), recipe, giver), Layout.parse(second), True, taker)
 
 
 def _there_and_back(home: str, away: str) -> Scenario:
@@ -29,18 +28,18 @@ SCENARIOS = (
     *(
         Scenario(
             f"{giver}_{first}_to_{taker}_{second}",
-            goes_on(_handed_over(giver, first, taker, second)),
+            goes_on(handed_over(giver, first, taker, second, REFEREED)),
             "quick" if first == "1_1_1" else "full",
         )
-        for giver, taker in _DIRECTIONS
+        for giver, taker in DIRECTIONS
         for first, second in _PAIRS
     ),
     *(
         Scenario(
             f"qwen2_{giver}_to_{taker}",
-            goes_on(_handed_over(giver, "2_1_1", taker, "1_2_1", _QWEN2)),
+            goes_on(handed_over(giver, "2_1_1", taker, "1_2_1", _QWEN2)),
         )
-        for giver, taker in _DIRECTIONS
+        for giver, taker in DIRECTIONS
     ),
-    *(_there_and_back(*direction) for direction in _DIRECTIONS),
+    *(_there_and_back(*direction) for direction in DIRECTIONS),
 )

@@ -7,6 +7,7 @@ from sameloss.common.spec.recipe import Optimizer, Schedule
 from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
+    by_both_routes,
     goes_on,
     matches_and_resumes,
     resumed,
@@ -20,6 +21,7 @@ RECIPES = {
     "adam": replace(DEMANDING, optimizer=Optimizer("adam")),
     "adamw": DEMANDING,
     "lamb": replace(DEMANDING, optimizer=Optimizer("lamb")),
+    "muon": replace(DEMANDING, optimizer=Optimizer("muon")),
 }
 
 SCENARIOS = (
@@ -37,5 +39,12 @@ SCENARIOS = (
     Scenario(
         "lamb_tp2_to_tp4",
         goes_on(resumed(source(Layout(tp=2), RECIPES["lamb"].without_dropout()), Layout(tp=4))),
+    ),
+    # So does Muon's orthogonalisation.
+    Scenario("muon_two_replicas", matches_and_resumes(Layout(dp=2), RECIPES["muon"])),
+    Scenario("muon_tensor_parallel", matches_and_resumes(Layout(tp=2), RECIPES["muon"])),
+    Scenario(
+        "muon_reshard",
+        by_both_routes(source(Layout(dp=2), RECIPES["muon"].without_dropout()), Layout(pp=2)),
     ),
 )

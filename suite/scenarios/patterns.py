@@ -1,5 +1,7 @@
 """The arrangements of phases that many scenarios share."""
 
+from dataclasses import replace
+
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Convert, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
@@ -8,6 +10,7 @@ from sameloss.common.spec.scenario import Check, Close, Identical, MatchesRefere
 # The run time grows with the number of tensors, and two layers are enough for two stages.
 DEMANDING = Recipe().with_model(layers=2)
 REFEREED = DEMANDING.without_dropout()
+DIRECTIONS = (("torch", "paddle"), ("paddle", "torch"))
 
 # An epoch has three steps, so the save is in mid-epoch and the resumed run starts a new one.
 BEFORE, AFTER = 2, 3
@@ -31,6 +34,22 @@ def goes_on(target: Phase) -> tuple[Check, ...]:
     first = target.chain[0]
     same = (first.layout, first.framework) == (target.layout, target.framework)
     return (Identical if same else Close)(target, first), MatchesReferee(target)
+
+
+def by_both_routes(first: Phase, layout: Layout) -> tuple[Check, ...]:
+    """Go on in `layout`, by the framework's own checkpoint and by the portable one."""
+    routes = (resumed(first, layout, portable) for portable in (False, True))
+    return tuple(check for route in routes for check in goes_on(route))
+
+
+def under(recipe: Recipe, first: Phase, layout: Layout | None = None) -> tuple[Check, ...]:
+    """Go on with another recipe, by both routes. Only the referee knows where that leads."""
+    routes = (resumed(first, layout, portable) for portable in (False, True))
+    return tuple(MatchesReferee(replace(route, recipe=recipe)) for route in routes)
+
+
+def handed_over(giver: str, first: str, taker: str, second: str, recipe: Recipe) -> Phase:
+    return resumed(source(Layout.parse(first), recipe, giver), Layout.parse(second), True, taker)
 
 
 def resumes_exactly(layout: Layout, recipe: Recipe) -> Check:

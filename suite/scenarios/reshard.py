@@ -3,7 +3,7 @@
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.scenario import Scenario
 from sameloss.common.spec.sizing import fit
-from sameloss.suite.scenarios.patterns import REFEREED, goes_on, resumed, source
+from sameloss.suite.scenarios.patterns import REFEREED, by_both_routes, source
 
 _PAIRED = ("2_1_1", "1_2_1", "1_1_2")
 PAIRS = (
@@ -23,11 +23,8 @@ ODD_PAIRS = (("1_3_1", "4_1_1"), ("1_1_12", "1_3_1"), ("3_1_1", "1_2_3"), ("11_1
 def _pair(first: str, second: str) -> Scenario:
     layouts = Layout.parse(first), Layout.parse(second)
     saver = source(layouts[0], fit(REFEREED, *layouts))
-    routes = (resumed(saver, layouts[1], portable) for portable in (False, True))
     tier = "quick" if (first, second) == ("1_2_1", "2_1_1") else "full"
-    return Scenario(
-        f"{first}_to_{second}", tuple(c for route in routes for c in goes_on(route)), tier
-    )
+    return Scenario(f"{first}_to_{second}", by_both_routes(saver, layouts[1]), tier)
 
 
 SCENARIOS = tuple(_pair(*pair) for pair in PAIRS)

@@ -9,8 +9,8 @@ from typing import Any
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Action, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Data, Optimizer, Recipe, Schedule
-from sameloss.common.spec.scenario import Identical, MatchesReferee, Scenario
-from sameloss.suite.scenarios.patterns import DEMANDING, REFEREED, resumed, source
+from sameloss.common.spec.scenario import Check, Identical, Scenario
+from sameloss.suite.scenarios.patterns import DEMANDING, REFEREED, source, under
 
 STEPS = 8  # an epoch has three steps
 TWO_STAGES, FOUR_STAGES = Layout(pp=2), Layout(pp=4)
@@ -37,13 +37,8 @@ def _saving(*actions: Action) -> tuple[Identical]:
     return (Identical(Phase(TWO_STAGES, DEMANDING, actions), uninterrupted()),)
 
 
-def _changed(**changes: Any) -> tuple[MatchesReferee, MatchesReferee]:
-    """A resume under another recipe, by the framework's own checkpoint and by ours."""
-    first, recipe = source(TWO_STAGES, REFEREED), replace(REFEREED, **changes)
-    native, portable = (
-        replace(resumed(first, None, each), recipe=recipe) for each in (False, True)
-    )
-    return MatchesReferee(native), MatchesReferee(portable)
+def _changed(**changes: Any) -> tuple[Check, ...]:
+    return under(replace(REFEREED, **changes), source(TWO_STAGES, REFEREED))
 
 
 SCENARIOS = (

@@ -9,11 +9,15 @@ from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.backend import Backend, Sharding
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
+    REFEREED,
     goes_on,
     matches_and_resumes,
     resumed,
     source,
 )
+
+# The shardings between which a checkpoint moves, in both directions.
+_INTERCHANGEABLE = (("ddp", "fsdp2"), ("zero", "fsdp2"), ("stage1_v2", "stage1"))
 
 
 def suited(recipe: Recipe, sharding: Sharding) -> Recipe:
@@ -26,12 +30,20 @@ def suited(recipe: Recipe, sharding: Sharding) -> Recipe:
 def scenarios(backend: Backend) -> Iterator[Scenario]:
     for name, sharding in backend.shardings.items():
         recipe = suited(DEMANDING, sharding)
-        alone, piped = Layout(dp=2, sharding=name), Layout(pp=2, dp=2, sharding=name)
+        alone = Layout(dp=sharding.ranks, sharding=name)
         saver = source(alone, recipe.without_dropout())
+        word, other = ("four", 4) if alone.dp == 2 else ("two", 2)
         yield Scenario(name, matches_and_resumes(alone, recipe))
-        yield Scenario(f"{name}_to_four_ranks", goes_on(resumed(saver, replace(alone, dp=4))))
+        yield Scenario(f"{name}_to_{word}_ranks", goes_on(resumed(saver, replace(alone, dp=other))))
         yield Scenario(f"{name}_through_convert", goes_on(resumed(saver, portable=True)))
-        if sharding.hybrid:
+        if "pp" in sharding.combines:
+            two = replace(alone, dp=2)
+            piped = replace(two, pp=2)
             saver = source(piped, recipe.without_dropout())
             yield Scenario(f"{name}_pipeline", matches_and_resumes(piped, recipe))
-            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, alone)))
+            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, two)))
+    for pair in _INTERCHANGEABLE:
+        for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
+            saver = source(Layout(dp=2, sharding=first), REFEREED)
+            loader = resumed(saver, Layout(dp=2, sharding=second))
+            yield Scenario(f"{first}_to_{second}", goes_on(loader))

@@ -12,7 +12,7 @@ import numpy as np
 
 from sameloss.common.checkpoint import portable
 from sameloss.common.checkpoint.convert import convert
-from sameloss.common.checkpoint.manifest import EXTRA, PORTABLE, Manifest
+from sameloss.common.checkpoint.manifest import EXTRA, HUGGINGFACE, PORTABLE, Manifest
 from sameloss.common.checkpoint.store import Store, aside
 from sameloss.common.data import Sampler
 from sameloss.common.errors import CheckpointError, require
@@ -34,6 +34,7 @@ from sameloss.common.spec.phase import (
     Save,
     Train,
 )
+from sameloss.common.spec.recipe import AVERAGE
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Trainer
@@ -71,11 +72,17 @@ class Loop:
         seed_offset = len(phase.chain) if phase.resumes else 0
         # Tensor-parallel peers must draw the same masks, so `tp_rank` is not in the seed.
         seed_text = f"{self.recipe.seed} {seed_offset} {context.pp_rank} {context.dp_rank}"
+        seed_text += f" {context.cp_rank}" if context.cp_rank else ""
         random_seed = zlib.crc32(seed_text.encode()) >> 1
-        build = backend_for(phase.framework).trainer_module().build
+        self.backend = backend_for(phase.framework)
+        build = self.backend.trainer_module().build
         self.trainer: Trainer = build(context, self.recipe, random_seed)
         weights = initial_weights(self.recipe.model, self.recipe.seed + seed_offset)
+        weights |= {name: weights[name.removeprefix(AVERAGE)] for name in self.recipe.averages}
         self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
+        self.loader = None
+        if self.recipe.data.workers:
+            self.loader = self.backend.loader_module().build(context, self.recipe)
 
     def run(self, action: Action) -> None:
         if isinstance(action, Save | Load | Convert | Damage):
@@ -107,6 +114,8 @@ class Loop:
     def finish(self) -> None:
         self.commit()
         self.snapshot("end")
+        if self.loader:
+            self.loader.close()
         self.barrier()
 
     def barrier(self) -> None:
@@ -119,8 +128,11 @@ class Loop:
 
     def train(self) -> None:
         batch = self.sampler.next_batch().share(self.context.dp_rank, self.phase.layout.dp)
+        if self.loader:  # our sampler then only counts the samples
+            batch = self.loader.next_batch()
         loss, rate, gradients, settings = self.trainer.train(batch)
         self.step += 1
+        self.record_routes(held_out=False)
         squares = {
             f"{key}{region.offset}{region.flat}": float(np.square(values, dtype=np.float64).sum())
             for key, region, values in gradients
@@ -146,6 +158,11 @@ class Loop:
             self.snapshot("stepped")
         self.trained = True
 
+    def record_routes(self, held_out: bool) -> None:
+        if self.recipe.has_experts:
+            shards = [Shard.whole(*item) for item in self.trainer.routes().items()]
+            self.journal.record("routes", shards, step=self.step, held_out=held_out)
+
     def save(self, request: Save) -> None:
         tag = request.tag or f"step-{self.step}"
         folder = aside(self.store.root / tag)
@@ -159,7 +176,13 @@ class Loop:
         if request.background and self.context.device.is_cpu:
             unproven("a background save's copy from a device to the host")
         release = sabotage.hold_background_writes() if request.background else None
-        saving = self.trainer.save(folder, request)
+        if request.huggingface:
+            self.backend.export_module().save(self.trainer, folder)
+            saving = Saving(HUGGINGFACE)
+        else:
+            if self.loader:
+                self.loader.save(folder)
+            saving = self.trainer.save(folder, request)
         self.pending = Pending(tag, self.manifest(saving.kind), saving, request.keep, release)
         self.snapshot("saved", tag)
         self.journal.record("save", step=self.step)
@@ -206,12 +229,21 @@ class Loop:
         manifest, tag = Manifest.read(folder), folder.name.removesuffix(CONVERTED)
         if parameter_shapes(manifest.recipe.model) != parameter_shapes(self.recipe.model):
             raise CheckpointError(f"{folder} holds another model: {manifest.recipe.model}")
+        require(
+            request.weights_only or bool(manifest.recipe.average) == bool(self.recipe.average),
+            "a resume cannot start or stop keeping an average: load with weights_only=True",
+        )
         if request.weights_only:
             self.snapshot("loading", tag)
-        if manifest.kind == PORTABLE:
+        if manifest.kind == HUGGINGFACE:
+            require(request.weights_only, f"{tag} has only weights: load it with weights_only=True")
+            self.backend.export_module().load(self.trainer, folder)
+        elif manifest.kind == PORTABLE:
             saved = portable.read(folder, manifest)
             if request.weights_only:
-                saved = {key: saved[key] for key in saved if state.kind_of(key) == "parameters"}
+                saved = {
+                    key: saved[key] for key in map(state.parameter_key, self.recipe.parameters)
+                }
             self.trainer.restore(saved)
         else:
             require(
@@ -226,6 +258,8 @@ class Loop:
         self.step = manifest.step
         if not request.weights_only:
             self.sampler.seek(manifest.consumed_samples)
+            if self.loader:
+                self.loader.load(folder, manifest)
         extra = {n: path.read_bytes().decode() for n, path in manifest.extra_files(folder).items()}
         self.journal.record("load", step=self.step, tag=tag, damage=damage, extra=extra)
         self.snapshot("loaded", tag)
@@ -245,6 +279,7 @@ class Loop:
         logits = self.trainer.evaluate(batch)
         shards = [] if logits is None else [Shard.whole("logits", logits)]
         self.journal.record("logits", shards, step=self.step)
+        self.record_routes(held_out=True)
 
     def generate(self, prompts: int) -> None:
         replicas = self.phase.layout.dp

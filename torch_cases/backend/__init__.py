@@ -34,7 +34,7 @@ class Torch(Backend):
     shardings = {
         "fsdp1": Sharding("FullyShardedDataParallel", decay_groups=False),
         "fsdp1_orig_params": Sharding("FullyShardedDataParallel"),
-        "fsdp2": Sharding("FSDPStage", hybrid=True),
+        "fsdp2": Sharding("FSDPStage", ("tp", "pp", "ep", "cp")),
     }
     full_sharding = "fsdp2"
     multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))

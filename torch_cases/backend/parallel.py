@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from sameloss.common.models.table import INPUTS
-from sameloss.common.spec.layout import AXES, split_layers
+from sameloss.common.spec.layout import split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
 from sameloss.torch_cases.backend import BACKEND, workarounds
@@ -29,7 +29,7 @@ class Parallel:
         layout = self.layout = context.layout
         self.context, self.recipe, self.device = context, recipe, device_of(context)
         self.mesh = init_device_mesh(
-            self.device.type, tuple(layout.sizes.values()), mesh_dim_names=tuple(layout.sizes)
+            self.device.type, (layout.dp, layout.pp, layout.tp), mesh_dim_names=("dp", "pp", "tp")
         )
         self.kind = BACKEND.schedules[layout.schedule]
         self.stage_count = layout.pp * self.kind.chunks
@@ -117,7 +117,7 @@ class Parallel:
     def _make_tied_group(self) -> dist.ProcessGroup | None:
         if self.layout.pp == 2:
             return self.mesh.get_group("pp")
-        pipelines = self.mesh.mesh.movedim(AXES.index("pp"), -1).reshape(-1, self.layout.pp)
+        pipelines = self.mesh.mesh.movedim(1, -1).reshape(-1, self.layout.pp)
         return dist.new_subgroups_by_enumeration(pipelines[:, [0, -1]].tolist())[0]
 
 

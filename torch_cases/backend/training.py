@@ -172,6 +172,9 @@ class Training:
         for stage, each in zip(self.stages, self.optimizers, strict=True):
             yield from local_shards.training_state(stage, each, self.recipe)
 
+    def routes(self) -> dict[str, Array]:
+        return {}
+
     def tensors(self) -> list[Shard]:
         return [part.shard() for part in self._local_shards()]
 

@@ -10,7 +10,6 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
 from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.models.table import Parameter
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region
@@ -44,7 +43,8 @@ def steps_of(powers: list[float], betas: tuple[float, float]) -> int:
 
 
 def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
-    tensors, table, found = contents.tensors, manifest.recipe.parameters, {}
+    tensors, found = contents.tensors, {}
+    table = manifest.recipe.parameters | manifest.recipe.averages
     names = {key for key in tensors if not key.endswith("_0")} | set(table)
     for name in names:
         keys = {state.optimizer_key(name, slot): each for slot, each in ACCUMULATORS.items()}
@@ -55,7 +55,7 @@ def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]
         }.items():
             if tensor := tensors.get(flex_key(name, accumulator)):
                 found[key] = _transposed(tensor) if is_transposed(table.get(name)) else tensor
-                if name == EMBEDDING:
+                if name in table and table[name].is_token_table:
                     found[key] = _without_padding(tensor, manifest)
         powers = [tensors.get(flex_key(name, power)) for power in POWERS]
         if all(powers):
@@ -78,7 +78,7 @@ def _transposed(tensor: StoredTensor) -> StoredTensor:
 
 
 def _without_padding(table: StoredTensor, manifest: Manifest) -> StoredTensor:
-    """Drop the embedding's padding rows, which flex keeps to make the TP shards equal in size."""
+    """Drop a token table's padding rows, which flex keeps to make the TP shards equal in size."""
     rows, tp_size = manifest.recipe.model.vocabulary, manifest.layout.tp
     if not rows % tp_size or table.shape[:1] != (rows + -rows % tp_size,):
         return table

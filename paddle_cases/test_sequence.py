@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import sequence
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestSequence(ScenarioTest):
+    framework = "paddle"
+    scenarios = sequence.SCENARIOS

@@ -1,0 +1,6 @@
+from sameloss.suite.scenarios import finetune
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestFinetune(ScenarioTest):
+    scenarios = finetune.ACROSS

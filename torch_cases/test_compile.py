@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import compiled
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestCompile(ScenarioTest):
+    framework = "torch"
+    scenarios = compiled.SCENARIOS

@@ -1,0 +1,8 @@
+from sameloss.suite.scenarios import finetune
+from sameloss.suite.testcase import ScenarioTest
+from sameloss.torch_cases.backend import BACKEND
+
+
+class TestFinetune(ScenarioTest):
+    framework = "torch"
+    scenarios = finetune.scenarios(BACKEND)
