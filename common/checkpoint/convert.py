@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats, portable
-from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
+from sameloss.common.checkpoint.manifest import HUGGINGFACE, NAME, PORTABLE, Manifest
 from sameloss.common.checkpoint.store import LATEST, Store, aside, displaced, recover
 from sameloss.common.errors import CheckpointError
 
@@ -26,6 +26,11 @@ def locate(path: Path) -> Path:
 def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
     source = locate(source)
     manifest = Manifest.read(source)
+    if manifest.kind == HUGGINGFACE:
+        raise CheckpointError(
+            f"{source} is a Hugging Face export: it has only the weights, "
+            "and a portable checkpoint needs the rest of the training state"
+        )
     target = Path(os.path.realpath(target))
     _require_free(source.resolve(), target, overwrite)
     manifest.check_sizes(source)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.arrays import Shape
-from sameloss.common.checkpoint import formats, portable
+from sameloss.common.checkpoint import formats, huggingface, portable
 from sameloss.common.checkpoint.convert import locate
-from sameloss.common.checkpoint.manifest import NAME, PORTABLE, Manifest
+from sameloss.common.checkpoint.manifest import HUGGINGFACE, NAME, PORTABLE, Manifest
 from sameloss.common.errors import CheckpointError
 
 
@@ -34,12 +34,23 @@ def inspect(path: Path) -> Inspection:
         manifest.verify(folder)
         if manifest.kind == PORTABLE:
             return Inspection(folder, PORTABLE, manifest, portable.outline(folder, manifest))
+        if manifest.kind == HUGGINGFACE:
+            return Inspection(folder, HUGGINGFACE, manifest, _exported(folder, manifest))
         kind = manifest.kind
         shapes = {key: each.shape for key, each in formats.canonical(folder, manifest).items()}
         portable.require_shapes(folder, manifest.recipe, shapes)
     contents = formats.read(folder, kind)
     tensors = {name: (tensor.dtype, tensor.shape) for name, tensor in contents.tensors.items()}
     return Inspection(folder, kind, manifest, tensors, contents.objects)
+
+
+def _exported(folder: Path, manifest: Manifest) -> dict[str, tuple[str, Shape]]:
+    """List an export's tensors, which must be just those of Transformers' class."""
+    tensors, wanted = huggingface.outline(folder), huggingface.shapes(manifest.recipe.model)
+    shapes = {name: shape for name, (_, shape) in tensors.items()}
+    if wrong := sorted(name for name, _ in shapes.items() ^ wanted.items()):
+        raise CheckpointError(f"in {folder}, {wrong[0]} is missing, unexpected or of another shape")
+    return tensors
 
 
 def _is_ours(path: Path) -> bool:

@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import export
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestExport(ScenarioTest):
+    framework = "torch"
+    scenarios = export.within("torch")
