@@ -54,6 +54,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "safetensors",
+            "torchdata",
             "transformers",
             "types-psutil",
         ],

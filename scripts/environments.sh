@@ -3,6 +3,8 @@ TORCH="torch==2.13.0"
 PADDLE_VERSION="3.3.1"
 NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
+# It takes any Torch, so it keeps the pinned one if both are in one request.
+TORCHDATA="torchdata==0.11.0"
 # A build, the CUDA that it needs of the driver, and the lowest and highest compute capability that
 # it has kernels for. A driver runs later builds of its own major version.
 CUDA_BUILDS=(
@@ -78,14 +80,14 @@ runner_environment() {
 
 cpu_environment() {
   environment .venv "$TORCH" "paddlepaddle==$PADDLE_VERSION" "$NUMPY" "$TRANSFORMERS" \
-    --editable "$ROOT"
+    "$TORCHDATA" --editable "$ROOT"
 }
 
 # gpu_environments BUILD. The frameworks pin different versions of NVIDIA's libraries, so each gets
 # its own Python.
 gpu_environments() {
   runner_environment
-  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" \
+  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" \
     --extra-index-url "https://download.pytorch.org/whl/$1"
   environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "$NUMPY" setuptools \
     --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/$1/"

@@ -1,9 +1,19 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
-from sameloss.paddle_cases.backend import device, probe, rehearsal, trainer, transport
+from sameloss.paddle_cases.backend import (
+    device,
+    export,
+    loader,
+    probe,
+    rehearsal,
+    trainer,
+    transport,
+)
 from sameloss.suite.backend import parts
 
 DEVICE: parts.DeviceModule = device
+EXPORT: parts.ExportModule = export
+LOADER: parts.LoaderModule = loader
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer

@@ -1,0 +1,7 @@
+from sameloss.suite.scenarios import data_loader
+from sameloss.suite.testcase import ScenarioTest
+
+
+class TestLoader(ScenarioTest):
+    framework = "torch"
+    scenarios = data_loader.SCENARIOS
