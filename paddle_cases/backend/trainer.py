@@ -6,6 +6,7 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import checkpoint
+from sameloss.paddle_cases.backend.auto_parallel.trainer import AutoTrainer
 from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving
@@ -19,5 +20,6 @@ class Trainer(Training):
         checkpoint.load(self, folder, manifest, weights_only)
 
 
-def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer:
-    return Trainer(context, recipe, random_seed)
+def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer | AutoTrainer:
+    kind = AutoTrainer if context.layout.auto else Trainer
+    return kind(context, recipe, random_seed)

@@ -6,7 +6,7 @@ import socket
 from paddle.base import core
 
 from sameloss.paddle_cases.backend import device
-from sameloss.paddle_cases.backend.cpu_bridge import device_stubs, groups
+from sameloss.paddle_cases.backend.cpu_bridge import auto_parallel, device_stubs, groups
 from sameloss.suite.backend.context import RankContext, reserve_port
 from sameloss.suite.worker.sockets import tuning_new_sockets
 
@@ -38,11 +38,15 @@ def join(context: RankContext) -> str:
     )
     os.environ[f"FLAGS_selected_{context.device.type}s"] = str(context.device.index)
     device.prepare(context)
+    # On a CPU, fleet's groups get stores from the bridge. Auto-parallel makes its groups in C++.
+    uses_global_store = context.layout.auto or not context.device.is_cpu
+    if uses_global_store and context.layout.world > 1:
+        with tuning_new_sockets(context):  # before Paddle opens it on every interface
+            core.create_or_get_global_tcp_store()
     if not context.device.is_cpu:
-        if context.layout.world > 1:  # open the store before fleet opens it on every interface
-            with tuning_new_sockets(context):
-                core.create_or_get_global_tcp_store()
         return context.device.collectives
     groups.install(context)
     device_stubs.install(context)
+    if context.layout.auto:
+        auto_parallel.install()
     return ON_CPU

@@ -1,18 +1,55 @@
-"""What Paddle's auto-parallel API can run. This module imports no framework."""
+"""What our trainer for Paddle's auto-parallel API can run. This module imports no framework."""
 
 from sameloss.common.spec.layout import Layout
-from sameloss.common.spec.phase import Phase
+from sameloss.common.spec.phase import Generate, Phase, Save
 
-WORKAROUNDS: tuple[str, ...] = ()
+WORKAROUNDS = ("auto_parallel_takes_an_uneven_split", "reading_sharded_state_takes_no_step")
+STAGES = {"stage1": "ShardingStage1", "stage2": "ShardingStage2", "stage3": "ShardingStage3"}
+LACKS = "sameloss's auto-parallel trainer does not support"
+AS_ASKED = "one that splits each tensor as asked"
 
 
 def obstacle(phase: Phase, device: str) -> str | None:
-    return "the Paddle backend has no auto-parallel trainer"
+    layout, recipe, optimizer = phase.layout, phase.recipe, phase.recipe.optimizer
+    if not phase.trains:
+        return None
+    if optimizer.kind not in ("adamw", "sgd") or (optimizer.kind == "sgd" and optimizer.momentum):
+        return "paddle.distributed.shard_optimizer takes only AdamW and SGD without momentum"
+    if layout.sharding not in (None, *STAGES):
+        return f"auto-parallel has no sharding {layout.sharding!r}, only {', '.join(STAGES)}"
+    if layout.pp > 1:
+        return (
+            f"{LACKS} a pipeline. In Paddle's CPU build, a rank crashes in GetDefaultPlace "
+            "at the first operator of another stage"
+        )
+    saves = [action for action in phase.actions if isinstance(action, Save)]
+    asked_for = {
+        "split sequences": layout.sequence_parts > 1,
+        "stage 2 or 3 with TP": layout.sharding in ("stage2", "stage3") and layout.tp > 1,
+        "experts": recipe.has_experts,
+        "LoRA": recipe.model.lora,
+        "an untied output layer": not recipe.model.tied,
+        "dropout in attention": recipe.model.attention_dropout,
+        "frozen parameters": not all(row.trains for row in recipe.parameters.values()),
+        "an average of the weights": recipe.average,
+        "a vocabulary-parallel loss": recipe.loss_parallel,
+        "recomputation": recipe.recompute,
+        "to_static": recipe.compile,
+        recipe.precision: recipe.precision != "fp32",
+        "a choice of the optimizer's implementation": optimizer.implementation != "default",
+        "Paddle's data loader": recipe.data.workers,
+        "generation": phase.has(Generate),
+        "a background save": any(save.background for save in saves),
+        "an export": any(save.huggingface for save in saves),
+    }
+    lacking = [feature for feature, is_asked_for in asked_for.items() if is_asked_for]
+    return f"{LACKS} {lacking[0]}" if lacking else None
 
 
 def needs(phase: Phase) -> list[str]:
-    return []
+    return ["paddle.distributed.parallelize", "paddle.base.core.dtensor_from_local"]
 
 
 def classes_asked_for(layout: Layout) -> dict[str, str]:
-    return {}
+    stage = STAGES[layout.sharding] if layout.sharding else "_ShardingStage0"
+    return {"sharding": stage, "layout": AS_ASKED}
