@@ -94,7 +94,8 @@ def read_history(folder: Path, layout: Layout) -> History:
             for part in _by_replica(events, layout, history, "tokens"):
                 history.tokens.append((step, *part))
         elif kind == "facts":
-            history.facts |= first["facts"]
+            for event in events[::-1]:  # some are known only to a later stage
+                history.facts |= event["facts"]
         elif kind == "call":
             history.calls += 1
             history.complaints += dict.fromkeys(e["complaint"] for e in events if e["complaint"])

@@ -134,6 +134,10 @@ class Phase:
         require(steps <= MAX_STEPS, f"{steps} steps are over the limit of {MAX_STEPS}")
         if self.trains:
             _require_fit(self.layout, self.recipe)
+        require(
+            self.layout.sequence_parts == 1 or not self.has(Generate),
+            f"layout {self.layout} cannot generate: a growing sequence does not split evenly",
+        )
 
     @property
     def chain(self) -> tuple[Phase, ...]:

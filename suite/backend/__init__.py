@@ -108,14 +108,11 @@ class Backend(ABC):
             if sharding is None:
                 known = ", ".join(self.shardings)
                 return f"{self.name} has no sharding {layout.sharding!r}, only {known}"
-            for axis, word in AXIS_WORDS.items():
-                if layout.sizes[axis] > 1 and axis not in sharding.combines:
-                    words = (
-                        "tensor or pipeline"
-                        if not sharding.combines and axis in ("tp", "pp")
-                        else word
-                    )
-                    return f"{sharding.class_name} does not combine with {words} parallelism"
+            refused = [a for a in AXIS_WORDS if a not in sharding.combines]
+            for axis in (a for a in refused if layout.sizes[a] > 1):
+                is_both = axis in ("tp", "pp") and {"tp", "pp"} <= set(refused)
+                words = "tensor or pipeline" if is_both else AXIS_WORDS[axis]
+                return f"{sharding.class_name} does not combine with {words} parallelism"
             if not sharding.decay_groups and not recipe.optimizer.decay_vectors:
                 return f"{layout.sharding} has one weight decay for all: set decay_vectors=True"
         optimizer = recipe.optimizer

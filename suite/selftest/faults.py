@@ -46,6 +46,7 @@ def _broken(framework: str, api: Api) -> Fault:
 
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
+EXPERTS = _case("moe", "expert_parallel")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
 # Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.
@@ -157,6 +158,22 @@ KINDS = {
     "the second resume": (
         Fault("position_counted_from_the_restart", _case("resume", "twice"), ("data",)),
         Fault("scheduler_saved_as_it_was_loaded", _case("resume", "twice"), ("scheduler",)),
+    ),
+    "experts": (
+        Fault("balancing_bias_lost", EXPERTS, ("parameters",)),
+        Fault("experts_saved_under_local_numbers", _case("moe", "1_1_2_ep2_to_1_1_4_ep4"), TENSORS),
+        Fault("expert_gradients_scaled_by_ep", EXPERTS, message=r"first in the gradient"),
+        Fault("router_ignores_the_bias", EXPERTS, (), ("torch",), message="goes to the experts"),
+        Fault("auxiliary_loss_dropped", EXPERTS, (), ("torch",), message="first in the gradient"),
+    ),
+    "sequence parallelism": (
+        Fault("norm_gradient_not_summed", _case("sequence", "sequence_parallel"), message="norm"),
+        # DTensor's tracker has no state of its own: `generator_not_restored` covers it.
+        Fault("tracker_not_restored", _case("sequence", "tracker"), ("rng",), ("paddle",)),
+    ),
+    "fine-tuning": (
+        Fault("frozen_weights_not_saved", _case("finetune", "lora"), ("parameters",)),
+        Fault("average_restarts_from_the_weights", _case("finetune", "average"), ("parameters",)),
     ),
     **{
         f"{framework} API": tuple(_broken(framework, api) for api in apis)

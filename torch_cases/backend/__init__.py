@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
@@ -32,16 +33,21 @@ class Torch(Backend):
         ),
     }
     shardings = {
-        "fsdp1": Sharding("FullyShardedDataParallel", decay_groups=False),
-        "fsdp1_orig_params": Sharding("FullyShardedDataParallel"),
+        "ddp": Sharding("DistributedDataParallel", ("pp", "cp")),
+        "zero": Sharding("ZeroRedundancyOptimizer", ("pp", "cp")),
+        "fsdp1": Sharding("FullyShardedDataParallel", ("cp",), decay_groups=False),
+        "fsdp1_orig_params": Sharding("FullyShardedDataParallel", ("cp",)),
         "fsdp2": Sharding("FSDPStage", ("tp", "pp", "ep", "cp")),
+        "hsdp": Sharding("FSDPStage on a hybrid mesh", ("tp", "pp", "ep", "cp"), ranks=4),
     }
     full_sharding = "fsdp2"
     multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))
     workarounds = (
+        "context_parallel_runs_on_cpu",
         "dualpipe_v_averages_gradients",
         "foreach_takes_plain_and_distributed_tensors",
         "fsdp2_averages_gradients",
+        "fsdp2_divides_over_gloo",
         "fused_adam_spans_meshes",
         "milestones_come_back_as_numbers",
         "pipeline_starts_over_gloo",
@@ -49,6 +55,7 @@ class Torch(Backend):
         "shape_inference_draws_nothing",
         "stage_may_return_a_slice",
         "v_schedule_starts_over_gloo",
+        "zero_describes_its_state",
     )
     cpu_precisions = ("fp32", "bf16", "fp16")
 
@@ -71,15 +78,48 @@ class Torch(Backend):
             names.append(f"pipelining.{self.schedules[layout.schedule].class_name}")
             if phase.has(Evaluate):
                 names.append("pipelining.Schedule1F1B.eval")
+        if layout.cp > 1 and device.is_cpu:
+            names.append("tensor.experimental._context_parallel._attention.custom_ops")
         if layout.dp > 1 or phase.recipe.precision != "fp32":
             names.append("fsdp.fully_shard")
         if any(isinstance(action, Save) and action.background for action in phase.actions):
             names.append("checkpoint.async_save")
-        return [f"torch.distributed.{name}" for name in names] + ["torch.nn.utils.get_total_norm"]
+        names = [f"distributed.{name}" for name in names] + ["nn.utils.get_total_norm"]
+        names += ["optim.Muon"] * (phase.recipe.optimizer.kind == "muon")
+        return [f"torch.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
-        if phase.has(Generate) and phase.layout.pp > 1:
-            return "torch.distributed.pipelining takes fixed shapes, so it cannot generate"
+        layout, recipe = phase.layout, phase.recipe
+        is_fsdp1, generates = str(layout.sharding).startswith("fsdp1"), phase.has(Generate)
+        has_bias = recipe.data.irregular or family_of(recipe.model).slopes().any()
+        tracks = layout.tp > 1 and recipe.model.attention_dropout and recipe.model.dropout
+        freezes = any(not (row.trains or row.is_buffer) for row in recipe.parameters.values())
+        for blocked, reason in (
+            (layout.auto, "Layout.auto is Paddle's `parallelize`, which Torch does not have"),
+            (
+                generates and layout.pp > 1,
+                "torch.distributed.pipelining takes fixed shapes, so it cannot generate",
+            ),
+            (
+                layout.cp > 1 and has_bias,
+                "Torch's ring attention takes no attention bias, so neither ALiBi nor a mask",
+            ),
+            (tracks and device == "cpu", "DTensor's OffsetBasedRNGTracker refuses a CPU"),
+            (
+                layout.sharding == "hsdp" and layout.dp * layout.cp % 2,
+                "hsdp keeps two copies of each shard, so it needs an even DP size",
+            ),
+            (
+                is_fsdp1 and (recipe.average or recipe.optimizer.kind == "muon"),
+                "FSDP1 flattens the parameters, and Muon and an average need them in their shapes",
+            ),
+            (
+                layout.sharding == "fsdp1" and freezes,
+                "FSDP1 freezes part of a block only with use_orig_params",
+            ),
+        ):
+            if blocked:
+                return reason
         return super().obstacle(phase, device)
 
 

@@ -5,14 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as dsd
 
 from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.recording.state import SCHEDULER_STEP
 from sameloss.common.spec.phase import Save
+from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.trainer import Saving
-from sameloss.torch_cases.backend import device, workarounds
+from sameloss.torch_cases.backend import device, optimizer_state, workarounds, zero
 from sameloss.torch_cases.backend.training import Training
 
 # Unflattened, the optimizer's groups are keyed by position and collide across stages.
@@ -20,9 +23,8 @@ OPTIONS = dsd.StateDictOptions(flatten_optimizer_state_dict=True)
 
 
 def save(trainer: Training, folder: Path, request: Save) -> Saving:
-    if trainer.recipe.has_optimizer_state and not all(each.state for each in trainer.optimizers):
-        workarounds.make_state_before_reading(trainer.allocate_state)
-    state = collect(trainer)
+    make_state(trainer)
+    state = collect(trainer, saving=True)
     if not request.background:
         dcp.save(state, checkpoint_id=folder)
         return Saving("dcp")
@@ -31,44 +33,79 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
     return Saving("dcp", dcp.async_save(state, checkpoint_id=folder, process_group=group).result)
 
 
+def make_state(trainer: Training) -> None:
+    inner = filter(None, map(optimizer_state.unwrap, trainer.optimizers))
+    if trainer.recipe.has_optimizer_state and not all(each.state for each in inner):
+        workarounds.make_state_before_reading(trainer.allocate_state)
+
+
 def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-    state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
     saved, recipe = manifest.recipe, trainer.recipe
-    if str(manifest.layout) != str(trainer.context.layout):
+    regrouped = saved.parameters != recipe.parameters  # some were frozen or thawed
+    if regrouped and not weights_only:
+        make_state(trainer)
+    state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
+    if manifest.layout.sizes != trainer.context.layout.sizes:
         state.pop("rng", None)  # a generator's state is valid only for the rank that saved it
-    if saved.schedule != recipe.schedule:
-        state.pop("scheduler", None)
+    if saved.schedule != recipe.schedule or regrouped:
+        for key in map(_scheduler_key, trainer.optimizers):
+            state.pop(key, None)
     if not manifest.scaler:
         state.pop("scaler", None)
+    unsaved = _take_unsaved(state.get("optimizer", {}), saved) if regrouped else {}
     dcp.load(state, checkpoint_id=folder)
     load_model(trainer, state["model"])
     if weights_only:
         return
     settings = [dict(group) for group in trainer.param_groups()]
-    load_optimizer(trainer, state.get("optimizer", {}))
+    load_optimizer(trainer, state.get("optimizer", {}) | unsaved)
     if saved.optimizer != replace(recipe.optimizer, implementation="default"):
         for group, own in zip(trainer.param_groups(), settings, strict=True):
             group.update(own, lr=group["lr"])
-    if "scheduler" in state:
-        load_scheduler(trainer, workarounds.unwrapped(state["scheduler"]))
+    if regrouped:
+        trainer.restore({SCHEDULER_STEP: np.array(manifest.schedule["step"])})
+    elif saved.schedule == recipe.schedule:
+        load_scheduler(trainer, state)
     if "scaler" in state:
         load_scaler(trainer, state["scaler"])
     if "rng" in state:
         device.set_random_state(trainer.context, state["rng"][str(trainer.context.rank)])
 
 
-def collect(trainer: Training) -> dict[str, Any]:
-    """Collect the state to save. Layers keep their global numbers, so stages do not clash."""
-    optimizer_state: dict[str, Any] = {}
-    for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
-        optimizer_state |= dsd.get_optimizer_state_dict(stage, optimizer, options=OPTIONS)
+def _take_unsaved(state: dict[str, Any], saved: Recipe) -> dict[str, Any]:
+    """Take out what the checkpoint cannot give: the state of thawed parameters, and the groups."""
+    known = tuple(f"state.{name}." for name, row in saved.parameters.items() if row.trains)
+    return {key: state.pop(key) for key in list(state) if not key.startswith(known)}
+
+
+def collect(trainer: Training, saving: bool = False) -> dict[str, Any]:
+    """The state to save or to fill. Layers keep their global numbers, so stages do not clash."""
+    optimizers: dict[str, Any] = {}
+    for stage, own in trainer.by_stage.items():
+        if workarounds.goes_through_a_plain_optimizer(own[0]):
+            own = (
+                zero.gathered(stage, own, trainer.recipe)
+                if saving
+                else zero.plain(stage, trainer.recipe)
+            )
+        optimizers |= dsd.get_optimizer_state_dict(stage, own, options=OPTIONS) if own else {}
     return {
         "model": collect_model(trainer),
-        "optimizer": optimizer_state,
-        "scheduler": workarounds.keep_whole(trainer.schedulers[0].state_dict()),
+        "average": trainer.average.tensors,
+        "optimizer": optimizers,
+        **{
+            _scheduler_key(each.optimizer): workarounds.keep_whole(each.state_dict())
+            for each in trainer.schedulers[::-1]
+        },
         "scaler": trainer.scaler.state_dict(),
         "rng": {str(trainer.context.rank): device.random_state(trainer.context)},
     }
+
+
+def _scheduler_key(optimizer: object) -> str:
+    """A scheduler's state has a rate for each group, and Muon has other groups than its AdamW."""
+    is_muon = type(optimizer_state.unwrap(optimizer)).__name__ == "Muon"
+    return "muon_scheduler" if is_muon else "scheduler"
 
 
 def collect_model(trainer: Training) -> dict[str, Any]:
@@ -82,14 +119,20 @@ def load_model(trainer: Training, saved: dict[str, Any]) -> None:
 
 
 def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
-    for stage, optimizer in zip(trainer.stages, trainer.optimizers, strict=True):
+    for stage, own in trainer.by_stage.items():
         # An optimizer keeps the tensors that it is given, and two stages here may share a name.
-        own = copy.deepcopy(saved) if len(trainer.stages) > 1 else saved
-        dsd.set_optimizer_state_dict(stage, optimizer, own, options=OPTIONS)
+        state = copy.deepcopy(saved) if len(trainer.stages) > 1 else saved
+        if workarounds.goes_through_a_plain_optimizer(own[0]):
+            plain = zero.plain(stage, trainer.recipe)
+            dsd.set_optimizer_state_dict(stage, plain, state, options=OPTIONS)
+            zero.scatter(plain, own)
+        else:
+            dsd.set_optimizer_state_dict(stage, own, state, options=OPTIONS)
 
 
-def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
+def load_scheduler(trainer: Training, state: dict[str, Any]) -> None:
     for scheduler in trainer.schedulers:
+        saved = workarounds.unwrapped(state[_scheduler_key(scheduler.optimizer)])
         scheduler.load_state_dict(copy.deepcopy(saved))
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import _random
 
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend.context import RankContext
@@ -84,6 +86,15 @@ def random_state(context: RankContext) -> torch.Tensor:
 
 def set_random_state(context: RankContext, state: torch.Tensor) -> None:
     _generator(context).set_rng_state(state)
+
+
+def start_tracker(context: RankContext, mesh: DeviceMesh, seed: int) -> None:
+    """Start DTensor's tracker, which keeps its state in the device's generator.
+
+    Left to start by itself, it would first copy rank 0's state to all ranks, over a loaded one.
+    """
+    if not context.device.is_cpu:
+        _random.manual_seed(seed, mesh)
 
 
 def _generator(context: RankContext) -> Any:

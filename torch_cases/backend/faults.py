@@ -1,14 +1,16 @@
 """The PyTorch code for the self-test's faults. `suite/selftest/faults.py` lists them all."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sameloss.common.spec.phase import Phase
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.torch_cases.backend import device
-from sameloss.torch_cases.backend.parallel import local
+from sameloss.torch_cases.backend.tensor_parallel import local
 
 OURS = "sameloss.torch_cases.backend"
 LOAD = f"{OURS}.trainer:Trainer.load"
@@ -155,3 +157,74 @@ def sharding_keeps_whole_copies(phase: Phase) -> None:
         original(*arguments, **options | {"sharding_strategy": whole})
 
     instead("torch.distributed.fsdp:FullyShardedDataParallel.__init__", build)
+
+
+def _not_in_the_checkpoint(is_left_out: Callable[[Any], bool]) -> None:
+    def collect(original: Any, trainer: Any) -> dict[str, Any]:
+        rows = trainer.recipe.parameters
+        return {n: t for n, t in original(trainer).items() if not is_left_out(rows[n])}
+
+    instead(f"{OURS}.checkpoint:collect_model", collect)
+    skip(f"{OURS}.checkpoint:load_model")  # the load has filled the rest in place
+
+
+def balancing_bias_lost(phase: Phase) -> None:
+    _not_in_the_checkpoint(lambda row: row.is_buffer)
+
+
+def frozen_weights_not_saved(phase: Phase) -> None:
+    _not_in_the_checkpoint(lambda row: not row.trains)
+
+
+def experts_saved_under_local_numbers(phase: Phase) -> None:
+    """Every rank calls its own experts 0, 1 and so on, so one rank's stand for all of them."""
+
+    def renumbered(key: str, value: Any) -> Any:
+        if ".experts." not in key or not isinstance(value, DTensor):
+            return value
+        first = value.full_tensor()[: len(local(value))].repeat(phase.layout.ep, 1, 1)
+        return distribute_tensor(first, value.device_mesh, value.placements, src_data_rank=None)
+
+    def collect(original: Any, trainer: Any, saving: bool = False) -> dict[str, Any]:
+        state: dict[str, Any] = original(trainer, saving)
+        for part in ("model", "optimizer") if saving else ():
+            state[part] = {key: renumbered(key, value) for key, value in state[part].items()}
+        return state
+
+    instead(f"{OURS}.checkpoint:collect", collect)
+
+
+def expert_gradients_scaled_by_ep(phase: Phase) -> None:
+    """FSDP2 then divides by the size of the experts' own mesh."""
+    skip("torch.distributed.fsdp:FSDPModule.set_gradient_divide_factor")
+
+
+def router_ignores_the_bias(phase: Phase) -> None:
+    def forward(original: Any, moe: Any, x: Any) -> Any:
+        kept, moe.balance = moe.balance, torch.zeros_like(moe.balance)
+        output, moe.balance = original(moe, x), kept
+        return output
+
+    instead(f"{OURS}.experts:Moe.forward", forward)
+
+
+def auxiliary_loss_dropped(phase: Phase) -> None:
+    instead(f"{OURS}.experts:Moe._auxiliary_loss", lambda loss, *arguments: 0 * loss(*arguments))
+
+
+def norm_gradient_not_summed(phase: Phase) -> None:
+    def place(original: Any, parallel: Any) -> None:
+        for name, weight in parallel.stages[0].named_parameters():
+            if "norm" in name:
+                weight.grad = DTensor.from_local(local(weight.grad), weight.device_mesh)
+        original(parallel)
+
+    instead(f"{OURS}.parallel:Parallel.place_gradients", place)
+
+
+def average_restarts_from_the_weights(phase: Phase) -> None:
+    def restart(trainer: Any, *_: object) -> None:
+        for name, average in trainer.average.tensors.items():
+            local(average).copy_(local(trainer.average.weights[name]))
+
+    after(LOAD, restart)

@@ -15,9 +15,12 @@ from sameloss.common.checkpoint.formats.dcp import SLOTS
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region, Shard
-from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.torch_cases.backend import optimizer_state
+from sameloss.torch_cases.backend.average import Average
+from sameloss.torch_cases.backend.model import canonical, parameters_of
 from sameloss.torch_cases.backend.optimizer import state_or_zeros
-from sameloss.torch_cases.backend.parallel import local
+from sameloss.torch_cases.backend.tensor_parallel import local
 
 
 class LocalShard(NamedTuple):
@@ -44,18 +47,28 @@ class _Part(NamedTuple):
 
 
 def training_state(
-    stage: nn.Module, optimizer: optim.Optimizer, recipe: Recipe
+    stage: nn.Module, optimizers: list[optim.Optimizer], average: Average, recipe: Recipe
 ) -> Iterator[LocalShard]:
+    inner = filter(None, map(optimizer_state.unwrap, optimizers))
+    owners = {parameter: each for each in inner for parameter in optimizer_state.parameters(each)}
     for name, parameter, region, pick in _parts(stage):
         yield LocalShard(state.parameter_key(name), region, pick(parameter))
+        if name in average.tensors:
+            yield LocalShard(
+                state.parameter_key(AVERAGE + name), region, pick(average.tensors[name])
+            )
+        if parameter not in owners:  # it is frozen, or ZeRO gave its state to another rank
+            continue
         row = recipe.parameters[name]
-        held = state_or_zeros(optimizer, parameter, row, recipe.optimizer)
-        for slot in recipe.optimizer.rule.slots(row):
+        held = state_or_zeros(owners[parameter], parameter, row, recipe.optimizer)
+        for slot in recipe.optimizer.slots(row):
             key, tensor = state.optimizer_key(name, slot), held[SLOTS.get(slot, slot)]
             if slot == STEP:
                 yield LocalShard(key, Region.all_of(()), tensor)
             else:
                 yield LocalShard(key, region, pick(tensor))
+    for name, buffer in stage.named_buffers():
+        yield LocalShard(state.parameter_key(canonical(name)), Region.all_of(buffer.shape), buffer)
 
 
 def gradients(stage: nn.Module) -> Iterator[LocalShard]:
@@ -68,7 +81,7 @@ def _parts(stage: nn.Module) -> Iterator[_Part]:
     if isinstance(stage, FullyShardedDataParallel):
         yield from _flat_parts(stage)
         return
-    for name, parameter in stage.named_parameters():
+    for name, parameter in parameters_of(stage).items():
         region = Region.all_of(parameter.shape)
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
@@ -87,7 +100,7 @@ def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:
         for index, share in enumerate(flat._shard_param_infos):
             if not share.in_shard:
                 continue
-            name = f"{prefix}.{flat._fqns[index]}".replace("_fsdp_wrapped_module.", "").lstrip(".")
+            name = canonical(f"{prefix}.{flat._fqns[index]}")
             span = (share.intra_param_start_idx, share.intra_param_end_idx + 1)
             region = replace(Region.all_of(flat._shapes[index]), flat=span)
             if flat._params:  # use_orig_params

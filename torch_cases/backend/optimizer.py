@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn, optim
-from torch.distributed.tensor import DTensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 
@@ -18,7 +19,9 @@ from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording.state import optimizer_key
 from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
 from sameloss.torch_cases.backend import optimizer_state, workarounds
-from sameloss.torch_cases.backend.parallel import Parallel, local
+from sameloss.torch_cases.backend.model import parameters_of
+from sameloss.torch_cases.backend.parallel import Parallel
+from sameloss.torch_cases.backend.tensor_parallel import local, whole
 
 SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 IMPLEMENTATIONS = {
@@ -58,35 +61,55 @@ class Lamb(optim.Optimizer):
 
 def table_rows(stage: nn.Module, recipe: Recipe) -> dict[Tensor, Parameter]:
     """Each parameter's row in its family's table. A flat parameter of FSDP1 has none of its own."""
-    rows = {}
-    for name, parameter in stage.named_parameters():
-        name = name.replace("_fsdp_wrapped_module.", "")
-        rows[parameter] = recipe.parameters.get(name) or Parameter(name, tuple(parameter.shape))
-    return rows
+    return {
+        parameter: recipe.parameters.get(name) or Parameter(name, tuple(parameter.shape))
+        for name, parameter in parameters_of(stage).items()
+    }
 
 
-def build_optimizer(stage: nn.Module, recipe: Recipe) -> optim.Optimizer:
-    spec, rate, by_decay = recipe.optimizer, recipe.schedule.rate, defaultdict(list)
+def build_optimizers(
+    stage: nn.Module, recipe: Recipe, zero_group: dist.ProcessGroup | None = None
+) -> list[optim.Optimizer]:
+    """A stage's optimizers. Muon takes only matrices, and has an AdamW beside it for the rest."""
+    spec, by_kind = recipe.optimizer, defaultdict[str, Any](lambda: defaultdict(list))
     for parameter, row in table_rows(stage, recipe).items():
-        by_decay[spec.decay(row)].append(parameter)
-    groups = [
-        {"params": parameters, "weight_decay": decay}
-        for decay in sorted(by_decay)
-        for parameters in workarounds.apart_by_type(by_decay[decay], spec)
-    ]
-    how = IMPLEMENTATIONS[spec.implementation]
+        if row.trains:
+            kind = "adamw" if spec.kind == "muon" and not row.is_linear else spec.kind
+            by_kind[kind][spec.decay(row)].append(parameter)
+    optimizers = []
+    for kind, by_decay in sorted(by_kind.items()):
+        own = replace(spec, kind=kind)
+        groups = [
+            {"params": parameters, "weight_decay": decay}
+            for decay in sorted(by_decay)
+            for parameters in workarounds.apart_by_type(by_decay[decay], own)
+        ]
+        build, options = _class_and_options(own)
+        if zero_group:
+            build, options = (
+                ZeroRedundancyOptimizer,
+                {"optimizer_class": build, "process_group": zero_group, **options},
+            )
+        optimizers.append(build(groups, lr=recipe.schedule.rate, **options))
+    return optimizers
+
+
+def _class_and_options(spec: Optimizer) -> tuple[Any, dict[str, Any]]:
+    how, adam = IMPLEMENTATIONS[spec.implementation], {"betas": spec.betas, "eps": spec.epsilon}
     if spec.kind == "sgd":
-        return optim.SGD(groups, rate, spec.momentum, **how)
+        return optim.SGD, {"momentum": spec.momentum, **how}
     if spec.kind == "lamb":
-        return Lamb(groups, rate, spec.betas, spec.epsilon)
-    kind = {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind]
-    return kind(groups, rate, spec.betas, spec.epsilon, **how)
+        return Lamb, adam
+    if spec.kind == "muon":
+        return optim.Muon, {}
+    return {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind], adam | how
 
 
 def allocate_state(stage: nn.Module, optimizer: optim.Optimizer, recipe: Recipe) -> None:
-    for parameter, row in table_rows(stage, recipe).items():
-        if state := state_or_zeros(optimizer, parameter, row, recipe.optimizer):
-            optimizer.state[parameter] = state
+    rows, inner = table_rows(stage, recipe), optimizer_state.unwrap(optimizer) or optimizer
+    for parameter in optimizer_state.parameters(inner):
+        if state := state_or_zeros(inner, parameter, rows[parameter], recipe.optimizer):
+            inner.state[parameter] = state
 
 
 def state_or_zeros(
@@ -98,7 +121,7 @@ def state_or_zeros(
         SLOTS.get(slot, slot): (
             torch.zeros((), device=step_device) if slot == STEP else torch.zeros_like(parameter)
         )
-        for slot in spec.rule.slots(row)
+        for slot in spec.slots(row)
     }
 
 
@@ -120,7 +143,9 @@ class KernelWatch(TorchFunctionMode):
 
 def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict[str, object]:
     """Each parameter's hyperparameters, which a checkpoint holds along with the moments."""
-    names = {parameter: name for stage in stages for name, parameter in stage.named_parameters()}
+    names = {
+        parameter: name for stage in stages for name, parameter in parameters_of(stage).items()
+    }
     return {
         optimizer_key(names[parameter], "settings"): {s: group[s] for s in SETTINGS if s in group}
         for optimizer in optimizers
@@ -150,12 +175,12 @@ def clip_gradients(parallel: Parallel, limit: float) -> None:
     """Clip by the global norm over all stages, in which the tied embedding counts once."""
     square = torch.zeros((), device=parallel.device)
     by_mesh = defaultdict(list)
-    for stage in parallel.stages:
+    for stage, model in zip(parallel.stages, parallel.models, strict=True):
         if hasattr(stage, "clip_grad_norm_"):  # FSDP1, which is never in a pipeline
             stage.clip_grad_norm_(limit)
             return
-        for name, parameter in stage.named_parameters():
-            if name != EMBEDDING or stage.is_first:
+        for name, parameter in parameters_of(stage).items():
+            if parameter.requires_grad and (name != EMBEDDING or model.is_first):
                 by_mesh[getattr(parameter, "device_mesh", None)].append(parameter.grad)
     for gradients in by_mesh.values():
         square += whole(nn.utils.get_total_norm(gradients)).square()
@@ -164,8 +189,5 @@ def clip_gradients(parallel: Parallel, limit: float) -> None:
     factor = (limit / (square.sqrt() + 1e-6)).clamp(max=1)
     for stage in parallel.stages:
         for parameter in stage.parameters():
-            local(parameter.grad).mul_(factor)
-
-
-def whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+            if parameter.requires_grad:
+                local(parameter.grad).mul_(factor)

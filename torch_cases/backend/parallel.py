@@ -1,4 +1,4 @@
-"""Laying the model out over the ranks: DTensor plans, FSDP, and pipeline stages."""
+"""Laying the model out over the ranks: its stages, and the data-parallel wrappers round them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,30 +7,34 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp, pipelining
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
-from sameloss.common.models.table import INPUTS
+from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.spec.layout import split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
+from sameloss.suite.worker.workarounds import unproven
 from sameloss.torch_cases.backend import BACKEND, workarounds
 from sameloss.torch_cases.backend.device import device_of
-from sameloss.torch_cases.backend.model import Block, Stage
-
-TYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+from sameloss.torch_cases.backend.facts import TYPES, observed_compiler
+from sameloss.torch_cases.backend.meshes import Meshes
+from sameloss.torch_cases.backend.model import Block, Stage, blocks_of
+from sameloss.torch_cases.backend.tensor_parallel import Peers, local
 
 
 class Parallel:
-    """This rank's stages: one, or several under an interleaved schedule."""
+    """This rank's stages: one, or several under an interleaved schedule.
+
+    `stages` are the modules that run, and `models` the same ones inside their wrappers, if any.
+    """
 
     def __init__(self, context: RankContext, recipe: Recipe) -> None:
         layout = self.layout = context.layout
         self.context, self.recipe, self.device = context, recipe, device_of(context)
-        self.mesh = init_device_mesh(
-            self.device.type, (layout.dp, layout.pp, layout.tp), mesh_dim_names=("dp", "pp", "tp")
-        )
+        self.meshes, self.facts = Meshes(layout, self.device.type), dict[str, str]()
+        self.mesh = self.meshes.dense
+        self.peers = Peers(self.mesh["tp"] if layout.tp > 1 else None, layout.sp)
         self.kind = BACKEND.schedules[layout.schedule]
         self.stage_count = layout.pp * self.kind.chunks
         pp_rank = context.pp_rank
@@ -38,8 +42,10 @@ class Parallel:
         if self.kind.v_shaped:
             self.numbers = [pp_rank, self.stage_count - 1 - pp_rank]
         layers = split_layers(recipe.model.layers, self.stage_count)
-        self.stages = [self._build(layers[number]) for number in self.numbers]
-        ties_across_ranks = layout.pp > 1 and not self.kind.v_shaped
+        self.models = [self._build(layers[number]) for number in self.numbers]
+        self.stages = [self._wrap(model) for model in self.models]
+        self.is_tied = layout.pp > 1 and recipe.model.tied and recipe.parameters[EMBEDDING].trains
+        ties_across_ranks = self.is_tied and not self.kind.v_shaped
         self.tied_group = self._make_tied_group() if ties_across_ranks else None
 
     def schedule(self, loss: Callable[[Tensor, Tensor], Tensor]) -> Any:
@@ -55,15 +61,19 @@ class Parallel:
         workarounds.make_dualpipe_v_average(schedule, stages, micro_batches)
         return schedule
 
+    def place_gradients(self) -> None:
+        """Shard each gradient as its parameter is. A lookup in a sharded table gives the gradient
+        of the whole table, and a norm that sees part of a sequence gives one term of a sum."""
+        for parameter in (each for stage in self.stages for each in stage.parameters()):
+            grad = parameter.grad
+            if isinstance(grad, DTensor) and grad.placements != parameter.placements:
+                parameter.grad = grad.redistribute(placements=parameter.placements)
+
     def sum_tied_gradients(self) -> None:
         """Sum the gradients of the embedding's two copies, on the first and the last stage."""
-        if self.layout.pp == 1:
+        if not self.is_tied:
             return
-        tables = [stage.embed.weight for stage in self.stages if hasattr(stage, "embed")]
-        for table in tables:
-            # A lookup in a sharded table gives each rank the gradient of the whole table.
-            if isinstance(table, DTensor) and table.grad.placements != table.placements:
-                table.grad = table.grad.redistribute(placements=table.placements)
+        tables = [model.embed.weight for model in self.models if hasattr(model, "embed")]
         halves = [local(table.grad) for table in tables]
         if len(halves) == 2:
             halves[1].copy_(halves[0].add_(halves[1]))
@@ -75,34 +85,53 @@ class Parallel:
         dist.all_reduce(vote, dist.ReduceOp.MAX)
         return bool(vote)
 
-    def _build(self, layers: range) -> nn.Module:
-        stage = Stage(self.recipe, layers, self.context.tp_rank, self.layout.tp).to(self.device)
+    def _build(self, layers: range) -> Stage:
+        stage, meshes = Stage(self.recipe, layers, self.peers), self.meshes
+        stage.to(self.device)
         if self.layout.tp > 1:
-            self._split_tensors(stage)
-        if self.layout.sharding in ("fsdp1", "fsdp1_orig_params"):
-            return self._fsdp1(stage)
-        # FSDP2 also does the mixed precision: its sharded fp32 parameters are the master weights.
-        if self.layout.dp > 1 or self.recipe.precision != "fp32":
-            policy = fsdp.MixedPrecisionPolicy(TYPES[self.recipe.precision], torch.float32)
-            for module in (*stage.blocks.values(), stage):
-                fsdp.fully_shard(module, mesh=self.mesh["dp"], mp_policy=policy)
-                workarounds.make_fsdp2_average(module, self.context)
-            fsdp.register_fsdp_forward_method(stage, "generate")
+            self.peers.parallelize(stage, self.recipe)
+        for block in stage.blocks.values():
+            block.fused_attention = self.layout.cp > 1
+            if block.moe and meshes.context:
+                block.moe.sequence_group = meshes.context.get_group()
+            if block.moe and meshes.experts:
+                block.moe.experts.split_over(meshes.experts["ep"])
+        for name, parameter in stage.named_parameters():
+            parameter.requires_grad_(self.recipe.parameters[name].trains)
+        if self.recipe.compile:
+            unproven("Inductor's kernels, since the blocks are compiled by aot_eager")
+            compiler = observed_compiler("aot_eager", self.facts)
+            for number, block in stage.blocks.items():
+                stage.blocks[number] = torch.compile(block, backend=compiler)
         return stage
 
-    def _split_tensors(self, stage: Stage) -> None:
-        plan = {}
-        for name, _ in stage.named_modules():
-            weight = self.recipe.parameters.get(f"{name}.weight")
-            if weight and weight.split_axis is not None:
-                if not weight.is_linear:
-                    plan[name] = RowwiseParallel(input_layouts=Replicate())
-                else:
-                    plan[name] = (
-                        RowwiseParallel() if weight.split_axis == INPUTS else ColwiseParallel()
-                    )
-        # The weights are set afterwards, so there is nothing to scatter yet.
-        parallelize_module(stage, self.mesh["tp"], plan, src_data_rank=None)
+    def _wrap(self, stage: Stage) -> nn.Module:
+        if self.layout.sharding in ("fsdp1", "fsdp1_orig_params"):
+            return self._fsdp1(stage)
+        if self.layout.sharding in ("ddp", "zero"):
+            return self._ddp(stage)
+        # FSDP2 also does the mixed precision: its sharded fp32 parameters are the master weights.
+        if self.meshes.data.size() > 1 or self.recipe.precision != "fp32":
+            self._fsdp2(stage)
+        return stage
+
+    def _ddp(self, stage: nn.Module) -> nn.Module:
+        if dtype := TYPES[self.recipe.precision]:
+            stage.forward = torch.autocast(self.device.type, dtype)(stage.forward)
+        return DistributedDataParallel(stage, process_group=self.meshes.data.get_group())
+
+    def _fsdp2(self, stage: Stage) -> None:
+        policy = fsdp.MixedPrecisionPolicy(TYPES[self.recipe.precision], torch.float32)
+        for block in blocks_of(stage).values():
+            if mesh := self.meshes.experts and self.meshes.experts["edp"]:
+                experts = fsdp.fully_shard(block.moe.experts, mesh=mesh, mp_policy=policy)
+                # An expert's gradient is summed over the tokens of all replicas, not only edp's.
+                experts.set_gradient_divide_factor(self.meshes.data.size())
+                workarounds.make_fsdp2_divide(experts, mesh)
+        for module in (*stage.blocks.values(), stage):
+            fsdp.fully_shard(module, mesh=self.meshes.data, mp_policy=policy)
+            workarounds.make_fsdp2_average(module, self.meshes.data)
+        fsdp.register_fsdp_forward_method(stage, "generate")
 
     def _fsdp1(self, stage: Stage) -> nn.Module:
         return fsdp.FullyShardedDataParallel(
@@ -117,10 +146,4 @@ class Parallel:
     def _make_tied_group(self) -> dist.ProcessGroup | None:
         if self.layout.pp == 2:
             return self.mesh.get_group("pp")
-        pipelines = self.mesh.mesh.movedim(1, -1).reshape(-1, self.layout.pp)
-        return dist.new_subgroups_by_enumeration(pipelines[:, [0, -1]].tolist())[0]
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    return getattr(tensor, "_local_tensor", tensor).detach()
+        return dist.new_subgroups_by_enumeration(self.meshes.pipeline_ends())[0]

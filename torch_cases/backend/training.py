@@ -4,9 +4,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss_parallel
+from torch.nn.parallel import DistributedDataParallel
 
 from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
@@ -15,17 +19,26 @@ from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import LossScale, Recipe
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped
-from sameloss.torch_cases.backend import device, local_shards, model, optimizer
-from sameloss.torch_cases.backend.parallel import TYPES, Parallel, local
+from sameloss.torch_cases.backend import device, facts, local_shards, model, optimizer
+from sameloss.torch_cases.backend.average import Average
+from sameloss.torch_cases.backend.inputs import Feed, Inputs
+from sameloss.torch_cases.backend.parallel import Parallel
+from sameloss.torch_cases.backend.tensor_parallel import local
 
 
 class Training:
     def __init__(self, context: RankContext, recipe: Recipe, random_seed: int) -> None:
-        self.context, self.recipe = context, recipe
+        self.context, self.recipe, layout = context, recipe, context.layout
         self.parallel = Parallel(context, recipe)
-        self.stages = self.parallel.stages
-        self.optimizers = [optimizer.build_optimizer(stage, recipe) for stage in self.stages]
+        self.stages, self.feed = self.parallel.stages, Feed(self.parallel)
+        zero_group = self.parallel.meshes.data.get_group() if layout.sharding == "zero" else None
+        self.by_stage = {s: optimizer.build_optimizers(s, recipe, zero_group) for s in self.stages}
+        self.optimizers = [each for own in self.by_stage.values() for each in own]
         self.schedulers = [optimizer.build_scheduler(o, recipe.schedule) for o in self.optimizers]
+        self.average = Average(self.stages, recipe)
+        blocks = (item for stage in self.stages for item in model.blocks_of(stage).items())
+        self._routed = {name: block for name, block in blocks if block.moe}
+        self._routes: dict[str, Array] = {}
         self.scaler = torch.amp.GradScaler(
             self.parallel.device.type,
             LossScale.INITIAL,
@@ -36,38 +49,27 @@ class Training:
         )
         self.scaler.scale(torch.ones((), device=self.parallel.device))  # this initialises it
         self.schedule = self.parallel.schedule(self._loss) if context.layout.pp > 1 else None
-        self.facts = {
-            "schedule": type(self.schedule).__name__,
-            "sharding": type(self.stages[0]).__name__,
-        }
-        if recipe.precision != "fp32":
-            self._observe_precision()
-        if recipe.recompute:
-            self._observe_recomputation()
+        self.facts = self.parallel.facts
+        self.facts.update(schedule=type(self.schedule).__name__, sharding=self._sharding())
+        facts.observe(self.stages[0], recipe, layout, self.facts)
         torch.manual_seed(random_seed)
+        if layout.sp or (layout.tp > 1 and recipe.model.attention_dropout):
+            device.start_tracker(context, self.parallel.mesh["tp"], random_seed)
 
-    def _observe_recomputation(self) -> None:
-        def note(*_: object) -> None:
-            if torch._C._current_graph_task_id() >= 0:  # within a backward pass
-                self.facts["backward pass"] = "one that recomputes"
-
-        self.facts["backward pass"] = "a plain one"
-        self._first_block().qkv.register_forward_pre_hook(note)
-
-    def _first_block(self) -> model.Block:
-        return next(each for each in self.stages[0].modules() if isinstance(each, model.Block))
-
-    def _observe_precision(self) -> None:
-        names = {dtype: name for name, dtype in TYPES.items()}
-        self._first_block().qkv.register_forward_hook(
-            lambda _, __, output: self.facts.update(precision=names.get(output.dtype, "fp32"))
-        )
+    def _sharding(self) -> str:
+        if hasattr(self.optimizers[0], "consolidate_state_dict"):
+            return type(self.optimizers[0]).__name__
+        mesh = getattr(next(self.stages[0].parameters()), "device_mesh", None)
+        is_hybrid = mesh and "replicate" in mesh.mesh_dim_names
+        return type(self.stages[0]).__name__ + " on a hybrid mesh" * bool(is_hybrid)
 
     def train(self, batch: Batch) -> Stepped:
         for stage in self.stages:
             stage.train()
         rate, scale = self.optimizers[0].param_groups[0]["lr"], self.scaler.get_scale()
-        losses = self._forward_and_backward(batch)
+        with self.feed.inputs(batch) as inputs:
+            losses = self._forward_and_backward(inputs)
+        self.parallel.place_gradients()
         self.parallel.sum_tied_gradients()
         gradients = []
         if self._unscale():
@@ -81,7 +83,10 @@ class Training:
             each.zero_grad()
             scheduler.step()
         self.scaler.update()
-        loss = sum(loss.item() for loss in losses) / len(losses) / scale if losses else None
+        self.average.update()
+        for name, routes in self._take_routes(inputs).items():
+            self._routed[name].moe.rebalance(routes, self.parallel.meshes.data)
+        loss = self.feed.mean(losses) / scale if losses else None
         return Stepped(loss, rate, gradients, optimizer.settings(self.stages, self.optimizers))
 
     def _step(self, each: torch.optim.Optimizer, updates: bool) -> None:
@@ -93,61 +98,73 @@ class Training:
             self.scaler.step(each)
         self.facts["optimizer implementation"] = watch.implementation
 
-    def _forward_and_backward(self, batch: Batch) -> list[Tensor]:
-        losses: list[Tensor] = []
-        if self.schedule:
-            tokens, labels, extras = self._inputs(batch)
-            self.schedule.step(*tokens, target=labels, losses=losses, **extras)
-            return losses
+    def _forward_and_backward(self, inputs: Inputs) -> list[Tensor]:
         count, stage = self.recipe.data.micro_batches(self.context.layout.dp), self.stages[0]
-        for index in range(count):
-            if hasattr(stage, "set_requires_gradient_sync"):
-                stage.set_requires_gradient_sync(index == count - 1)
-            tokens, labels, extras = self._inputs(batch.share(index, count))
-            losses.append(self._loss(stage(*tokens, **extras), labels))
-            (losses[-1] / count).backward()
+        for block in self._routed.values():  # a schedule divides the gradients, and not the loss
+            block.moe.loss_scale = self.scaler.get_scale() / (1 if self.schedule else count)
+        losses: list[Tensor] = []
+        with loss_parallel() if self.recipe.loss_parallel else nullcontext():
+            if self.schedule:
+                tokens, labels, extras = inputs.arguments()
+                self.schedule.step(*tokens, target=labels, losses=losses, **extras)
+                return losses
+            for index in range(count):
+                if hasattr(stage, "set_requires_gradient_sync"):
+                    stage.set_requires_gradient_sync(index == count - 1)
+                defers_sync = isinstance(stage, DistributedDataParallel) and index < count - 1
+                with stage.no_sync() if defers_sync else nullcontext():
+                    tokens, labels, extras = inputs.arguments(index, count)
+                    losses.append(self._loss(stage(*tokens, **extras), labels))
+                    (losses[-1] / count).backward()
         return losses
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.scaler.scale(model.cross_entropy(logits, labels))
+        loss = model.cross_entropy(logits, labels)
+        if isinstance(loss, DTensor):
+            self.facts["loss"], loss = "a vocabulary-parallel one", loss.to_local()
+        return self.scaler.scale(loss)
+
+    def _take_routes(self, inputs: Inputs) -> dict[str, Tensor]:
+        """This batch's routes. Any before them are from a pipeline's pass to find the shapes."""
+        taken = {}
+        for name, block in self._routed.items():
+            taken[name], block.routes = torch.cat(block.routes)[-len(inputs.tokens) :], []
+            whole = np.full(
+                (len(inputs.tokens), self.recipe.model.length, taken[name].shape[-1]), -1
+            )
+            whole[:, inputs.columns] = taken[name].numpy(force=True)
+            self._routes[name] = whole
+        return taken
+
+    def routes(self) -> dict[str, Array]:
+        return self._routes
 
     def _unscale(self) -> bool:
         """Unscale, and return whether all gradients are finite. Every rank sees any overflow."""
         if not self.scaler.is_enabled():
             return True
-        by_stage = [
-            [local(p.grad) for p in stage.parameters() if p.grad is not None]
-            for stage in self.stages
+        gradients = [
+            local(p.grad) for stage in self.stages for p in stage.parameters() if p.grad is not None
         ]
-        finite = all(grad.isfinite().all() for gradients in by_stage for grad in gradients)
-        overflow = self.parallel.anyone(not finite)
-        for gradients, each in zip(by_stage, self.optimizers, strict=True):
-            for grad in gradients if overflow else ():
-                grad.fill_(torch.inf)
+        overflow = self.parallel.anyone(not all(grad.isfinite().all() for grad in gradients))
+        for grad in gradients if overflow else ():
+            grad.fill_(torch.inf)
+        for each in self.optimizers:
             self.scaler.unscale_(each)
         return not overflow
 
-    def _inputs(self, batch: Batch) -> tuple[list[Tensor], Tensor | None, dict[str, Any]]:
-        def put(values: Array) -> Tensor:
-            return torch.tensor(values, device=self.parallel.device)
-
-        extras = {"positions": batch.positions, "mask": batch.mask}
-        return (
-            [put(batch.tokens)] if self.stages[0].is_first else [],
-            put(batch.labels) if self.stages[-1].is_last else None,
-            {name: put(values) for name, values in extras.items() if values is not None},
-        )
-
     def evaluate(self, batch: Batch) -> Array | None:
-        tokens, labels, extras = self._inputs(batch)
         for stage in self.stages:
             stage.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self.feed.inputs(batch) as inputs:
+            tokens, labels, extras = inputs.arguments()
             if self.schedule:
                 logits = self.schedule.eval(*tokens, target=labels, **extras)
             else:
                 logits = self.stages[0](*tokens, **extras)
+            logits = None if logits is None else self.feed.whole_sequences(logits)
         self._reshard()
+        self._take_routes(inputs)
         return None if logits is None else logits.float().numpy(force=True)
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]:
@@ -157,7 +174,9 @@ class Training:
         if isinstance(stage, FullyShardedDataParallel):
             gathered = stage.summon_full_params(stage, recurse=False, writeback=False)
         with torch.no_grad(), gathered:
-            tokens: list[int] = stage.generate(prompt, end, self.parallel.anyone)
+            tokens: list[int] = self.parallel.models[0].generate(prompt, end, self.parallel.anyone)
+        for block in self._routed.values():
+            block.routes = []
         self._reshard()
         return tokens
 
@@ -169,11 +188,8 @@ class Training:
                     module.reshard()
 
     def _local_shards(self) -> Iterator[local_shards.LocalShard]:
-        for stage, each in zip(self.stages, self.optimizers, strict=True):
-            yield from local_shards.training_state(stage, each, self.recipe)
-
-    def routes(self) -> dict[str, Array]:
-        return {}
+        for stage, own in self.by_stage.items():
+            yield from local_shards.training_state(stage, own, self.average, self.recipe)
 
     def tensors(self) -> list[Shard]:
         return [part.shard() for part in self._local_shards()]
@@ -191,8 +207,9 @@ class Training:
         return [group for each in self.optimizers for group in each.param_groups]
 
     def allocate_state(self) -> None:
-        for stage, each in zip(self.stages, self.optimizers, strict=True):
-            optimizer.allocate_state(stage, each, self.recipe)
+        for stage, own in self.by_stage.items():
+            for each in own:
+                optimizer.allocate_state(stage, each, self.recipe)
 
     def restore(self, saved: Mapping[str, Array]) -> None:
         keys = set(saved)

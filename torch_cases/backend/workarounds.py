@@ -3,17 +3,19 @@
 A fixed bug is worked around only in releases before the fix, so that a regression fails a case.
 """
 
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import pipelining
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from sameloss.common.spec.recipe import Optimizer
-from sameloss.suite.backend.context import RankContext
 from sameloss.suite.worker.workarounds import use
 
 
@@ -53,7 +55,9 @@ def apart_by_type(parameters: list[Tensor], spec: Optimizer) -> list[list[Tensor
     """
     how, meshes = spec.implementation, set(map(_mesh, parameters))
     if how == "default":
-        multi = spec.kind != "lamb" and any(_default_to_fused_or_foreach(parameters, False))
+        multi = spec.kind not in ("lamb", "muon") and any(
+            _default_to_fused_or_foreach(parameters, False)
+        )
         how = "foreach" if multi else "loop"
     if how == "loop" or len(meshes) == 1:
         return [parameters]
@@ -71,11 +75,65 @@ def _mesh(parameter: Tensor) -> object:
     return parameter.device_mesh if isinstance(parameter, DTensor) else None
 
 
-def make_fsdp2_average(module: Any, context: RankContext) -> None:
+def make_fsdp2_average(module: Any, mesh: DeviceMesh) -> None:
     """gloo's reduce-scatter sums when it is asked for the mean, so FSDP2 must divide by itself."""
-    over_gloo = context.device.is_cpu and context.layout.dp > 1
-    if _before("2.9") and over_gloo and use("fsdp2_averages_gradients"):
+    if _before("2.9") and _spans_gloo(mesh) and use("fsdp2_averages_gradients"):
         module.set_force_sum_reduction_for_comms(True)
+
+
+def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
+    """FSDP2 applies a divide factor inside the reduction, which gloo cannot do.
+
+    A mesh of one rank reduces nothing, and there a forced sum would divide twice.
+    """
+    if _spans_gloo(mesh) and use("fsdp2_divides_over_gloo"):
+        module.set_force_sum_reduction_for_comms(True)
+
+
+def _spans_gloo(mesh: DeviceMesh) -> bool:
+    return bool(mesh.device_type == "cpu" and mesh.size() > 1)
+
+
+def goes_through_a_plain_optimizer(optimizer: object) -> bool:
+    """DCP's `get_optimizer_state_dict` raises on a ZeroRedundancyOptimizer."""
+    return isinstance(optimizer, ZeroRedundancyOptimizer) and use("zero_describes_its_state")
+
+
+def teach_ring_attention_the_cpu_kernel(mesh: DeviceMesh) -> None:
+    """Context parallelism has no rule for the CPU's attention kernel. This adds one, which hands
+    that kernel to Torch's own ring attention."""
+    if not (mesh.device_type == "cpu" and use("context_parallel_runs_on_cpu")):
+        return
+    ring: Any = importlib.import_module(
+        "torch.distributed.tensor.experimental._context_parallel._attention"
+    )
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+    def around_the_ring(kernel: Any, arguments: Any, options: Any) -> tuple[DTensor, ...]:
+        tensors = [each.to_local() for each in arguments if isinstance(each, DTensor)]
+        run = ring._templated_ring_attention
+        if kernel is backward:
+            run, tensors = (
+                ring._templated_ring_attention_backward,
+                [tensors[0], "grad_out", *tensors[1:]],
+            )
+        dropout_p, is_causal = arguments[-2:]
+        results = run(
+            mesh.get_group(),
+            2,
+            kernel,
+            *tensors,
+            is_causal=is_causal,
+            dropout_p=dropout_p,
+            **options,
+        )
+        return tuple(
+            DTensor.from_local(each.contiguous(), mesh, [Shard(2)], run_check=False)
+            for each in results
+        )
+
+    ring.custom_ops |= dict.fromkeys((forward, backward), around_the_ring)
 
 
 def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
@@ -102,7 +160,8 @@ class PipelineStage(pipelining.PipelineStage):
 
     def _shape_inference(self, *arguments: Any, **options: Any) -> Any:
         """Keep the RNG state: shape inference runs dropout, which would advance a loaded state."""
-        draws = _before("2.12") and self.submod.training and self.submod.model.dropout
+        stage: Any = getattr(self.submod, "module", self.submod)  # DDP's
+        draws = _before("2.12") and stage.training and stage.model.dropout
         if not (draws and use("shape_inference_draws_nothing")):
             return super()._shape_inference(*arguments, **options)
         devices = [] if self.device.type == "cpu" else [self.device]

@@ -19,6 +19,7 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
 from sameloss.common.recording.shards import Region
+from sameloss.common.spec.recipe import AVERAGE
 
 METADATA = ".metadata"
 SLOTS = {"momentum": "momentum_buffer"}  # Torch's names, where they are not the canonical ones
@@ -79,6 +80,8 @@ def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]
     for key, tensor in contents.tensors.items():
         if key.startswith("model."):
             found[state.parameter_key(key.removeprefix("model."))] = tensor
+        elif key.startswith(AVERAGE):
+            found[state.parameter_key(key)] = tensor
         elif key.startswith("optimizer.state."):
             name, _, slot = key.removeprefix("optimizer.state.").rpartition(".")
             if slot == "step":

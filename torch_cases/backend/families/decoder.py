@@ -27,6 +27,9 @@ class Decoder:
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
         return x
 
+    def experts(self) -> nn.Module | None:
+        return None
+
     def mlp(self, block: nn.Module, x: Tensor) -> Tensor:
         return block.down(functional.gelu(block.up(x), approximate="tanh"))
 
