@@ -4,7 +4,9 @@ from sameloss.suite.testcase import ScenarioTest
 
 ONE_RANK = "sameloss.torch_cases.repros.one_rank"
 TWO_RANKS = "sameloss.torch_cases.repros.two_ranks"
+SHARDING = "sameloss.torch_cases.repros.sharding"
 PIPELINES = "sameloss.torch_cases.repros.pipelines"
+DIVIDES = ("torch.distributed.fsdp.FSDPModule.set_force_sum_reduction_for_comms",)
 
 
 class TestKnown(ScenarioTest):
@@ -14,6 +16,7 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "load_into_fresh_optimizer"),
         reproduction(ONE_RANK, "restore_with_gradients_left"),
         reproduction(ONE_RANK, "restore_with_frozen_parameters"),
+        reproduction(ONE_RANK, "parameter_without_a_gradient_loads"),
         reproduction(ONE_RANK, "fp32_moments_stay_fp32"),
         reproduction(ONE_RANK, "milestones_come_back_as_numbers"),
         reproduction(ONE_RANK, "damaged_shard_is_refused"),
@@ -22,6 +25,12 @@ class TestKnown(ScenarioTest):
         reproduction(TWO_RANKS, "fused_sgd_takes_distributed_tensors", Layout(dp=2)),
         reproduction(TWO_RANKS, "fused_adam_spans_meshes", Layout(tp=2)),
         reproduction(TWO_RANKS, "fsdp2_averages_gradients", Layout(dp=2)),
+        reproduction(SHARDING, "fsdp2_divides_once", needs=DIVIDES),
+        reproduction(SHARDING, "fsdp2_divides_over_gloo", Layout(dp=2), needs=DIVIDES),
+        reproduction(SHARDING, "zero_describes_its_state", Layout(dp=2)),
+        reproduction(SHARDING, "adafactor_steps_under_fsdp2", Layout(dp=2)),
+        reproduction(SHARDING, "shards_draw_different_masks", Layout(tp=2)),
+        reproduction(SHARDING, "context_parallel_runs_on_cpu", Layout(cp=2)),
         reproduction(PIPELINES, "pipeline_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "v_schedule_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "shape_inference_draws_nothing", Layout(pp=2)),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require, require_choice
-from sameloss.common.models import parameter_count
+from sameloss.common.models import FAMILIES, parameter_count
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
@@ -28,8 +28,14 @@ MAX_ACTIVATIONS = 50_000_000
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SRC", help="who saves, as FRAMEWORK:TP_PP_DP, such as torch:2_2_1")
+    add("source", metavar="SRC", help="who saves, as FRAMEWORK:LAYOUT, such as torch:1_2_2_ep2")
     add("target", metavar="DST", help="who goes on, such as paddle:1_2_1")
+    add(
+        "--family",
+        type=str.lower,
+        choices=FAMILIES,
+        help="default: gpt, or moe for a layout with _ep",
+    )
     for size in SIZES:
         default = getattr(REFEREED.model, size)
         add(f"--{size}", type=int, metavar="N", help=f"default: {default}, or what fits")
@@ -54,7 +60,9 @@ def main(arguments: argparse.Namespace) -> int:
     name = f"{giver}_{first}_to_{taker}_{second}"
     scenario = Scenario(name, tuple(check for loader in loaders for check in goes_on(loader)))
     given = {
-        key: value for key in (*SIZES, "save_at") if (value := vars(arguments)[key]) is not None
+        key: value
+        for key in ("family", *SIZES, "save_at")
+        if (value := vars(arguments)[key]) is not None
     }
     words = [
         f"--{key.replace('_', '-')}={value}" for key, value in {**given, "steps": steps}.items()
@@ -80,7 +88,8 @@ def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
         most = MAX_LAYERS if size == "layers" else MAX_SIZE
         require(value > 0, f"--{size} must be 1 or more")
         require(value <= most, f"--{size} is too large: it is limited to {most:,}")
-    recipe = fit(REFEREED, *layouts)
+    family = arguments.family or ("moe" if any(each.ep > 1 for each in layouts) else "gpt")
+    recipe = fit(REFEREED.with_model(family=family), *layouts)
     if "heads" in given and "hidden" not in given:
         given["hidden"] = given["heads"] * recipe.model.head_size
     schedule = replace(recipe.schedule, total=max(recipe.schedule.total, 2 * arguments.steps))
@@ -112,10 +121,11 @@ def _bytes_needed(phases: list[Phase], steps: int) -> int:
     frameworks, ranks = {p.framework for p in phases}, max(p.layout.world for p in phases)
     processes = (100 + 300 * len(frameworks) + 60 * ranks) << 20
     # The referee keeps each step's state in float64, with its bounds. Each replica records its own.
-    recorded = 45 * sum(phase.layout.dp for phase in phases)
+    recorded = 45 * sum(phase.layout.dp * phase.layout.cp for phase in phases)
     in_files = recorded + 50 if memory.is_in_memory(Path(tempfile.gettempdir()).resolve()) else 0
     states = parameter_count(model) * (60 + 42 * steps + recorded + in_files)
     features = recipe.data.batch * model.length * model.hidden * model.layers
+    features += features * model.experts // 4 * recipe.has_experts
     one_step = 50 * (scores + logits) + 300 * features
     return processes + states + one_step + 40_000 * model.layers * steps
 

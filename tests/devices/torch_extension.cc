@@ -64,6 +64,17 @@ class Collectives : public c10d::Backend {
     }
     return Done();
   }
+  Pending alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_rows,
+                        std::vector<int64_t>& input_rows, const c10d::AllToAllOptions&) override {
+    const Tensors sent = Parts(input, input_rows), received = Parts(output, output_rows);
+    for (int peer = 0; peer < size_; ++peer) {
+      mail_.Send(peer, sent[peer].data_ptr(), sent[peer].nbytes());
+    }
+    for (int peer = 0; peer < size_; ++peer) {
+      mail_.Receive(peer, received[peer].data_ptr(), received[peer].nbytes());
+    }
+    return Done();
+  }
   Pending send(Tensors& tensors, int peer, int) override {
     mail_.Send(peer, Own(tensors[0]).data_ptr(), tensors[0].nbytes());
     return Done();
@@ -85,6 +96,10 @@ class Collectives : public c10d::Backend {
     return OnHost(tensor);
   }
 
+  Tensors Parts(const Tensor& tensor, const std::vector<int64_t>& rows) {
+    return rows.empty() ? Own(tensor).chunk(size_) : Own(tensor).split_with_sizes(rows);
+  }
+
   Tensor Gathered(const Tensor& tensor) {
     const Tensor own = Own(tensor).contiguous();
     const Tensor all = own.unsqueeze(0).repeat_interleave(size_, 0);
@@ -95,6 +110,10 @@ class Collectives : public c10d::Backend {
   Tensor Reduced(const Tensor& tensor, const c10d::ReduceOp& op) {
     const Tensor all = Gathered(tensor);
     if (op == c10d::ReduceOp::SUM) return all.sum(0);
+    if (op == c10d::ReduceOp::PREMUL_SUM) {
+      const auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+      return all.mul(factor->double_factor).sum(0);
+    }
     if (op == c10d::ReduceOp::AVG) return all.mean(0);
     if (op == c10d::ReduceOp::MAX) return all.amax(0);
     TORCH_CHECK(op == c10d::ReduceOp::MIN, "The test device lacks this reduction");

@@ -11,8 +11,10 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/view_native.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/hash.h>
 #include <torch/library.h>
 
 #include "driver.h"
@@ -24,9 +26,10 @@ constexpr auto kDevice = c10::DeviceType::PrivateUse1;
 
 inline thread_local c10::DeviceIndex current_device = 0;
 
-inline at::Generator GeneratorOf(int index) {
-  static std::map<int, at::Generator> generators;
-  return generators.try_emplace(index, at::detail::createCPUGenerator()).first->second;
+// A generator is a seed and an offset, as CUDA's is. DTensor's tracker moves the offset by shard.
+inline Tensor GeneratorOf(int index) {
+  static std::map<int, Tensor> generators;
+  return generators.try_emplace(index, at::zeros({2}, at::kLong)).first->second;
 }
 
 struct Allocator : c10::Allocator {
@@ -156,16 +159,16 @@ inline void RequireOneDevice(const c10::OperatorHandle& op, c10::ArrayRef<c10::I
 // Torch's CPU kernels do the arithmetic. Random ones draw from the device's own generator.
 inline void Compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   RequireOneDevice(op, torch::jit::last(stack, op.schema().arguments().size()));
-  auto swap_generators = [&] {
-    if (!op.hasTag(at::Tag::nondeterministic_seeded)) return;
-    at::Generator host = at::detail::getDefaultCPUGenerator(), own = GeneratorOf(current_device);
-    const Tensor state = host.get_state();
-    host.set_state(own.get_state());
-    own.set_state(state);
-  };
-  swap_generators();
+  if (!op.hasTag(at::Tag::nondeterministic_seeded)) {
+    return at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  }
+  at::Generator host = at::detail::getDefaultCPUGenerator();
+  const Tensor kept = host.get_state();
+  int64_t* own = GeneratorOf(current_device).data_ptr<int64_t>();
+  host.set_current_seed(c10::hash_combine(own[0], own[1]));
+  own[1] += 4;
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
-  swap_generators();
+  host.set_state(kept);
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, kernels) {

@@ -54,16 +54,16 @@ def get_amp_supported_dtype():
 
 
 def get_rng_state(device=None):
-    return _testdevice.generator(_index(device)).get_state()
+    return _testdevice.generator(_index(device)).clone().view(torch.uint8)
 
 
 def set_rng_state(state, device=None):
-    _testdevice.generator(_index(device)).set_state(state)
+    _testdevice.generator(_index(device)).copy_(state.view(torch.int64))
 
 
 def manual_seed_all(seed):
     for index in range(device_count()):
-        _testdevice.generator(index).manual_seed(seed)
+        _testdevice.generator(index).copy_(torch.tensor([seed % 2**63, 0]))
 
 
 def _is_in_bad_fork():

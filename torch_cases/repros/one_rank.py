@@ -87,6 +87,18 @@ def restore_with_frozen_parameters(context: RankContext) -> None:
     expect("States restored while two parameters are frozen", job.states_at(3), 4)
 
 
+def parameter_without_a_gradient_loads(context: RankContext) -> None:
+    """As with an expert that is a module of its own, and has had no token yet."""
+    saved = Job(context)
+    saved.backward()
+    saved.model[1].bias.grad = None
+    saved.optimizer.step()
+    saved.save()
+    job = Job(context)
+    job.restore()
+    expect("States restored for the three parameters that had one", job.states_at(1) >= 3, True)
+
+
 def _after_a_clean_restore(context: RankContext) -> Job:
     """A fresh job, whose checkpoint has been seen to hold all four states of step 3."""
     Job(context, 3).save()

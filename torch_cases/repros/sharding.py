@@ -1,0 +1,85 @@
+"""Reproductions with sharded optimizers, experts' meshes and split sequences."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as dsd
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.experimental import context_parallel
+from torch.nn import functional
+
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.scenarios.known import expect
+from sameloss.torch_cases.backend.device import device_of
+
+
+def _mesh(context: RankContext) -> DeviceMesh:
+    return init_device_mesh(device_of(context).type, (context.layout.world,))
+
+
+def _divided_by_four(context: RankContext, force_sum: bool) -> float:
+    """A weight's gradient, where each rank's own is 1."""
+    layer = nn.Linear(1, 2, bias=False, device=device_of(context))
+    fsdp.fully_shard(layer, mesh=_mesh(context))
+    layer.set_gradient_divide_factor(4)
+    layer.set_force_sum_reduction_for_comms(force_sum)
+    layer(torch.ones(1, device=device_of(context))).sum().backward()
+    return float(layer.weight.grad.to_local()[0])
+
+
+def fsdp2_divides_once(context: RankContext) -> None:
+    for force_sum in (False, True):
+        what = f"A gradient of 1 over 4, on one rank with force_sum={force_sum}"
+        expect(what, _divided_by_four(context, force_sum), 0.25)
+
+
+def fsdp2_divides_over_gloo(context: RankContext) -> None:
+    for force_sum in (True, False):
+        what = f"Two gradients of 1 over 4, with force_sum={force_sum}"
+        expect(what, _divided_by_four(context, force_sum), 0.5)
+
+
+def zero_describes_its_state(context: RankContext) -> None:
+    layer = nn.Linear(2, 2, device=device_of(context))
+    for optimizer in (
+        torch.optim.Adam(layer.parameters()),
+        ZeroRedundancyOptimizer(layer.parameters(), torch.optim.Adam),
+    ):
+        layer(torch.ones(2, device=device_of(context))).sum().backward()
+        optimizer.step()
+        state = dsd.get_optimizer_state_dict(layer, optimizer)["state"]
+        expect(f"Whether {type(optimizer).__name__} has some state", bool(state), True)
+
+
+def adafactor_steps_under_fsdp2(context: RankContext) -> None:
+    moved = []
+    for sharded in (False, True):
+        layer = nn.Linear(4, 4, bias=False, device=device_of(context))
+        nn.init.ones_(layer.weight)
+        if sharded:
+            fsdp.fully_shard(layer, mesh=_mesh(context))
+        layer(torch.ones(4, device=device_of(context))).sum().backward()
+        torch.optim.Adafactor(layer.parameters(), lr=0.25).step()
+        weight = layer.weight.full_tensor() if sharded else layer.weight
+        moved.append(round(weight.mean().item(), 4))
+    expect("Weights after a step, plain and sharded", moved, [0.75, 0.75])
+
+
+def shards_draw_different_masks(context: RankContext) -> None:
+    torch.manual_seed(0)
+    ones = DTensor.from_local(torch.ones(64, device=device_of(context)), _mesh(context), [Shard(0)])
+    first, second = functional.dropout(ones).full_tensor().chunk(2)
+    expect("Whether the two shards' masks are equal", torch.equal(first, second), False)
+
+
+def context_parallel_runs_on_cpu(context: RankContext) -> None:
+    torch.manual_seed(0)
+    x = torch.randn(1, 1, 8, 8).to(device_of(context))
+    whole = functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum()
+    with context_parallel(_mesh(context), buffers=[x], buffer_seq_dims=[2]):
+        total = functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum()
+    dist.all_reduce(total)
+    expect("Sum of the attention's outputs", round(total.item(), 3), round(whole.item(), 3))
