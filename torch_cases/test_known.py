@@ -34,6 +34,7 @@ class TestKnown(ScenarioTest):
         reproduction(PIPELINES, "pipeline_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "v_schedule_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "shape_inference_draws_nothing", Layout(pp=2)),
+        reproduction(PIPELINES, "pipeline_takes_ddp", Layout(dp=2)),
         reproduction(PIPELINES, "stage_may_return_a_slice", Layout(pp=2)),
         reproduction(
             PIPELINES,

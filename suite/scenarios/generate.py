@@ -16,7 +16,7 @@ RECIPE = replace(REFEREED.with_model(length=30), data=Data(samples=12, batch=4))
 
 def scenarios(backend: Backend) -> Iterator[Scenario]:
     setups = {
-        name: (Layout(dp=2, sharding=name), suited(RECIPE, sharding))
+        name: (Layout(dp=sharding.ranks, sharding=name), suited(RECIPE, sharding))
         for name, sharding in backend.shardings.items()
     }
     for name, (layout, recipe) in {**setups, "tensor_parallel": (Layout(tp=2), RECIPE)}.items():

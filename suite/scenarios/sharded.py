@@ -32,16 +32,17 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
         recipe = suited(DEMANDING, sharding)
         alone = Layout(dp=sharding.ranks, sharding=name)
         saver = source(alone, recipe.without_dropout())
-        word, other = ("four", 4) if alone.dp == 2 else ("two", 2)
         yield Scenario(name, matches_and_resumes(alone, recipe))
-        yield Scenario(f"{name}_to_{word}_ranks", goes_on(resumed(saver, replace(alone, dp=other))))
         yield Scenario(f"{name}_through_convert", goes_on(resumed(saver, portable=True)))
-        if "pp" in sharding.combines:
-            two = replace(alone, dp=2)
-            piped = replace(two, pp=2)
-            saver = source(piped, recipe.without_dropout())
+        piped = replace(alone, pp=2)
+        piped_saver = source(piped, recipe.without_dropout()) if "pp" in sharding.combines else None
+        if sharding.ranks == 2:
+            yield Scenario(f"{name}_to_four_ranks", goes_on(resumed(saver, replace(alone, dp=4))))
+        if piped_saver and sharding.ranks == 2:
             yield Scenario(f"{name}_pipeline", matches_and_resumes(piped, recipe))
-            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, two)))
+        if piped_saver:
+            two = alone if sharding.ranks == 2 else Layout(dp=2, sharding=backend.full_sharding)
+            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(piped_saver, two)))
     for pair in _INTERCHANGEABLE:
         for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
             saver = source(Layout(dp=2, sharding=first), REFEREED)

@@ -51,6 +51,7 @@ class Torch(Backend):
         "fused_adam_spans_meshes",
         "milestones_come_back_as_numbers",
         "pipeline_starts_over_gloo",
+        "pipeline_takes_ddp",
         "reading_state_takes_no_step",
         "shape_inference_draws_nothing",
         "stage_may_return_a_slice",
@@ -106,8 +107,8 @@ class Torch(Backend):
             ),
             (tracks and device == "cpu", "DTensor's OffsetBasedRNGTracker refuses a CPU"),
             (
-                layout.sharding == "hsdp" and layout.dp * layout.cp % 2,
-                "hsdp keeps two copies of each shard, so it needs an even DP size",
+                layout.sharding == "hsdp" and (layout.dp % 2 or layout.dp < 4),
+                "hsdp keeps two copies of each shard, so it needs an even DP size of 4 or more",
             ),
             (
                 is_fsdp1 and (recipe.average or recipe.optimizer.kind == "muon"),

@@ -5,6 +5,7 @@ A fixed bug is worked around only in releases before the fix, so that a regressi
 
 import importlib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -167,6 +168,12 @@ class PipelineStage(pipelining.PipelineStage):
         devices = [] if self.device.type == "cpu" else [self.device]
         with torch.random.fork_rng(devices, device_type=self.device.type):
             return super()._shape_inference(*arguments, **options)
+
+    def _compute_outputs(self, *arguments: Any, **options: Any) -> Any:
+        """Keep DDP out of the pass that finds the shapes, or it waits for that pass's gradients."""
+        is_ddp = isinstance(self.submod, torch.nn.parallel.DistributedDataParallel)
+        with self.submod.no_sync() if is_ddp and use("pipeline_takes_ddp") else nullcontext():
+            return super()._compute_outputs(*arguments, **options)
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """Drop the warm-up messages that fail over gloo. Stages send them only to set NCCL up.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.nn.parallel import DistributedDataParallel
 
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
@@ -90,3 +91,16 @@ def dualpipe_v_averages_gradients(context: RankContext) -> None:
     pipeline.step()
     largest = max(layer.weight.grad.item() for layer in pipeline.layers)
     expect("Mean of four micro-batches' gradients of 8", largest, 8.0)
+
+
+def pipeline_takes_ddp(context: RankContext) -> None:
+    """One stage with two replicas, whose gradients are 1 and 3 in each of two steps."""
+    device, (alone, _) = device_of(context), torch.distributed.new_subgroups(1)
+    layer = Scale(torch.clone).to(device)
+    stage = pipelining.PipelineStage(DistributedDataParallel(layer), 0, 1, device, group=alone)
+    schedule = pipelining.ScheduleGPipe(stage, 2, lambda output, _: output.sum())
+    x = torch.full((2, 1), 1.0 + 2 * context.rank, device=device)
+    for _ in range(2):
+        layer.zero_grad()
+        schedule.step(x, target=x)
+        expect("Mean of the gradients 1 and 3", layer.weight.grad.item(), 2.0)
