@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.spec.device import Device
@@ -12,6 +13,15 @@ from sameloss.paddle_cases.backend import auto_parallel
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"
+V2, OVERLAP = "stage1_v2", "stage1_v2_overlap"
+V2_CLASS = "DygraphShardingOptimizerV2"
+SHARDERS = "distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
+EXPERT_GROUPS = "distributed.fleet.base.topology.EPHybridCommunicateGroup"
+
+
+def sharding_of(layout: Layout) -> str | None:
+    """The sharding that runs. fleet splits experts only over ranks that shard by stage 1 V2."""
+    return layout.sharding or (V2 if layout.ep > 1 else None)
 
 
 class Paddle(Backend):
@@ -41,7 +51,9 @@ class Paddle(Backend):
         ),
     }
     shardings = {
-        "stage1": Sharding("DygraphShardingOptimizer", ("tp", "pp")),
+        "stage1": Sharding("DygraphShardingOptimizer", ("tp", "pp", "cp")),
+        V2: Sharding(V2_CLASS, ("tp", "pp", "ep", "cp")),
+        OVERLAP: Sharding(f"{V2_CLASS} with overlap", ("tp", "pp", "ep", "cp")),
         "stage2": Sharding("GroupShardedStage2"),
         "stage3": Sharding("GroupShardedStage3"),
     }
@@ -49,6 +61,8 @@ class Paddle(Backend):
     multi_tensor = {"foreach": ("momentum", "adam")}
     workarounds = (
         "background_save_takes_a_snapshot",
+        "clip_counts_split_weights_once_beside_experts",
+        "clip_counts_split_weights_once_under_sep",
         "clip_counts_tied_weights_once",
         "clip_spans_parameter_groups",
         "dualpipe_v_saves",
@@ -58,7 +72,9 @@ class Paddle(Backend):
         "float_of_one_element",
         "lamb_takes_whole_norms",
         "one_stage_averages_gradients",
+        "overlap_sums_tied_gradients",
         "stage3_restores_a_small_parameter",
+        "v2_clip_counts_tied_weights_once",
         *auto_parallel.WORKAROUNDS,
     )
     cpu_precisions = ("fp32",)
@@ -97,6 +113,12 @@ class Paddle(Backend):
             names += ["nn.Layer.sharded_state_dict", "distributed.ShardedWeight"]
         if layout.sharding == "stage3":  # its optimizer state must exist before a load
             names.append(f"{STAGE3}.init_optimizer_for_slice_param")
+        if sharding_of(layout) in (V2, OVERLAP):
+            names.append(f"{SHARDERS}.{V2_CLASS}.sharded_state_dict")
+        if layout.ep > 1:
+            names += [EXPERT_GROUPS, "distributed.shard_weight"]
+        if layout.ep > 1 and layout.cp > 1:
+            names.append(f"{EXPERT_GROUPS}.get_context_parallel_group")
         return [f"paddle.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
@@ -109,23 +131,47 @@ class Paddle(Backend):
             return "fleet's pipeline takes fixed shapes, so it cannot generate"
         if phase.has(Evaluate) and layout.schedule != "1f1b":
             return "fleet returns logits from a pipeline only under 1f1b"
-        if layout.sharding and optimizer.weight_decay and optimizer.kind in ("sgd", "adam"):
+        sharding = sharding_of(layout)
+        if sharding and optimizer.weight_decay and optimizer.kind in ("sgd", "adam"):
             return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"
         if layout.sharding == "stage3" and optimizer.kind == "lamb":
             return "stage 3 steps on flat slices, whose norms are not LAMB's"
+        if sharding in (V2, OVERLAP) and optimizer.kind == "lamb":
+            return "stage 1 V2 steps on flat slices, whose norms are not LAMB's"
+        if layout.ep > 1 and phase.recipe.model.experts % (
+            parts := layout.expert_parts * layout.cp
+        ):
+            return f"fleet splits experts over CP ranks too, so it needs a multiple of {parts}"
+        if phase.recipe.loss_parallel and layout.tp > 1 and device == "cpu":
+            return (
+                "ParallelCrossEntropy needs a GPU: c_softmax_with_cross_entropy has no CPU kernel"
+            )
         return super().obstacle(phase, device)
+
+    def remarks(self, phase: Phase) -> list[str]:
+        layout, remarks = phase.layout, []
+        if layout.ep > 1:
+            remarks.append("In Paddle, _epN means sharding stage 1 V2 over the DP ranks too.")
+        if layout.cp > 1:
+            remarks.append(
+                f"In Paddle, _cpN is fleet's {'cp' if layout.ep > 1 else 'sep'}_degree. fleet has "
+                "no attention for it, so sameloss gathers the keys and values itself."
+            )
+        return remarks
 
     def classes_asked_for(self, layout: Layout) -> dict[str, str]:
         if layout.auto:
             return auto_parallel.classes_asked_for(layout)
-        return super().classes_asked_for(layout)
+        return super().classes_asked_for(replace(layout, sharding=sharding_of(layout)))
 
     def saves_flex(self, layout: Layout, request: Save) -> bool:
         """Whether a save needs the flex format rather than a pipeline's layer files.
 
         `PipelineLayer.save_state_dict` serves only a pipeline, in one layout, with no sharding.
+        CP peers would all write the same files.
         """
-        return request.reshardable or request.background or layout.pp == 1 or bool(layout.sharding)
+        has_layer_files = layout.pp > 1 and layout.cp == 1 and not sharding_of(layout)
+        return request.reshardable or request.background or not has_layer_files
 
 
 BACKEND = Paddle()

@@ -2,6 +2,8 @@
 
 import importlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
 from sameloss.common.spec.phase import Save
-from sameloss.paddle_cases.backend import BACKEND, device, model, workarounds
+from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.paddle_cases.backend import BACKEND, device, model, tracker, workarounds
 from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.trainer import Saving
 
@@ -25,6 +28,8 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
         "scaler": scaler,
         "rng": [device.generator_state(trainer.context)],
     }
+    if trainer.uses_tracker:
+        rank_state["tracker"] = [tracker.state(trainer.context)]
     trainer.allocate_state()  # `convert` needs it, even before the first step
     flex = BACKEND.saves_flex(trainer.context.layout, request) or (
         trainer.parallel.kind.v_shaped and workarounds.avoids_layer_files()
@@ -40,16 +45,24 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
 
 def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     layout, saved, recipe = trainer.context.layout, manifest.recipe, trainer.recipe
+    thawed = _trained(recipe) - _trained(saved)
     if manifest.kind == "fleet":
         require(
             manifest.layout == layout,
             f"only {manifest.layout} can load this: save it as reshardable",
         )
-        load_fleet(trainer, folder, weights_only)
+        require(
+            recipe.precision == "fp32" or _trained(saved) == _trained(recipe),
+            "layer files cannot freeze or thaw in mixed precision: save them as reshardable",
+        )
+        load_fleet(trainer, folder, weights_only, thawed)
     else:
-        load_flex(trainer, folder, weights_only)
+        load_flex(trainer, folder, weights_only, thawed)
+        load_across_masters(trainer, folder, saved)
     if weights_only:
         return
+    for name in thawed & trainer.local_shards.parameters.keys():
+        trainer.local_shards.clear_state(trainer.inner, name)
     if saved.optimizer.betas != recipe.optimizer.betas:
         trainer.allocate_state()
         trainer.local_shards.change_betas(trainer.inner, saved.optimizer.betas)
@@ -63,6 +76,12 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         load_scaler(trainer, rank_state["scaler"])
     if same_ranks:  # a random generator's state is valid only for the rank that saved it
         load_random_state(trainer, rank_state["rng"])
+        if trainer.uses_tracker and "tracker" in rank_state:
+            tracker.set_state(trainer.context, rank_state["tracker"][0])
+
+
+def _trained(recipe: Recipe) -> frozenset[str]:
+    return frozenset(name for name, row in recipe.parameters.items() if row.trains)
 
 
 def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
@@ -80,16 +99,21 @@ def load_random_state(trainer: Training, saved: list[Any]) -> None:
 def save_fleet(trainer: Training, folder: Path) -> None:
     """Save layer files, and an index that maps Paddle's auto-numbered names to canonical keys."""
     trainer.parallel.layers.save_state_dict(str(folder))
-    stem, index = f"rank-{trainer.context.rank}", {}
+    stem = f"rank-{trainer.context.rank}"
     optimizer_state = trainer.optimizer.state_dict()
     optimizer_state.pop("LR_Scheduler")  # saved once, for both formats
     paddle.save(optimizer_state, str(folder / f"{stem}.pdopt"))
+    averages = {AVERAGE + name: each for name, each in trainer.average.held.items()}
+    if averages:
+        tensors = {key: each.tensor for key, each in averages.items()}
+        paddle.save(tensors, str(folder / f"{stem}.average.pdparams"))
+    held = averages | {
+        name: trainer.local_shards.buffer(name) for name in trainer.local_shards.buffers
+    }
     for name in trainer.local_shards.parameters:
         for accumulator, each in trainer.local_shards.of(trainer.inner, name).items():
-            index[each.tensor.name] = {
-                "key": paddle_state.flex_key(name, accumulator),
-                **asdict(each.region),
-            }
+            held[paddle_state.flex_key(name, accumulator)] = each
+    index = {each.tensor.name: {"key": key, **asdict(each.region)} for key, each in held.items()}
     layers, tp_rank = trainer.parallel.layers, trainer.context.tp_rank
     edges = layers.segment_parts
     own = range(trainer.context.pp_rank, len(edges) - 1, trainer.context.layout.pp)
@@ -97,15 +121,28 @@ def save_fleet(trainer: Training, folder: Path) -> None:
         f"layer_{n:02}-*tensor_{tp_rank:02}-*" for p in own for n in range(*edges[p : p + 2])
     )
     files = [f"{stem}.pdopt", *(path.name for each in patterns for path in folder.glob(each))]
+    files += [f"{stem}.average.pdparams"] if averages else []
     if trainer.context.dp_rank == 0:  # the others hold copies
         (folder / f"{stem}.index.json").write_text(json.dumps({"files": files, "tensors": index}))
 
 
-def load_fleet(trainer: Training, folder: Path, weights_only: bool) -> None:
+def load_fleet(
+    trainer: Training, folder: Path, weights_only: bool, thawed: frozenset[str] = frozenset()
+) -> None:
     trainer.parallel.layers.set_state_dir(str(folder))
-    if not weights_only:
-        saved = paddle.load(str(folder / f"rank-{trainer.context.rank}.pdopt"))
-        load_optimizer(trainer, saved | {"LR_Scheduler": trainer.scheduler.state_dict()})
+    if weights_only:
+        return
+    stem = folder / f"rank-{trainer.context.rank}"
+    saved = paddle.load(f"{stem}.pdopt")
+    for name in thawed & trainer.local_shards.parameters.keys():  # Paddle wants state for all
+        trainer.allocate_state()
+        fresh = trainer.local_shards.accumulators(trainer.inner, name).values()
+        saved |= {each.tensor.name: each.tensor for each in fresh}
+    load_optimizer(trainer, saved | {"LR_Scheduler": trainer.scheduler.state_dict()})
+    if trainer.average.held:
+        averages = paddle.load(f"{stem}.average.pdparams")
+        for name, each in trainer.average.held.items():
+            each.tensor.set_value(averages[AVERAGE + name])
 
 
 def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
@@ -131,21 +168,46 @@ def wait_for_writer() -> None:
     workarounds.require_written(writers)
 
 
-def load_flex(trainer: Training, folder: Path, weights_only: bool) -> None:
+def load_flex(
+    trainer: Training, folder: Path, weights_only: bool, thawed: frozenset[str] = frozenset()
+) -> None:
     if trainer.recipe.has_optimizer_state and not weights_only and not trainer.has_state:
         workarounds.make_state_to_load_into(trainer.allocate_state)
+    names, parts = trainer.recipe.parameters, (None, paddle_state.MASTER)
+    weights = {paddle_state.flex_key(name, part) for name in names for part in parts}
+    parts_of_state = (
+        paddle_state.MASTER,
+        *paddle_state.ACCUMULATORS.values(),
+        *paddle_state.POWERS,
+    )
+    unsaved = {paddle_state.flex_key(name, part) for name in thawed for part in parts_of_state}
+    with _state_to_fill(trainer) as state:
+        wanted = (state.keys() & weights if weights_only else state.keys()) - unsaved
+        dist.load_state_dict({key: state[key] for key in state if key in wanted}, str(folder))
+
+
+def load_across_masters(trainer: Training, folder: Path, saved: Recipe) -> None:
+    """In mixed precision, a parameter's fp32 values move to a master as it thaws, and back."""
+    if "fp32" in (saved.precision, trainer.recipe.precision):
+        return
+    before, now = _trained(saved), _trained(trainer.recipe)
+    sources: dict[str, str] = {}
+    for name in before ^ now:
+        master = paddle_state.flex_key(name, paddle_state.MASTER)
+        sources |= {master: name} if name in now else {name: master}
+    if sources:
+        with _state_to_fill(trainer) as state:
+            renamed = {sources[key]: weight for key, weight in state.items() if key in sources}
+            for key, weight in renamed.items():
+                weight.key = key
+            dist.load_state_dict(renamed, str(folder))
+
+
+@contextmanager
+def _state_to_fill(trainer: Training) -> Iterator[dict[str, Any]]:
     if is_stage3 := trainer.context.layout.sharding == "stage3":
         trainer.model.init_slice_param()
-    state = flex_state(trainer)
-    if weights_only:
-        parts = (None, paddle_state.MASTER)
-        keys = {
-            paddle_state.flex_key(name, p)
-            for name in trainer.local_shards.parameters
-            for p in parts
-        }
-        state = {key: weight for key, weight in state.items() if key in keys}
-    dist.load_state_dict(state, str(folder))
+    yield flex_state(trainer)
     if is_stage3:
         trainer.model.align_param_to_buffer_and_clear_slice_param()
 
@@ -155,14 +217,15 @@ def flex_state(trainer: Training) -> dict[str, Any]:
     weights: dict[str, Any] = {}
     for prefix, layer in model.canonical_layers(trainer.parallel.layers):
         weights |= layer.sharded_state_dict(prefix)
-    recipe, inner = trainer.recipe, trainer.inner
+    recipe, inner, state = trainer.recipe, trainer.inner, dict(weights)
+    for name, average in trainer.average.held.items():
+        state |= workarounds.describe_like(AVERAGE + name, average, weights[name])
     if not recipe.has_optimizer_state and recipe.precision == "fp32":
-        return weights
+        return state
     if not workarounds.needs_our_description(inner):
-        state = trainer.optimizer.sharded_state_dict(weights)
-        return weights | workarounds.without_empty_slices(state)
-    state = dict(weights)
-    for name, weight in weights.items():
+        described = trainer.optimizer.sharded_state_dict(weights)
+        return state | workarounds.without_empty_slices(described)
+    for name in trainer.local_shards.parameters:
         held = trainer.local_shards.accumulators(inner, name)
-        state |= workarounds.describe_state(name, held, weight)
+        state |= workarounds.describe_state(name, held, weights[name])
     return state

@@ -47,12 +47,19 @@ class LocalShards:
     def __init__(self, layers: nn.Layer, context: RankContext, recipe: Recipe) -> None:
         self.context, self.spec = context, recipe.optimizer
         self.parameters = model.canonical_parameters(layers)
+        self.buffers = model.canonical_buffers(layers)
+        # Under stage 1 V2, the range of each flattened parameter that this rank steps on.
+        self.ranges: dict[str, tuple[int, int]] = {}
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
         self._table, self._regions = recipe.parameters, {}
-        for name, parameter in self.parameters.items():
+        for name, parameter in (self.parameters | self.buffers).items():
             shape, transposed = self._table[name].shape, self._table[name].is_linear
             region = Region.all_of(shape[::-1] if transposed else shape, transposed)
-            if parameter.is_distributed:
+            if self._table[name].is_expert:
+                # fleet splits them over the ranks that are next to each other.
+                parts = shape[0] // parameter.shape[0]
+                region = region.chunk(0, context.rank % parts, parts)
+            elif getattr(parameter, "is_distributed", False):
                 region = region.chunk(parameter.split_axis, context.tp_rank, context.layout.tp)
             self._regions[name] = region
 
@@ -65,14 +72,31 @@ class LocalShards:
         start, stop = (min(edge * size, region.size) for edge in (dp_rank, dp_rank + 1))
         return LocalShard(replace(region, flat=(start, stop)), parameter.fw_storage)
 
+    def buffer(self, name: str) -> LocalShard:
+        return LocalShard(self._regions[name], self.buffers[name])
+
+    def _stepped(self, name: str) -> Region:
+        """The part of a parameter for which this rank has a gradient and optimizer state."""
+        region = self.weight(name).region
+        if flat := self.ranges.get(self.parameters[name].name):
+            return replace(region, flat=(flat[0], max(flat[0], min(flat[1], region.size))))
+        return region
+
+    def unrounded(self, inner: Any, name: str) -> LocalShard | None:
+        """In mixed precision the master is the parameter, and only its owner has it."""
+        weight = self.weight(name)
+        if weight.tensor.dtype == paddle.float32:
+            return weight
+        return self.accumulators(inner, name).get(paddle_state.MASTER)
+
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
         """A parameter's optimizer state, by Paddle's names. It is empty if another rank has it."""
-        weight, found = self.weight(name), {}
+        stepped, found = self._stepped(name), {}
         master, accumulators = optimizer_state.slots(inner, self.parameters[name])
         if master is not None:
-            found[paddle_state.MASTER] = weight._replace(tensor=master)
+            found[paddle_state.MASTER] = LocalShard(stepped, master)
         for accumulator, tensor in accumulators.items():
-            region = Region.all_of([1]) if accumulator in paddle_state.POWERS else weight.region
+            region = Region.all_of([1]) if accumulator in paddle_state.POWERS else stepped
             found[accumulator] = LocalShard(region, tensor)
         return found
 
@@ -81,6 +105,8 @@ class LocalShards:
         return dict([(None, self.weight(name)), *self.accumulators(inner, name).items()])
 
     def shards(self, inner: Any) -> Iterator[Shard]:
+        for name in self.buffers:
+            yield Shard(state.parameter_key(name), self._regions[name], self.buffer(name).read())
         for name in self.parameters:
             held = self.accumulators(inner, name)
             tensors = {
@@ -88,19 +114,21 @@ class LocalShards:
                 for s in self.spec.rule.slots(self._table[name])
                 if s != STEP
             }
-            # In mixed precision the master is the parameter, and only its owner has it.
-            if paddle_state.MASTER in held or self.weight(name).tensor.dtype == paddle.float32:
-                weight = held.get(paddle_state.MASTER) or self.weight(name)
-                tensors[state.parameter_key(name)] = weight
+            tensors[state.parameter_key(name)] = self.unrounded(inner, name)
             yield from (
                 Shard(key, each.region, each.read()) for key, each in tensors.items() if each
             )
-            if paddle_state.POWERS[0] in held:
+            # V2 saves no count for a slice that is all padding.
+            is_padding = self.ranges and not self._stepped(name).size
+            if paddle_state.POWERS[0] in held and not is_padding:
                 steps = _step_count(held, self.spec.betas)
                 yield Shard.whole(state.optimizer_key(name, "step"), steps)
 
     def restore(self, inner: Any, saved: Mapping[str, Array]) -> None:
         keys = set(saved)
+        for name in self.buffers:
+            if state.parameter_key(name) in keys:
+                self.buffer(name).write(saved[state.parameter_key(name)])
         for name in self.parameters:
             held = self.accumulators(inner, name)
             targets = [
@@ -118,6 +146,14 @@ class LocalShards:
             if key in keys and paddle_state.POWERS[0] in held:
                 self._set_step_count(held, int(saved[key]))
 
+    def clear_state(self, inner: Any, name: str) -> None:
+        """Put a parameter's optimizer state back to where it is before the first step."""
+        held = self.accumulators(inner, name)
+        for accumulator in held.keys() & paddle_state.ACCUMULATORS.values():
+            held[accumulator].write(np.zeros(0))
+        if paddle_state.POWERS[0] in held:
+            self._set_step_count(held, 0)
+
     def change_betas(self, inner: Any, old: tuple[float, float]) -> None:
         """Recompute the powers of beta, which encode the step count and were saved with `old`."""
         for name in self.parameters:
@@ -131,5 +167,5 @@ class LocalShards:
     def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
         for parameter, gradient in pairs:
             name = self._names[parameter.name.removeprefix("slice@")]
-            region = self.weight(name).region
+            region = self._stepped(name)
             yield Shard(state.gradient_key(name), region, LocalShard(region, gradient).read())

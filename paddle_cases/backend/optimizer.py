@@ -14,6 +14,7 @@ from sameloss.paddle_cases.backend import workarounds
 def build_optimizer(
     parameters: Mapping[str, Tensor], recipe: Recipe, scheduler: Any, sharded: bool = False
 ) -> Any:
+    parameters = {name: p for name, p in parameters.items() if recipe.parameters[name].trains}
     spec, listed = recipe.optimizer, list(parameters.values())
     decayed = {
         parameter.name

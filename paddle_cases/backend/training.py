@@ -20,11 +20,16 @@ from sameloss.paddle_cases.backend import (
     model,
     optimizer,
     optimizer_state,
+    sharding_of,
+    stage1_v2,
+    tracker,
     workarounds,
 )
+from sameloss.paddle_cases.backend.average import Average
 from sameloss.paddle_cases.backend.device import TYPES
 from sameloss.paddle_cases.backend.local_shards import LocalShards
 from sameloss.paddle_cases.backend.parallel import Parallel
+from sameloss.paddle_cases.backend.router import Routers
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped
 
@@ -38,10 +43,15 @@ class Training:
         if recipe.precision in TYPES:
             device.require_precision(context, recipe.precision)
             paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
+            for parameter in self.parallel.layers.parameters():
+                if not parameter.trainable:  # it has no master, so it must stay unrounded itself
+                    parameter._to(dtype="float32")
+        self.split = self.parallel.split
+        self.routers = Routers(self.parallel.layers, recipe.model, self.split)
         self.local_shards = LocalShards(self.parallel.layers, context, recipe)
         self.scheduler = optimizer.build_scheduler(recipe.schedule)
         self.inner = optimizer.build_optimizer(
-            self.local_shards.parameters, recipe, self.scheduler, bool(context.layout.sharding)
+            self.local_shards.parameters, recipe, self.scheduler, bool(sharding_of(context.layout))
         )
         self._gradients: list[Shard] = []
         self._observe_gradients()
@@ -53,16 +63,37 @@ class Training:
             )
         self.model, self.optimizer, self.scaler = self.parallel.wrap(self.inner, scaler)
         self.has_state = False
-        if recipe.precision in TYPES:  # create the masters now, to hold unrounded fp32 weights
-            optimizer.allocate_masters(self.inner, self._owned_parameters())
         sharder = getattr(self.optimizer, "_inner_opt", self.model)
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
+        self.slices = stage1_v2.Slices(sharder) if stage1_v2.is_used(context.layout) else None
+        if self.slices:
+            self.local_shards.ranges = self.slices.ranges()
+            self.facts["sharding"] = self.slices.describe(has_stepped=False)
+        if recipe.precision in TYPES:  # create the masters now, to hold unrounded fp32 weights
+            optimizer.allocate_masters(self.inner, self._owned_parameters())
+        self.average = Average(self.local_shards, self.inner, recipe)
         self._observe_implementation()
+        self._observe_splits()
         if recipe.precision in TYPES:
             self._observe_precision()
         if recipe.recompute:
             self._observe_recomputation()
+        self.uses_tracker = tracker.is_used(context, recipe.model)
+        if self.uses_tracker:
+            tracker.seed(context, random_seed)
         paddle.seed(random_seed)
+
+    def _observe_splits(self) -> None:
+        def note_length(_block: object, inputs: tuple[Any, ...]) -> None:
+            length = model.unpack(inputs[0])[0].shape[0 if self.split.sp else 1]
+            self.facts["length between blocks"] = str(length)
+
+        if not self.split.is_whole:
+            self._first_block().register_forward_pre_hook(note_length)
+        if self.parallel.loss.over_ranks is not None:
+            self.parallel.loss.over_ranks.register_forward_post_hook(
+                lambda *_: self.facts.update(loss="a vocabulary-parallel one")
+            )
 
     def _observe_recomputation(self) -> None:
         """Detect recomputation: a layer inside a block then runs more often than the block."""
@@ -114,6 +145,8 @@ class Training:
 
     def _owned_parameters(self) -> list[Tensor]:
         """The parameters whose optimizer state this rank keeps."""
+        if self.slices:
+            return self.slices.parameters()
         if self.context.layout.sharding == "stage3":
             self.model.init_optimizer_for_slice_param()
         parameters = optimizer_state.parameters(self.inner)
@@ -125,6 +158,8 @@ class Training:
     def train(self, batch: Batch) -> Stepped:
         self.model.train()
         rate, self._gradients = self.inner.get_lr(), []
+        scale = self.scaler.state_dict()["scale"].item() if self.scaler else 1.0
+        self.routers.start_batch(scale / self.parallel.micro_batches)
         if hasattr(self.model, "train_batch"):
             with self._precision():
                 loss = self.model.train_batch(
@@ -133,9 +168,13 @@ class Training:
         else:
             loss = self._accumulate_and_step(batch)
         self.allocate_state()  # a skipped step creates no optimizer state
+        self.routers.move_biases()
+        self.average.move()
+        if self.slices:
+            self.facts["sharding"] = self.slices.describe(has_stepped=True)
         finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
         skipped = self.scaler and self.parallel.anyone(not finite)
-        return Stepped(loss, rate, [] if skipped else self._gradients)
+        return Stepped(self.split.whole_loss(loss), rate, [] if skipped else self._gradients)
 
     def _accumulate_and_step(self, batch: Batch) -> float:
         count, total = self.parallel.micro_batches, 0.0
@@ -144,7 +183,7 @@ class Training:
             defers_sync = isinstance(self.model, paddle.DataParallel) and index < count - 1
             with self.model.no_sync() if defers_sync else nullcontext():
                 with self._precision():
-                    loss = model.cross_entropy(self.model(flow), labels)
+                    loss = self.parallel.loss(self.model(flow), labels)
                 (self.scaler.scale(loss / count) if self.scaler else loss / count).backward()
             total += loss.item()
         if self.scaler:
@@ -165,14 +204,17 @@ class Training:
         return autocast
 
     def _inputs(self, batch: Batch) -> list[Any]:
-        flow = paddle.to_tensor(batch.tokens)
-        if batch.mask is not None:
-            flow = (flow, paddle.to_tensor(batch.positions), paddle.to_tensor(batch.mask))
-        return [flow, paddle.to_tensor(batch.labels)]
+        cut = self.split.cut
+        flow = paddle.to_tensor(cut(batch.tokens))
+        if batch.mask is not None and batch.positions is not None:
+            mask = batch.mask[:, self.split.keys]
+            flow = (flow, paddle.to_tensor(cut(batch.positions)), paddle.to_tensor(mask))
+        return [flow, paddle.to_tensor(cut(batch.labels))]
 
     def evaluate(self, batch: Batch) -> Array | None:
         layout = self.context.layout
         self.model.eval()
+        self.routers.start_batch()
         with paddle.no_grad(), self._precision():
             if not hasattr(self.model, "eval_batch"):
                 logits = self.model(self._inputs(batch)[0])
@@ -181,24 +223,25 @@ class Training:
                 if self.context.pp_rank < layout.pp - 1:
                     return None
                 logits = paddle.concat(outputs)
-        return np.asarray(logits.astype("float32").numpy())
+        return self.split.whole_logits(logits.astype("float32"))
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]:
         def next_logits(tokens: list[int]) -> Array:
-            return np.asarray(
-                self.model(paddle.to_tensor([tokens]))[0, -1].astype("float32").numpy()
-            )
+            # A split sequence has a fixed length. Later tokens change no earlier logits.
+            padding = [0] * (0 if self.split.is_whole else self.split.length - len(tokens))
+            logits = self.model(paddle.to_tensor(self.split.cut(np.array([tokens + padding]))))
+            return np.asarray(self.split.whole_logits(logits.astype("float32"))[0, len(tokens) - 1])
 
         self.model.eval()
         with paddle.no_grad(), self._precision():
             return greedy(next_logits, prompt, self.recipe.model.length, end, self.parallel.anyone)
 
     def routes(self) -> dict[str, Array]:
-        return {}
+        return self.routers.routes()
 
     def tensors(self) -> list[Shard]:
         self.allocate_state()
-        return list(self.local_shards.shards(self.inner))
+        return [*self.local_shards.shards(self.inner), *self.average.shards()]
 
     def scalars(self) -> dict[str, float]:
         found = {state.SCHEDULER_STEP: self.scheduler.last_epoch}
@@ -208,12 +251,14 @@ class Training:
         return found
 
     def random_state(self) -> bytes:
-        return device.random_state(self.context)
+        tracked = tracker.random_state(self.context) if self.uses_tracker else b""
+        return device.random_state(self.context) + tracked
 
     def restore(self, saved: Mapping[str, Array]) -> None:
         if any(state.kind_of(key) == "optimizer" for key in saved):
             self.allocate_state()
         self.local_shards.restore(self.inner, saved)
+        self.average.restore(saved)
         if state.SCHEDULER_STEP in saved:
             rebuilt = optimizer.build_scheduler(
                 self.recipe.schedule, int(saved[state.SCHEDULER_STEP])

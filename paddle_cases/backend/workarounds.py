@@ -1,5 +1,6 @@
 """Our trainer's workarounds for Paddle's bugs. Each names the `test_known` case of its bug."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from paddle.distributed import fleet
 
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.spec.layout import Layout
+from sameloss.paddle_cases.backend import sharding_of
 from sameloss.paddle_cases.backend.local_shards import LocalShard
 from sameloss.suite.worker.workarounds import use
 
@@ -26,7 +28,7 @@ def let_the_scaler_print() -> None:
 def avoids_pipeline_layer(layout: Layout) -> bool:
     """With one stage, fleet never averages a PipelineLayer's gradients over its replicas."""
     return layout.pp == 1 and (
-        layout.dp == 1 or bool(layout.sharding) or use("one_stage_averages_gradients")
+        layout.dp == 1 or bool(sharding_of(layout)) or use("one_stage_averages_gradients")
     )
 
 
@@ -34,6 +36,30 @@ def count_tied_weight_once(weight: Tensor, is_first: bool) -> None:
     """fleet fails to mark the second copy, and its clip then counts the weight twice."""
     if use("clip_counts_tied_weights_once"):
         weight.is_firstly_shared = is_first
+
+
+def mark_tied_slices(sharder: Any) -> None:
+    """V2 clips slices of the parameters, and does not copy `is_firstly_shared` to them."""
+    for weight in sharder._parameter_list:
+        if hasattr(weight, "is_firstly_shared") and use("v2_clip_counts_tied_weights_once"):
+            sharder._slice_params[weight.name].is_firstly_shared = weight.is_firstly_shared
+
+
+def slice_tied_weight_alike(pipeline: Any) -> None:
+    """With overlap, two stages add up a tied gradient after each has reduced a slice of it.
+
+    The slices agree only if the weight has a buffer of its own, so each parameter gets one.
+    """
+    if pipeline._sharding_comm_overlap and use("overlap_sums_tied_gradients"):
+        group, steps = pipeline.sharding_group, pipeline.accumulate_steps
+        pipeline.register_allreduce_overlap_hook(pipeline._layers, group, steps, False, 1)
+
+
+def sums_norm_by_axis(layout: Layout) -> bool:
+    """Under TP the clip sums over one wide group, which wrongly has the CP or EP ranks too."""
+    if layout.tp > 1 and layout.ep > 1:
+        return use("clip_counts_split_weights_once_beside_experts")
+    return layout.tp > 1 and layout.cp > 1 and use("clip_counts_split_weights_once_under_sep")
 
 
 def avoids_parameter_groups() -> bool:
@@ -91,21 +117,27 @@ def needs_our_description(inner: Any) -> bool:
 def describe_state(name: str, held: Mapping[str, LocalShard], weight: Any) -> dict[str, Any]:
     """Describe a parameter's accumulators for a flex checkpoint, split like its `weight`."""
     described = {}
-    for accumulator, (region, tensor) in held.items():
-        key, global_position = (
-            paddle_state.flex_key(name, accumulator),
-            (weight.global_shape, weight.global_offset),
-        )
+    for accumulator, shard in held.items():
+        key = paddle_state.flex_key(name, accumulator)
         if accumulator in paddle_state.POWERS:
-            described[key] = dist.ShardedWeight(key, tensor, (1,), (1,), (0,))
-        elif not region.flat:
-            described[key] = dist.ShardedWeight(key, tensor, weight.local_shape, *global_position)
-        elif region.size:
-            own, flat = tensor._slice(0, region.size), slice(*region.flat)
-            described[key] = dist.ShardedWeight(
-                key, own, weight.local_shape, *global_position, True, flat
-            )
+            described[key] = dist.ShardedWeight(key, shard.tensor, (1,), (1,), (0,))
+        else:
+            described |= describe_like(key, shard, weight)
     return described
+
+
+def describe_like(key: str, shard: LocalShard, weight: Any) -> dict[str, Any]:
+    """Describe a tensor that is all of this rank's `weight`, or a flat slice of that."""
+    (region, tensor), place = shard, (weight.local_shape, weight.global_shape, weight.global_offset)
+    if not region.flat:
+        return {key: dist.ShardedWeight(key, tensor, *place)}
+    # Unlike `region`, flex counts the padding rows of a token table.
+    start = region.flat[0]
+    stop = min(start + tensor.shape[0], math.prod(weight.local_shape))
+    if stop <= start:
+        return {}
+    own = tensor._slice(0, stop - start)
+    return {key: dist.ShardedWeight(key, own, *place, True, slice(start, stop))}
 
 
 def without_empty_slices(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor
-from sameloss.common.checkpoint.formats.paddle_files import read_arrays, read_pickle
+from sameloss.common.checkpoint.formats.paddle_files import integers, read_arrays, read_pickle
 from sameloss.common.checkpoint.formats.paddle_state import canonical as canonical
 from sameloss.common.checkpoint.formats.unpickling import reading
 from sameloss.common.errors import CheckpointError
@@ -52,4 +52,4 @@ def read(folder: Path) -> Contents:
 
 def _locator(key: str, fields: dict[str, Any]) -> tuple[str, Any, Any]:
     flat = fields.get("flattened_range") if fields.get("is_flattened") else None
-    return key, tuple(fields["global_offset"]), flat and tuple(flat)
+    return key, integers(fields["global_offset"]), flat and integers(flat)

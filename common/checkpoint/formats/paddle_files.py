@@ -1,7 +1,7 @@
 """Reads the arrays in a file that `paddle.save` wrote."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats.unpickling import Extent, reading, unpickle
+from sameloss.common.checkpoint.formats.unpickling import Extent, Record, reading, unpickle
 from sameloss.common.checkpoint.tensorfile import TensorFile
 
 ALLOWED = re.compile(
     r"paddle\.distributed\.(flex_checkpoint\.dcp|checkpoint)\.metadata\.\w+"
-    r"|numpy\.(ndarray|dtype|_?core\.multiarray\._reconstruct)"
+    r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
 )
 NAME_TABLE = "StructuredToParameterName@@"
 
@@ -22,6 +22,16 @@ NAME_TABLE = "StructuredToParameterName@@"
 def read_pickle(path: Path) -> Any:
     with reading(path), path.open("rb") as file:
         return unpickle(file, ALLOWED, path)
+
+
+def integers(values: Iterable[Any]) -> tuple[int, ...]:
+    """Stage 1 V2 writes some offsets as NumPy scalars, which unpickle to a type and its bytes."""
+    return tuple(
+        int(np.frombuffer(each.arguments[1], str(each.arguments[0].arguments[0]))[0])
+        if isinstance(each, Record)
+        else int(each)
+        for each in values
+    )
 
 
 def read_arrays(path: Path, by_own_name: bool = False) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 import paddle
 from paddle.base import core
 
-from sameloss.paddle_cases.backend.cpu_bridge import COPIES, patch
+from sameloss.paddle_cases.backend import OVERLAP
+from sameloss.paddle_cases.backend.cpu_bridge import COPIES, OVERLAPPING, collectives, patch
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.worker.workarounds import unproven
 
@@ -34,6 +35,10 @@ def install(context: RankContext) -> None:
     # The flex checkpoint moves each shard "to the device" before it passes it on.
     patch("paddle:Tensor.cuda", lambda _: _stay_on_the_host)
     patch("paddle.device:synchronize", lambda _: lambda *_: None)
+    collectives.install()
+    _stub_fusion()
+    if context.layout.sharding == OVERLAP:
+        unproven(OVERLAPPING)
     if context.layout.tp > 1:
         patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
     if context.layout.schedule == "dualpipe_v":
@@ -67,6 +72,11 @@ def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any
         return tensor.detach().clone() if caller.startswith(SHARDING) else original(tensor)
 
     return cpu
+
+
+def _stub_fusion() -> None:
+    """Let fleet's fused buffers be aligned as on a GPU. It has no figure for a CPU."""
+    patch(f"{FLEET}.utils.tensor_fusion_helper:get_current_device_type", lambda _: lambda: "gpu")
 
 
 def _stub_streams() -> None:

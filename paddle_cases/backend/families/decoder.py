@@ -7,6 +7,7 @@ from paddle.nn import functional
 
 from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.spec.recipe import Model
+from sameloss.paddle_cases.backend.sequence import Split
 
 
 class Decoder:
@@ -19,6 +20,9 @@ class Decoder:
         return nn.LayerNorm(self.model.hidden, NORM_EPSILON)
 
     def opening_layers(self) -> dict[str, nn.Layer]:
+        return {}
+
+    def expert_layers(self, split: Split) -> dict[str, nn.Layer]:
         return {}
 
     def opening(self, layer: nn.Layer, x: Tensor, positions: Tensor) -> Tensor:

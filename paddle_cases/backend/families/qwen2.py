@@ -5,6 +5,7 @@ from paddle.nn import functional
 
 from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.models.qwen2 import rotary_angles
+from sameloss.common.spec.recipe import Model
 from sameloss.paddle_cases.backend.families.decoder import Decoder
 
 
@@ -20,12 +21,20 @@ class RMSNorm(nn.Layer):
 
 
 class Family(Decoder):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.rotations = [f(rotary_angles(model)).astype(np.float32) for f in (np.cos, np.sin)]
+
     def norm(self) -> nn.Layer:
         return RMSNorm(self.model.hidden)
 
     def rotate(self, x: Tensor, positions: Tensor) -> Tensor:
-        angles = rotary_angles(self.model)[positions.numpy()][:, None, None]
-        cos, sin = (paddle.to_tensor(f(angles)).astype(x.dtype) for f in (np.cos, np.sin))
+        cos, sin = (
+            functional.embedding(positions, paddle.to_tensor(table))
+            .unsqueeze([1, 2])
+            .astype(x.dtype)
+            for table in self.rotations
+        )
         first, second = x.chunk(2, -1)
         return x * cos + paddle.concat([-second, first], -1) * sin
 
