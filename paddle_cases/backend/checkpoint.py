@@ -152,7 +152,9 @@ def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
 def save_flex(trainer: Training, folder: Path, background: bool) -> None:
     is_stage3 = trainer.context.layout.sharding == "stage3"
     if is_stage3:  # its layers hold no data between steps, so gather the parameters first
-        trainer.model.get_all_parameters(convert2cpu=True)
+        has_frozen = any(not each.trainable for each in trainer.local_shards.parameters.values())
+        options = {"with_freeze_param": True} if has_frozen else {}
+        trainer.model.get_all_parameters(convert2cpu=True, **options)
     state = flex_state(trainer)
     if background:
         workarounds.copy_what_is_on_the_host(state.values())

@@ -66,7 +66,7 @@ class LocalShards:
     def weight(self, name: str) -> LocalShard:
         """This rank's part of a parameter. Under stage 3 it is a flat slice, in `fw_storage`."""
         parameter, region = self.parameters[name], self._regions[name]
-        if not hasattr(parameter, "fw_storage"):
+        if getattr(parameter, "fw_storage", None) is None:
             return LocalShard(region, parameter)
         size, dp_rank = parameter.fw_storage.shape[0], self.context.dp_rank
         start, stop = (min(edge * size, region.size) for edge in (dp_rank, dp_rank + 1))

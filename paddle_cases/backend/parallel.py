@@ -61,6 +61,8 @@ class Parallel:
         self.layers = self._plain() if is_plain else self._pipeline()
         for name, parameter in model.canonical_parameters(self.layers).items():
             parameter.trainable = recipe.parameters[name].trains
+        if context.device.kind != "gpu":  # a plug-in may fall back to the CPU's kernel
+            workarounds.scale_outside_frozen_norms(self.layers)
 
     def wrap(self, optimizer: Any, scaler: Any) -> tuple[Any, Any, Any]:
         if level := GROUP_SHARDING.get(str(self.layout.sharding)):

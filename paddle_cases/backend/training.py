@@ -78,10 +78,24 @@ class Training:
             self._observe_precision()
         if recipe.recompute:
             self._observe_recomputation()
+        if recipe.compile:
+            self._compile()
         self.uses_tracker = tracker.is_used(context, recipe.model)
         if self.uses_tracker:
             tracker.seed(context, random_seed)
         paddle.seed(random_seed)
+
+    def _compile(self) -> None:
+        """With `full_graph`, what cannot be compiled is an error and does not run eagerly."""
+        for block in self.parallel.layers.sublayers():
+            if isinstance(block, model.Block):
+                block.residuals = paddle.jit.to_static(block.residuals, full_graph=True)
+
+        def note_mode(*_: object) -> None:
+            eager = paddle.in_dynamic_mode()
+            self.facts["forward pass"] = "an eager one" if eager else "a compiled one"
+
+        self._first_block().qkv.register_forward_pre_hook(paddle.jit.not_to_static(note_mode))
 
     def _observe_splits(self) -> None:
         def note_length(_block: object, inputs: tuple[Any, ...]) -> None:
@@ -167,6 +181,8 @@ class Training:
                 ).item()
         else:
             loss = self._accumulate_and_step(batch)
+        if self.context.layout.sharding == "stage3":
+            workarounds.release_frozen_weights(self.model)
         self.allocate_state()  # a skipped step creates no optimizer state
         self.routers.move_biases()
         self.average.move()

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle import Tensor, optimizer
+from paddle import Tensor, nn, optimizer
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage3
+from paddle.nn import functional
 
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.spec.layout import Layout
@@ -60,6 +63,30 @@ def sums_norm_by_axis(layout: Layout) -> bool:
     if layout.tp > 1 and layout.ep > 1:
         return use("clip_counts_split_weights_once_beside_experts")
     return layout.tp > 1 and layout.cp > 1 and use("clip_counts_split_weights_once_under_sep")
+
+
+def scale_outside_frozen_norms(layers: nn.Layer) -> None:
+    """On a CPU, LayerNorm's gradient leaves out a weight that is frozen."""
+    for norm in layers.sublayers():
+        is_hit = isinstance(norm, nn.LayerNorm) and not norm.weight.trainable
+        if is_hit and use("frozen_norm_passes_its_gradient"):
+            norm.forward = MethodType(_norm_then_scale, norm)
+
+
+def _norm_then_scale(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    return functional.layer_norm(x, x.shape[-1], epsilon=norm._epsilon) * norm.weight + norm.bias
+
+
+def release_frozen_weights(stage3: Any) -> None:
+    """Stage 3 gathers a frozen weight for the backward pass, and then keeps all of it for good."""
+    frozen = [weight for weight in stage3.parameters() if not weight.trainable]
+    if frozen and use("stage3_releases_frozen_weights"):
+        flow = stage3._task_flow
+        gathered = [weight for weight in frozen if weight.name in flow.full_param]
+        for weight in gathered:
+            flow.full_param[weight.name][1].wait()
+            weight.use_count = 1
+        group_sharded_stage3._release_param(gathered, stage3._param2buffer, stage3._rank, flow)
 
 
 def avoids_parameter_groups() -> bool:
