@@ -22,7 +22,6 @@ def obstacle(phase: Phase, device: str) -> str | None:
             f"{LACKS} a pipeline. In Paddle's CPU build, a rank crashes in GetDefaultPlace "
             "at the first operator of another stage"
         )
-    saves = [action for action in phase.actions if isinstance(action, Save)]
     asked_for = {
         "split sequences": layout.sequence_parts > 1,
         "stage 2 or 3 with TP": layout.sharding in ("stage2", "stage3") and layout.tp > 1,
@@ -37,13 +36,16 @@ def obstacle(phase: Phase, device: str) -> str | None:
         "to_static": recipe.compile,
         recipe.precision: recipe.precision != "fp32",
         "a choice of the optimizer's implementation": optimizer.implementation != "default",
-        "Paddle's data loader": recipe.data.workers,
         "generation": phase.has(Generate),
-        "a background save": any(save.background for save in saves),
-        "an export": any(save.huggingface for save in saves),
+        "a background save": any(save.background for save in _saves(phase)),
+        "Hugging Face files": any(s.huggingface for each in phase.chain for s in _saves(each)),
     }
     lacking = [feature for feature, is_asked_for in asked_for.items() if is_asked_for]
     return f"{LACKS} {lacking[0]}" if lacking else None
+
+
+def _saves(phase: Phase) -> list[Save]:
+    return [action for action in phase.actions if isinstance(action, Save)]
 
 
 def needs(phase: Phase) -> list[str]:
