@@ -4,12 +4,13 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn, optimizer
 
+from sameloss.paddle_cases.backend.auto_parallel.parallel import start
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
 
 
-def two_ranks() -> dist.ProcessMesh:
-    dist.init_parallel_env()
+def two_ranks(context: RankContext) -> dist.ProcessMesh:
+    start(context)
     return dist.ProcessMesh([0, 1], dim_names=["x"])
 
 
@@ -27,7 +28,7 @@ def rounded(tensor: Tensor) -> list[float]:
 
 def auto_parallel_takes_an_uneven_split(context: RankContext) -> None:
     """This is an output layer that is tied to a token table of 4, and then of 5 tokens."""
-    mesh = two_ranks()
+    mesh = two_ranks(context)
     for tokens in (4, 5):
         table = column([1.0] * tokens, mesh, dist.Shard(0)).weight
         x = dist.shard_tensor(paddle.ones([1, 1]), mesh, [dist.Replicate()], stop_gradient=False)
@@ -36,7 +37,7 @@ def auto_parallel_takes_an_uneven_split(context: RankContext) -> None:
 
 
 def reading_sharded_state_takes_no_step(context: RankContext) -> None:
-    layer = column([1.0, 1.0], two_ranks(), dist.Replicate())
+    layer = column([1.0, 1.0], two_ranks(context), dist.Replicate())
     adamw = optimizer.AdamW(0.5, parameters=layer.parameters(), weight_decay=0.1)
     for what, each in (("AdamW", adamw), ("shard_optimizer", dist.shard_optimizer(adamw))):
         each.state_dict()
@@ -44,7 +45,7 @@ def reading_sharded_state_takes_no_step(context: RankContext) -> None:
 
 
 def distributed_tensor_describes_its_shard(context: RankContext) -> None:
-    mesh = two_ranks()
+    mesh = two_ranks(context)
     for method in ("state_dict", "sharded_state_dict"):
         saved, loaded = (column(v, mesh, dist.Shard(0)) for v in ([1.0, 2.0], [0.0, 0.0]))
         folder = str(context.folder / "checkpoints" / method)
@@ -55,7 +56,7 @@ def distributed_tensor_describes_its_shard(context: RankContext) -> None:
 
 def stage2_shards_a_tied_gradient(context: RankContext) -> None:
     """The numbers are right, but every rank keeps the whole gradient of a large weight."""
-    mesh = two_ranks()
+    mesh = two_ranks(context)
     for what in ("an untied", "a tied"):
         table = column([1.0] * 4, mesh, dist.Replicate()).weight
         dist.shard_optimizer(optimizer.AdamW(parameters=[table]), dist.ShardingStage2("x", mesh))

@@ -13,6 +13,21 @@ from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import model
 from sameloss.paddle_cases.backend.auto_parallel import STAGES, workarounds
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.backend.trainer import Unsupported
+
+
+def start(context: RankContext) -> None:
+    """Join the ranks. Raise Unsupported if this build cannot split a tensor on their device."""
+    dist.init_parallel_env()
+    ranks = list(range(context.layout.world))
+    try:
+        dist.shard_tensor(paddle.zeros([len(ranks)]), dist.ProcessMesh(ranks), [dist.Shard(0)])
+    except NotImplementedError as error:
+        if "in reshard only supported on" not in str(error):
+            raise
+        kind = context.device.kind
+        raise Unsupported(f"Paddle's shard_tensor has no Slice in reshard for {kind}") from None
 
 
 def build_mesh(layout: Layout) -> dist.ProcessMesh:

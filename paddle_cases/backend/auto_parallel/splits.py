@@ -1,14 +1,15 @@
-"""Watches which mesh axes really split the weights, the gradients and the activations.
+"""Watches which mesh axes really split each kind of tensor.
 
 Paddle replicates whatever it cannot split, and such a run gives the right numbers too.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 from paddle import Tensor, nn
 
 from sameloss.common.spec.layout import Layout
-from sameloss.paddle_cases.backend import model
+from sameloss.paddle_cases.backend import model, optimizer_state
 from sameloss.paddle_cases.backend.auto_parallel import AS_ASKED
 
 
@@ -19,7 +20,7 @@ class Splits:
         self.facts, self._layout = {"layout": AS_ASKED}, layout
         blocks = [each for each in layers.sublayers() if isinstance(each, model.Block)]
         self._matrices = [each for block in blocks for each in block.parameters() if each.ndim == 2]
-        self._token_table = layers[0].weight
+        self._weights = [layers[0].weight, *self._matrices]  # with the token table
         for block in blocks:
             block.qkv.register_forward_post_hook(
                 lambda _, __, output: self._observe("activations", [output], layout.dp > 1)
@@ -27,8 +28,12 @@ class Splits:
         self.observe_weights()
 
     def observe_weights(self) -> None:
-        weights = [self._token_table, *self._matrices]
-        self._observe("weights", weights, self._layout.sharding == "stage3")
+        self._observe("weights", self._weights, self._layout.sharding == "stage3")
+
+    def observe_moments(self, inner: Any) -> None:
+        states = (optimizer_state.slots(inner, weight).accumulators for weight in self._weights)
+        moments = [tensor for each in states for name, tensor in each.items() if "moment" in name]
+        self._observe("moments", moments, bool(self._layout.sharding))
 
     def observe_gradients(self) -> None:
         """The token table is left out: see the known case `stage2_shards_a_tied_gradient`."""

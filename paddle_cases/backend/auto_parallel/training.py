@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 import paddle
-import paddle.distributed as dist
 
 from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
@@ -24,7 +23,7 @@ class AutoTraining:
 
     def __init__(self, context: RankContext, recipe: Recipe, random_seed: int) -> None:
         self.context, self.recipe = context, recipe
-        dist.init_parallel_env()
+        parallel.start(context)
         self.mesh = parallel.build_mesh(context.layout)
         self.model = parallel.build_model(recipe, self.mesh)
         self.local_shards = DistributedShards(self.model, context, recipe)
@@ -60,6 +59,7 @@ class AutoTraining:
         self.optimizer.clear_grad()
         self.scheduler.step()
         self.splits.observe_weights()
+        self.splits.observe_moments(self.inner)
         self.is_fresh = False
         return Stepped(total / count, rate, gradients)
 
