@@ -35,10 +35,11 @@ def test_the_two_frameworks_have_the_same_files_and_the_same_shared_cases():
     torch, paddle = (
         {p.name for p in (ROOT / f"{name}_cases").glob("*.*")} for name in ("torch", "paddle")
     )
-    assert torch == paddle
+    assert torch == paddle - {"test_auto_parallel.py"}
     # Each backend names these itself.
     own = re.compile(
-        "test_(schedules|sharded|manager|generate|known)|TestImplementations|TestOwnLoader"
+        "test_(schedules|sharded|manager|generate|known|auto_parallel)"
+        "|TestImplementations|TestOwnLoader"
     )
     torch, paddle = (
         [
@@ -92,6 +93,10 @@ def test_shards_are_disjoint_complete_and_balanced(count):
         ("reshard jax:1_1_1 paddle:1_1_1", "one of torch, paddle"),
         ("reshard torch:3_1_1 paddle:1_1_1 --heads 4", "does not divide 4 key heads"),
         ("reshard torch:1_4_1 paddle:1_1_1 --layers 2", "2 layers cannot fill 4 stages"),
+        ("reshard torch:1_1_2_ep2 paddle:1_1_1 --family qwen2", "qwen2 has no experts"),
+        ("reshard torch:1_1_2_ep4 paddle:1_1_1", "EP must divide DP"),
+        ("reshard torch:1_1_1_sp paddle:1_1_1", "SP needs a TP of 2"),
+        ("reshard torch:1_1_1_cp2 paddle:1_1_1 --length 6", "does not split into 4"),
         ("reshard torch:1_1_1 paddle:1_1_1 --save-at 5", "from 0 to 4"),
         ("reshard torch:1_1_1 paddle:1_1_1 --hidden 8192", "too large"),
         ("selftest -k nothing", "no fault matches"),

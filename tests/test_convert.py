@@ -105,7 +105,7 @@ def rewrite(folder, **changes):
 
 def newer(folder):
     content = json.loads((folder / "manifest.json").read_text())
-    (folder / "manifest.json").write_text(json.dumps({**content, "format": 2}))
+    (folder / "manifest.json").write_text(json.dumps({**content, "format": 3}))
 
 
 @pytest.mark.parametrize("source", ["dcp", "flex"], indirect=True)
@@ -118,7 +118,7 @@ def newer(folder):
         (lambda at: largest(at).unlink(), "distcp is missing"),
         (lambda at: os.truncate(largest(at), 100), "is truncated"),
         (lambda at: flip(largest(at)), "fails its checksum"),
-        (newer, "has format 2"),
+        (newer, "has format 3"),
         (lambda at: (at / "manifest.json").write_text("{"), "no sameloss manifest"),
         (lambda at: rewrite(at, recipe=WIDE.with_model(layers=3)), "does not match the model"),
         (lambda at: rewrite(at, recipe=WIDE.with_model(layers=1)), "does not match the model"),

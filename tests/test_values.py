@@ -26,24 +26,40 @@ from sameloss.common.spec.layout import split_layers
 from sameloss.common.spec.sizing import fit
 
 layouts = st.builds(Layout, st.integers(1, 12), st.integers(1, 6), st.integers(1, 12))
+small = st.integers(1, 3)
+layouts_with_every_axis = st.builds(
+    lambda tp, pp, edp, ep, cp, sp: Layout(tp, pp, edp * ep, ep=ep, cp=cp, sp=sp and tp > 1),
+    *(small, small, small, small, small, st.booleans()),
+)
 
 
-@pytest.mark.parametrize("text", ["", "2_2", "2x2x1", "0_1_1", "-1_1_1", "1_1_1_1", "99_99_99"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "2_2", "2x2x1", "0_1_1", "-1_1_1", "1_1_1_1", "99_99_99"),
+        *("1_1_2_ep", "1_1_2_ep0", "1_1_4_ep2_ep2", "2_1_1_sp2", "1_1_2_ep4", "1_1_1_sp"),
+    ],
+)
 def test_nonsense_is_no_layout(text):
     with pytest.raises(UsageError, match="layout"):
         Layout.parse(text)
 
 
-@given(layouts)
+def test_the_further_axes_may_come_in_any_order_and_case():
+    assert str(Layout.parse("2_1_4_SP_cp3_Ep2")) == "2_1_4_ep2_cp3_sp"
+    assert Layout.parse("2_1_4_ep2_cp3_sp").world == 24
+
+
+@given(layouts | layouts_with_every_axis)
 def test_every_rank_has_a_place_of_its_own(layout):
     assert Layout.parse(str(layout)) == layout
     ranks = list(range(layout.world))
     assert [layout.rank_at(layout.coordinates(rank)) for rank in ranks] == ranks
 
 
-@given(layouts, layouts)
+@given(layouts | layouts_with_every_axis, layouts | layouts_with_every_axis)
 def test_a_recipe_can_be_fitted_to_any_two_layouts(first, second):
-    recipe = fit(Recipe(), first, second)
+    recipe = fit(Recipe(Model("moe")), first, second)
     assert all(Phase(layout, recipe, [Train(1)]).trains for layout in (first, second))
     assert fit(recipe, first, second) == recipe
 
@@ -63,6 +79,13 @@ def test_no_layer_is_lost_between_stages(parts, more):
         (lambda: Phase(Layout(dp=3), Recipe(), [Train(1)]), "batch of 8"),
         (lambda: Phase(Layout(), Recipe(), [Train]), "is no action"),
         (lambda: Phase(Layout(), Recipe(), [Train(5000)]), "limit of 1000"),
+        (lambda: Phase("1_1_2_ep2", Recipe(), [Train(1)]), "gpt has no experts"),
+        (lambda: Phase("1_1_8_ep8", Recipe(Model("moe")), [Train(1)]), "4 experts do not split"),
+        (lambda: Phase("1_1_1_cp3", Recipe(), [Train(1)]), "length of 8 does not split into 6"),
+        (lambda: Phase("1_2_1", Recipe(trained=["blocks.0.*"]), [Train(1)]), "each block needs"),
+        (lambda: Recipe(trained=["*.lora_*"]), "no parameter's name matches"),
+        (lambda: Recipe(average=1), "average"),
+        (lambda: Model("moe", experts=2), "more than 2 experts"),
         (lambda: Model(hidden=30), "do not divide"),
         (lambda: Train(0), "from 1 up"),
         (lambda: Save("../elsewhere"), "no plain file name"),

@@ -29,6 +29,9 @@ class TestKnown(ScenarioTest):
         reproduction(SHARDING, "fsdp2_divides_over_gloo", Layout(dp=2), needs=DIVIDES),
         reproduction(SHARDING, "zero_describes_its_state", Layout(dp=2)),
         reproduction(SHARDING, "adafactor_steps_under_fsdp2", Layout(dp=2)),
+        reproduction(
+            SHARDING, "muon_resumes_under_tensor_parallelism", Layout(tp=2), ("torch.optim.Muon",)
+        ),
         reproduction(SHARDING, "shards_draw_different_masks", Layout(tp=2)),
         reproduction(SHARDING, "context_parallel_runs_on_cpu", Layout(cp=2)),
         reproduction(PIPELINES, "pipeline_starts_over_gloo", Layout(pp=2)),

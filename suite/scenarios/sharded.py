@@ -6,6 +6,7 @@ from dataclasses import replace
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Scenario
+from sameloss.common.spec.sizing import fit
 from sameloss.suite.backend import Backend, Sharding
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
@@ -34,15 +35,15 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
         saver = source(alone, recipe.without_dropout())
         yield Scenario(name, matches_and_resumes(alone, recipe))
         yield Scenario(f"{name}_through_convert", goes_on(resumed(saver, portable=True)))
-        piped = replace(alone, pp=2)
-        piped_saver = source(piped, recipe.without_dropout()) if "pp" in sharding.combines else None
-        if sharding.ranks == 2:
+        piped, in_a_pipeline = replace(alone, pp=2), "pp" in sharding.combines
+        if alone.dp == 2:
             yield Scenario(f"{name}_to_four_ranks", goes_on(resumed(saver, replace(alone, dp=4))))
-        if piped_saver and sharding.ranks == 2:
+        if alone.dp == 2 and in_a_pipeline:
             yield Scenario(f"{name}_pipeline", matches_and_resumes(piped, recipe))
-        if piped_saver:
-            two = alone if sharding.ranks == 2 else Layout(dp=2, sharding=backend.full_sharding)
-            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(piped_saver, two)))
+        if in_a_pipeline:
+            saver = source(piped, fit(recipe.without_dropout(), piped))
+            two = alone if alone.dp == 2 else Layout(dp=2, sharding=backend.full_sharding)
+            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, two)))
     for pair in _INTERCHANGEABLE:
         for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
             saver = source(Layout(dp=2, sharding=first), REFEREED)

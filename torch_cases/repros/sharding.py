@@ -2,13 +2,15 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.nn import functional
 
 from sameloss.suite.backend.context import RankContext
@@ -66,6 +68,32 @@ def adafactor_steps_under_fsdp2(context: RankContext) -> None:
         weight = layer.weight.full_tensor() if sharded else layer.weight
         moved.append(round(weight.mean().item(), 4))
     expect("Weights after a step, plain and sharded", moved, [0.75, 0.75])
+
+
+def muon_resumes_under_tensor_parallelism(context: RankContext) -> None:
+    """A sharded table's gradient is whole on each rank, and Muon's momentum takes after it."""
+    device, mesh, folder = device_of(context), _mesh(context), context.folder / "checkpoints"
+
+    def build() -> tuple[nn.Module, torch.optim.Optimizer]:
+        torch.manual_seed(0)
+        table = nn.Embedding(32, 8).to(device)
+        parallelize_module(table, mesh, RowwiseParallel(input_layouts=Replicate()))
+        return table, torch.optim.Muon(table.parameters(), lr=0.1)
+
+    def step(table: nn.Module, muon: torch.optim.Optimizer) -> torch.Tensor:
+        table(torch.arange(32, device=device)).square().sum().backward()
+        muon.step()
+        muon.zero_grad()
+        return table.weight.full_tensor()
+
+    first, second = build(), build()
+    step(*first)
+    dcp.save(dict(enumerate(dsd.get_state_dict(*first))), checkpoint_id=folder)
+    state = dict(enumerate(dsd.get_state_dict(*second)))
+    dcp.load(state, checkpoint_id=folder)
+    dsd.set_state_dict(*second, model_state_dict=state[0], optim_state_dict=state[1])
+    same = torch.equal(step(*first), step(*second))
+    expect("Whether the step after a resume gives the same weights", same, True)
 
 
 def shards_draw_different_masks(context: RankContext) -> None:
