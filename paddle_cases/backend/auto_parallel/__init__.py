@@ -22,6 +22,7 @@ def obstacle(phase: Phase, device: str) -> str | None:
             f"{LACKS} a pipeline. In Paddle's CPU build, a rank crashes in GetDefaultPlace "
             "at the first operator of another stage"
         )
+    rows = (row for each in phase.chain for row in each.recipe.parameters.values())
     asked_for = {
         "split sequences": layout.sequence_parts > 1,
         "stage 2 or 3 with TP": layout.sharding in ("stage2", "stage3") and layout.tp > 1,
@@ -29,7 +30,7 @@ def obstacle(phase: Phase, device: str) -> str | None:
         "LoRA": recipe.model.lora,
         "an untied output layer": not recipe.model.tied,
         "dropout in attention": recipe.model.attention_dropout,
-        "frozen parameters": not all(row.trains for row in recipe.parameters.values()),
+        "frozen or thawed parameters": not all(row.trains for row in rows),
         "an average of the weights": recipe.average,
         "a vocabulary-parallel loss": recipe.loss_parallel,
         "recomputation": recipe.recompute,
