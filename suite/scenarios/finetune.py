@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.recipe import Schedule
 from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.backend import Backend
 from sameloss.suite.scenarios.patterns import (
@@ -13,6 +14,7 @@ from sameloss.suite.scenarios.patterns import (
     goes_on,
     handed_over,
     matches_and_resumes,
+    resumes_exactly,
     source,
     under,
 )
@@ -33,6 +35,9 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
         yield Scenario(f"{name}_to_tensor_parallel", by_both_routes(saver, SPLIT))
     yield Scenario("lora_sharded", matches_and_resumes(sharded, LORA))
     yield Scenario("lora_sequence_parallel", matches_and_resumes(Layout(tp=2, sp=True), LORA))
+    # Only the last stage has a group without decay, and the save comes before the warm-up ends.
+    uneven = replace(LORA, trained=("*.lora_*", "final_norm.*"), schedule=Schedule(after=4))
+    yield Scenario("stages_with_different_groups", (resumes_exactly(STAGES, uneven),))
     frozen = LORA.without_dropout()
     yield Scenario("thawed", under(THAWED, source(STAGES, frozen)))
     yield Scenario("thawed_sharded", under(THAWED, source(sharded, frozen)))

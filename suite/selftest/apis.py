@@ -20,7 +20,7 @@ def _case(family: str, scenario: str) -> str:
 
 
 NOTHING, EMPTY, INPUT = "does_nothing", "returns_an_empty_dictionary", "returns_its_input"
-ZEROS, DIRECT = "returns_zeros", "does_not_recompute"
+ZEROS, DIRECT, BLOCK = "returns_zeros", "does_not_recompute", "only_runs_its_block"
 
 ALONE, STAGES = _case("resume", "one_process"), _case("resume", "mid_epoch")
 RESHARD, TP_RESHARD = _case("reshard", "1_1_1_to_1_1_1"), _case("reshard", "2_1_1_to_1_1_1")
@@ -32,7 +32,10 @@ ADAM, MOMENTUM = _case("optimizers", "adam"), _case("optimizers", "momentum")
 FSDP1, STAGE1, STAGE2, STAGE3 = (
     _case("sharded", name) for name in ("fsdp1", "stage1", "stage2", "stage3")
 )
+EXPERTS, COMPILED = _case("moe", "expert_parallel"), _case("compile", "compiled_to_eager")
+SEQUENCE, CONTEXT = (_case("sequence", f"{name}_parallel") for name in ("sequence", "context"))
 
+ZERO = "torch.distributed.optim:ZeroRedundancyOptimizer"
 DCP = "torch.distributed.checkpoint"
 SCHEDULES = "torch.distributed.pipelining.schedules"
 TORCH = (
@@ -59,6 +62,16 @@ TORCH = (
     Api("torch.optim:AdamW.step", NOTHING, PARITY),
     Api("torch.optim:Adam.step", NOTHING, ADAM),
     Api("torch.optim:SGD.step", NOTHING, MOMENTUM),
+    Api("torch.optim:Muon.step", NOTHING, _case("optimizers", "muon")),
+    Api("torch.nn.parallel:DistributedDataParallel._post_forward", INPUT, _case("sharded", "ddp")),
+    Api(f"{ZERO}.load_state_dict", NOTHING, _case("sharded", "zero")),
+    Api("torch.distributed._functional_collectives:all_to_all_single_autograd", ZEROS, EXPERTS),
+    Api("torch.distributed.tensor.parallel:SequenceParallel._apply", INPUT, SEQUENCE),
+    Api(
+        "torch.distributed.tensor.parallel:loss_parallel", BLOCK, _case("sequence", "loss_parallel")
+    ),
+    Api("torch.distributed.tensor.experimental:context_parallel", BLOCK, CONTEXT),
+    Api("torch:compile", INPUT, COMPILED),
 )
 
 FLEET = "paddle.distributed.fleet"

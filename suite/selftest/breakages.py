@@ -1,6 +1,7 @@
 """Ways to break a framework's function without an error. `apis` says which gets which."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 from sameloss.common.spec.phase import Phase
@@ -33,6 +34,10 @@ def returns_zeros(phase: Phase, target: str) -> None:
 
 def does_not_recompute(phase: Phase, target: str) -> None:
     instead(target, lambda _, function, *arguments, **__: function(*arguments))
+
+
+def only_runs_its_block(phase: Phase, target: str) -> None:
+    instead(target, lambda *_, **__: nullcontext())
 
 
 def takes_no_copy(phase: Phase, target: str) -> None:

@@ -48,8 +48,7 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
     if manifest.layout.sizes != trainer.context.layout.sizes:
         state.pop("rng", None)  # a generator's state is valid only for the rank that saved it
     if saved.schedule != recipe.schedule or regrouped:
-        for key in map(_scheduler_key, trainer.optimizers):
-            state.pop(key, None)
+        state.pop("scheduler", None)
     if not manifest.scaler:
         state.pop("scaler", None)
     unsaved = _take_unsaved(state.get("optimizer", {}), saved) if regrouped else {}
@@ -64,8 +63,8 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
             group.update(own, lr=group["lr"])
     if regrouped:
         trainer.restore({SCHEDULER_STEP: np.array(manifest.schedule["step"])})
-    elif saved.schedule == recipe.schedule:
-        load_scheduler(trainer, state)
+    if "scheduler" in state:
+        load_scheduler(trainer, workarounds.unwrapped(state["scheduler"]))
     if "scaler" in state:
         load_scaler(trainer, state["scaler"])
     if "rng" in state:
@@ -93,19 +92,10 @@ def collect(trainer: Training, saving: bool = False) -> dict[str, Any]:
         "model": collect_model(trainer),
         "average": trainer.average.tensors,
         "optimizer": optimizers,
-        **{
-            _scheduler_key(each.optimizer): workarounds.keep_whole(each.state_dict())
-            for each in trainer.schedulers[::-1]
-        },
+        "scheduler": workarounds.keep_whole(trainer.schedulers[0].state_dict()),
         "scaler": trainer.scaler.state_dict(),
         "rng": {str(trainer.context.rank): device.random_state(trainer.context)},
     }
-
-
-def _scheduler_key(optimizer: object) -> str:
-    """A scheduler's state has a rate for each group, and Muon has other groups than its AdamW."""
-    is_muon = type(optimizer_state.unwrap(optimizer)).__name__ == "Muon"
-    return "muon_scheduler" if is_muon else "scheduler"
 
 
 def collect_model(trainer: Training) -> dict[str, Any]:
@@ -130,10 +120,14 @@ def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
             dsd.set_optimizer_state_dict(stage, own, state, options=OPTIONS)
 
 
-def load_scheduler(trainer: Training, state: dict[str, Any]) -> None:
+def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
     for scheduler in trainer.schedulers:
-        saved = workarounds.unwrapped(state[_scheduler_key(scheduler.optimizer)])
-        scheduler.load_state_dict(copy.deepcopy(saved))
+        own = copy.deepcopy(saved)
+        # All groups have one rate, but their number differs between stages and between layouts.
+        for part in (own, *own.get("_schedulers", ())):
+            for key in part.keys() & {"base_lrs", "_last_lr"}:
+                part[key] = part[key][:1] * len(scheduler.optimizer.param_groups)
+        scheduler.load_state_dict(own)
 
 
 def load_scaler(trainer: Training, saved: dict[str, Any]) -> None:

@@ -102,5 +102,8 @@ def pipeline_takes_ddp(context: RankContext) -> None:
     x = torch.full((2, 1), 1.0 + 2 * context.rank, device=device)
     for _ in range(2):
         layer.zero_grad()
-        schedule.step(x, target=x)
+        try:
+            schedule.step(x, target=x)
+        except RuntimeError as error:  # the stage's own message says only that its module raised
+            raise error.__cause__ or error from None
         expect("Mean of the gradients 1 and 3", layer.weight.grad.item(), 2.0)
