@@ -51,3 +51,19 @@ def resumed_loader_draws_nothing(_context: RankContext) -> None:
         expect(
             f"Whether the draws go on after resuming a loader with {whose} generator", same, True
         )
+
+
+def loader_resumes_at_an_epochs_start(_context: RankContext) -> None:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+
+    def build() -> Any:
+        return StatefulDataLoader(range(4), sampler=StatefulDistributedSampler(range(4), 1, 0))
+
+    for epoch in (0, 1):
+        loader, resumed = build(), build()
+        for _ in range(epoch):
+            list(loader)
+        iter(loader)
+        resumed.load_state_dict(loader.state_dict())
+        expect(f"Batches after a resume at the start of epoch {epoch}", len(list(resumed)), 4)
