@@ -1,9 +1,10 @@
 from sameloss.common.spec.layout import Layout
-from sameloss.paddle_cases.backend import STAGE3
+from sameloss.paddle_cases.backend import OVERLAP, STAGE3, V2
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
 ONE_RANK = "sameloss.paddle_cases.repros.one_rank"
+HYBRID = "sameloss.paddle_cases.repros.hybrid"
 TWO_RANKS = "sameloss.paddle_cases.repros.two_ranks"
 
 
@@ -21,6 +22,8 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "failed_background_save_raises"),
         reproduction(ONE_RANK, "every_optimizer_describes_its_state"),
         reproduction(ONE_RANK, "flex_load_fills_a_fresh_optimizer"),
+        reproduction(ONE_RANK, "amsgrad_describes_its_state"),
+        reproduction(ONE_RANK, "frozen_norm_passes_its_gradient"),
         reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
         reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
         reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),
@@ -38,4 +41,20 @@ class TestKnown(ScenarioTest):
             Layout(pp=2, schedule="dualpipe_v"),
             needs=("paddle.distributed.fleet.meta_parallel.DualPipeVParallel",),
         ),
+        reproduction(HYBRID, "v2_trains_without_main_grad", Layout(dp=2, sharding=V2)),
+        reproduction(HYBRID, "v2_clip_counts_tied_weights_once", Layout(pp=2, dp=2, sharding=V2)),
+        reproduction(HYBRID, "v2_sums_the_first_step_over_sep", Layout(dp=2, cp=2, sharding=V2)),
+        reproduction(HYBRID, "overlap_sums_tied_gradients", Layout(pp=2, dp=2, sharding=OVERLAP)),
+        reproduction(HYBRID, "overlap_takes_a_loss_scaler", Layout(dp=2, sharding=OVERLAP)),
+        reproduction(
+            HYBRID,
+            "pipeline_overlap_keeps_experts_apart",
+            Layout(pp=2, dp=2, ep=2, sharding=OVERLAP),
+        ),
+        reproduction(HYBRID, "clip_counts_split_weights_once_under_sep", Layout(tp=2, cp=2)),
+        reproduction(
+            HYBRID, "clip_counts_split_weights_once_beside_experts", Layout(tp=2, dp=2, ep=2)
+        ),
+        reproduction(HYBRID, "fused_sequence_parallel_hooks", Layout(tp=2, sp=True)),
+        reproduction(HYBRID, "stage3_releases_frozen_weights", Layout(dp=2, sharding="stage3")),
     )

@@ -163,3 +163,55 @@ def layers_loaded_by_local_number(phase: Phase) -> None:
         layers._start_pos = start
 
     instead(f"{PARALLEL}:PipelineLayer.set_state_dir", load)
+
+
+def experts_saved_under_local_numbers(phase: Phase) -> None:
+    """Each rank saves its experts as if they were the first ones."""
+
+    def save(original: Any, state: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        for key, weight in state.items():
+            if ".experts." in key:
+                weight.global_offset = (0,) * len(weight.global_offset)
+        return original(state, *arguments, **options)
+
+    instead("paddle.distributed:save_state_dict", save)
+
+
+def balancing_bias_lost(phase: Phase) -> None:
+    _leave_out_of_flex({name for name, row in phase.recipe.parameters.items() if row.is_buffer})
+
+
+def frozen_weights_not_saved(phase: Phase) -> None:
+    _leave_out_of_flex({name for name, row in phase.recipe.parameters.items() if not row.trains})
+
+
+def _leave_out_of_flex(names: set[str]) -> None:
+    def flex_state(original: Any, trainer: Any) -> dict[str, Any]:
+        return {key: weight for key, weight in original(trainer).items() if key not in names}
+
+    instead(f"{OURS}.checkpoint:flex_state", flex_state)
+
+
+def expert_gradients_scaled_by_ep(phase: Phase) -> None:
+    instead(f"{OURS}.experts:Experts._averaged", lambda _, _experts, weight: weight)
+
+
+def norm_gradient_not_summed(phase: Phase) -> None:
+    def mark(original: Any, split: Any, layer: Any) -> None:
+        for name, part in layer.named_children():
+            if "norm" not in name:
+                original(split, part)
+
+    instead(f"{OURS}.sequence:Split.mark", mark)
+
+
+def tracker_not_restored(phase: Phase) -> None:
+    skip(f"{OURS}.tracker:set_state")
+
+
+def average_restarts_from_the_weights(phase: Phase) -> None:
+    def restart(trainer: Any, *_: object) -> None:
+        for name, average in trainer.average.held.items():
+            average.write(trainer.local_shards.unrounded(trainer.inner, name).read())
+
+    after(LOAD, restart)

@@ -89,7 +89,7 @@ class Training:
         """With `full_graph`, what cannot be compiled is an error and does not run eagerly."""
         for block in self.parallel.layers.sublayers():
             if isinstance(block, model.Block):
-                block.residuals = paddle.jit.to_static(block.residuals, full_graph=True)
+                vars(block)["residuals"] = paddle.jit.to_static(block.residuals, full_graph=True)
 
         def note_mode(*_: object) -> None:
             eager = paddle.in_dynamic_mode()

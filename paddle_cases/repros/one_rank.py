@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -159,3 +160,23 @@ def background_save_takes_a_snapshot(context: RankContext) -> None:
     clear_async_save_task_queue()
     saved = paddle.load(str(next(folder.glob("*.distcp"))), return_numpy=True)["power"]
     expect("Adam's power of beta, saved before a step that halves it", saved.item(), 0.25)
+
+
+def amsgrad_describes_its_state(_context: RankContext) -> None:
+    for amsgrad in (False, True):
+        layer, adamw = _stepped(partial(optimizer.AdamW, amsgrad=amsgrad), 1)
+        described = adamw.sharded_state_dict(layer.sharded_state_dict())
+        expect(f"Tensors described with amsgrad={amsgrad}", len(described), len(adamw.state_dict()))
+
+
+def frozen_norm_passes_its_gradient(_context: RankContext) -> None:
+    def gradient(is_frozen: bool) -> float:
+        norm = nn.LayerNorm(3, weight_attr=nn.initializer.Constant(2.0))
+        norm.weight.trainable = not is_frozen
+        x = paddle.to_tensor([[1.0, 2.0, 4.0]], stop_gradient=False)
+        (norm(x) * paddle.to_tensor([1.0, 0.0, 0.0])).sum().backward()
+        return round(float(x.grad.numpy()[0, 0]), 4)
+
+    expect(
+        "Gradient through a LayerNorm whose weight of 2 is frozen", gradient(True), gradient(False)
+    )

@@ -37,7 +37,7 @@ def start_fleet(context: RankContext, **pipeline: bool) -> None:
     fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
 
-def pipeline_of(layers: list[LayerDesc], **options: bool) -> PipelineLayer:
+def pipeline_of(layers: list[LayerDesc], **options: Any) -> PipelineLayer:
     topology = fleet.get_hybrid_communicate_group().topology()
     return PipelineLayer(layers, topology=topology, loss_fn=lambda y, _: y.sum(), **options)
 

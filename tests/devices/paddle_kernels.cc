@@ -34,6 +34,8 @@
 #include "paddle/phi/kernels/eye_kernel.h"
 #include "paddle/phi/kernels/fill_kernel.h"
 #include "paddle/phi/kernels/full_kernel.h"
+#include "paddle/phi/kernels/gather_kernel.h"
+#include "paddle/phi/kernels/gather_grad_kernel.h"
 #include "paddle/phi/kernels/gelu_kernel.h"
 #include "paddle/phi/kernels/gelu_grad_kernel.h"
 #include "paddle/phi/kernels/lamb_kernel.h"
@@ -57,6 +59,7 @@
 #include "paddle/phi/kernels/split_kernel.h"
 #include "paddle/phi/kernels/squared_l2_norm_kernel.h"
 #include "paddle/phi/kernels/stack_kernel.h"
+#include "paddle/phi/kernels/top_k_kernel.h"
 #include "paddle/phi/kernels/uniform_kernel.h"
 
 namespace testdevice {
@@ -144,6 +147,8 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(fill, FillKernel);
   KERNEL(full, FullKernel);
   KERNEL(full_like, FullLikeKernel);
+  KERNEL(gather, GatherKernel);
+  KERNEL(gather_grad, GatherGradKernel);
   KERNEL(gelu, GeluKernel);
   KERNEL(gelu_grad, GeluGradKernel);
   KERNEL(greater_than, GreaterThanKernel);
@@ -176,6 +181,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(subtract, SubtractKernel);
   KERNEL(sum, SumKernel);
   KERNEL(sum_grad, ReduceSumGradKernel);
+  KERNEL(topk, TopkKernel);
   KERNEL(uniform, UniformKernel);
   ADD(check_finite_and_unscale, CheckFiniteAndUnscaleKernel, -1, true);
   OPTIMIZER(adam, AdamDenseKernel, 8, 6, 7);
