@@ -24,6 +24,11 @@ class TestKnown(ScenarioTest):
         reproduction(ONE_RANK, "flex_load_fills_a_fresh_optimizer"),
         reproduction(ONE_RANK, "amsgrad_describes_its_state"),
         reproduction(ONE_RANK, "frozen_norm_passes_its_gradient"),
+        reproduction(ONE_RANK, "compiled_dropout_uses_the_tracker"),
+        reproduction(TWO_RANKS, "flex_joins_flat_shards", Layout(dp=2)),
+        reproduction(
+            TWO_RANKS, "stage2_reduces_compiled_gradients", Layout(dp=2, sharding="stage2")
+        ),
         reproduction(TWO_RANKS, "one_stage_averages_gradients", Layout(dp=2)),
         reproduction(TWO_RANKS, "fp16_all_reduce", Layout(dp=2)),
         reproduction(TWO_RANKS, "float64_loss_in_a_pipeline", Layout(pp=2)),

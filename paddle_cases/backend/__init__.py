@@ -68,6 +68,7 @@ class Paddle(Backend):
         "dualpipe_v_saves",
         "every_optimizer_describes_its_state",
         "failed_background_save_raises",
+        "flex_joins_flat_shards",
         "flex_load_fills_a_fresh_optimizer",
         "float_of_one_element",
         "frozen_norm_passes_its_gradient",
@@ -77,6 +78,7 @@ class Paddle(Backend):
         "stage3_releases_frozen_weights",
         "stage3_restores_a_small_parameter",
         "v2_clip_counts_tied_weights_once",
+        "v2_sums_the_first_step_over_sep",
         *auto_parallel.WORKAROUNDS,
     )
     cpu_precisions = ("fp32",)
@@ -124,7 +126,7 @@ class Paddle(Backend):
         return [f"paddle.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
-        layout, optimizer = phase.layout, phase.recipe.optimizer
+        layout, recipe, optimizer = phase.layout, phase.recipe, phase.recipe.optimizer
         if optimizer.kind == "muon":
             return "paddle.optimizer has no Muon"
         if layout.auto and (obstacle := auto_parallel.obstacle(phase, device)):
@@ -138,20 +140,22 @@ class Paddle(Backend):
             return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"
         if layout.sharding == "stage3" and optimizer.kind == "lamb":
             return "stage 3 steps on flat slices, whose norms are not LAMB's"
-        if sharding in (V2, OVERLAP) and optimizer.kind == "lamb":
-            return "stage 1 V2 steps on flat slices, whose norms are not LAMB's"
-        if layout.ep > 1 and phase.recipe.model.experts % (
-            parts := layout.expert_parts * layout.cp
-        ):
+        if layout.ep > 1 and recipe.model.experts % (parts := layout.ep * layout.cp * layout.tp):
             return f"fleet splits experts over CP ranks too, so it needs a multiple of {parts}"
-        if phase.recipe.loss_parallel and layout.tp > 1 and device == "cpu":
+        if recipe.loss_parallel and layout.tp > 1 and device == "cpu":
             return (
                 "ParallelCrossEntropy needs a GPU: c_softmax_with_cross_entropy has no CPU kernel"
             )
+        if sharding in (V2, OVERLAP) and (obstacle := _v2_obstacle(phase)):
+            return obstacle
+        if recipe.compile and (obstacle := _compile_obstacle(phase, device)):
+            return obstacle
         return super().obstacle(phase, device)
 
     def remarks(self, phase: Phase) -> list[str]:
         layout, remarks = phase.layout, []
+        if not phase.trains:
+            return []
         if layout.ep > 1:
             remarks.append("In Paddle, _epN means sharding stage 1 V2 over the DP ranks too.")
         if layout.cp > 1:
@@ -174,6 +178,44 @@ class Paddle(Backend):
         """
         has_layer_files = layout.pp > 1 and layout.cp == 1 and not sharding_of(layout)
         return request.reshardable or request.background or not has_layer_files
+
+
+def _v2_obstacle(phase: Phase) -> str | None:
+    layout, recipe = phase.layout, phase.recipe
+    if recipe.optimizer.kind == "lamb":
+        return "stage 1 V2 steps on flat slices, whose norms are not LAMB's"
+    if recipe.optimizer.implementation == "foreach":
+        return "use_multi_tensor does not look at main_grad, which stage 1 V2 needs"
+    if layout.sharding != OVERLAP or not phase.trains:
+        return None
+    if layout.pp == 1 and recipe.precision == "fp16":
+        return "fleet's loss scaler fails under V2's comm_overlap (overlap_takes_a_loss_scaler)"
+    if layout.pp > 1 and layout.ep > 1:
+        return "sharding_comm_overlap mixes experts up (pipeline_overlap_keeps_experts_apart)"
+    if layout.pp > 1 and layout.cp > 1:
+        return "fleet allows no sep_degree beside sharding_comm_overlap"
+    if layout.schedule == "interleaved_balanced":
+        return "fleet allows no best_unbalanced_scheduler beside sharding_comm_overlap"
+    if layout.schedule == "dualpipe_v":
+        return "DualPipeV never waits for the collectives that sharding_comm_overlap starts"
+    return None
+
+
+def _compile_obstacle(phase: Phase, device: str) -> str | None:
+    layout, recipe = phase.layout, phase.recipe
+    if recipe.has_experts:
+        return "to_static cannot make one graph of experts, whose sizes the host works out"
+    if layout.sp or layout.cp > 1 or layout.sharding == "stage3":
+        return "to_static cannot trace the all_gather of SP, CP or stage 3, which is eager only"
+    if layout.tp > 1 and device == "cpu":
+        return "a compiled tensor-parallel layer needs a GPU: c_identity has no CPU kernel"
+    if layout.sharding == "stage2":
+        return "stage 2 reduces compiled gradients wrongly (stage2_reduces_compiled_gradients)"
+    if recipe.model.attention_dropout and recipe.model.dropout:
+        return "to_static ignores fleet's tracker (compiled_dropout_uses_the_tracker)"
+    if recipe.recompute:
+        return "recompute gets no gradient from the graph that to_static traced in its first pass"
+    return None
 
 
 BACKEND = Paddle()

@@ -3,7 +3,7 @@
 import importlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -57,8 +57,10 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         )
         load_fleet(trainer, folder, weights_only, thawed)
     else:
-        load_flex(trainer, folder, weights_only, thawed)
-        load_across_masters(trainer, folder, saved)
+        reshards = (manifest.layout, _trained(saved)) != (layout, _trained(recipe))
+        with workarounds.joining_flat_shards(folder) if reshards else nullcontext():
+            load_flex(trainer, folder, weights_only, thawed)
+            load_across_masters(trainer, folder, saved)
     if weights_only:
         return
     for name in thawed & trainer.local_shards.parameters.keys():

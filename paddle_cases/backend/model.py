@@ -1,6 +1,6 @@
 """The tiny transformer, as a list of layers. Each layer's `prefix` gives its canonical name."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -169,6 +169,7 @@ class Block(nn.Layer):
         for name, layer in self.family.expert_layers(self.split).items():
             self.add_sublayer(name, layer)
         self.split.mark(self)
+        self.body: Callable[..., Tensor] = self._residuals  # a trainer may compile it
         queries, keys = self.split.queries[:, None], self.split.keys
         self.score_bias = np.split(reference.attention_bias(), tp)[tp_rank][..., queries, keys]
         self.is_other = (queries != keys).astype(np.float32)  # no mask hides a token from itself
@@ -176,11 +177,11 @@ class Block(nn.Layer):
     def forward(self, flow: Flow) -> Flow:
         x, positions, mask = _unpack_part(flow, self.split)
         if not (self.recompute and self.training):
-            return repack(self.residuals(x, positions, mask), flow)
+            return repack(self.body(x, positions, mask), flow)
         x.stop_gradient = False  # after frozen layers, `recompute` would give no gradients at all
-        return repack(recompute(self.residuals, x, positions, mask), flow)
+        return repack(recompute(self.body, x, positions, mask), flow)
 
-    def residuals(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
+    def _residuals(self, x: Tensor, positions: Tensor, mask: Tensor | None) -> Tensor:
         attended = self._attention(self.attention_norm(x), positions, mask)
         x = x + tracker.dropout(attended, self.model.dropout, self.training, self.split.sp)
         mixed = self.family.mlp(self, self.mlp_norm(x))

@@ -113,6 +113,8 @@ class Parallel:
             "accumulate_steps": self.micro_batches,
             "micro_batch_size": self.recipe.data.batch // layout.dp // self.micro_batches,
         }
+        if self.recipe.data.irregular:  # the shapes of an evaluation would not suit training
+            strategy.pipeline_configs = {"p2p_cache_shape": False}
         if layout.sp:  # a partial send needs TP peers with equal tensors
             strategy.pipeline_configs = {"enable_partial_send_recv": False}
         if stage1_v2.is_used(layout):

@@ -67,6 +67,7 @@ class Training:
         self.facts = {"schedule": type(self.model).__name__, "sharding": type(sharder).__name__}
         self.slices = stage1_v2.Slices(sharder) if stage1_v2.is_used(context.layout) else None
         if self.slices:
+            workarounds.make_slices_early(sharder, context.layout)
             self.local_shards.ranges = self.slices.ranges()
             self.facts["sharding"] = self.slices.describe(has_stepped=False)
         if recipe.precision in TYPES:  # create the masters now, to hold unrounded fp32 weights
@@ -76,10 +77,10 @@ class Training:
         self._observe_splits()
         if recipe.precision in TYPES:
             self._observe_precision()
-        if recipe.recompute:
-            self._observe_recomputation()
         if recipe.compile:
             self._compile()
+        if recipe.recompute:
+            self._observe_recomputation()
         self.uses_tracker = tracker.is_used(context, recipe.model)
         if self.uses_tracker:
             tracker.seed(context, random_seed)
@@ -89,7 +90,7 @@ class Training:
         """With `full_graph`, what cannot be compiled is an error and does not run eagerly."""
         for block in self.parallel.layers.sublayers():
             if isinstance(block, model.Block):
-                vars(block)["residuals"] = paddle.jit.to_static(block.residuals, full_graph=True)
+                block.body = paddle.jit.to_static(block.body, full_graph=True)
 
         def note_mode(*_: object) -> None:
             eager = paddle.in_dynamic_mode()
@@ -110,7 +111,7 @@ class Training:
             )
 
     def _observe_recomputation(self) -> None:
-        """Detect recomputation: a layer inside a block then runs more often than the block."""
+        """Detect recomputation: what is inside a block then runs more often than the block."""
         block, calls = self._first_block(), Counter[str]()
 
         def count(name: str) -> None:
@@ -118,8 +119,12 @@ class Training:
             again = calls["inside"] > calls["around"]
             self.facts["backward pass"] = "one that recomputes" if again else "a plain one"
 
+        def counted(*inputs: Any) -> Any:
+            count("inside")
+            return inside(*inputs)
+
         block.register_forward_pre_hook(lambda *_: count("around"))
-        block.qkv.register_forward_pre_hook(lambda *_: count("inside"))
+        inside, block.body = block.body, counted
 
     def _first_block(self) -> model.Block:
         return next(b for b in self.parallel.layers.sublayers() if isinstance(b, model.Block))
@@ -243,10 +248,9 @@ class Training:
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]:
         def next_logits(tokens: list[int]) -> Array:
-            # A split sequence has a fixed length. Later tokens change no earlier logits.
-            padding = [0] * (0 if self.split.is_whole else self.split.length - len(tokens))
-            logits = self.model(paddle.to_tensor(self.split.cut(np.array([tokens + padding]))))
-            return np.asarray(self.split.whole_logits(logits.astype("float32"))[0, len(tokens) - 1])
+            return np.asarray(
+                self.model(paddle.to_tensor([tokens]))[0, -1].astype("float32").numpy()
+            )
 
         self.model.eval()
         with paddle.no_grad(), self._precision():

@@ -1,9 +1,13 @@
 """Our trainer's workarounds for Paddle's bugs. Each names the `test_known` case of its bug."""
 
+import importlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import MethodType
 from typing import Any
+from unittest import mock
 
 import paddle
 import paddle.distributed as dist
@@ -48,6 +52,12 @@ def mark_tied_slices(sharder: Any) -> None:
             sharder._slice_params[weight.name].is_firstly_shared = weight.is_firstly_shared
 
 
+def make_slices_early(sharder: Any, layout: Layout) -> None:
+    """V2 sums over `sep` ranks only the slices that exist, and makes them after its first sum."""
+    if layout.cp > 1 and layout.ep == 1 and use("v2_sums_the_first_step_over_sep"):
+        sharder._assign_slice_grad()
+
+
 def slice_tied_weight_alike(pipeline: Any) -> None:
     """With overlap, two stages add up a tied gradient after each has reduced a slice of it.
 
@@ -55,7 +65,8 @@ def slice_tied_weight_alike(pipeline: Any) -> None:
     """
     if pipeline._sharding_comm_overlap and use("overlap_sums_tied_gradients"):
         group, steps = pipeline.sharding_group, pipeline.accumulate_steps
-        pipeline.register_allreduce_overlap_hook(pipeline._layers, group, steps, False, 1)
+        register = fleet.meta_parallel.PipelineParallel.register_allreduce_overlap_hook
+        register(pipeline, pipeline._layers, group, steps, dp=False, group_size=1)
 
 
 def sums_norm_by_axis(layout: Layout) -> bool:
@@ -134,6 +145,33 @@ def make_state_to_load_into(allocate: Callable[[], None]) -> None:
     """A flex load fills only the tensors that exist, and a fresh optimizer has none yet."""
     if use("flex_load_fills_a_fresh_optimizer"):
         allocate()
+
+
+@contextmanager
+def joining_flat_shards(folder: Path) -> Iterator[None]:
+    """To reshard, flex grows each flat shard to a box, and fills that only from others that grew.
+
+    A neighbour that was a box already is then overwritten with zeros. Here every shard grows to
+    the whole of its tensor.
+    """
+    loader = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
+    smallest_box = loader.minimal_nd_slice
+
+    def is_box(shard: Any) -> bool:
+        start, stop = shard.flattened_range
+        edges = smallest_box(shard.local_shape, start, stop)[0]
+        return bool(math.prod(high - low for low, high in edges) == stop - start)
+
+    tensors = paddle.load(str(next(folder.glob("*.metadata")))).state_dict_metadata.values()
+    is_mixed = any(len({is_box(s) for s in shards if s.is_flattened}) > 1 for shards in tensors)
+    with ExitStack() as patches:
+        if is_mixed and use("flex_joins_flat_shards"):
+            patches.enter_context(mock.patch.object(loader, "minimal_nd_slice", _whole_box))
+        yield
+
+
+def _whole_box(shape: tuple[int, ...], _start: int, _stop: int) -> tuple[Any, None, None]:
+    return [(0, size) for size in shape], None, None
 
 
 def needs_our_description(inner: Any) -> bool:

@@ -1,5 +1,6 @@
 """Reproductions in stage 1 V2, and where parallel axes meet. A control comes first, if any."""
 
+import traceback
 from typing import Any
 
 import paddle
@@ -128,7 +129,11 @@ def overlap_takes_a_loss_scaler(context: RankContext) -> None:
     scaler._temp_found_inf_value_false = paddle.zeros([1], "bool")
     sgd = sgd_with_main_grad(layer)
     layer(paddle.ones([1])).sum().backward()
-    scaler._unscale(sgd)
+    try:
+        scaler._unscale(sgd)
+    except AssertionError as error:  # it has no message
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        raise AssertionError(f"fleet's scaler stops at: {line}") from None
 
 
 def pipeline_overlap_keeps_experts_apart(context: RankContext) -> None:
@@ -172,7 +177,10 @@ def fused_sequence_parallel_hooks(context: RankContext) -> None:
         layer = Scale()
         sequence_parallel_utils.mark_as_sequence_parallel_parameter(layer.weight)
         sequence_parallel_utils.register_sequence_parallel_allreduce_hooks(layer, 1, fused)
-        layer(paddle.full([1], 1.0 + context.rank)).sum().backward()
+        try:
+            layer(paddle.full([1], 1.0 + context.rank)).sum().backward()
+        except SystemError as error:  # which is how Paddle passes on what a hook raises
+            raise error.__cause__ or error from None
         expect(f"Sum of gradients 1 and 2, with fusion {fused}", layer.weight.grad.item(), 3)
 
 

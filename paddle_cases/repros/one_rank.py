@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn, optimizer
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
@@ -180,3 +181,21 @@ def frozen_norm_passes_its_gradient(_context: RankContext) -> None:
     expect(
         "Gradient through a LayerNorm whose weight of 2 is frozen", gradient(True), gradient(False)
     )
+
+
+def compiled_dropout_uses_the_tracker(_context: RankContext) -> None:
+    def drop(x: paddle.Tensor) -> paddle.Tensor:
+        with get_rng_state_tracker().rng_state("own"):
+            return nn.functional.dropout(x, 0.5)
+
+    for name, run in {
+        "eager": drop,
+        "compiled": paddle.jit.to_static(drop, full_graph=True),
+    }.items():
+        masks = []
+        for global_seed in (1, 2):
+            get_rng_state_tracker().reset()
+            get_rng_state_tracker().add("own", 3)
+            paddle.seed(global_seed)
+            masks.append(run(paddle.ones([64])).tolist())
+        expect(f"The tracker's seed alone decides the mask, {name}", masks[0] == masks[1], True)

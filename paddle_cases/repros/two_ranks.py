@@ -152,3 +152,33 @@ def dualpipe_v_saves(context: RankContext) -> None:
     dist.barrier()
     loaded.set_state_dir(str(context.folder / "checkpoints"))
     expect("Weights after a save and a load", [w.item() for w in loaded.parameters()], values)
+
+
+def flex_joins_flat_shards(context: RankContext) -> None:
+    """A cut at 4 gives rank 0 a row and a bit, and leaves rank 1 the rest of that row."""
+    start_fleet(context)
+    values, shape = paddle.arange(1, 7, dtype="float32"), (2, 3)
+    for cut in (3, 4):
+        folder = str(context.folder / "checkpoints" / str(cut))
+        own = (slice(0, cut), slice(cut, 6))[context.rank]
+        saved = dist.ShardedWeight("w", values[own].clone(), shape, shape, (0, 0), True, own)
+        dist.save_state_dict({"w": saved}, folder)
+        loaded = paddle.zeros(shape)
+        dist.load_state_dict({"w": dist.ShardedWeight("w", loaded, shape, shape, (0, 0))}, folder)
+        what = f"A matrix that was saved flat, cut at {cut}, with no error"
+        expect(what, loaded.flatten().tolist(), values.tolist())
+
+
+def stage2_reduces_compiled_gradients(context: RankContext) -> None:
+    start_fleet(context)
+    for is_compiled in (False, True):
+        layers = nn.Sequential(Scale(), Scale())
+        if is_compiled:
+            paddle.jit.to_static(layers[1], full_graph=True)
+        sgd = optimizer.SGD(1.0, layers.parameters())
+        model, sgd, _ = group_sharded_parallel(layers, sgd, "os_g")
+        for _ in range(2):
+            model(paddle.full([1], 1.0 + 2 * context.rank)).sum().backward()
+        sgd.step()
+        what = f"Steps after two mean gradients of 2, {'compiled' if is_compiled else 'eager'}"
+        expect(what, [distance_moved(layer) for layer in layers], [4, 4])
