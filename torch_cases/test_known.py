@@ -38,6 +38,13 @@ class TestKnown(ScenarioTest):
         reproduction(PIPELINES, "v_schedule_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "shape_inference_draws_nothing", Layout(pp=2)),
         reproduction(PIPELINES, "pipeline_takes_ddp", Layout(dp=2)),
+        reproduction(PIPELINES, "zero_bubble_keeps_fsdp2_gradients", Layout(pp=2)),
+        reproduction(
+            PIPELINES,
+            "v_schedule_evaluates",
+            Layout(pp=2),
+            needs=("torch.distributed.pipelining.ScheduleZBVZeroBubble.eval",),
+        ),
         reproduction(PIPELINES, "stage_may_return_a_slice", Layout(pp=2)),
         reproduction(
             PIPELINES,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Data, Recipe
-from sameloss.common.spec.scenario import Scenario
+from sameloss.common.spec.scenario import MatchesReferee, Scenario
 from sameloss.suite.backend import Backend
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
@@ -30,3 +30,8 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
     layout, recipe = _smallest(backend, "interleaved")
     plain = resumed(source(layout, recipe.without_dropout()), Layout(pp=layout.pp))
     yield Scenario("interleaved_to_plain", goes_on(plain))
+    # Here FSDP2 meets a backward pass that is split in two.
+    for name in backend.schedules.keys() & {"interleaved_zero_bubble"}:
+        layout, recipe = _smallest(backend, name)
+        replicas = source(replace(layout, dp=2), recipe.without_dropout())
+        yield Scenario(f"{name}_two_replicas", (MatchesReferee(replicas),))

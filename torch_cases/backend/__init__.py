@@ -56,6 +56,7 @@ class Torch(Backend):
         "shape_inference_draws_nothing",
         "stage_may_return_a_slice",
         "v_schedule_starts_over_gloo",
+        "zero_bubble_keeps_fsdp2_gradients",
         "zero_describes_its_state",
     )
     cpu_precisions = ("fp32", "bf16", "fp16")
@@ -100,6 +101,10 @@ class Torch(Backend):
             (
                 generates and layout.pp > 1,
                 "torch.distributed.pipelining takes fixed shapes, so it cannot generate",
+            ),
+            (
+                phase.has(Evaluate) and layout.schedule in ("zbv_zero_bubble", "dualpipe_v"),
+                "a V-shaped schedule raises in `eval`: see the known case v_schedule_evaluates",
             ),
             (
                 layout.cp > 1 and has_bias,

@@ -122,14 +122,15 @@ class Parallel:
 
     def _fsdp2(self, stage: Stage) -> None:
         policy = fsdp.MixedPrecisionPolicy(TYPES[self.recipe.precision], torch.float32)
+        options = {"mp_policy": policy, **workarounds.resharding_for(self.layout.schedule)}
         for block in blocks_of(stage).values():
             if mesh := self.meshes.experts and self.meshes.experts["edp"]:
-                experts = fsdp.fully_shard(block.moe.experts, mesh=mesh, mp_policy=policy)
+                experts = fsdp.fully_shard(block.moe.experts, mesh=mesh, **options)
                 # An expert's gradient is summed over the tokens of all replicas, not only edp's.
                 experts.set_gradient_divide_factor(self.meshes.data.size())
                 workarounds.make_fsdp2_divide(experts, mesh)
         for module in (*stage.blocks.values(), stage):
-            fsdp.fully_shard(module, mesh=self.meshes.data, mp_policy=policy)
+            fsdp.fully_shard(module, mesh=self.meshes.data, **options)
             workarounds.make_fsdp2_average(module, self.meshes.data)
         fsdp.register_fsdp_forward_method(stage, "generate")
 

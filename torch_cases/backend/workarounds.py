@@ -91,6 +91,14 @@ def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
+def resharding_for(schedule: str) -> dict[str, bool]:
+    """FSDP2's options for a block. A backward pass that is split in two looks for the gradients of
+    the parameters that a module has at that moment, and misses those of a block that resharded."""
+    is_split = schedule in ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
+    keeps = is_split and use("zero_bubble_keeps_fsdp2_gradients")
+    return {"reshard_after_forward": False} if keeps else {}
+
+
 def _spans_gloo(mesh: DeviceMesh) -> bool:
     return bool(mesh.device_type == "cpu" and mesh.size() > 1)
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import pipelining
+from torch.distributed import fsdp, pipelining
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 from sameloss.suite.backend.context import RankContext
@@ -107,3 +108,31 @@ def pipeline_takes_ddp(context: RankContext) -> None:
         except RuntimeError as error:  # the stage's own message says only that its module raised
             raise error.__cause__ or error from None
         expect("Mean of the gradients 1 and 3", layer.weight.grad.item(), 2.0)
+
+
+def zero_bubble_keeps_fsdp2_gradients(context: RankContext) -> None:
+    """Each stage has a layer that is an FSDP2 unit of its own. Its gradient is 1."""
+    device = device_of(context)
+    mesh = init_device_mesh(device.type, (2, 1), mesh_dim_names=("pp", "dp"))
+    for reshard in (False, True):
+        layers, stages = [nn.Linear(1, 1, bias=False, device=device) for _ in range(2)], []
+        for number, layer in zip((context.rank, context.rank + 2), layers, strict=True):
+            nn.init.ones_(layer.weight)
+            fsdp.fully_shard(layer, mesh=mesh["dp"], reshard_after_forward=reshard)
+            stage = fsdp.fully_shard(nn.Sequential(layer), mesh=mesh["dp"])
+            stages.append(pipelining.PipelineStage(stage, number, 4, device))
+        schedule = pipelining.ScheduleInterleavedZeroBubble(stages, 4, lambda y, _: y.sum())
+        ones = torch.ones(4, 1, device=device)
+        schedule.step(*[ones] if context.rank == 0 else [], target=ones)
+        own = [None if (g := each.weight.grad) is None else g.to_local().item() for each in layers]
+        both = [own, own]
+        torch.distributed.all_gather_object(both, own)
+        expect(f"Gradients by rank with reshard_after_forward={reshard}", both, [[1, 1], [1, 1]])
+
+
+def v_schedule_evaluates(context: RankContext) -> None:
+    pipeline = Pipeline(context, schedule="ScheduleZBVZeroBubble")
+    ones, losses = torch.ones(8, 4, device=pipeline.device), list[Any]()
+    pipeline.schedule.eval(*[ones] if context.rank == 0 else [], target=ones, losses=losses)
+    right = [8.0] * 4 if context.rank == 0 else []
+    expect("Losses of an evaluation", [loss.item() for loss in losses], right)
