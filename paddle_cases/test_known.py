@@ -50,6 +50,7 @@ class TestKnown(ScenarioTest):
         reproduction(HYBRID, "v2_clip_counts_tied_weights_once", Layout(pp=2, dp=2, sharding=V2)),
         reproduction(HYBRID, "v2_sums_the_first_step_over_sep", Layout(dp=2, cp=2, sharding=V2)),
         reproduction(HYBRID, "overlap_sums_tied_gradients", Layout(pp=2, dp=2, sharding=OVERLAP)),
+        reproduction(HYBRID, "v2_recovers_from_an_overflow", Layout(dp=2, sharding=V2)),
         reproduction(HYBRID, "overlap_takes_a_loss_scaler", Layout(dp=2, sharding=OVERLAP)),
         reproduction(
             HYBRID,

@@ -78,6 +78,7 @@ class Paddle(Backend):
         "stage3_releases_frozen_weights",
         "stage3_restores_a_small_parameter",
         "v2_clip_counts_tied_weights_once",
+        "v2_recovers_from_an_overflow",
         "v2_sums_the_first_step_over_sep",
         *auto_parallel.WORKAROUNDS,
     )

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 import paddle
+from paddle.distributed import fleet
 
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.models.decoder import EMBEDDING
@@ -166,12 +167,14 @@ def layers_loaded_by_local_number(phase: Phase) -> None:
 
 
 def experts_saved_under_local_numbers(phase: Phase) -> None:
-    """Each rank saves its experts as if they were the first ones."""
+    """Every rank calls its own experts 0, 1 and so on, so one rank's stand for all of them."""
 
     def save(original: Any, state: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        group = fleet.get_hybrid_communicate_group().get_expert_parallel_group()
         for key, weight in state.items():
             if ".experts." in key:
-                weight.global_offset = (0,) * len(weight.global_offset)
+                weight.local_tensor = weight.local_tensor.detach().clone()
+                paddle.distributed.broadcast(weight.local_tensor, group.ranks[0], group)
         return original(state, *arguments, **options)
 
     instead("paddle.distributed:save_state_dict", save)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
@@ -10,9 +11,14 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 
 from sameloss.common.spec.layout import Layout
 from sameloss.paddle_cases.backend import OVERLAP, V2, sharding_of
+from sameloss.suite.backend.trainer import Unsupported
 
 
 def configure(strategy: Any, layout: Layout, micro_batches: int) -> None:
+    try:
+        tensor_fusion_helper.get_current_device_type()
+    except AssertionError as error:  # it knows only some plug-ins
+        raise Unsupported(f"stage 1 V2 needs fleet's fused buffers: {error}") from None
     options = strategy.hybrid_configs["sharding_configs"]
     options.split_param = True
     if sharding_of(layout) == OVERLAP and layout.pp > 1:

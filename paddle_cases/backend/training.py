@@ -195,6 +195,8 @@ class Training:
             self.facts["sharding"] = self.slices.describe(has_stepped=True)
         finite = all(np.isfinite(shard.values).all() for shard in self._gradients)
         skipped = self.scaler and self.parallel.anyone(not finite)
+        if skipped and self.slices and self.recipe.clip:
+            workarounds.clear_padding(self.optimizer._inner_opt)
         return Stepped(self.split.whole_loss(loss), rate, [] if skipped else self._gradients)
 
     def _accumulate_and_step(self, batch: Batch) -> float:

@@ -58,6 +58,13 @@ def make_slices_early(sharder: Any, layout: Layout) -> None:
         sharder._assign_slice_grad()
 
 
+def clear_padding(sharder: Any) -> None:
+    """After an overflow the clip leaves NaN in the padding of V2's gradients, and it stays there."""
+    if use("v2_recovers_from_an_overflow"):
+        for buffer in sharder._comm_buffer_list:
+            buffer.grad_storage.zero_()
+
+
 def slice_tied_weight_alike(pipeline: Any) -> None:
     """With overlap, two stages add up a tied gradient after each has reduced a slice of it.
 

@@ -1,5 +1,6 @@
 """Reproductions in stage 1 V2, and where parallel axes meet. A control comes first, if any."""
 
+import math
 import traceback
 from typing import Any
 
@@ -196,3 +197,20 @@ def stage3_releases_frozen_weights(context: RankContext) -> None:
     for name, layer in (("trained", trained), ("frozen", frozen)):
         is_whole = layer.weight._is_initialized()
         expect(f"Every rank has all of a {name} weight after a step", is_whole, False)
+
+
+def v2_recovers_from_an_overflow(context: RankContext) -> None:
+    """A loss scaler tells the optimizer to skip a step in just this way."""
+    start_fleet(context)
+    for clip in (None, nn.ClipGradByGlobalNorm(2.0)):
+        layer = Scale()
+        MixPrecisionLayer(layer)
+        adam = optimizer.Adam(1.0, parameters=layer.parameters(), grad_clip=clip)
+        stepper = fleet.distributed_optimizer(MixPrecisionOptimizer(adam))
+        for gradient in (math.nan, 1.0):
+            layer(paddle.full([1], gradient)).sum().backward()
+            adam._set_auxiliary_var("found_inf", paddle.to_tensor([math.isnan(gradient)]))
+            stepper.step()
+            stepper.clear_grad()
+        what = f"A step of 1 after a skipped one, with{'' if clip else 'out'} a clip"
+        expect(what, distance_moved(layer), 1)

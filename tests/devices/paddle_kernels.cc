@@ -12,6 +12,7 @@
 #include "paddle/phi/kernels/c_embedding_kernel.h"
 #include "paddle/phi/kernels/c_embedding_grad_kernel.h"
 #include "paddle/phi/kernels/cast_kernel.h"
+#include "paddle/phi/kernels/clip_kernel.h"
 #include "paddle/phi/kernels/compare_kernel.h"
 #include "paddle/phi/kernels/concat_kernel.h"
 #include "paddle/phi/kernels/concat_grad_kernel.h"
@@ -41,12 +42,14 @@
 #include "paddle/phi/kernels/lamb_kernel.h"
 #include "paddle/phi/kernels/layer_norm_kernel.h"
 #include "paddle/phi/kernels/layer_norm_grad_kernel.h"
+#include "paddle/phi/kernels/logical_kernel.h"
 #include "paddle/phi/kernels/matmul_kernel.h"
 #include "paddle/phi/kernels/matmul_grad_kernel.h"
 #include "paddle/phi/kernels/mean_all_kernel.h"
 #include "paddle/phi/kernels/mean_all_grad_kernel.h"
 #include "paddle/phi/kernels/merged_momentum_kernel.h"
 #include "paddle/phi/kernels/momentum_kernel.h"
+#include "paddle/phi/kernels/reduce_max_kernel.h"
 #include "paddle/phi/kernels/reduce_mean_kernel.h"
 #include "paddle/phi/kernels/reduce_mean_grad_kernel.h"
 #include "paddle/phi/kernels/reduce_sum_kernel.h"
@@ -111,6 +114,18 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   Contiguous<T>(device, input, output);
 }
 
+// Paddle's ParallelCrossEntropy for plug-ins needs zeros for a class that is out of range, as a
+// GPU gives. The CPU's kernel raises.
+template <typename T, typename Context>
+void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar& count,
+            DenseTensor* output) {
+  float* values = device.template Alloc<float>(output);
+  const int64_t width = count.to<int64_t>();
+  for (int64_t index = 0; index < output->numel(); ++index) {
+    values[index] = classes.data<T>()[index / width] == index % width;
+  }
+}
+
 #define ADD(op, function, master_input, is_legacy, ...)                      \
   struct op##_op {                                                           \
     static const char* name() { return #op; }                                \
@@ -130,6 +145,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(c_embedding, CEmbeddingKernel);
   KERNEL(c_embedding_grad, CEmbeddingGradKernel);
   KERNEL(cast, CastKernel);
+  KERNEL(clip, ClipKernel);
   KERNEL(concat, ConcatKernel);
   KERNEL(concat_grad, ConcatGradKernel);
   KERNEL(cross_entropy_with_softmax, CrossEntropyWithSoftmaxKernel);
@@ -143,6 +159,7 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(embedding_grad, EmbeddingGradKernel);
   KERNEL(empty, EmptyKernel);
   KERNEL(empty_like, EmptyLikeKernel);
+  KERNEL(exp, ExpKernel);
   KERNEL(eye, EyeKernel);
   KERNEL(fill, FillKernel);
   KERNEL(full, FullKernel);
@@ -151,11 +168,16 @@ void Identity(const Context& device, const DenseTensor& input, int, bool, bool,
   KERNEL(gather_grad, GatherGradKernel);
   KERNEL(gelu, GeluKernel);
   KERNEL(gelu_grad, GeluGradKernel);
+  KERNEL(greater_equal, GreaterEqualKernel);
   KERNEL(greater_than, GreaterThanKernel);
   KERNEL(layer_norm, LayerNormKernel);
   KERNEL(layer_norm_grad, LayerNormGradKernel);
+  KERNEL(less_than, LessThanKernel);
+  KERNEL(log, LogKernel);
+  KERNEL(logical_and, LogicalAndKernel);
   KERNEL(matmul, MatmulKernel);
   KERNEL(matmul_grad, MatmulGradKernel);
+  KERNEL(max, MaxKernel);
   KERNEL(maximum, MaximumKernel);
   KERNEL(mean, MeanKernel);
   KERNEL(mean_all, MeanAllKernel);
@@ -204,3 +226,4 @@ OWN_KERNEL(assign, Assign)
 OWN_KERNEL(contiguous, Contiguous)
 OWN_KERNEL(strided_copy, StridedCopy)
 OWN_KERNEL(c_identity, Identity)
+PD_REGISTER_PLUGIN_KERNEL(one_hot, testdevice, ALL_LAYOUT, testdevice::OneHot, int, int64_t) {}

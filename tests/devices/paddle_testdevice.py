@@ -19,6 +19,11 @@ def allow_sharding_stage_2(module):
     module.cvt_to_device = to_device
 
 
+@after_import("paddle.distributed.fleet.utils.tensor_fusion_helper")
+def allow_fused_buffers(module):
+    module.alignment["testdevice"] = 256
+
+
 @after_import(
     "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer"
 )
