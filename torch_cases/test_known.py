@@ -6,6 +6,11 @@ ONE_RANK = "sameloss.torch_cases.repros.one_rank"
 TWO_RANKS = "sameloss.torch_cases.repros.two_ranks"
 SHARDING = "sameloss.torch_cases.repros.sharding"
 PIPELINES = "sameloss.torch_cases.repros.pipelines"
+HUGGINGFACE = "sameloss.torch_cases.repros.huggingface"
+LOADER = "sameloss.torch_cases.repros.data_loader"
+
+CONSOLIDATION = ("torch.distributed.checkpoint._consolidate_hf_safetensors", "safetensors")
+TORCHDATA = ("torchdata.stateful_dataloader",)
 DIVIDES = ("torch.distributed.fsdp.FSDPModule.set_force_sum_reduction_for_comms",)
 
 
@@ -34,6 +39,10 @@ class TestKnown(ScenarioTest):
         ),
         reproduction(SHARDING, "shards_draw_different_masks", Layout(tp=2)),
         reproduction(SHARDING, "context_parallel_runs_on_cpu", Layout(cp=2)),
+        reproduction(HUGGINGFACE, "consolidation_keeps_a_scalar", needs=CONSOLIDATION),
+        reproduction(HUGGINGFACE, "consolidation_takes_integers", needs=CONSOLIDATION),
+        reproduction(LOADER, "resumed_loader_draws_nothing", needs=TORCHDATA),
+        reproduction(LOADER, "loader_resumes_at_an_epochs_start", needs=TORCHDATA),
         reproduction(PIPELINES, "pipeline_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "v_schedule_starts_over_gloo", Layout(pp=2)),
         reproduction(PIPELINES, "shape_inference_draws_nothing", Layout(pp=2)),

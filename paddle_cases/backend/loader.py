@@ -9,7 +9,7 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.data import Batch
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.scenarios.data_loader import Samples, collate, delivered
+from sameloss.suite.worker.samples import Samples, collate, delivered
 
 
 class Loader:

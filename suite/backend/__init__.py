@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
+from sameloss.common.checkpoint import huggingface
 from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
@@ -84,6 +85,8 @@ class Backend(ABC):
     def obstacle(self, phase: Phase, device: str) -> str | None:
         """Why the phase cannot run on this kind of device, if it cannot."""
         layout, recipe = phase.layout, phase.recipe
+        if reason := huggingface.obstacle(phase):
+            return reason
         schedule = self.schedules.get(layout.schedule)
         if schedule is None:
             return (

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from sameloss.common.assertions import describe_gap, within
 from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import kind_of
+from sameloss.common.recording.state import kind_of, parameter_key
 from sameloss.common.referee.bounds import held_out_loss
 from sameloss.common.spec.phase import Load, Phase
+from sameloss.common.spec.recipe import AVERAGE
 from sameloss.suite.judge.standards import STATE_MOMENTS, Expected, Standard
 from sameloss.suite.judge.tensors import and_more, compare_snapshot, compare_values
 from sameloss.suite.judge.verdict import Verdict
@@ -114,7 +115,11 @@ class Mismatches:
         if not expected:
             return
         if weights_only:
-            expected = {key: each for key, each in expected.items() if kind_of(key) == "parameters"}
+            expected = {
+                key: each
+                for key, each in expected.items()
+                if kind_of(key) == "parameters" and not key.startswith(parameter_key(AVERAGE))
+            }
         # Equal state at the start says nothing yet about the run.
         self.compared += snapshot.step > 0
         compared = compare_snapshot(snapshot, expected)

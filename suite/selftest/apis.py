@@ -16,7 +16,7 @@ class Api(NamedTuple):
 
 
 def _case(family: str, scenario: str) -> str:
-    return f"test_{family}.Test{family.title()}.test_{scenario}"
+    return f"test_{family}.Test{family.title().replace('_', '')}.test_{scenario}"
 
 
 NOTHING, EMPTY, INPUT = "does_nothing", "returns_an_empty_dictionary", "returns_its_input"
@@ -34,7 +34,9 @@ FSDP1, STAGE1, STAGE2, STAGE3 = (
 )
 EXPERTS, COMPILED = _case("moe", "expert_parallel"), _case("compile", "compiled_to_eager")
 SEQUENCE, CONTEXT = (_case("sequence", f"{name}_parallel") for name in ("sequence", "context"))
+EXPORT, LOADER = _case("export", "to_another_layout"), _case("loader", "mid_epoch")
 
+TORCHDATA = "torchdata.stateful_dataloader"
 ZERO = "torch.distributed.optim:ZeroRedundancyOptimizer"
 DCP = "torch.distributed.checkpoint"
 SCHEDULES = "torch.distributed.pipelining.schedules"
@@ -72,6 +74,11 @@ TORCH = (
     ),
     Api("torch.distributed.tensor.experimental:context_parallel", BLOCK, CONTEXT),
     Api("torch:compile", INPUT, COMPILED),
+    Api(f"{DCP}:HuggingFaceStorageWriter.finish", NOTHING, EXPORT),
+    Api(f"{DCP}:HuggingFaceStorageReader._process_read_request", NOTHING, EXPORT),
+    Api(f"{TORCHDATA}:StatefulDataLoader.state_dict", EMPTY, LOADER),
+    Api(f"{TORCHDATA}:StatefulDataLoader.load_state_dict", NOTHING, LOADER),
+    Api(f"{TORCHDATA}.sampler:StatefulDistributedSampler.load_state_dict", NOTHING, LOADER),
 )
 
 FLEET = "paddle.distributed.fleet"
@@ -81,7 +88,8 @@ SHARDING_1 = (
 )
 SHARDING_2 = f"{PARALLEL}.sharding.group_sharded_optimizer_stage2:GroupShardedOptimizerStage2"
 SHARDING_3 = f"{PARALLEL}.sharding.group_sharded_stage3:GroupShardedStage3"
-FLEX_SAVER = "paddle.distributed.flex_checkpoint.dcp.save_state_dict"
+FLEX = "paddle.distributed.flex_checkpoint.dcp"
+AUTO, AUTO_TP = "paddle.distributed.auto_parallel.api", _case("auto_parallel", "tensor")
 PADDLE = (
     Api("paddle.optimizer:AdamW.sharded_state_dict", EMPTY, RESHARD),
     Api("paddle.nn:Layer.sharded_state_dict", EMPTY, RESHARD),
@@ -94,7 +102,7 @@ PADDLE = (
     Api(f"{SHARDING_3}.align_param_to_buffer_and_clear_slice_param", NOTHING, STAGE3),
     Api("paddle.distributed:save_state_dict", NOTHING, ALONE),
     Api("paddle.distributed:load_state_dict", NOTHING, RESHARD),
-    Api(f"{FLEX_SAVER}:clear_async_save_task_queue", NOTHING, BACKGROUND),
+    Api(f"{FLEX}.save_state_dict:clear_async_save_task_queue", NOTHING, BACKGROUND),
     Api(f"{PARALLEL}:PipelineLayer.save_state_dict", NOTHING, STAGES),
     Api(f"{PARALLEL}:PipelineLayer.set_state_dir", NOTHING, STAGES),
     Api("paddle.optimizer:Optimizer.set_state_dict", NOTHING, STAGES),
@@ -115,6 +123,18 @@ PADDLE = (
     Api("paddle.optimizer:Adam.step", NOTHING, ADAM),
     Api("paddle.optimizer:Momentum.step", NOTHING, MOMENTUM),
     Api("paddle.optimizer:Lamb.step", NOTHING, _case("optimizers", "lamb")),
+    Api(f"{FLEX}.full_param:assign_sharded_slice", NOTHING, EXPORT),
+    Api(f"{FLEX}.load_state_dict:_handle_aoa", NOTHING, EXPORT),
+    Api("paddle.io:DistributedBatchSampler.set_epoch", NOTHING, LOADER),
+    Api("paddle.distributed:shard_optimizer", INPUT, _case("auto_parallel", "stage1")),
+    Api("paddle.distributed:ColWiseParallel.apply", NOTHING, AUTO_TP),
+    Api("paddle.distributed:RowWiseParallel.apply", NOTHING, AUTO_TP),
+    Api(
+        "paddle.distributed:ShardingStage3._shard_parameter",
+        NOTHING,
+        _case("auto_parallel", "stage3"),
+    ),
+    Api(f"{AUTO}:_ShardOptimizer.state_dict", EMPTY, _case("auto_parallel", "stage1_to_tensor")),
 )
 
 APIS = {"torch": TORCH, "paddle": PADDLE}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.selftest import shared
-from sameloss.suite.selftest.apis import APIS, Api
+from sameloss.suite.selftest.apis import APIS, EXPERTS, SEQUENCE, Api
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ def _broken(framework: str, api: Api) -> Fault:
 
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
-EXPERTS = _case("moe", "expert_parallel")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
 # Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.
@@ -68,6 +67,7 @@ KINDS = {
         Fault("data_starts_over", RESUME, ("data",)),
         Fault("data_off_by_one_batch", _case("resume", "epoch_end"), ("data",)),
         Fault("data_counted_per_replica", _case("reshard", "1_1_2_to_1_1_1"), ("data",)),
+        Fault("loader_state_not_restored", _case("loader", "mid_epoch"), ("data",)),
         Fault("shuffle_forgets_its_epoch", RESUME, ("data",)),
     ),
     "Torch and Paddle differ": (
@@ -167,7 +167,7 @@ KINDS = {
         Fault("auxiliary_loss_dropped", EXPERTS, (), ("torch",), message="first in the gradient"),
     ),
     "sequence parallelism": (
-        Fault("norm_gradient_not_summed", _case("sequence", "sequence_parallel"), message="norm"),
+        Fault("norm_gradient_not_summed", SEQUENCE, message="norm"),
         # DTensor's tracker has no state of its own: `generator_not_restored` covers it.
         Fault("tracker_not_restored", _case("sequence", "tracker"), ("rng",), ("paddle",)),
     ),

@@ -205,3 +205,7 @@ def ranks_stop_generating_alone(phase: Phase) -> None:
         f"sameloss.{phase.framework}_cases.backend.parallel:Parallel.anyone", lambda _, __, own: own
     )
     after(f"{_trainer(phase)}.generate", wait_for_the_others)
+
+
+def loader_state_not_restored(phase: Phase) -> None:
+    skip(f"sameloss.{phase.framework}_cases.backend.loader:Loader.load")

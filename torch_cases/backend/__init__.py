@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from sameloss.common.checkpoint import huggingface
 from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
@@ -53,6 +54,7 @@ class Torch(Backend):
         "pipeline_starts_over_gloo",
         "pipeline_takes_ddp",
         "reading_state_takes_no_step",
+        "resumed_loader_draws_nothing",
         "shape_inference_draws_nothing",
         "stage_may_return_a_slice",
         "v_schedule_starts_over_gloo",
@@ -86,9 +88,13 @@ class Torch(Backend):
             names.append("fsdp.fully_shard")
         if any(isinstance(action, Save) and action.background for action in phase.actions):
             names.append("checkpoint.async_save")
+        packages = ["torchdata.stateful_dataloader"] if phase.recipe.data.workers else []
+        if huggingface.is_used(phase):
+            names.append("checkpoint._consolidate_hf_safetensors")
+            packages.append("safetensors")
         names = [f"distributed.{name}" for name in names] + ["nn.utils.get_total_norm"]
         names += ["optim.Muon"] * (phase.recipe.optimizer.kind == "muon")
-        return [f"torch.{name}" for name in names]
+        return [f"torch.{name}" for name in names] + packages
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
         layout, recipe = phase.layout, phase.recipe
@@ -118,6 +124,10 @@ class Torch(Backend):
             (
                 is_fsdp1 and (recipe.average or recipe.optimizer.kind == "muon"),
                 "FSDP1 flattens the parameters, and Muon and an average need them in their shapes",
+            ),
+            (
+                is_fsdp1 and huggingface.is_used(phase),
+                "FSDP1 gives its weights as ShardedTensors, which cannot be cut into Q, K and V",
             ),
             (
                 layout.sharding == "fsdp1" and freezes,

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sameloss.common.checkpoint import huggingface
 from sameloss.common.checkpoint.huggingface import Pair
-from sameloss.torch_cases.backend import checkpoint
+from sameloss.torch_cases.backend import checkpoint, tensor_parallel
 from sameloss.torch_cases.backend.training import Training
 
 
@@ -23,8 +23,7 @@ def save(trainer: Training, folder: Path) -> None:
     for pair in _held(trainer, state):
         tensor = state[pair.ours]
         if not _only_renames(pair, tensor):
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            rows = whole[pair.rows.tolist()]
+            rows = tensor_parallel.whole(tensor)[pair.rows.tolist()]
             tensor = rows.T.contiguous() if pair.transposed else rows
         exported[pair.theirs] = tensor
     writer = dcp.HuggingFaceStorageWriter(

@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
@@ -14,8 +13,8 @@ from sameloss.common.checkpoint.manifest import PORTABLE, Manifest
 from sameloss.common.data import Batch
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.scenarios.data_loader import Samples, collate, delivered
-from sameloss.suite.worker.workarounds import use
+from sameloss.suite.worker.samples import Samples, collate, delivered
+from sameloss.torch_cases.backend import workarounds
 
 FOLDER = "loader"
 
@@ -35,7 +34,7 @@ class Loader:
             # Arrays come through a pipe, so a worker that is killed leaves no shared memory.
             collate_fn=collate,
             multiprocessing_context="fork",
-            generator=generator_for_a_loader(),
+            generator=workarounds.generator_for_a_loader(),
         )
         self.batches: Iterator[dict[str, Array]] | None = None
 
@@ -56,7 +55,7 @@ class Loader:
 
     def load(self, folder: Path, manifest: Manifest) -> None:
         self.close()
-        same_ranks = str(manifest.layout) == str(self.context.layout)
+        same_ranks = manifest.layout.sizes == self.context.layout.sizes
         if manifest.kind != PORTABLE and same_ranks and manifest.recipe.data == self.data:
             saved = {self.key: b""}
             dcp.load(saved, checkpoint_id=folder / FOLDER)
@@ -73,11 +72,6 @@ class Loader:
         """Drop the iterator, which ends its workers. An empty state makes the loader drop it."""
         self.batches = None
         self.loader.load_state_dict({})
-
-
-def generator_for_a_loader() -> torch.Generator | None:
-    """Each new iterator draws a seed, by default from the generator that dropout uses on a CPU."""
-    return torch.Generator() if use("resumed_loader_draws_nothing") else None
 
 
 def build(context: RankContext, recipe: Recipe) -> Loader:

@@ -145,6 +145,11 @@ def teach_ring_attention_the_cpu_kernel(mesh: DeviceMesh) -> None:
     ring.custom_ops |= dict.fromkeys((forward, backward), around_the_ring)
 
 
+def generator_for_a_loader() -> torch.Generator | None:
+    """Each new iterator draws a seed, by default from the generator that dropout uses on a CPU."""
+    return torch.Generator() if use("resumed_loader_draws_nothing") else None
+
+
 def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
     """DualPipeV does not divide the gradients of a stage whose last backward pass is split."""
     is_faulty = _before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"

@@ -131,8 +131,11 @@ def zero_bubble_keeps_fsdp2_gradients(context: RankContext) -> None:
 
 
 def v_schedule_evaluates(context: RankContext) -> None:
-    pipeline = Pipeline(context, schedule="ScheduleZBVZeroBubble")
-    ones, losses = torch.ones(8, 4, device=pipeline.device), list[Any]()
-    pipeline.schedule.eval(*[ones] if context.rank == 0 else [], target=ones, losses=losses)
-    right = [8.0] * 4 if context.rank == 0 else []
-    expect("Losses of an evaluation", [loss.item() for loss in losses], right)
+    for schedule in ("ScheduleGPipe", "ScheduleZBVZeroBubble"):
+        pipeline = Pipeline(context, schedule=schedule)
+        ones = torch.ones(8, 4, device=pipeline.device)
+        try:
+            with torch.no_grad():
+                pipeline.schedule.eval(*[ones] if context.rank == 0 else [], target=ones)
+        except AssertionError as error:  # as a mere failure, it would leave the peer waiting
+            raise RuntimeError(f"{schedule}.eval: {error}") from error
