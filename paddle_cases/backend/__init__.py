@@ -208,7 +208,7 @@ def _compile_obstacle(phase: Phase, device: str) -> str | None:
         return "to_static cannot make one graph of experts, whose sizes the host works out"
     if layout.sp or layout.cp > 1 or layout.sharding == "stage3":
         return "to_static cannot trace the all_gather of SP, CP or stage 3, which is eager only"
-    if layout.tp > 1 and device == "cpu":
+    if layout.tp > 1 and device != "gpu":  # on a plug-in, the graph finds no communicator
         return "a compiled tensor-parallel layer needs a GPU: c_identity has no CPU kernel"
     if layout.sharding == "stage2":
         return "stage 2 reduces compiled gradients wrongly (stage2_reduces_compiled_gradients)"

@@ -2,8 +2,7 @@
 
 import importlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,12 @@ import paddle.distributed as dist
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
+from sameloss.common.recording.shards import Region
 from sameloss.common.spec.phase import Save
-from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.common.spec.recipe import AVERAGE
 from sameloss.paddle_cases.backend import BACKEND, device, model, tracker, workarounds
+from sameloss.paddle_cases.backend.freezing import UNCHANGED, Change
+from sameloss.paddle_cases.backend.local_shards import LocalShard
 from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.trainer import Saving
 
@@ -45,25 +47,22 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
 
 def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool) -> None:
     layout, saved, recipe = trainer.context.layout, manifest.recipe, trainer.recipe
-    thawed = _trained(recipe) - _trained(saved)
+    change = Change.between(saved, recipe)
     if manifest.kind == "fleet":
         require(
             manifest.layout == layout,
             f"only {manifest.layout} can load this: save it as reshardable",
         )
         require(
-            recipe.precision == "fp32" or _trained(saved) == _trained(recipe),
+            not change.recast,
             "layer files cannot freeze or thaw in mixed precision: save them as reshardable",
         )
-        load_fleet(trainer, folder, weights_only, thawed)
+        load_fleet(trainer, folder, weights_only, change)
     else:
-        reshards = (manifest.layout, _trained(saved)) != (layout, _trained(recipe))
-        with workarounds.joining_flat_shards(folder) if reshards else nullcontext():
-            load_flex(trainer, folder, weights_only, thawed)
-            load_across_masters(trainer, folder, saved)
+        load_flex(trainer, folder, weights_only, change)
     if weights_only:
         return
-    for name in thawed & trainer.local_shards.parameters.keys():
+    for name in change.thawed & trainer.local_shards.parameters.keys():
         trainer.local_shards.clear_state(trainer.inner, name)
     if saved.optimizer.betas != recipe.optimizer.betas:
         trainer.allocate_state()
@@ -80,10 +79,6 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         load_random_state(trainer, rank_state["rng"])
         if trainer.uses_tracker and "tracker" in rank_state:
             tracker.set_state(trainer.context, rank_state["tracker"][0])
-
-
-def _trained(recipe: Recipe) -> frozenset[str]:
-    return frozenset(name for name, row in recipe.parameters.items() if row.trains)
 
 
 def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
@@ -129,15 +124,15 @@ def save_fleet(trainer: Training, folder: Path) -> None:
 
 
 def load_fleet(
-    trainer: Training, folder: Path, weights_only: bool, thawed: frozenset[str] = frozenset()
+    trainer: Training, folder: Path, weights_only: bool, change: Change = UNCHANGED
 ) -> None:
     trainer.parallel.layers.set_state_dir(str(folder))
     if weights_only:
         return
     stem = folder / f"rank-{trainer.context.rank}"
     saved = paddle.load(f"{stem}.pdopt")
-    for name in thawed & trainer.local_shards.parameters.keys():  # Paddle wants state for all
-        trainer.allocate_state()
+    for name in change.thawed & trainer.local_shards.parameters.keys():
+        trainer.allocate_state()  # Paddle wants to be given state for every parameter
         fresh = trainer.local_shards.accumulators(trainer.inner, name).values()
         saved |= {each.tensor.name: each.tensor for each in fresh}
     load_optimizer(trainer, saved | {"LR_Scheduler": trainer.scheduler.state_dict()})
@@ -173,47 +168,43 @@ def wait_for_writer() -> None:
 
 
 def load_flex(
-    trainer: Training, folder: Path, weights_only: bool, thawed: frozenset[str] = frozenset()
+    trainer: Training, folder: Path, weights_only: bool, change: Change = UNCHANGED
 ) -> None:
+    def keys(names: Iterable[str], *parts: str | None) -> set[str]:
+        return {paddle_state.flex_key(name, part) for name in names for part in parts}
+
     if trainer.recipe.has_optimizer_state and not weights_only and not trainer.has_state:
         workarounds.make_state_to_load_into(trainer.allocate_state)
-    names, parts = trainer.recipe.parameters, (None, paddle_state.MASTER)
-    weights = {paddle_state.flex_key(name, part) for name in names for part in parts}
-    parts_of_state = (
-        paddle_state.MASTER,
-        *paddle_state.ACCUMULATORS.values(),
-        *paddle_state.POWERS,
-    )
-    unsaved = {paddle_state.flex_key(name, part) for name in thawed for part in parts_of_state}
-    with _state_to_fill(trainer) as state:
-        wanted = (state.keys() & weights if weights_only else state.keys()) - unsaved
-        dist.load_state_dict({key: state[key] for key in state if key in wanted}, str(folder))
-
-
-def load_across_masters(trainer: Training, folder: Path, saved: Recipe) -> None:
-    """In mixed precision, a parameter's fp32 values move to a master as it thaws, and back."""
-    if "fp32" in (saved.precision, trainer.recipe.precision):
-        return
-    before, now = _trained(saved), _trained(trainer.recipe)
-    sources: dict[str, str] = {}
-    for name in before ^ now:
-        master = paddle_state.flex_key(name, paddle_state.MASTER)
-        sources |= {master: name} if name in now else {name: master}
-    if sources:
-        with _state_to_fill(trainer) as state:
-            renamed = {sources[key]: weight for key, weight in state.items() if key in sources}
-            for key, weight in renamed.items():
-                weight.key = key
-            dist.load_state_dict(renamed, str(folder))
-
-
-@contextmanager
-def _state_to_fill(trainer: Training) -> Iterator[dict[str, Any]]:
+    accumulators = (*paddle_state.ACCUMULATORS.values(), *paddle_state.POWERS)
+    unsaved = keys(change.thawed, paddle_state.MASTER, *accumulators) | change.recast
     if is_stage3 := trainer.context.layout.sharding == "stage3":
         trainer.model.init_slice_param()
-    yield flex_state(trainer)
+    state = flex_state(trainer)
+    wanted = keys(trainer.recipe.parameters, None, paddle_state.MASTER) if weights_only else state
+    with workarounds.joining_flat_shards(folder):
+        dist.load_state_dict(
+            {key: state[key] for key in state if key in wanted and key not in unsaved}, str(folder)
+        )
+        if change.recast:
+            _load_recast(trainer, folder, state, change)
     if is_stage3:
         trainer.model.align_param_to_buffer_and_clear_slice_param()
+
+
+def _load_recast(trainer: Training, folder: Path, state: dict[str, Any], change: Change) -> None:
+    """Flex cannot reshard and cast at once, so these parameters are loaded in fp32 first."""
+    wide = {}
+    for name in sorted(change.recast & state.keys()):
+        key = paddle_state.flex_key(name, None if name in change.thawed else paddle_state.MASTER)
+        place = (state[name].local_shape, state[name].global_shape, state[name].global_offset)
+        wide[name] = dist.ShardedWeight(key, paddle.zeros(place[0], "float32"), *place)
+    dist.load_state_dict({weight.key: weight for weight in wide.values()}, str(folder))
+    for name, weight in wide.items():
+        values = weight.local_tensor.numpy().ravel()
+        LocalShard(Region.all_of(weight.local_shape), state[name].local_tensor).write(values)
+        held = trainer.local_shards.accumulators(trainer.inner, name)
+        if master := held.get(paddle_state.MASTER):
+            master.write(values[slice(*master.region.flat)] if master.region.flat else values)
 
 
 def flex_state(trainer: Training) -> dict[str, Any]:

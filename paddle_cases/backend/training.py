@@ -17,6 +17,7 @@ from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import LossScale, Recipe
 from sameloss.paddle_cases.backend import (
     device,
+    freezing,
     model,
     optimizer,
     optimizer_state,
@@ -43,9 +44,7 @@ class Training:
         if recipe.precision in TYPES:
             device.require_precision(context, recipe.precision)
             paddle.amp.decorate(self.parallel.layers, level="O2", dtype=TYPES[recipe.precision])
-            for parameter in self.parallel.layers.parameters():
-                if not parameter.trainable:  # it has no master, so it must stay unrounded itself
-                    parameter._to(dtype="float32")
+            freezing.keep_unrounded(self.parallel.layers, TYPES[recipe.precision])
         self.split = self.parallel.split
         self.routers = Routers(self.parallel.layers, recipe.model, self.split)
         self.local_shards = LocalShards(self.parallel.layers, context, recipe)

@@ -1,13 +1,13 @@
 """Our trainer's workarounds for Paddle's bugs. Each names the `test_known` case of its bug."""
 
+import functools
 import importlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from types import MethodType
 from typing import Any
-from unittest import mock
 
 import paddle
 import paddle.distributed as dist
@@ -59,7 +59,7 @@ def make_slices_early(sharder: Any, layout: Layout) -> None:
 
 
 def clear_padding(sharder: Any) -> None:
-    """After an overflow the clip leaves NaN in the padding of V2's gradients, and it stays there."""
+    """After an overflow the clip leaves NaN in the padding of V2's gradients, for good."""
     if use("v2_recovers_from_an_overflow"):
         for buffer in sharder._comm_buffer_list:
             buffer.grad_storage.zero_()
@@ -169,16 +169,20 @@ def joining_flat_shards(folder: Path) -> Iterator[None]:
         edges = smallest_box(shard.local_shape, start, stop)[0]
         return bool(math.prod(high - low for low, high in edges) == stop - start)
 
-    tensors = paddle.load(str(next(folder.glob("*.metadata")))).state_dict_metadata.values()
-    is_mixed = any(len({is_box(s) for s in shards if s.is_flattened}) > 1 for shards in tensors)
-    with ExitStack() as patches:
-        if is_mixed and use("flex_joins_flat_shards"):
-            patches.enter_context(mock.patch.object(loader, "minimal_nd_slice", _whole_box))
+    @functools.cache
+    def is_hit() -> bool:
+        tensors = paddle.load(str(next(folder.glob("*.metadata")))).state_dict_metadata.values()
+        mixed = (len({is_box(s) for s in shards if s.is_flattened}) > 1 for shards in tensors)
+        return any(mixed) and use("flex_joins_flat_shards")
+
+    def box(shape: tuple[int, ...], start: int, stop: int) -> Any:
+        return smallest_box(shape, *((0, math.prod(shape)) if is_hit() else (start, stop)))
+
+    vars(loader)["minimal_nd_slice"] = box
+    try:
         yield
-
-
-def _whole_box(shape: tuple[int, ...], _start: int, _stop: int) -> tuple[Any, None, None]:
-    return [(0, size) for size in shape], None, None
+    finally:
+        vars(loader)["minimal_nd_slice"] = smallest_box
 
 
 def needs_our_description(inner: Any) -> bool:

@@ -186,10 +186,8 @@ struct Kernel<Op, void(const phi::CPUContext&, Arguments...)> {
     const DataType cpu_type = Widens(type) ? DataType::FLOAT32 : type;
     const phi::Kernel* model = CpuKernel(Op::name(), cpu_type);
     if (!model) return;
-    // Only the operators of `_legacy_C_ops` need this way in, and it is slow to compile.
-    phi::KernelFn boxed = [](phi::KernelContext*) { throw std::runtime_error(Op::name()); };
-    if constexpr (Op::legacy) boxed = PHI_KERNEL(Typed<type>);
-    phi::Kernel kernel(boxed, reinterpret_cast<void*>(&Typed<type>));
+    // Eager calls take the second way in. Compiled graphs and `_legacy_C_ops` take the first.
+    phi::Kernel kernel(PHI_KERNEL(Typed<type>), reinterpret_cast<void*>(&Typed<type>));
     const phi::Backend backend = paddle::experimental::StringToBackend(kType);
     auto* definitions = kernel.mutable_args_def();
     *definitions = model->args_def();

@@ -126,14 +126,14 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
   }
 }
 
-#define ADD(op, function, master_input, is_legacy, ...)                      \
+#define ADD(op, function, master_input, ...)                                 \
   struct op##_op {                                                           \
     static const char* name() { return #op; }                                \
-    enum { master = master_input, legacy = is_legacy };                      \
+    enum { master = master_input };                                          \
   };                                                                         \
   Kernel<op##_op, decltype(phi::function<float, phi::CPUContext>)>::Add({__VA_ARGS__})
-#define KERNEL(op, function) ADD(op, function, -1, false)
-#define OPTIMIZER(op, function, master, ...) ADD(op, function, master, false, __VA_ARGS__)
+#define KERNEL(op, function) ADD(op, function, -1)
+#define OPTIMIZER(op, function, master, ...) ADD(op, function, master, __VA_ARGS__)
 
 [[maybe_unused]] const bool added = [] {
   KERNEL(add, AddKernel);
@@ -194,7 +194,7 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
   KERNEL(silu_grad, SiluGradKernel);
   KERNEL(softmax, SoftmaxKernel);
   KERNEL(softmax_grad, SoftmaxGradKernel);
-  ADD(split, SplitKernel, -1, true);
+  KERNEL(split, SplitKernel);
   KERNEL(split_with_num, SplitWithNumKernel);
   KERNEL(sqrt, SqrtKernel);
   KERNEL(square, SquareKernel);
@@ -205,7 +205,7 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
   KERNEL(sum_grad, ReduceSumGradKernel);
   KERNEL(topk, TopkKernel);
   KERNEL(uniform, UniformKernel);
-  ADD(check_finite_and_unscale, CheckFiniteAndUnscaleKernel, -1, true);
+  KERNEL(check_finite_and_unscale, CheckFiniteAndUnscaleKernel);
   OPTIMIZER(adam, AdamDenseKernel, 8, 6, 7);
   OPTIMIZER(adamw, AdamwDenseKernel, 8, 6, 7);
   OPTIMIZER(lamb, LambKernel, 7, 5, 6);
