@@ -169,6 +169,13 @@ def test_reshard_runs_one_hand_over_and_keeps_it(command, tmp_path):
     assert "Step 1," in command("inspect", next(tmp_path.glob("*/2-*/checkpoints")))[1]
 
 
+def test_reshard_takes_the_further_axes_and_fits_a_family_to_them(command, tmp_path):
+    line = ("reshard", "paddle:1_1_3_ep3", "torch:2_1_1_sp", "--steps", 2, "--out", tmp_path)
+    status, output, _ = command(*line)
+    assert (status, output.splitlines()[-1]) == (0, "1 passed, 0 failed, 0 skipped")
+    assert "stage 1 V2" in output
+
+
 OWN_TESTS = """
 from sameloss import *
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from autograd import grad
 
+from sameloss import Close, Phase, Scenario, Train
 from sameloss.common.arrays import largest
 from sameloss.common.data import Sampler
 from sameloss.common.models import initial_weights, moe
@@ -16,6 +17,10 @@ from sameloss.common.referee.bounds import MULTIPLE, Referee
 from sameloss.common.referee.network import Network
 from sameloss.common.referee.routes import Routes
 from sameloss.common.referee.training import Training
+from sameloss.common.spec.scenario import Case
+from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.judge.mismatches import NEAR_TIES
+from sameloss.suite.run.catalogue import select
 from sameloss.suite.scenarios.moe import REFEREED
 from sameloss.suite.scenarios.patterns import BEFORE
 
@@ -186,3 +191,21 @@ def test_a_token_cannot_go_to_one_expert_twice():
     routes = Training(REFEREED, "fp64").step({}).routing.routes
     routes["blocks.0"][0, 0, 1] = routes["blocks.0"][0, 0, 0]
     assert Referee(REFEREED, Routes({Pass(1): routes})).truth(1).misrouted
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_the_case_of_near_ties_really_meets_some(runner, framework):
+    (case,) = select(["*TestMoe.test_near_ties"], framework=framework)
+    result = runner.result(case)
+    assert (result.status, NEAR_TIES in result.notes) == ("pass", True)
+
+
+def test_runs_that_route_differently_are_each_held_to_the_referee(runner):
+    """The frameworks break these ties differently. A fault in either run must still show."""
+    torch, paddle = (Phase("1_1_1", TIED, [Train(2)], framework=name) for name in FRAMEWORKS)
+    case = Case("ties", Scenario("ties", [Close(paddle, torch)]))
+    result = runner.result(case)
+    assert result.status == "pass"
+    assert any("route a token differently" in note for note in result.notes)
+    faulty = runner.result(replace(case, plant="in_ranks:misroute_in_torch"))
+    assert "goes to the experts" in faulty.message

@@ -72,9 +72,11 @@ def test_our_tensor_files_are_safetensors_both_ways(tmp_path):
     np.testing.assert_equal(dict(tensorfile.TensorFile(tmp_path / "theirs")), TENSORS)
 
 
-def test_a_portable_checkpoint_of_format_1_still_opens_whole():
-    """It was written by the first release. Never write it again: add another beside it."""
-    folder = Path(__file__).parent / "released/portable-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_portable_checkpoint_of_each_released_format_still_opens_whole(version):
+    """Never write these again: add another beside them. The second has experts, a buffer, frozen
+    parameters, an untied head and an average."""
+    folder = Path(__file__).parent / f"released/portable-{version}"
     manifest = Manifest.read(folder)
     manifest.verify(folder)
     assert (manifest.step, manifest.consumed_samples) == (2, 16)

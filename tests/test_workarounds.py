@@ -63,6 +63,9 @@ NEEDED = {
         saves_again("torch", Layout(), PIECEWISE),
         "duplicated flatten key",
     ),
+    "context_parallel_runs_on_cpu": (ours("torch", "Sequence.test_context_parallel"), "strategy"),
+    "resumed_loader_draws_nothing": (ours("torch", "Loader.test_mid_epoch"), "rng"),
+    "zero_describes_its_state": (ours("torch", "TestSharded.test_zero"), "not been consolidated"),
     "background_save_takes_a_snapshot": (
         ours("paddle", "TestCrash.test_background_save"),
         "Not restored: parameters",

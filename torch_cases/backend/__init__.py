@@ -116,6 +116,10 @@ class Torch(Backend):
                 layout.cp > 1 and has_bias,
                 "Torch's ring attention takes no attention bias, so neither ALiBi nor a mask",
             ),
+            (
+                layout.cp > 1 and device not in ("cpu", "gpu", "xpu"),
+                "Torch's ring attention takes only the flash, efficient and cuDNN kernels",
+            ),
             (tracks and device == "cpu", "DTensor's OffsetBasedRNGTracker refuses a CPU"),
             (
                 layout.sharding == "hsdp" and (layout.dp % 2 or layout.dp < 4),

@@ -8,7 +8,7 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, _random
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.nn import functional
@@ -98,7 +98,8 @@ def muon_resumes_under_tensor_parallelism(context: RankContext) -> None:
 
 def shards_draw_different_masks(context: RankContext) -> None:
     torch.manual_seed(0)
-    ones = DTensor.from_local(torch.ones(64, device=device_of(context)), _mesh(context), [Shard(0)])
+    _random.manual_seed(0, mesh := _mesh(context))  # this starts the tracker, where there is one
+    ones = DTensor.from_local(torch.ones(64, device=device_of(context)), mesh, [Shard(0)])
     first, second = functional.dropout(ones).full_tensor().chunk(2)
     expect("Whether the two shards' masks are equal", torch.equal(first, second), False)
 
