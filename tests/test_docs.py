@@ -32,14 +32,33 @@ def features():
         for name in backend.schedules:
             yield f"schedule `{name}`", phase(Layout(pp=3, schedule=name))
         for name, sharding in backend.shardings.items():
-            yield f"sharding `{name}`", phase(Layout(dp=2, sharding=name))
+            yield f"sharding `{name}`", phase(Layout(dp=4, sharding=name))
             if "pp" in sharding.combines:
-                yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 2, sharding=name))
+                yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 4, sharding=name))
     for name in ("bf16", "fp16"):
         yield f"precision `{name}`", phase(precision=name)
     for name in ("foreach", "fused"):
         adam = Optimizer("adam", implementation=name)
         yield f"optimizer implementation `{name}`, of Adam", phase(optimizer=adam)
+    experts, heads = (
+        replace(ROOMY.model, **c) for c in ({"family": "moe"}, {"attention_dropout": True})
+    )
+    yield (
+        "expert parallelism, alone and with TP, a pipeline and sharding",
+        phase(Layout(2, 2, 4, ep=2), model=experts),
+    )
+    yield "sequence parallelism", phase(Layout(2, sp=True))
+    yield "vocabulary-parallel loss", phase(Layout(2), loss_parallel=True)
+    yield "context parallelism", phase(Layout(cp=2))
+    yield "random-state tracker under tensor parallelism", phase(Layout(2), model=heads)
+    yield "auto-parallel: TP, DP and sharding stages 1 to 3", phase(Layout(2, 1, 2, auto=True))
+    tuned = replace(ROOMY.model, lora=2, tied=False)
+    yield "LoRA, freezing, thawing and an untied head", phase(model=tuned, trained=["*.lora_*"])
+    yield "an average of the weights", phase(average=0.9)
+    yield "Muon", phase(optimizer=Optimizer("muon"))
+    yield "`torch.compile`, `to_static`", phase(compile=True)
+    yield "export to Hugging Face safetensors", phase(action=Save(huggingface=True))
+    yield "the framework's own data loader, with workers", phase(data=Data(48, 48, workers=2))
     yield "recomputation", phase(recompute=True)
     yield "LAMB under tensor parallelism", phase(Layout(2), optimizer=Optimizer("lamb"))
     yield "background save", phase(action=Save(background=True))

@@ -37,6 +37,7 @@ class TestKnown(ScenarioTest):
         reproduction(
             SHARDING, "muon_resumes_under_tensor_parallelism", Layout(tp=2), ("torch.optim.Muon",)
         ),
+        reproduction(SHARDING, "partial_gradient_divides_in_place", Layout(tp=2)),
         reproduction(SHARDING, "shards_draw_different_masks", Layout(tp=2)),
         reproduction(SHARDING, "context_parallel_runs_on_cpu", Layout(cp=2)),
         reproduction(HUGGINGFACE, "consolidation_keeps_a_scalar", needs=CONSOLIDATION),

@@ -51,6 +51,7 @@ class Torch(Backend):
         "fsdp2_divides_over_gloo",
         "fused_adam_spans_meshes",
         "milestones_come_back_as_numbers",
+        "partial_gradient_divides_in_place",
         "pipeline_starts_over_gloo",
         "pipeline_takes_ddp",
         "reading_state_takes_no_step",

@@ -78,16 +78,18 @@ def _mesh(parameter: Tensor) -> object:
 
 def make_fsdp2_average(module: Any, mesh: DeviceMesh) -> None:
     """gloo's reduce-scatter sums when it is asked for the mean, so FSDP2 must divide by itself."""
-    if _before("2.9") and _spans_gloo(mesh) and use("fsdp2_averages_gradients"):
+    over_gloo = mesh.device_type == "cpu" and mesh.size() > 1
+    if _before("2.9") and over_gloo and use("fsdp2_averages_gradients"):
         module.set_force_sum_reduction_for_comms(True)
 
 
 def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
     """FSDP2 applies a divide factor inside the reduction, which gloo cannot do.
 
-    A mesh of one rank reduces nothing, and there a forced sum would divide twice.
+    From 2.9, a mesh of one rank reduces nothing, and there a forced sum would divide twice.
     """
-    if _spans_gloo(mesh) and use("fsdp2_divides_over_gloo"):
+    reduces = mesh.size() > 1 or _before("2.9")
+    if mesh.device_type == "cpu" and reduces and use("fsdp2_divides_over_gloo"):
         module.set_force_sum_reduction_for_comms(True)
 
 
@@ -97,10 +99,6 @@ def resharding_for(schedule: str) -> dict[str, bool]:
     is_split = schedule in ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
     keeps = is_split and use("zero_bubble_keeps_fsdp2_gradients")
     return {"reshard_after_forward": False} if keeps else {}
-
-
-def _spans_gloo(mesh: DeviceMesh) -> bool:
-    return bool(mesh.device_type == "cpu" and mesh.size() > 1)
 
 
 def goes_through_a_plain_optimizer(optimizer: object) -> bool:
@@ -187,6 +185,15 @@ class PipelineStage(pipelining.PipelineStage):
         is_ddp = isinstance(self.submod, torch.nn.parallel.DistributedDataParallel)
         with self.submod.no_sync() if is_ddp and use("pipeline_takes_ddp") else nullcontext():
             return super()._compute_outputs(*arguments, **options)
+
+    def scale_grads(self, factor: int) -> None:
+        """Sum each Partial gradient first, since dividing one in place does nothing."""
+        for parameter in self.submod.parameters() if _before("2.11") else ():
+            grad = parameter.grad
+            is_partial = isinstance(grad, DTensor) and any(p.is_partial() for p in grad.placements)
+            if is_partial and use("partial_gradient_divides_in_place"):
+                parameter.grad = grad.redistribute(placements=parameter.placements)
+        super().scale_grads(factor)
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """Drop the warm-up messages that fail over gloo. Stages send them only to set NCCL up.

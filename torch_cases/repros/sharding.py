@@ -8,7 +8,7 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard, _random
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, _random
 from torch.distributed.tensor.experimental import context_parallel
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.nn import functional
@@ -94,6 +94,15 @@ def muon_resumes_under_tensor_parallelism(context: RankContext) -> None:
     dsd.set_state_dict(*second, model_state_dict=state[0], optim_state_dict=state[1])
     same = torch.equal(step(*first), step(*second))
     expect("Whether the step after a resume gives the same weights", same, True)
+
+
+def partial_gradient_divides_in_place(context: RankContext) -> None:
+    """A pipeline divides by its micro-batches so, and a sequence-parallel norm's is Partial."""
+    for placement, own in ((Replicate(), 8.0), (Partial(), 4.0)):
+        values = torch.full((2,), own, device=device_of(context))
+        gradient = DTensor.from_local(values, _mesh(context), [placement])
+        gradient.div_(4)
+        expect(f"A {placement!r} gradient of 8 over 4", gradient.full_tensor()[0].item(), 2.0)
 
 
 def shards_draw_different_masks(context: RankContext) -> None:
