@@ -3,6 +3,7 @@ from sameloss.paddle_cases.backend import OVERLAP, STAGE3, V2
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
+AUTO = "sameloss.paddle_cases.repros.auto_parallel"
 ONE_RANK = "sameloss.paddle_cases.repros.one_rank"
 HYBRID = "sameloss.paddle_cases.repros.hybrid"
 TWO_RANKS = "sameloss.paddle_cases.repros.two_ranks"
@@ -63,4 +64,10 @@ class TestKnown(ScenarioTest):
         ),
         reproduction(HYBRID, "fused_sequence_parallel_hooks", Layout(tp=2, sp=True)),
         reproduction(HYBRID, "stage3_releases_frozen_weights", Layout(dp=2, sharding="stage3")),
+        reproduction(ONE_RANK, "aoa_copies_to_two_tensors"),
+        reproduction(ONE_RANK, "safetensors_load_takes_int64"),
+        reproduction(AUTO, "auto_parallel_takes_an_uneven_split", Layout(tp=2, auto=True)),
+        reproduction(AUTO, "reading_sharded_state_takes_no_step", Layout(dp=2, auto=True)),
+        reproduction(AUTO, "distributed_tensor_describes_its_shard", Layout(tp=2, auto=True)),
+        reproduction(AUTO, "stage2_shards_a_tied_gradient", Layout(dp=2, auto=True)),
     )

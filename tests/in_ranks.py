@@ -210,3 +210,10 @@ def assert_cpu_copies_nothing(context):
 
     tensor = paddle.ones([1])
     assert tensor.cpu().data_ptr() == tensor.data_ptr(), "The bridge takes the snapshot."
+
+
+def misroute_in_torch(phase):
+    if phase.framework == "torch":
+        from sameloss.torch_cases.backend.faults import router_ignores_the_bias
+
+        router_ignores_the_bias(phase)

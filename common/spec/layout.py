@@ -80,8 +80,8 @@ class Layout:
 
     @property
     def expert_parts(self) -> int:
-        """What the number of experts must be a multiple of. fleet splits them over TP too."""
-        return self.ep * self.tp if self.ep > 1 else 1
+        """What the number of experts must be a multiple of. fleet also splits by TP and CP."""
+        return self.ep * self.cp * self.tp if self.ep > 1 else 1
 
     @property
     def sequence_parts(self) -> int:

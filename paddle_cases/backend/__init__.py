@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from sameloss.common.checkpoint import huggingface
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
@@ -124,6 +125,8 @@ class Paddle(Backend):
             names += [EXPERT_GROUPS, "distributed.shard_weight"]
         if layout.ep > 1 and layout.cp > 1:
             names.append(f"{EXPERT_GROUPS}.get_context_parallel_group")
+        if huggingface.is_used(phase):  # before 3.3, `full_param` takes a layer and no state
+            names.append("distributed.flex_checkpoint.dcp.full_param.BaseAssembler")
         return [f"paddle.{name}" for name in names]
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
@@ -141,8 +144,8 @@ class Paddle(Backend):
             return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"
         if layout.sharding == "stage3" and optimizer.kind == "lamb":
             return "stage 3 steps on flat slices, whose norms are not LAMB's"
-        if layout.ep > 1 and recipe.model.experts % (parts := layout.ep * layout.cp * layout.tp):
-            return f"fleet splits experts over CP ranks too, so it needs a multiple of {parts}"
+        if huggingface.is_used(phase) and recipe.precision != "fp32":
+            return "an export has the layers' weights, and O2 keeps the fp32 ones in the optimizer"
         if recipe.loss_parallel and layout.tp > 1 and device == "cpu":
             return (
                 "ParallelCrossEntropy needs a GPU: c_softmax_with_cross_entropy has no CPU kernel"

@@ -199,3 +199,22 @@ def compiled_dropout_uses_the_tracker(_context: RankContext) -> None:
             paddle.seed(global_seed)
             masks.append(run(paddle.ones([64])).tolist())
         expect(f"The tracker's seed alone decides the mask, {name}", masks[0] == masks[1], True)
+
+
+def aoa_copies_to_two_tensors(context: RankContext) -> None:
+    """As when a tied token table is loaded into a model whose output layer is its own."""
+    folder = str(context.folder / "flex")
+    dist.save_state_dict({"table": paddle.ones([1])}, folder)
+    state = {name: dist.ShardedWeight(name, paddle.zeros([1]), (1,), (1,), (0,)) for name in "ab"}
+    dist.load_state_dict(state, folder, aoa_config={"aoa_statements": ["table -> a", "table -> b"]})
+    loaded = [each.local_tensor.item() for each in state.values()]
+    expect("Two tensors loaded from one, with no error", loaded, [1.0, 1.0])
+
+
+def safetensors_load_takes_int64(context: RankContext) -> None:
+    for dtype in ("int16", "int64"):
+        path = context.folder / dtype / "model.safetensors"
+        paddle.save({"ids": paddle.ones([2], dtype)}, str(path), safetensors=True)
+        state = {"ids": paddle.zeros([2], dtype)}
+        dist.load_state_dict(state, str(path.parent), safetensors=True)
+        expect(f"A tensor of {dtype}", state["ids"].tolist(), [1, 1])

@@ -29,12 +29,12 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
         if snapshot.moment == "saving":
             saves[snapshot.tag] = snapshot
         elif snapshot.moment == "saved":
-            _name(verdict, snapshot, exactly(saves[snapshot.tag]), "Changed by saving:", "saving")
+            _name(verdict, snapshot, _settled(saves[snapshot.tag]), "Changed by saving:", "saving")
         elif snapshot.moment == "loaded":
             weights_only = next(loads).weights_only
             if snapshot.tag not in saves:
                 continue  # a checkpoint from outside this scenario
-            expected = exactly(saves[snapshot.tag])
+            expected = _settled(saves[snapshot.tag])
             # What this phase freezes has no optimizer state here, and averages are not weights.
             saver = savers.get(snapshot.tag, phase)
             for key in tensor_shapes(saver.recipe).keys() - _kept(phase, saver, weights_only):
@@ -47,6 +47,11 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
             return verdict
     _check_extra(phase, histories, verdict)
     return verdict
+
+
+def _settled(snapshot: Snapshot) -> dict[str, Bounded]:
+    """The state to compare with. Copies that differed before a save are not the save's fault."""
+    return {k: each for k, each in exactly(snapshot).items() if k not in snapshot.disagreements}
 
 
 def _kept(phase: Phase, saver: Phase, weights_only: bool) -> set[str]:

@@ -88,6 +88,8 @@ SHARDING_1 = (
 )
 SHARDING_2 = f"{PARALLEL}.sharding.group_sharded_optimizer_stage2:GroupShardedOptimizerStage2"
 SHARDING_3 = f"{PARALLEL}.sharding.group_sharded_stage3:GroupShardedStage3"
+UTILS, SP = f"{FLEET}.utils", f"{FLEET}.utils.sequence_parallel_utils"
+V2, TRACKER = _case("sharded", "stage1_v2"), _case("sequence", "tracker")
 FLEX = "paddle.distributed.flex_checkpoint.dcp"
 AUTO, AUTO_TP = "paddle.distributed.auto_parallel.api", _case("auto_parallel", "tensor")
 PADDLE = (
@@ -123,6 +125,18 @@ PADDLE = (
     Api("paddle.optimizer:Adam.step", NOTHING, ADAM),
     Api("paddle.optimizer:Momentum.step", NOTHING, MOMENTUM),
     Api("paddle.optimizer:Lamb.step", NOTHING, _case("optimizers", "lamb")),
+    Api(f"{SHARDING_1}V2.sharded_state_dict", EMPTY, V2),
+    Api(f"{SHARDING_1}V2._sharding_sync_parameters", NOTHING, V2),
+    Api(f"{SHARDING_1}V2.register_reduce_overlap_hook", NOTHING, f"{V2}_overlap"),
+    Api(f"{UTILS}.mix_precision_utils:MixPrecisionLayer.__init__", NOTHING, V2),
+    Api("paddle.distributed:alltoall_single", NOTHING, EXPERTS),
+    Api("paddle.distributed:shard_weight", INPUT, EXPERTS),
+    Api(f"{SP}:register_sequence_parallel_allreduce_hooks", NOTHING, SEQUENCE),
+    Api(f"{SP}:reduce_scatter", ZEROS, SEQUENCE),
+    Api(f"{SP}:ColumnSequenceParallelLinear.sharded_state_dict", EMPTY, SEQUENCE),
+    Api(f"{UTILS}.hybrid_parallel_util:fused_allreduce_gradients_with_group", NOTHING, CONTEXT),
+    Api(f"{FLEET}.layers.mpu.random:RNGStatesTracker.set_states_tracker", NOTHING, TRACKER),
+    Api("paddle.jit:to_static", INPUT, COMPILED),
     Api(f"{FLEX}.full_param:assign_sharded_slice", NOTHING, EXPORT),
     Api(f"{FLEX}.load_state_dict:_handle_aoa", NOTHING, EXPORT),
     Api("paddle.io:DistributedBatchSampler.set_epoch", NOTHING, LOADER),

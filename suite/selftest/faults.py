@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.selftest import shared
-from sameloss.suite.selftest.apis import APIS, EXPERTS, SEQUENCE, Api
+from sameloss.suite.selftest.apis import APIS, Api
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ def _broken(framework: str, api: Api) -> Fault:
 
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
+EXPERTS, SEQUENCE = _case("moe", "expert_parallel"), _case("sequence", "sequence_parallel")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
 # Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.

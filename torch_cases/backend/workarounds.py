@@ -86,9 +86,9 @@ def make_fsdp2_average(module: Any, mesh: DeviceMesh) -> None:
 def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
     """FSDP2 applies a divide factor inside the reduction, which gloo cannot do.
 
-    From 2.9, a mesh of one rank reduces nothing, and there a forced sum would divide twice.
+    From 2.10, a mesh of one rank reduces nothing, and there a forced sum would divide twice.
     """
-    reduces = mesh.size() > 1 or _before("2.9")
+    reduces = mesh.size() > 1 or _before("2.10")
     if mesh.device_type == "cpu" and reduces and use("fsdp2_divides_over_gloo"):
         module.set_force_sum_reduction_for_comms(True)
 
@@ -186,14 +186,14 @@ class PipelineStage(pipelining.PipelineStage):
         with self.submod.no_sync() if is_ddp and use("pipeline_takes_ddp") else nullcontext():
             return super()._compute_outputs(*arguments, **options)
 
-    def scale_grads(self, factor: int) -> None:
-        """Sum each Partial gradient first, since dividing one in place does nothing."""
+    def scale_grads(self, grad_scale_factor: int) -> None:
+        """Sum each Partial gradient first, since dividing one in place does nothing, or raises."""
         for parameter in self.submod.parameters() if _before("2.11") else ():
             grad = parameter.grad
             is_partial = isinstance(grad, DTensor) and any(p.is_partial() for p in grad.placements)
             if is_partial and use("partial_gradient_divides_in_place"):
                 parameter.grad = grad.redistribute(placements=parameter.placements)
-        super().scale_grads(factor)
+        super().scale_grads(grad_scale_factor)
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """Drop the warm-up messages that fail over gloo. Stages send them only to set NCCL up.

@@ -121,6 +121,8 @@ def zero_bubble_keeps_fsdp2_gradients(context: RankContext) -> None:
             fsdp.fully_shard(layer, mesh=mesh["dp"], reshard_after_forward=reshard)
             stage = fsdp.fully_shard(nn.Sequential(layer), mesh=mesh["dp"])
             stages.append(pipelining.PipelineStage(stage, number, 4, device))
+            if context.device.is_cpu:  # see `Pipeline`
+                stages[-1]._get_init_p2p_neighbors_ops = list
         schedule = pipelining.ScheduleInterleavedZeroBubble(stages, 4, lambda y, _: y.sum())
         ones = torch.ones(4, 1, device=device)
         schedule.step(*[ones] if context.rank == 0 else [], target=ones)
