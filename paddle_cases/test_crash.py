@@ -2,7 +2,7 @@ from sameloss.common.spec.layout import Layout
 from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
 
-FORMATS = "sameloss.paddle_cases.repros.loaders"
+FORMATS = "sameloss.paddle_cases.backend.own_formats"
 
 
 class TestCrash(ScenarioTest):

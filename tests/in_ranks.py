@@ -190,7 +190,7 @@ def overwrite_a_tensor_in_flight(context, waits_first):
     import paddle.distributed as dist
     from paddle.distributed import fleet
 
-    from sameloss.paddle_cases.repros.two_ranks import start_fleet
+    from sameloss.paddle_cases.backend.own_formats import start_fleet
 
     start_fleet(context)
     group, tensor = fleet.get_hybrid_communicate_group().get_pipe_parallel_group(), paddle.ones([2])

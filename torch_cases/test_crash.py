@@ -2,6 +2,8 @@ from sameloss.common.spec.layout import Layout
 from sameloss.suite.scenarios import crash, loaders
 from sameloss.suite.testcase import ScenarioTest
 
+FORMATS = "sameloss.torch_cases.backend.own_formats"
+
 
 class TestCrash(ScenarioTest):
     framework = "torch"
@@ -10,4 +12,4 @@ class TestCrash(ScenarioTest):
 
 class TestOwnLoader(ScenarioTest):
     framework = "torch"
-    scenarios = loaders.scenarios("dcp", "sameloss.torch_cases.repros.loaders:Dcp", Layout(dp=2))
+    scenarios = loaders.scenarios("dcp", f"{FORMATS}:Dcp", Layout(dp=2))

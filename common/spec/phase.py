@@ -93,13 +93,15 @@ class Call:
     """Run `module:function(context, *arguments)` in every rank. An AssertionError fails the case.
 
     `needs` lists the modules and APIs, as dotted names, without which it is skipped. `kills` says
-    that the function ends a rank by SIGKILL.
+    that the function ends a rank by SIGKILL. With `unaided`, the one rank of a phase on CPU gets no
+    process group, and so no CPU bridge.
     """
 
     function: str
     arguments: tuple[str | int | float, ...] = ()
     needs: tuple[str, ...] = ()
     kills: bool = False
+    unaided: bool = False
 
 
 Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call

@@ -13,7 +13,6 @@ from paddle.distributed.sharding import group_sharded_parallel
 from sameloss.common.spec.layout import Layout, split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import BACKEND, model, stage1_v2, workarounds
-from sameloss.paddle_cases.backend.cpu_bridge import device_stubs
 from sameloss.paddle_cases.backend.sequence import Split
 from sameloss.suite.backend.context import RankContext
 
@@ -119,8 +118,6 @@ class Parallel:
             strategy.pipeline_configs = {"enable_partial_send_recv": False}
         if stage1_v2.is_used(layout):
             stage1_v2.configure(strategy, layout, self.micro_batches)
-        if self.context.device.is_cpu:
-            device_stubs.configure(strategy)
         return strategy
 
     def _body(self) -> list[meta_parallel.LayerDesc]:

@@ -14,11 +14,16 @@ from sameloss.paddle_cases.backend import OVERLAP, V2, sharding_of
 from sameloss.suite.backend.trainer import Unsupported
 
 
-def configure(strategy: Any, layout: Layout, micro_batches: int) -> None:
+def require_buffers(_context: object = None) -> None:
+    """Raise Unsupported if fleet has no fused buffers for this device. A `Call` may name this."""
     try:
         tensor_fusion_helper.get_current_device_type()
     except AssertionError as error:  # it knows only some plug-ins
         raise Unsupported(f"stage 1 V2 needs fleet's fused buffers: {error}") from None
+
+
+def configure(strategy: Any, layout: Layout, micro_batches: int) -> None:
+    require_buffers()
     options = strategy.hybrid_configs["sharding_configs"]
     options.split_param = True
     if sharding_of(layout) == OVERLAP and layout.pp > 1:

@@ -1,1 +1,1 @@
-"""Functions that cases call in their ranks, to try Paddle without our trainer."""
+"""One stand-alone script for each finding in Paddle. Run them, and do not import them."""

@@ -1,23 +1,27 @@
-"""Small reproductions that use a framework alone, without our trainers. See docs/findings.md."""
+"""Cases that run one stand-alone script of `repros/` each. See docs/findings.md."""
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call, Phase
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Holds, Scenario
 
+RUN = "sameloss.suite.worker.reproductions:run"
+
 
 def reproduction(
-    module: str, function: str, layout: Layout | None = None, needs: tuple[str, ...] = ()
+    package: str,
+    name: str,
+    layout: Layout | None = None,
+    needs: tuple[str, ...] = (),
+    first: tuple[Call, ...] = (),
+    unaided: bool = False,
 ) -> Scenario:
-    call = Call(f"{module}:{function}", needs=needs)
-    return Scenario(function, (Holds(Phase(layout or Layout(), Recipe(), (call,))),))
+    """Run the script `name` of `package` in each rank, after the calls `first`."""
+    script = Call(RUN, (package, name), needs, unaided=unaided)
+    return Scenario(name, (Holds(Phase(layout or Layout(), Recipe(), (*first, script))),))
 
 
 def expect(what: str, got: object, right: object) -> None:
-    """Require equal values. Unlike `assert`, this shows both and works under `python -O`.
-
-    Reproductions round a float to four places: their figures are of order 1 and come from a few
-    fp32 operations, and each fault changes the first or second digit.
-    """
+    """Require equal values. Unlike `assert`, this shows both and works under `python -O`."""
     if got != right:
         raise AssertionError(f"{what}: {got}, expected {right}.")

@@ -39,7 +39,11 @@ def _exists(dotted: str) -> bool:
 def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> None:
     journal = Journal(context.folder, context.rank)
     workarounds.start(journal, with_workarounds)
-    transport = backend_for(phase.framework).transport_module().join(context)
+    is_unaided = any(isinstance(each, Call) and each.unaided for each in phase.actions)
+    if is_unaided and context.device.is_cpu:
+        transport = ""
+    else:
+        transport = backend_for(phase.framework).transport_module().join(context)
     facts = {"transport": transport + " on shared devices" * context.shares_device}
     loop = Loop(phase, context, journal) if phase.trains else None
     journal.record("facts", facts=facts)

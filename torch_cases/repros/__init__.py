@@ -1,1 +1,1 @@
-"""Functions that cases call in their ranks, to try PyTorch without our trainer."""
+"""One stand-alone script for each finding in PyTorch. Run them, and do not import them."""

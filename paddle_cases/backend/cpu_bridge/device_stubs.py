@@ -35,6 +35,7 @@ def install(context: RankContext) -> None:
     # The flex checkpoint moves each shard "to the device" before it passes it on.
     patch("paddle:Tensor.cuda", lambda _: _stay_on_the_host)
     patch("paddle.device:synchronize", lambda _: lambda *_: None)
+    patch(f"{FLEET}:init", _with_what_gloo_has)
     collectives.install()
     _stub_fusion()
     if context.layout.sharding == OVERLAP:
@@ -49,10 +50,16 @@ def install(context: RankContext) -> None:
         _stub_group_sharding()
 
 
-def configure(strategy: Any) -> None:
+def _with_what_gloo_has(original: Callable[..., Any]) -> Callable[..., Any]:
     """Turn off partial sends and averaging: gloo lacks them, but a CUDA build asks for both."""
-    strategy.pipeline_configs = {"enable_partial_send_recv": False}
-    strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
+
+    def init(*arguments: Any, strategy: Any = None, **options: Any) -> Any:
+        strategy = strategy or paddle.distributed.fleet.DistributedStrategy()
+        strategy.pipeline_configs = {"enable_partial_send_recv": False}
+        strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
+        return original(*arguments, strategy=strategy, **options)
+
+    return init
 
 
 def _stay_on_the_host(tensor: Any, *_: object, **__: object) -> Any:

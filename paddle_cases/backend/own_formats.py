@@ -6,11 +6,18 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
-from paddle.distributed.fleet.meta_parallel import LayerDesc
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 from sameloss.common.arrays import Array
-from sameloss.paddle_cases.repros.two_ranks import pipeline_of, start_fleet
+from sameloss.paddle_cases.backend.parallel import degrees
 from sameloss.suite.backend.context import RankContext
+
+
+def start_fleet(context: RankContext) -> None:
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = degrees(context.layout)
+    fleet.init(is_collective=True, strategy=strategy, log_level="WARNING")
 
 
 class Flex:
@@ -45,4 +52,5 @@ class LayerFiles:
     def _two_layers(context: RankContext) -> nn.Layer:
         start_fleet(context)
         zeros = nn.initializer.Constant(0.0)
-        return pipeline_of([LayerDesc(nn.Linear, 1, 64, zeros, bias_attr=False)] * 2)
+        layers = [LayerDesc(nn.Linear, 1, 64, zeros, bias_attr=False)] * 2
+        return PipelineLayer(layers, topology=fleet.get_hybrid_communicate_group().topology())
