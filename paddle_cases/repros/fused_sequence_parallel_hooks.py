@@ -1,8 +1,8 @@
-"""register_sequence_parallel_allreduce_hooks with fusion on makes the backward pass raise.
+r"""register_sequence_parallel_allreduce_hooks with fusion on makes the backward pass raise.
 
-Seen on Paddle 3.3.1 over a CPU bridge: sameloss run -k fused_sequence_parallel_hooks
-By itself it needs 2 GPUs. It has not run on a real GPU. Run:
-python -m paddle.distributed.launch --devices 0,1 fused_sequence_parallel_hooks.py
+Seen on Paddle 3.3.1, on CPU. Run:
+CUDA_VISIBLE_DEVICES=-1,-1 PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch \
+    --nproc_per_node 2 fused_sequence_parallel_hooks.py
 """
 
 import paddle

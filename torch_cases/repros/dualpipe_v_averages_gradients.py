@@ -1,6 +1,6 @@
 """In Torch 2.9, DualPipeV sums some stages' gradients over the micro-batches, and never divides.
 
-Seen on Torch 2.9, on CPU. Run:
+Seen on Torch 2.9.1, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 dualpipe_v_averages_gradients.py
 """
 

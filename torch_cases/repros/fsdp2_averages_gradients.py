@@ -1,6 +1,6 @@
 """Before Torch 2.9, FSDP2 over gloo sums the ranks' gradients where it should average them.
 
-Seen on Torch 2.8, on CPU. Run:
+Seen on Torch 2.8.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 fsdp2_averages_gradients.py
 """
 

@@ -1,6 +1,6 @@
 """Before Torch 2.9, Adam(fused=True) raises on the DTensors of two meshes.
 
-Seen on Torch 2.8, on CPU. Run:
+Seen on Torch 2.8.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 fused_adam_spans_meshes.py
 """
 

@@ -2,7 +2,7 @@
 
 A pipeline divides gradients by its micro-batches so, and a sequence-parallel norm's is Partial.
 
-Seen on Torch 2.9, on CPU. Run:
+Seen on Torch 2.9.1, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 partial_gradient_divides_in_place.py
 """
 

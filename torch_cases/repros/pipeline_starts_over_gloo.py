@@ -1,6 +1,6 @@
 """In Torch 2.9, any pipeline aborts over gloo: a stage receives an int64 greeting into a float32.
 
-Seen on Torch 2.9, on CPU. Run:
+Seen on Torch 2.9.1, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 pipeline_starts_over_gloo.py
 """
 

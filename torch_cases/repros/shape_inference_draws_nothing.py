@@ -2,7 +2,7 @@
 
 It runs the model once more to find the shapes. So a resumed run gets other dropout masks.
 
-Seen on Torch 2.11, on CPU. Run:
+Seen on Torch 2.8.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 shape_inference_draws_nothing.py
 """
 

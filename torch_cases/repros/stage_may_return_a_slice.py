@@ -1,6 +1,6 @@
 """Before Torch 2.12, a pipeline stage raises if its module returns a slice of a tensor.
 
-Seen on Torch 2.11, on CPU. Run:
+Seen on Torch 2.8.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 stage_may_return_a_slice.py
 """
 

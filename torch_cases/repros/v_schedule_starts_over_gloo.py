@@ -1,6 +1,6 @@
 """Before Torch 2.12, a V-shaped schedule raises over gloo, since a rank sends to itself.
 
-Seen on Torch 2.11, on CPU. Run:
+Seen on Torch 2.8.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 2 v_schedule_starts_over_gloo.py
 """
 
