@@ -24,7 +24,7 @@ LIBRARIES = {"torch_cases": {"torch", "torchdata"}, "paddle_cases": {"paddle"}}
 def test_each_script_has_a_case_and_a_row_and_the_reverse():
     assert SCRIPTS.keys() == CASES.keys()
     page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
-    rows = re.findall(r"\| \[script\]\(\.\./(\S+)\) \| `sameloss run -k (\w+)` \|", page)
+    rows = re.findall(r"\| \[script\]\(\.\./(\S+)\) \| `sameloss run -k (?:test_)?(\w+)` \|", page)
     assert sorted(rows) == sorted((str(p.relative_to(ROOT)), p.stem) for p in SCRIPTS.values())
 
 
@@ -49,7 +49,7 @@ def test_a_script_is_short_and_stands_alone(case):
     (phase,) = CASES[case].scenario.phases
     if devices := re.search(r"--devices (\S+)", docstring):
         assert len(devices[1].split(",")) == phase.layout.world
-        assert f"sameloss run -k {path.stem}\n" in docstring
+        assert re.search(rf"sameloss run -k (test_)?{path.stem}\n", docstring)
     else:
         ranks = re.search(r"--nproc.per.node (\d+)", docstring)
         assert (int(ranks[1]) if ranks else 1) == phase.layout.world

@@ -1,6 +1,6 @@
 """A global clip counts a weight twice if two stages share it: is_firstly_shared is never set.
 
-Seen on Paddle 3.3.1 over a CPU bridge: sameloss run -k clip_counts_tied_weights_once
+Seen on Paddle 3.3.1 over a CPU bridge: sameloss run -k test_clip_counts_tied_weights_once
 By itself it needs 2 GPUs. It has not run on a real GPU. Run:
 python -m paddle.distributed.launch --devices 0,1 clip_counts_tied_weights_once.py
 """
