@@ -46,6 +46,7 @@ def main():
                         print(
                             f"FALSE ALARM, seed {seed}: {result.id}\n{result.message}", flush=True
                         )
+            print(f"seed {seed}: {alarms} false alarms in {runs} runs so far", flush=True)
     print("gap / bound:  least    most")
     for name, values in ratios.items():
         if values:

@@ -9,6 +9,10 @@ class CheckpointError(UsageError):
     """A checkpoint is missing, damaged or not the one that is needed."""
 
 
+class BuildError(UsageError):
+    """What is to be tested is missing, too old or does not import."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

@@ -3,6 +3,7 @@ from functools import partial
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call
 from sameloss.paddle_cases.backend import OVERLAP, STAGE3, V2
+from sameloss.paddle_cases.backend.auto_parallel import GRADIENT_SHARDING
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
@@ -63,10 +64,11 @@ class TestKnown(ScenarioTest):
         script("stage3_releases_frozen_weights", Layout(dp=2, sharding="stage3")),
         script("aoa_copies_to_two_tensors"),
         script("safetensors_load_takes_int64"),
+        script("flex_loads_an_older_checkpoint"),
         script("flipped_bit_is_refused"),
         script("killed_layer_save_mixes_nothing"),
         auto("auto_parallel_takes_an_uneven_split", Layout(tp=2, auto=True)),
         auto("reading_sharded_state_takes_no_step", Layout(dp=2, auto=True)),
         auto("distributed_tensor_describes_its_shard", Layout(tp=2, auto=True)),
-        auto("stage2_shards_a_tied_gradient", Layout(dp=2, auto=True)),
+        auto("stage2_shards_a_tied_gradient", Layout(dp=2, auto=True), (GRADIENT_SHARDING,)),
     )

@@ -21,9 +21,28 @@ if TYPE_CHECKING:
     )
     from sameloss.common.referee.bounds import Referee
     from sameloss.common.spec.layout import Layout
-    from sameloss.common.spec.phase import Convert, Evaluate, Generate, Load, Phase, Save, Train
+    from sameloss.common.spec.phase import (
+        Call,
+        Convert,
+        Damage,
+        Evaluate,
+        FillDisk,
+        Generate,
+        Kill,
+        Load,
+        Phase,
+        Save,
+        Train,
+    )
     from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
-    from sameloss.common.spec.scenario import Close, Identical, MatchesReferee, Scenario
+    from sameloss.common.spec.scenario import (
+        Close,
+        Holds,
+        Identical,
+        MatchesReferee,
+        ResumesFrom,
+        Scenario,
+    )
     from sameloss.suite.testcase import ScenarioTest
 
 if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check
@@ -37,12 +56,17 @@ if not os.path.isfile(os.path.join(_HERE, "common", "__init__.py")):
     __path__.append(os.path.dirname(_HERE))
 
 __all__ = [
+    "Call",
     "Close",
     "Convert",
+    "Damage",
     "Data",
     "Evaluate",
+    "FillDisk",
     "Generate",
+    "Holds",
     "Identical",
+    "Kill",
     "Layout",
     "Load",
     "MatchesReferee",
@@ -51,6 +75,7 @@ __all__ = [
     "Phase",
     "Recipe",
     "Referee",
+    "ResumesFrom",
     "Save",
     "Scenario",
     "ScenarioTest",

@@ -13,6 +13,7 @@ from parameterized import parameterized
 from sameloss.common.errors import require
 from sameloss.common.spec.scenario import Case, Scenario
 from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.run.catalogue import USERS_CASES
 from sameloss.suite.run.shared_run import SharedRun
 from sameloss.suite.settings import word
 
@@ -37,6 +38,7 @@ class ScenarioTest(unittest.TestCase):
         ours = prefix.partition(".")[0] in ("suite", f"{cls.framework}_cases")
         cls.cases, family = {}, cls.__name__.removeprefix("Test") if ours else prefix
         for scenario in cls.scenarios:
+            require(isinstance(scenario, Scenario), f"{prefix}.scenarios takes only Scenarios")
             name, bound = f"test_{scenario.name}", scenario.bound(cls.framework)
             require(name not in cls.cases, f"{prefix} has two scenarios called {scenario.name}")
             for phase in bound.phases:
@@ -45,6 +47,8 @@ class ScenarioTest(unittest.TestCase):
             if ours:  # a plain pattern would also match longer names
                 repeat = f"sameloss run -k '*{prefix}.{name}'"
             cls.cases[name] = Case(f"{prefix}.{name}", bound, repeat=repeat, family=family)
+        if not ours:
+            USERS_CASES.extend(cls.cases.values())
 
         tier, only = (word(os.environ.get(f"SAMELOSS_{n}", "")) for n in ("TIER", "FRAMEWORK"))
         only = only if only in FRAMEWORKS else ""  # a wrong value is reported when a test runs

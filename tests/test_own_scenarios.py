@@ -74,3 +74,10 @@ def test_a_sharded_model_may_be_evaluated_just_before_a_save(runner, framework, 
     second = Phase(layout, REFEREED, [Load(), Train(1), Evaluate()], after=first)
     result = runner.result(refereed(second, framework))
     assert result.status == "pass", result.message
+
+
+def test_loaded_weights_are_those_of_the_recipe_that_trained_them(runner):
+    first = Phase("1_1_1", REFEREED, [Train(1), Save()])
+    frozen = replace(REFEREED, trained=["blocks.*"], optimizer=Optimizer("sgd"))
+    result = runner.result(refereed(Phase("1_1_1", frozen, [Load(None, True), Evaluate()], first)))
+    assert result.status == "pass", result.message

@@ -64,6 +64,7 @@ NEEDED = {
         "duplicated flatten key",
     ),
     "context_parallel_runs_on_cpu": (ours("torch", "Sequence.test_context_parallel"), "strategy"),
+    "ddp_resumes_on_three_ranks": (ours("torch", "test_three_replicas"), "must be identical"),
     "resumed_loader_draws_nothing": (ours("torch", "Loader.test_mid_epoch"), "rng"),
     "zero_describes_its_state": (ours("torch", "TestSharded.test_zero"), "not been consolidated"),
     "background_save_takes_a_snapshot": (

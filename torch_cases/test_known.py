@@ -32,6 +32,8 @@ class TestKnown(ScenarioTest):
         script("fsdp2_divides_once", needs=DIVIDES),
         script("fsdp2_divides_over_gloo", Layout(dp=2), needs=DIVIDES),
         script("zero_describes_its_state", Layout(dp=2)),
+        script("ddp_resumes_on_three_ranks", Layout(dp=3)),
+        script("background_save_takes_sharded_tensors"),
         script("adafactor_steps_under_fsdp2", Layout(dp=2)),
         script("muon_resumes_under_tensor_parallelism", Layout(tp=2), ("torch.optim.Muon",)),
         script("partial_gradient_divides_in_place", Layout(tp=2)),

@@ -31,12 +31,17 @@ class Manifest:
     schedule: dict[str, int]
     scaler: dict[str, float] | None = None
     files: dict[str, dict[str, int | str]] = field(default_factory=dict)
+    device: str = ""  # the kind that it was saved on, if that is known
+
+    def has_generators_for(self, layout: Layout, device: str) -> bool:
+        """A generator's state is valid only for the rank, and the kind of device, that saved it."""
+        return self.layout.sizes == layout.sizes and self.device in ("", device)
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT, **asdict(self)}
         # All optimizer implementations keep the same state, so the manifest omits which one ran.
         del content["recipe"]["optimizer"]["implementation"]
-        text = json.dumps({**content, "sha256": _digest(content)}, indent=1)
+        text = json.dumps({**content, "sha256": digest(content)}, indent=1)
         (folder / NAME).write_text(text + "\n")
 
     @classmethod
@@ -44,15 +49,20 @@ class Manifest:
         path = folder / NAME
         if not path.is_file():
             raise CheckpointError(f"{path} is missing")
+        return cls.parse(path.read_bytes(), path)
+
+    @classmethod
+    def parse(cls, text: bytes, path: Path) -> Manifest:
         try:
-            content = json.loads(path.read_bytes())
+            content = json.loads(text)
             version = content["format"]
             if version > FORMAT:
                 raise CheckpointError(
                     f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
                 )
-            if content.pop("sha256") != _digest(content):
+            if content.pop("sha256") != digest(content):
                 raise CheckpointError(f"{path} fails its own checksum")
+            content.setdefault("device", "")
             content["layout"] = Layout(**content["layout"])
             content["recipe"] = Recipe.from_dict(content["recipe"])
             manifest = cls(**{each.name: content[each.name] for each in fields(cls)})
@@ -88,11 +98,11 @@ class Manifest:
 
 
 def checksum(path: Path) -> str:
-    digest = hashlib.sha256()
+    summed = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 18):
-            digest.update(block)
-    return digest.hexdigest()
+            summed.update(block)
+    return summed.hexdigest()
 
 
 def list_files(
@@ -106,7 +116,7 @@ def list_files(
     }
 
 
-def _digest(content: object) -> str:
+def digest(content: object) -> str:
     """Hash the parsed content, so that a change of line endings or indentation does no harm."""
     text = json.dumps(content, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

@@ -102,6 +102,7 @@ class History:
     calls: int = 0
     setup_seconds: float = 0.0  # CPU time, over all ranks, before the first action
     work_seconds: float = 0.0  # CPU time from the first action on
+    is_archived: bool = False  # it comes from an archive, which has only a save and the steps after
     twin: History | None = None  # a second run of the phase, if its device may be nondeterministic
 
     def at(self, *moments: str) -> list[Snapshot]:

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from sameloss.common.errors import require, require_choice, require_counts
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Recipe
 
 MAX_STEPS = 1000  # Paddle keeps its step count as a power of beta, which underflows later on
+KILL_MOMENTS = ("now", "shards", "manifest", "rename", "latest", "prune")
+DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,9 @@ class Kill:
 
     at: str = "now"
 
+    def __post_init__(self) -> None:
+        require_choice("Kill.at", self.at, KILL_MOMENTS)
+
 
 @dataclass(frozen=True)
 class FillDisk:
@@ -87,21 +95,59 @@ class Damage:
     how: str
     tag: str | None = None
 
+    def __post_init__(self) -> None:
+        require_choice("Damage.how", self.how, DAMAGES)
+
 
 @dataclass(frozen=True)
 class Call:
-    """Run `module:function(context, *arguments)` in every rank. An AssertionError fails the case.
+    """Run `function(context, *arguments)` in every rank. An AssertionError fails the case.
 
-    `needs` lists the modules and APIs, as dotted names, without which it is skipped. `kills` says
-    that the function ends a rank by SIGKILL. With `unaided`, the one rank of a phase on CPU gets no
-    process group, and so no CPU bridge.
+    `function` is one at the top of a module, or its name as `module:function`. `needs` lists the
+    modules and APIs, as dotted names, without which it is skipped. `kills` says that the function
+    ends a rank by SIGKILL. The ranks import its module from `folder`, which is found if left out.
+    With `unaided`, the one rank of a phase on CPU gets no process group, and so no CPU bridge.
     """
 
-    function: str
+    function: str | Callable[..., object]
     arguments: tuple[str | int | float, ...] = ()
     needs: tuple[str, ...] = ()
     kills: bool = False
     unaided: bool = False
+    folder: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        name, folder = _locate(self.function)
+        needs = (self.needs,) if isinstance(vars(self)["needs"], str) else self.needs
+        object.__setattr__(self, "function", name)
+        object.__setattr__(self, "folder", str(self.folder or folder))
+        object.__setattr__(self, "arguments", tuple(self.arguments))
+        object.__setattr__(self, "needs", tuple(needs))
+        for value in self.arguments:
+            is_plain = isinstance(value, str | int | float)
+            require(is_plain, f"Call.arguments takes only text and numbers, not {value!r}")
+
+
+def _locate(function: str | Callable[..., object]) -> tuple[str, str]:
+    """A function's name as `module:function`, and the folder that a rank needs on its path."""
+    if isinstance(function, str):
+        module, _, name = function.partition(":")
+        require(module and name, f"{function!r} names no function: write module:function")
+    else:
+        module, name = (getattr(function, each, "<") for each in ("__module__", "__qualname__"))
+        require("<" not in name, f"ranks cannot import {function!r}: define it at a module's top")
+    if module == "__main__":
+        script = Path(importlib.import_module(module).__file__ or "").absolute()
+        return f"{script.stem}:{name}", str(script.parent)
+    top = module.partition(".")[0]
+    spec = None if top == "sameloss" else importlib.util.find_spec(top)
+    if not spec or not (spec.has_location or spec.submodule_search_locations):
+        return f"{module}:{name}", ""
+    source, *_ = spec.submodule_search_locations or [str(spec.origin)]
+    folder = Path(source).absolute().parent
+    # A rank may have another interpreter, which must not see what is installed for this one.
+    is_installed = re.search(r"/(site-packages|dist-packages|lib/python[\d.]+)$", str(folder))
+    return f"{module}:{name}", "" if is_installed else str(folder)
 
 
 Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call

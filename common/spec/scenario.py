@@ -120,6 +120,7 @@ class Case:
     repeat: str = ""  # the command that runs this case again
     timeout: float | None = None  # overrides the run's time limit
     family: str = ""  # the heading under which the report shows it
+    notes: tuple[str, ...] = ()  # what its result must say, however it ends
 
     def is_in(self, tier: str | None, framework: str | None) -> bool:
         """Whether this case is selected. A `framework` excludes cases that need another too."""

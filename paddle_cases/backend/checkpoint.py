@@ -16,7 +16,7 @@ from sameloss.common.errors import require
 from sameloss.common.recording.shards import Region
 from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import AVERAGE
-from sameloss.paddle_cases.backend import BACKEND, device, model, tracker, workarounds
+from sameloss.paddle_cases.backend import BACKEND, device, model, rank_state, tracker, workarounds
 from sameloss.paddle_cases.backend.freezing import UNCHANGED, Change
 from sameloss.paddle_cases.backend.local_shards import LocalShard
 from sameloss.paddle_cases.backend.training import Training
@@ -24,14 +24,11 @@ from sameloss.suite.backend.trainer import Saving
 
 
 def save(trainer: Training, folder: Path, request: Save) -> Saving:
-    scaler = trainer.scaler.state_dict() if trainer.scaler else {}
-    rank_state = {
-        "scheduler": trainer.scheduler.state_dict(),
-        "scaler": scaler,
-        "rng": [device.generator_state(trainer.context)],
-    }
+    own = {"scheduler": trainer.scheduler.state_dict()}
+    if trainer.scaler:
+        own["scaler"] = trainer.scaler.state_dict()
     if trainer.uses_tracker:
-        rank_state["tracker"] = [tracker.state(trainer.context)]
+        own["tracker"] = [tracker.state(trainer.context)]
     trainer.allocate_state()  # `convert` needs it, even before the first step
     flex = BACKEND.saves_flex(trainer.context.layout, request) or (
         trainer.parallel.kind.v_shaped and workarounds.avoids_layer_files()
@@ -40,7 +37,7 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
         save_flex(trainer, folder, request.background)
     else:
         save_fleet(trainer, folder)
-    paddle.save(rank_state, str(folder / f"rank-{trainer.context.rank}.pdstates"))
+    rank_state.save(folder, trainer.context, **own)
     kind = "flex" if flex else "fleet"
     return Saving(kind, wait_for_writer) if request.background else Saving(kind)
 
@@ -67,18 +64,15 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
     if saved.optimizer.betas != recipe.optimizer.betas:
         trainer.allocate_state()
         trainer.local_shards.change_betas(trainer.inner, saved.optimizer.betas)
-    same_ranks = str(manifest.layout) == str(layout)
-    rank_state = paddle.load(
-        str(folder / f"rank-{trainer.context.rank if same_ranks else 0}.pdstates")
-    )
+    own = rank_state.load(folder, trainer.context, manifest)
     if saved.schedule == recipe.schedule:
-        load_scheduler(trainer, rank_state["scheduler"])
-    if trainer.scaler and rank_state["scaler"]:
-        load_scaler(trainer, rank_state["scaler"])
-    if same_ranks:  # a random generator's state is valid only for the rank that saved it
-        load_random_state(trainer, rank_state["rng"])
-        if trainer.uses_tracker and "tracker" in rank_state:
-            tracker.set_state(trainer.context, rank_state["tracker"][0])
+        load_scheduler(trainer, own["scheduler"])
+    if trainer.scaler and own["scaler"]:
+        load_scaler(trainer, own["scaler"])
+    if "rng" in own:
+        load_random_state(trainer, own["rng"])
+    if trainer.uses_tracker and "tracker" in own:
+        tracker.set_state(trainer.context, own["tracker"][0])
 
 
 def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:

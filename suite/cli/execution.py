@@ -1,12 +1,14 @@
 """The setup, reports and summary that `run`, `reshard` and `selftest` share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import sameloss
+from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.cli.drivers import visible_gpus
 from sameloss.suite.launch import signals
+from sameloss.suite.launch.pool import Archived
 from sameloss.suite.report import outputs
 from sameloss.suite.report.ownership import PAGE
 from sameloss.suite.report.streams import complain
@@ -26,20 +28,22 @@ def execute_cases(
     keep_all: bool = False,
     all_frameworks: bool = False,
     unlisted: Sequence[str] = (),
+    frameworks: Sequence[str] = (),
+    archived: Mapping[Phase, Archived] | None = None,
 ) -> int:
     """Call `work`, write the reports however it ends, and return the exit status.
 
     `work` must add a result to `run` for each id in `run.unfinished`. `unlisted` has the ids of any
-    other cases that it runs.
+    other cases that it runs, and `frameworks` those that it needs besides the cases' own.
     """
-    frameworks = dict.fromkeys(framework for case in cases for framework in case.frameworks)
+    needed = dict.fromkeys([*frameworks, *(name for case in cases for name in case.frameworks)])
     hint = runner = None
     run.environment = {"sameloss": sameloss.__version__}
     with outputs.claimed(settings.out, run, [*run.unfinished, *unlisted]) as out:
         outputs.begin(run, out)
         try:
             with (
-                Runner(settings, frameworks, out, keep_all) as runner,
+                Runner(settings, needed, out, keep_all, archived) as runner,
                 Terminal(len(cases)) as terminal,
                 suppress(KeyboardInterrupt),
                 signals.allowed(),

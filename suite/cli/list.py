@@ -7,6 +7,7 @@ from sameloss.suite.run import catalogue
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_files(parser)
     options.add_selection(parser)
 
 

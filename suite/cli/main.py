@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from sameloss.common.errors import UsageError
+from sameloss.suite.cli import bisection
 from sameloss.suite.launch import signals
 from sameloss.suite.report import streams
 
@@ -13,16 +14,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     with signals.held():
         signals.listen()
         streams.open_closed_ones()
+        words = list(sys.argv[1:] if argv is None else argv)
+        bisects = words[:1] != ["check"] and "--bisect" in words
         try:
-            return _run(list(sys.argv[1:] if argv is None else argv))
+            return _run(words)
         except BrokenPipeError:  # as in `sameloss list | head`
-            return 1
+            return bisection.STOP if bisects else 1
         except (UsageError, OSError) as error:
             streams.complain(error)
-            return 2
+            return bisection.status_after(error) if bisects else 2
         except KeyboardInterrupt:
             streams.complain("interrupted")
-            return 1
+            return bisection.STOP if bisects else 1
+        except SystemExit as mistyped:  # from the parser
+            if bisects and mistyped.code:
+                return bisection.STOP
+            raise
         finally:
             for stream in (sys.stdout, sys.stderr):
                 try:

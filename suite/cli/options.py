@@ -3,14 +3,21 @@
 import argparse
 import difflib
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from sameloss.common.errors import UsageError, require
 from sameloss.common.spec.scenario import TIERS, Case
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.results import MAX_SHARDS
-from sameloss.suite.run import catalogue
+from sameloss.suite.run import case_files, catalogue
 from sameloss.suite.settings import LAUNCHERS, Settings, word
+
+
+def add_files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="*", type=Path, metavar="FILE.py",
+        help="your own scenarios, in place of the suite's")  # fmt: skip
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +42,17 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
         help="put several ranks on one device where there are too few")  # fmt: skip
 
 
-def add_execution(parser: argparse.ArgumentParser) -> None:
+def add_execution(
+    parser: argparse.ArgumentParser,
+    seed: str = "in place of each recipe's own seed",
+    timeout: float = Settings.timeout,
+) -> None:
     add = parser.add_argument
     add_devices(parser)
     add("--out", type=Path, metavar="DIR", help="where the results go (default: results)")
-    add("--seed", type=int, metavar="N", help="in place of each recipe's own seed")
+    add("--seed", type=int, metavar="N", help=seed)
     add("--jobs", type=int, metavar="N", help="phases at a time (default: as many as fit)")
-    add("--timeout", type=float, metavar="SECONDS", help="for each phase (default: 300)")
+    add("--timeout", type=float, metavar="SECONDS", help=f"for each phase (default: {timeout:g})")
     add("--launcher", type=word, choices=LAUNCHERS, help="how ranks start (default: fork)")
     add("--no-workarounds", action="store_true", default=None,
         help="leave the frameworks' known bugs as a user would meet them")  # fmt: skip
@@ -50,19 +61,32 @@ def add_execution(parser: argparse.ArgumentParser) -> None:
     add_interpreters(parser)
 
 
-def settings_from(arguments: argparse.Namespace) -> Settings:
-    return Settings.from_environment(**vars(arguments))
+def add_verdict(parser: argparse.ArgumentParser, bisect: bool = True) -> None:
+    add = parser.add_argument
+    add("--expectations", type=Path, metavar="FILE", help="your own list of known failures")
+    if bisect:
+        add("--bisect", action="store_true",
+            help="exit as `git bisect run` wants: 0 good, 1 bad, 125 cannot be tested")  # fmt: skip
 
 
-def selected_cases(arguments: argparse.Namespace, settings: Settings) -> list[Case]:
+def settings_from(arguments: argparse.Namespace, **defaults: Any) -> Settings:
+    return Settings.from_environment(defaults, **vars(arguments))
+
+
+def selected_cases(
+    arguments: argparse.Namespace, settings: Settings, among: Sequence[Case] | None = None
+) -> list[Case]:
+    """Select among these cases, or else those of the user's files, or else the suite's."""
+    among = among or case_files.load(arguments.files) or catalogue.all_cases()
     for pattern in arguments.patterns:
-        if not catalogue.select([pattern]):
-            words = {part for case in catalogue.all_cases() for part in case.id.split(".")}
+        if not catalogue.select([pattern], among=among):
+            words = {part for case in among for part in case.id.split(".")}
             words |= {part.removeprefix("test_") for part in words}
             near = difflib.get_close_matches(pattern.strip("*").split(".")[-1], sorted(words), 1)
-            hint = f"did you mean {near[0]}?" if near else "`sameloss list` shows them all"
+            listed = "`sameloss list` shows them all" if "files" in arguments else "leave out -k"
+            hint = f"did you mean {near[0]}?" if near else listed
             raise UsageError(f"no case matches {pattern!r}: {hint}")
-    cases = catalogue.select(arguments.patterns, settings.tier, settings.framework)
+    cases = catalogue.select(arguments.patterns, settings.tier, settings.framework, among)
     require(cases, f"no case that matches is in the {settings.tier} tier of that framework")
     return cases
 

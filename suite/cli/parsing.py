@@ -7,6 +7,7 @@ that is asked for is imported, which keeps `--help` and `list` quick.
 import argparse
 import difflib
 import importlib
+from pathlib import Path
 from types import ModuleType
 
 import sameloss
@@ -15,6 +16,9 @@ COMMANDS = {
     "run": "run the cases",
     "list": "print the ids of the cases, one a line",
     "reshard": "save in one framework and layout, and go on in another",
+    "explore": "draw scenarios at random, and shrink those that fail",
+    "record": "save an archive of checkpoints, for later builds to load",
+    "replay": "resume each checkpoint of an archive with this build",
     "check": "tell whether your own trainer resumes exactly",
     "convert": "turn a native checkpoint into a portable one",
     "inspect": "say what a checkpoint holds, and whether it is whole",
@@ -39,6 +43,8 @@ def parse(argv: list[str]) -> tuple[ModuleType, argparse.Namespace]:
             command, own_parser = importlib.import_module(f"sameloss.suite.cli.{name}"), subparser
             command.configure(subparser)
     arguments, unknown = parser.parse_known_args(argv)
+    while "files" in arguments and unknown and not unknown[0].startswith("-"):
+        arguments.files.append(Path(unknown.pop(0)))  # argparse stops at the first option
     if unknown:
         options = [option for action in own_parser._actions for option in action.option_strings]
         near = difflib.get_close_matches(unknown[0].partition("=")[0], options, 1)

@@ -2,13 +2,14 @@
 
 import argparse
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.cli import options
+from sameloss.suite.cli import bisection, options
 from sameloss.suite.cli.execution import execute_cases
+from sameloss.suite.launch.pool import Archived
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
 from sameloss.suite.run import catalogue
@@ -17,16 +18,16 @@ from sameloss.suite.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_files(parser)
     options.add_selection(parser)
     options.add_execution(parser)
-    parser.add_argument(
-        "--expectations", type=Path, metavar="FILE", help="your own list of known failures"
-    )
+    options.add_verdict(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
     settings = options.settings_from(arguments)
-    return execute(options.selected_cases(arguments, settings), settings, arguments.shard)
+    cases = options.selected_cases(arguments, settings)
+    return execute(cases, settings, arguments.shard, bisect=arguments.bisect)
 
 
 def execute(
@@ -35,22 +36,30 @@ def execute(
     shard: tuple[int, int] | None = None,
     keep_all: bool = False,
     asked: bool = False,
+    bisect: bool = False,
+    archived: Mapping[Phase, Archived] | None = None,
 ) -> int:
     run = Run({}, shard=shard)
     if shard:
         run.selection, cases = [case.id for case in cases], catalogue.shard(cases, *shard)
-    cases = [replace(case, repeat=case.repeat + _repeated_options(settings)) for case in cases]
+    cases = [replace(case, repeat=case.repeat + repeated_options(settings)) for case in cases]
     run.unfinished = [case.id for case in cases]
 
+    broken: set[str] = set()
+
     def work(runner: Runner, terminal: Terminal) -> None:
+        broken.update(each.findings.broken for each in runner.installations.values())
         for result in runner.run(cases):
             run.results.append(result)
             terminal.show(result)
 
-    return execute_cases(run, settings, cases, work, keep_all=keep_all, all_frameworks=asked)
+    status = execute_cases(
+        run, settings, cases, work, keep_all=keep_all, all_frameworks=asked, archived=archived
+    )
+    return bisection.status_of(run, broken) if bisect else status
 
 
-def _repeated_options(settings: Settings) -> str:
+def repeated_options(settings: Settings) -> str:
     """The options that a case's repeat command needs to run it in the same way."""
     names = ("share_devices", "no_workarounds", "fail_on_skip", "seed", "device", "launcher")
     words = []

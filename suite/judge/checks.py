@@ -1,6 +1,7 @@
 """A scenario's verdict, from the histories of its phases."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from sameloss.common.arrays import Tensors
 from sameloss.common.recording.history import History, Pass, Snapshot, Step
@@ -36,6 +37,7 @@ def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict
     problems = [
         problem
         for phase in scenario.phases
+        if not histories[phase].is_archived
         for problem in _unsound(phase, histories[phase], resume_checks.get(phase), classes)
     ]
     inferred = Verdict()
@@ -108,9 +110,12 @@ def _standard(
 
 
 def _referee(phase: Phase, histories: Histories) -> TheReferee:
-    (_, first), *changes = [
-        (step, each.recipe.without_dropout()) for step, each in _lineage(phase, histories)
-    ]
+    # A phase that only evaluates loaded weights has them from the recipes that trained them.
+    lineage = _lineage(phase, histories, weights_too=not phase.has(Train))
+    recipes = [(step, each.recipe.without_dropout()) for step, each in lineage]
+    if len(lineage) > len(_lineage(phase, histories)):
+        recipes[-1] = recipes[-1][0], replace(recipes[-2][1], data=phase.recipe.data)
+    (_, first), *changes = recipes
     return TheReferee(referee_for(first, changes, Routes(_routes(phase, histories))))
 
 

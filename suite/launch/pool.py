@@ -8,11 +8,12 @@ import shutil
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -74,6 +75,21 @@ class PhaseResult:
         return status == "done"
 
 
+class Archived(NamedTuple):
+    """A phase that ran elsewhere: the files of its checkpoints, and what it recorded."""
+
+    files: Mapping[str, bytes]
+    history: Callable[[str], History]  # as it holds for this kind of device
+
+    def unpacked(self, request: PhaseRequest, folder: Path) -> PhaseResult:
+        for name, content in self.files.items():
+            (folder / "checkpoints" / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "checkpoints" / name).write_bytes(content)
+        result = PhaseResult(request.phase, folder, Outcome("done"))
+        result.history = self.history(request.device)
+        return result
+
+
 @dataclass(eq=False)
 class _Entry:
     request: PhaseRequest
@@ -89,9 +105,14 @@ class Pool:
     free, so that it imports the framework while earlier phases still use the devices."""
 
     def __init__(
-        self, settings: Settings, installations: Mapping[str, Installation], scratch: Path
+        self,
+        settings: Settings,
+        installations: Mapping[str, Installation],
+        scratch: Path,
+        archived: Mapping[Phase, Archived] | None = None,
     ) -> None:
         self._settings, self._installations, self._scratch = settings, installations, scratch
+        self._archived = archived or {}
         self._entries: dict[PhaseRequest, _Entry] = {}
         self._queue: list[_Entry] = []
         self._running: list[_Entry] = []
@@ -270,6 +291,8 @@ class Pool:
             entry.folder,
             entry.source and entry.source.result(),
         )
+        if request.phase in self._archived:
+            return self._archived[request.phase].unpacked(request, folder)
         if source and not source.as_planned:
             return PhaseResult(request.phase, folder, Outcome("skip", "the phase before it failed"))
         warm = self._installations[str(request.phase.framework)].warm_process(request.device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import textwrap
+from collections.abc import Collection
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -68,9 +69,12 @@ class Terminal:
         self._print(*_heading(result), (f"  ({remarks})", "dim"))
         self._progress.advance(self._task)
 
-    def sum_up(self, run: Run) -> None:
+    def set_progress(self, done: float, total: float) -> None:
+        self._progress.update(self._task, completed=int(done), total=int(total))
+
+    def sum_up(self, run: Run, duplicates: Collection[str] = ()) -> None:
         for result in run.results:
-            if result.red or result.status == "fixed":
+            if (result.red or result.status == "fixed") and result.id not in duplicates:
                 self._print(("\n", ""), *_heading(result))
                 self.say(textwrap.indent(printable(result.explanation), "  "))
         self.say("")

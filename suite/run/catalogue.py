@@ -1,4 +1,4 @@
-"""The suite's own cases, found in the same test modules that unittest discovers."""
+"""The cases: the suite's own, from the test modules that unittest discovers, or a user's."""
 
 import importlib
 import itertools
@@ -11,6 +11,7 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import FRAMEWORKS
 
 PACKAGES = (*(f"{framework}_cases" for framework in FRAMEWORKS), "suite")
+USERS_CASES: list[Case] = []  # those that a user's modules have defined so far
 
 
 def all_cases() -> list[Case]:
@@ -26,13 +27,16 @@ def all_cases() -> list[Case]:
 
 
 def select(
-    patterns: Sequence[str] = (), tier: str = "full", framework: str | None = None
+    patterns: Sequence[str] = (),
+    tier: str = "full",
+    framework: str | None = None,
+    among: Sequence[Case] | None = None,
 ) -> list[Case]:
     """A pattern works as unittest's `-k`: a substring, or a whole match if it has a `*`."""
     globs = [pattern if "*" in pattern else f"*{pattern}*" for pattern in patterns] or ["*"]
     return [
         case
-        for case in all_cases()
+        for case in (all_cases() if among is None else among)
         if case.is_in(tier, framework) and any(fnmatchcase(case.id, glob) for glob in globs)
     ]
 

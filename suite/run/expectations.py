@@ -14,6 +14,8 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import backend_for
 from sameloss.suite.results import Result
 
+DRAWN = "explore"  # the family of the cases that `sameloss explore` draws
+
 
 @dataclass(frozen=True)
 class Expectation:
@@ -29,7 +31,10 @@ class Expectation:
     versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
 
     def names(self, case: Case) -> bool:
-        return fnmatchcase(case.id, self.case) and set(self.versions) <= set(case.frameworks)
+        """A drawn case may meet any known failure, so only the message can tell which."""
+        is_drawn = case.family == DRAWN and not self.case.startswith("replay.")
+        is_named = is_drawn or fnmatchcase(case.id, self.case)
+        return is_named and set(self.versions) <= set(case.frameworks)
 
     def covers(self, device: str, versions: Mapping[str, str]) -> bool:
         return self.device in ("any", device) and all(
@@ -42,6 +47,10 @@ def reconcile(
 ) -> Result:
     """The result as `known` or `fixed`, where an expectation makes it so."""
     fitting = [e for e in expectations if e.names(case) and e.covers(result.device, versions)]
+    if case.family == DRAWN:
+        fitting = [
+            e for e in fitting if e.status == result.status and e.message.search(result.message)
+        ]
     if not fitting or case.plant or result.status == "skip":
         return result
 

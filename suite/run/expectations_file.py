@@ -18,7 +18,7 @@ from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.results import RED
-from sameloss.suite.run.catalogue import all_cases
+from sameloss.suite.run.catalogue import USERS_CASES, all_cases
 from sameloss.suite.run.expectations import Expectation
 from sameloss.suite.settings import require_kind, word
 
@@ -29,12 +29,13 @@ else:
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
+UNLISTED = ("explore.", "replay.")  # these commands make their cases as they go
 REQUIRED = ("case", "status", "message", "reason")
 
 
 def load(own: Path | None = None) -> list[Expectation]:
     """Read the user's own expectations, if there are any, and then the built-in ones."""
-    users = read(own, all_cases()) if own else []
+    users = read(own, [*all_cases(), *USERS_CASES]) if own else []
     return [*users, *(each for path in built_in() for each in read(path))]
 
 
@@ -86,7 +87,8 @@ def read(path: Path, cases: Sequence[Case] | None = None) -> list[Expectation]:
         missing = ", ".join(key for key in REQUIRED if key not in values)
         require(not missing, f"{here}: this expectation has no {missing}")
         expectations.append(each := Expectation(here, **values))
-        if cases is not None and not any(map(each.names, cases)):
+        is_listed = not each.case.startswith(UNLISTED)
+        if cases is not None and is_listed and not any(map(each.names, cases)):
             if any(fnmatchcase(case.id, each.case) for case in cases):
                 named = " and ".join(each.versions)
                 raise UsageError(f"{locate('versions', start)}: {each.case} does not run {named}")

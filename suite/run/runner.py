@@ -8,18 +8,19 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import sameloss
-from sameloss.common.errors import UsageError, require
+from sameloss.common.errors import BuildError, UsageError, require
 from sameloss.common.spec.device import names_of
+from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case, Identical
 from sameloss.suite.launch import shortage, slurm
 from sameloss.suite.launch.installation import Installation
-from sameloss.suite.launch.pool import PhaseRequest, PhaseResult, Pool
+from sameloss.suite.launch.pool import Archived, PhaseRequest, PhaseResult, Pool
 from sameloss.suite.report.outputs import DEFAULT_OUT
 from sameloss.suite.report.text import counted
 from sameloss.suite.results import Result, Run
@@ -55,6 +56,7 @@ class Runner:
         frameworks: Iterable[str],
         out: Path | None,
         keep_all: bool = False,
+        archived: Mapping[Phase, Archived] | None = None,
     ) -> None:
         require(sys.platform == "linux", "the cases run on Linux only")
         self.settings, self.out, self.keep_all = settings, out, keep_all
@@ -69,13 +71,13 @@ class Runner:
             shared = (out or settings.out or DEFAULT_OUT).resolve()  # every node must see it
             shared.mkdir(parents=True, exist_ok=True)
         with shortage.named(shared or Path(tempfile.gettempdir())):
-            self._scratch = Path(tempfile.mkdtemp(prefix="sameloss-", dir=shared)).resolve()
+            self.scratch = Path(tempfile.mkdtemp(prefix="sameloss-", dir=shared)).resolve()
         self._started: dict[str, _Started | Result] = {}
         self.installations: dict[str, Installation] = {}
-        self._pool = Pool(settings, self.installations, self._scratch)
+        self._pool = Pool(settings, self.installations, self.scratch, archived)
         try:
-            with shortage.named(self._scratch):
-                (library := self._scratch / "lib").mkdir()
+            with shortage.named(self.scratch):
+                (library := self.scratch / "lib").mkdir()
                 (library / "sameloss").symlink_to(Path(sameloss.__file__).resolve().parent)
             for framework, python in pythons.items():
                 self._install(framework, python)
@@ -95,23 +97,22 @@ class Runner:
             installation.hang_up()
         for installation in self.installations.values():
             installation.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def require_what_was_asked_for(self, all_frameworks: bool = False) -> None:
         """A framework or a device that the user named must be there, and none may be too old."""
         for framework, installation in self.installations.items():
             findings = installation.findings
-            require(not findings.outdated, findings.outdated)
             named = framework == self.settings.framework or self.settings.chosen_python(framework)
-            if named or all_frameworks:
-                require(not findings.missing, findings.missing)
+            if lack := findings.outdated or ((named or all_frameworks) and findings.missing):
+                raise BuildError(lack)
         wanted = self.settings.device
         found = ["cpu", *sorted({d.kind for i in self.installations.values() for d in i.devices})]
-        require(
-            wanted in ("auto", *found),
-            f"--device {wanted}, but no framework sees {'a GPU' if wanted == 'gpu' else 'one'}. "
-            f"The kinds found are: {', '.join(found)}. `sameloss doctor` says more",
-        )
+        if wanted not in ("auto", *found):
+            raise BuildError(
+                f"--device {wanted}, but no framework sees {'a GPU' if wanted == 'gpu' else 'one'}."
+                f" The kinds found are: {', '.join(found)}. `sameloss doctor` says more"
+            )
 
     def environment(self) -> dict[str, str]:
         found = {"sameloss": sameloss.__version__, "python": platform.python_version()}
@@ -143,12 +144,17 @@ class Runner:
         for case in waiting:
             self.start(case)
         while waiting:
-            pending = {case.id: self._pending(case) for case in waiting}
-            ready = [case for case in waiting if not pending[case.id]]
-            waiting = [case for case in waiting if pending[case.id]]
-            yield from map(self.result, ready)
-            if not ready:
-                wait({f for futures in pending.values() for f in futures}, None, FIRST_COMPLETED)
+            ready = {case.id: case for case in self.ready(waiting)}
+            waiting = [case for case in waiting if case.id not in ready]
+            yield from map(self.result, ready.values())
+
+    def ready(self, started: Sequence[Case]) -> list[Case]:
+        """Wait until some of these cases have run all their phases, and return those."""
+        while True:
+            pending = {case.id: self._pending(case) for case in started}
+            if ready := [case for case in started if not pending[case.id]]:
+                return ready
+            wait({f for futures in pending.values() for f in futures}, None, FIRST_COMPLETED)
 
     def place(self, case: Case) -> Placement | Result:
         for framework in case.frameworks:
@@ -159,7 +165,7 @@ class Runner:
     def sharing_hint(self, cases: Iterable[Case]) -> str | None:
         """What `--share-devices` would do for these cases, if anything."""
         settings = replace(self.settings, share_devices=True)
-        pool = Pool(settings, self.installations, self._scratch)
+        pool = Pool(settings, self.installations, self.scratch)
 
         def has_device(placement: Placement | Result) -> bool:
             return isinstance(placement, Placement) and placement.device != "cpu"
@@ -194,7 +200,8 @@ class Runner:
         futures = {request: self._pool.submit(request) for request in requests}
         self._started[case.id] = _Started(case, device, notes, futures)
 
-    def result(self, case: Case) -> Result:
+    def result(self, case: Case, keep: bool = True) -> Result:
+        """Wait for the case and judge it. Without `keep`, even a failure leaves no files."""
         self.start(case)
         started = self._started.pop(case.id)
         if isinstance(started, Result):
@@ -209,8 +216,9 @@ class Runner:
             reason = error if isinstance(error, UsageError) else traceback.format_exc()
             result = Result.of(case, "error", message=f"It cannot be judged: {reason}")
             histories = {}
-        result = replace(result, notes=(*started.notes, *result.notes))
-        result = self._kept(self._reconciled(case, result), [*runs, *twins])
+        result = replace(result, notes=(*case.notes, *started.notes, *result.notes))
+        result = self._reconciled(case, result)
+        result = self._kept(result, [*runs, *twins]) if keep else result
         for request in done:
             if self._pool.release(request) and request in histories:
                 self.setup_seconds += histories[request].setup_seconds
@@ -236,7 +244,7 @@ class Runner:
         wants_devices = self.settings.device != "cpu"
         try:
             self.installations[framework] = Installation(
-                framework, python, self._scratch, wants_devices
+                framework, python, self.scratch, wants_devices
             )
         except OSError as error:
             raise UsageError(f"{python} cannot be run: {error.strerror}") from None

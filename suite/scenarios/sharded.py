@@ -14,6 +14,7 @@ from sameloss.suite.scenarios.patterns import (
     goes_on,
     matches_and_resumes,
     resumed,
+    resumes_exactly,
     source,
 )
 
@@ -44,6 +45,9 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
             saver = source(piped, fit(recipe.without_dropout(), piped))
             two = alone if alone.dp == 2 else Layout(dp=2, sharding=backend.full_sharding)
             yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, two)))
+    # A sum of three terms depends on their order, where one of two does not.
+    three = Layout(dp=3, sharding=next(iter(backend.shardings)))
+    yield Scenario("three_replicas", (resumes_exactly(three, fit(DEMANDING, three)),))
     for pair in _INTERCHANGEABLE:
         for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
             saver = source(Layout(dp=2, sharding=first), REFEREED)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -194,7 +195,8 @@ class Loop:
         schedule = {"step": int(scalars.pop(state.SCHEDULER_STEP))}
         scaler = {key.removeprefix("scaler/"): value for key, value in scalars.items()} or None
         saved_by = (str(self.phase.framework), self.phase.layout, self.recipe)
-        return Manifest(kind, *saved_by, self.step, self.sampler.consumed, schedule, scaler)
+        manifest = Manifest(kind, *saved_by, self.step, self.sampler.consumed, schedule, scaler)
+        return replace(manifest, device=self.context.device.kind)
 
     def commit(self) -> None:
         """Once every rank's files are written, make the pending checkpoint the latest."""

@@ -1,8 +1,11 @@
 """Runs a phase in one rank, from joining its peers to its last action."""
 
 import importlib
-import pkgutil
+import sys
+import traceback
 from importlib.util import find_spec
+from operator import attrgetter
+from pathlib import Path
 
 from sameloss.common.recording.journal import Journal
 from sameloss.common.spec.device import Device
@@ -61,8 +64,16 @@ def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> Non
 
 
 def _call(call: Call, context: RankContext) -> str | None:
+    if call.folder and call.folder not in sys.path:
+        sys.path.insert(0, call.folder)
+    # A user's module may define its cases too, but a rank lacks the libraries that run them.
+    vars(importlib.import_module("sameloss"))["ScenarioTest"] = object
+    module, _, name = str(call.function).partition(":")
+    function = attrgetter(name)(importlib.import_module(module))
     try:
-        pkgutil.resolve_name(call.function)(context, *call.arguments)
+        function(context, *call.arguments)
     except AssertionError as error:
-        return str(error) or f"{call.function} failed an assertion"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(frame.filename).name}:{frame.lineno}: {frame.line}"
+        return str(error) or f"{call.function} failed an assertion, at {where}"
     return None

@@ -13,7 +13,6 @@ from typing import Any
 
 from sameloss.common.checkpoint import manifest
 from sameloss.common.checkpoint.store import LATEST, Store
-from sameloss.common.errors import require_choice
 from sameloss.suite.backend.context import RankContext
 
 Moment = Callable[[str, tuple[Any, ...]], bool]
@@ -31,14 +30,12 @@ MOMENTS: dict[str, Moment] = {
     "latest": lambda event, args: event == "os.rename" and str(args[1]).endswith(LATEST),
     "prune": lambda event, args: event == "shutil.rmtree" and str(args[0]).endswith(".partial"),
 }
-DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 HOLD_SECONDS = 30  # in case the save itself waits for its writer
 
 
 def kill(at: str, context: RankContext) -> None:
     """Kill one rank at the moment `at`. Every rank writes shards, so the last rank dies at "shards"
     and "now". Only rank 0 does the rest of a save, so it dies at the other moments."""
-    require_choice("Kill.at", at, ("now", *MOMENTS))
     if context.rank != (context.layout.world - 1 if at in ("now", "shards") else 0):
         return
 
@@ -79,7 +76,6 @@ def hold_background_writes() -> Callable[[], None]:
 
 
 def damage(how: str, store: Store, tag: str | None) -> None:
-    require_choice("Damage.how", how, DAMAGES)
     folder = store.root / tag if tag else store.latest()
     shard = max((p for p in folder.rglob("*") if p.is_file()), key=lambda p: (p.stat().st_size, p))
     content = bytearray(shard.read_bytes())

@@ -45,6 +45,7 @@ class Torch(Backend):
     multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))
     workarounds = (
         "context_parallel_runs_on_cpu",
+        "ddp_resumes_on_three_ranks",
         "dualpipe_v_averages_gradients",
         "foreach_takes_plain_and_distributed_tensors",
         "fsdp2_averages_gradients",

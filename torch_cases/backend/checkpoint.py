@@ -45,8 +45,8 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
     if regrouped and not weights_only:
         make_state(trainer)
     state: dict[str, Any] = {"model": collect_model(trainer)} if weights_only else collect(trainer)
-    if manifest.layout.sizes != trainer.context.layout.sizes:
-        state.pop("rng", None)  # a generator's state is valid only for the rank that saved it
+    if not manifest.has_generators_for(trainer.context.layout, trainer.context.device.kind):
+        state.pop("rng", None)
     if saved.schedule != recipe.schedule or regrouped:
         state.pop("scheduler", None)
     if not manifest.scaler:

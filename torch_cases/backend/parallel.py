@@ -118,7 +118,10 @@ class Parallel:
     def _ddp(self, stage: nn.Module) -> nn.Module:
         if dtype := TYPES[self.recipe.precision]:
             stage.forward = torch.autocast(self.device.type, dtype)(stage.forward)
-        return DistributedDataParallel(stage, process_group=self.meshes.data.get_group())
+        group = self.meshes.data.get_group()
+        return DistributedDataParallel(
+            stage, process_group=group, **workarounds.buckets_for(group.size())
+        )
 
     def _fsdp2(self, stage: Stage) -> None:
         policy = fsdp.MixedPrecisionPolicy(TYPES[self.recipe.precision], torch.float32)

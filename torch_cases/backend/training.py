@@ -52,7 +52,8 @@ class Training:
         self.facts = self.parallel.facts
         self.facts.update(schedule=type(self.schedule).__name__, sharding=self._sharding())
         facts.observe(self.stages[0], recipe, layout, self.facts)
-        torch.manual_seed(random_seed)
+        # `torch.manual_seed` takes milliseconds to note its stack for each device that is not up.
+        (torch.default_generator if context.device.is_cpu else torch).manual_seed(random_seed)
         if layout.sp or (layout.tp > 1 and recipe.model.attention_dropout):
             device.start_tracker(context, self.parallel.mesh["tp"], random_seed)
 
@@ -187,9 +188,10 @@ class Training:
                 if hasattr(module, "reshard"):
                     module.reshard()
 
-    def _local_shards(self) -> Iterator[local_shards.LocalShard]:
+    def _local_shards(self, with_optimizers: bool = True) -> Iterator[local_shards.LocalShard]:
         for stage, own in self.by_stage.items():
-            yield from local_shards.training_state(stage, own, self.average, self.recipe)
+            optimizers = own if with_optimizers else []
+            yield from local_shards.training_state(stage, optimizers, self.average, self.recipe)
 
     def tensors(self) -> list[Shard]:
         return [part.shard() for part in self._local_shards()]
@@ -213,9 +215,9 @@ class Training:
 
     def restore(self, saved: Mapping[str, Array]) -> None:
         keys = set(saved)
-        if any(state.kind_of(key) == "optimizer" for key in keys):
+        if has_optimizer := any(state.kind_of(key) == "optimizer" for key in keys):
             self.allocate_state()
-        for key, region, tensor in self._local_shards():
+        for key, region, tensor in self._local_shards(has_optimizer):
             if key in keys:
                 tensor.copy_(torch.from_numpy(region.cut(saved[key])).reshape(tensor.shape))
         if state.SCHEDULER_STEP in keys:

@@ -30,6 +30,14 @@ def make_state_before_reading(allocate: Callable[[], None]) -> None:
         allocate()
 
 
+def buckets_for(replicas: int) -> dict[str, Any]:
+    """DDP regroups its buckets after its first step, unless it looks for unused parameters.
+
+    That changes the order of a sum, which matters from three terms up.
+    """
+    return {"find_unused_parameters": replicas > 2 and use("ddp_resumes_on_three_ranks")}
+
+
 class Whole:
     """Keeps DCP from taking a dictionary apart."""
 

@@ -62,13 +62,19 @@ class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us overrid
             return lambda *items: OrderedDict(*items)
         if dotted == "builtins.tuple":
             return lambda items: tuple(items)
-        if dotted == "builtins.getattr":  # how some Pythons name an enum's member
-            return lambda owner, member: Record(owner, member)
+        if dotted == "builtins.getattr":
+            return self._member
         if not self.allowed.fullmatch(dotted):
             raise CheckpointError(
                 f"{self.source} is refused: its pickle calls for {dotted[:200]!r}"
             )
         return type("Record", (Record,), {"name": dotted})
+
+    def _member(self, owner: Any, name: str) -> Record:
+        """Some Pythons pickle an enum's member as a call of `getattr`. No other call is allowed."""
+        if not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
+            raise CheckpointError(f"{self.source} is refused: its pickle asks for {name[:200]!r}")
+        return Record(owner, name)
 
     def persistent_load(self, pid: Any) -> Any:
         return pid

@@ -5,6 +5,8 @@ from sameloss.common.spec.phase import Generate, Phase, Save
 
 WORKAROUNDS = ("auto_parallel_takes_an_uneven_split", "reading_sharded_state_takes_no_step")
 STAGES = {"stage1": "ShardingStage1", "stage2": "ShardingStage2", "stage3": "ShardingStage3"}
+# Before 3.3, stage 2 is stage 1 under another name, and stage 3 needs a GPU's reduce-scatter.
+GRADIENT_SHARDING = "paddle.distributed.ShardingStage2._register_hook_for_param_grad"
 LACKS = "sameloss's auto-parallel trainer does not support"
 AS_ASKED = "one that splits each tensor as asked"
 
@@ -50,7 +52,8 @@ def _saves(phase: Phase) -> list[Save]:
 
 
 def needs(phase: Phase) -> list[str]:
-    return ["paddle.distributed.parallelize", "paddle.base.core.dtensor_from_local"]
+    names = ["paddle.distributed.parallelize", "paddle.base.core.dtensor_from_local"]
+    return names + [GRADIENT_SHARDING] * (phase.layout.sharding in ("stage2", "stage3"))
 
 
 def classes_asked_for(layout: Layout) -> dict[str, str]:

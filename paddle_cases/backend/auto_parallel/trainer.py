@@ -6,16 +6,16 @@ loads what the other saved.
 
 from pathlib import Path
 
-import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
 from sameloss.common.spec.phase import Save
-from sameloss.paddle_cases.backend import device
+from sameloss.paddle_cases.backend import device, rank_state
 from sameloss.paddle_cases.backend.auto_parallel import workarounds
 from sameloss.paddle_cases.backend.auto_parallel.training import AutoTraining
+from sameloss.paddle_cases.backend.workarounds import joining_flat_shards
 from sameloss.suite.backend.trainer import Saving
 
 
@@ -24,32 +24,26 @@ class AutoTrainer(AutoTraining):
         if self.is_fresh and self.recipe.has_optimizer_state:
             workarounds.make_state_before_it_is_read(self.allocate_state)
         dist.save_state_dict(self.parameters | self._optimizer_state(), str(folder))
-        rank_state = {
-            "scheduler": self.scheduler.state_dict(),
-            "scaler": {},
-            "rng": [device.generator_state(self.context)],
-        }
-        paddle.save(rank_state, str(folder / f"rank-{self.context.rank}.pdstates"))
+        rank_state.save(folder, self.context, scheduler=self.scheduler.state_dict())
         return Saving("flex")
 
     def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
         require(
             manifest.kind == "flex", f"only {manifest.layout} can load this: save it as reshardable"
         )
+        state = self.parameters | ({} if weights_only else self._optimizer_state())
+        with joining_flat_shards(folder):
+            dist.load_state_dict(state, str(folder))
         if weights_only:
-            dist.load_state_dict(dict(self.parameters), str(folder))
             return
-        dist.load_state_dict(self.parameters | self._optimizer_state(), str(folder))
         self.is_fresh, saved = False, manifest.recipe
         if saved.optimizer.betas != self.recipe.optimizer.betas:
             self.local_shards.change_betas(self.inner, saved.optimizer.betas)
-        same_ranks = str(manifest.layout) == str(self.context.layout)
-        rank = self.context.rank if same_ranks else 0
-        rank_state = paddle.load(str(folder / f"rank-{rank}.pdstates"))
+        own = rank_state.load(folder, self.context, manifest)
         if saved.schedule == self.recipe.schedule:
-            self.scheduler.set_state_dict(rank_state["scheduler"])
-        if same_ranks:  # a random generator's state is valid only for the rank that saved it
-            device.set_generator_state(self.context, rank_state["rng"][0])
+            self.scheduler.set_state_dict(own["scheduler"])
+        if "rng" in own:
+            device.set_generator_state(self.context, own["rng"][0])
 
     def _optimizer_state(self) -> dict[str, Tensor]:
         """The optimizer's distributed tensors, under names that no layout changes.

@@ -1,0 +1,1 @@
+"""`sameloss record` and `replay`: checkpoints of one build, for other builds to load."""

@@ -1,0 +1,144 @@
+"""The scenario that a set of choices stands for."""
+
+import math
+from dataclasses import replace
+
+from sameloss.common.errors import require
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Action, Convert, Evaluate, Kill, Load, Phase, Save, Train
+from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
+from sameloss.common.spec.scenario import Check, Close, Identical, MatchesReferee, Scenario
+from sameloss.common.spec.sizing import fit
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.explore.features import LAYOUT, THEN, Choices, completed
+
+MAX_RANKS = 8
+AFTER = 2  # the steps that follow the save
+MODEL = ("family", "vocabulary", "length", "tied", "lora")
+
+
+def scenario_of(name: str, choices: Choices) -> Scenario:
+    """Raises UsageError if the choices do not go together."""
+    first = completed(choices)
+    second = _resumed(first)
+    layouts = [_layout(each) for each in (first, second)]
+    recipe = _recipe(first, dict(zip(layouts, (first, second), strict=True)))
+    before = [Train(first["save_at"])] if first["save_at"] else []
+    looks: list[Action] = [Evaluate()] if first["evaluate"] else []
+
+    def phase(*actions: Action) -> Phase:
+        return Phase(layouts[0], recipe, actions, framework=first["framework"])
+
+    if not first["resume"]:
+        return Scenario(name, (MatchesReferee(phase(*before, Train(AFTER), *looks)),))
+    exports = first["resume"] == "huggingface"
+    save = Save(reshardable=first["reshardable"], background=first["background"])
+    save = Save(huggingface=True) if exports else save
+    load: list[Action] = [Convert()] * (first["resume"] == "portable")
+    if first["resume"] in ("weights", "huggingface"):
+        saver = whole = phase(*before, save, Evaluate())
+        goes_on: list[Action] = [Load(weights_only=True), Evaluate()]
+    else:
+        saver = whole = phase(*before, *looks, save, Train(AFTER), *looks)
+        goes_on = [*load, Load(), Train(AFTER), *looks]
+        if first["kill"]:  # in a second save, so the first is the one to go on from
+            killed = (Train(1), Kill(first["kill"]), save)
+            saver = phase(*before, save, *killed)
+            whole = phase(*before, Train(AFTER), *looks)
+        if first["twice"]:
+            saver = replace(saver, actions=(*load, Load(), Train(1), save), after=saver)
+            goes_on = [*load, Load(), Train(AFTER - 1), *looks]
+    later = replace(recipe, trained=second["trained"], recompute=second["recompute"])
+    optimizer = replace(recipe.optimizer, implementation=second["implementation"])
+    later = replace(later, optimizer=optimizer)
+    last = Phase(layouts[1], later, tuple(goes_on), saver, second["framework"])
+    return Scenario(name, _checks(last, whole, first))
+
+
+def _checks(last: Phase, whole: Phase, choices: Choices) -> tuple[Check, ...]:
+    same_ranks = (last.layout, last.framework) == (whole.layout, whole.framework)
+    is_portable = choices["resume"] in ("portable", "huggingface")
+    require(is_portable or last.framework == whole.framework, "that route stays in a framework")
+    require(is_portable or same_ranks or choices["reshardable"], "that save stays in its layout")
+    checks: list[Check] = []
+    if same_ranks and last.recipe == whole.recipe:
+        checks.append(Identical(last, whole))
+    elif last.recipe.trained == whole.recipe.trained:
+        checks.append(Close(last, whole))
+    if not choices["dropout"] and not choices["workers"]:
+        return (*checks, MatchesReferee(last))
+    require(choices["resume"] == "native", "only a native checkpoint has generators and loaders")
+    return tuple(checks)
+
+
+def _resumed(first: Choices) -> Choices:
+    """The values in the resumed phase. What it cannot keep of the first layout is dropped."""
+    second = dict(first)
+    if first["other_framework"]:
+        (other,) = set(FRAMEWORKS) - {first["framework"]}
+        second |= {"framework": other, "schedule": "1f1b", "sharding": None, "auto": False}
+        second |= {"implementation": "default"}
+    changes = {n.removeprefix(THEN): v for n, v in first.items() if n.startswith(THEN)}
+    changes = {name: value for name, value in changes.items() if value is not ...}
+    second |= changes
+    for name, axis, plain in (
+        ("schedule", "pp", "1f1b"),
+        ("sharding", "dp", None),
+        ("sp", "tp", False),
+    ):
+        if second[axis] == 1 and name not in changes:
+            second[name] = plain
+    if "ep" not in changes:
+        second["ep"] = math.gcd(second["ep"], second["dp"])
+    return second
+
+
+def _layout(values: Choices) -> Layout:
+    layout = Layout(**{name: values[name] for name in LAYOUT})
+    require(layout.world <= MAX_RANKS, "too many ranks")
+    return layout
+
+
+def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
+    """The recipe, grown until each layout can train it with its schedule and sharding."""
+    heads = values["heads"] * values["queries_per_key"]
+    model = Model(
+        **{name: values[name] for name in MODEL},
+        **{name: values[name] for name in ("experts", "router") if values["family"] == "moe"},
+        hidden=heads * values["head_size"],
+        layers=values["layers"],
+        heads=heads,
+        queries_per_key=values["queries_per_key"],
+        dropout=0.1 if values["dropout"] else 0.0,
+        attention_dropout=values["dropout"] == "attention",
+    )
+    batch, parts, one_decay = values["batch"], 1, values["decay_vectors"]
+    for layout, own in layouts.items():
+        backend = backend_for(own["framework"])
+        if layout.pp > 1 and (schedule := backend.schedules.get(layout.schedule)):
+            parts = math.lcm(parts, layout.pp * schedule.chunks if schedule.chunks > 1 else 1)
+            if schedule.micro_batches_per_stage > 1:
+                needed = layout.pp * schedule.micro_batches_per_stage
+                batch = max(batch, needed * layout.dp * values["micro_batch"])
+        if sharding := backend.shardings.get(layout.sharding or ""):
+            one_decay = one_decay or not sharding.decay_groups
+    has_momentum = values["optimizer"] == "momentum"
+    recipe = Recipe(
+        replace(
+            model, layers=-(-max(model.layers, *(each.pp for each in layouts)) // parts) * parts
+        ),
+        Data(3 * batch, batch, values["micro_batch"], values["irregular"], None, values["workers"]),
+        Optimizer(
+            "sgd" if has_momentum else values["optimizer"],
+            momentum=0.9 * has_momentum,
+            weight_decay=values["weight_decay"],
+            decay_vectors=one_decay,
+            implementation=values["implementation"],
+        ),
+        Schedule(values["rates"]),
+        **{name: values[name] for name in ("clip", "precision", "recompute", "seed", "trained")},
+        average=values["average"],
+        loss_parallel=values["loss_parallel"] and any(each.tp > 1 for each in layouts),
+        compile=values["compile"],
+    )
+    return fit(recipe, *layouts)
