@@ -15,9 +15,11 @@ from types import SimpleNamespace
 import pytest
 
 from sameloss.common.errors import UsageError
+from sameloss.suite.report import case_folders
 from sameloss.suite.report.outputs import write_reports
 from sameloss.suite.report.reading import read_run
 from sameloss.suite.results import Result, Run
+from sameloss.suite.run import catalogue
 from sameloss.suite.run.runner import Runner
 
 ROOT = Path(__file__).parents[1]
@@ -138,6 +140,14 @@ def test_unrelated_files_stay_and_an_earlier_releases_go(command):
     assert [path.read_text() for path in mine] == ["mine"] * len(mine)
     assert not earlier.exists()
     assert sorted(os.listdir(old / "junit")) == ["TEST-check.xml", "TEST-mine.xml"]
+
+
+def test_the_kept_files_of_every_layout_count_as_ours(out):
+    for label in {phase.label for case in catalogue.all_cases() for phase in case.scenario.phases}:
+        (out / CASE / f"1-{label.replace(' ', '-')}").mkdir(parents=True)
+    case_folders.record(out / CASE)
+    case_folders.clear(out / CASE)
+    assert not (out / CASE).exists()
 
 
 def test_a_file_among_those_that_a_check_kept_is_not_deleted(command):

@@ -43,7 +43,7 @@ def scenario_of(name: str, choices: Choices) -> Scenario:
         goes_on = [*load, Load(), Train(AFTER), *looks]
         if first["kill"]:  # in a second save, so the first is the one to go on from
             killed = (Train(1), Kill(first["kill"]), save)
-            saver = phase(*before, save, *killed)
+            saver = phase(*before, replace(save, background=False), *killed)
             whole = phase(*before, Train(AFTER), *looks)
         if first["twice"]:
             saver = replace(saver, actions=(*load, Load(), Train(1), save), after=saver)

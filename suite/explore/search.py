@@ -51,7 +51,6 @@ class Search:
     out: Path
     report: Callable[[Result], None]  # called again when a result has more to say
     options: str = ""  # those that a repeat command needs
-    plant: str | None = None
     findings: list[Finding] = field(default_factory=list)
     _give_up: float = float("inf")
 
@@ -91,7 +90,7 @@ class Search:
         return None
 
     def case(self, name: str, choices: Choices) -> Case:
-        return Case(f"{DRAWN}.{name}", scenario_of(name, choices), self.plant, family=DRAWN)
+        return Case(f"{DRAWN}.{name}", scenario_of(name, choices), family=DRAWN)
 
     def _explore(self, number: int, choices: Choices) -> Task:
         name = f"seed_{self.seed}_{number:04}"

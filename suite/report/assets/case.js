@@ -3,7 +3,7 @@
 const TERMS = [
   ["referee", /\breferee\b/, "the same training, computed in NumPy in float64, with no framework"],
   ["portable", /\bportable\b/, "resumed from sameloss's own checkpoint of whole tensors, converted from the framework's"],
-  ["layout", /\b\d+_\d+_\d+\b/, "the three numbers are the sizes of tensor, pipeline and data parallelism (TP_PP_DP)"],
+  ["layout", /\b\d+_\d+_\d+(_(ep\d+|cp\d+|sp))*\b/, "the three numbers are the sizes of tensor, pipeline and data parallelism (TP_PP_DP); ep, cp and sp are expert, context and sequence parallelism"],
 ];
 
 function element(tag, className, ...children) {
