@@ -39,6 +39,7 @@ def test_the_example_runs_from_another_folder_with_no_path(python, tmp_path):
     """Its ranks get none of the runner's libraries, as in an interpreter of the framework's own."""
     (folder := tmp_path / "my work").mkdir()
     (folder / "my cases.py").write_text("\ufeff" + EXAMPLE, newline="\r\n")
+    (tmp_path / "my cases.py").write_text("raise SystemExit('an older copy')")
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'torch' in sys.orig_argv: sys.modules.update(parameterized=None, rich=None)"
     )

@@ -40,10 +40,15 @@ def _cases_in(file: Path, given: Path) -> list[Case]:
 def _imported(file: Path, given: Path) -> object:
     """Import it by name, as its ranks will. Like a script, it sees the modules beside it."""
     importlib.invalidate_caches()
-    namesake = importlib.util.find_spec(file.stem)
-    if namesake and namesake.origin and Path(namesake.origin).resolve() != file:
-        raise UsageError(f"{given} has the name of another module, {namesake.origin}: rename it")
+    library = _origin(file.stem)  # one in the working folder is no library, and may be hidden
     sys.path.insert(0, str(file.parent))
+    for other in (
+        library if library and library.parent != Path.cwd() else None,
+        _origin(file.stem),
+    ):
+        require(
+            other in (None, file), f"{given} has the name of another module, {other}: rename it"
+        )
     try:
         return importlib.import_module(file.stem)
     except (Exception, SystemExit) as error:
@@ -57,3 +62,8 @@ def _imported(file: Path, given: Path) -> object:
         is_its_own = frames[-1].filename == str(file) and not isinstance(error, ImportError)
         kind = UsageError if is_its_own else BuildError
         raise kind(one_line(f"{where}: {type(error).__name__}: {error}")) from None
+
+
+def _origin(module: str) -> Path | None:
+    spec = importlib.util.find_spec(module)
+    return Path(spec.origin).resolve() if spec and spec.origin else None
