@@ -45,7 +45,7 @@ def test_the_two_frameworks_have_the_same_files_and_the_same_shared_cases():
         [
             case.id.partition(".")[2]
             for case in catalogue.select(framework=name)
-            if not own.search(case.id)
+            if case.id.startswith(name) and not own.search(case.id)
         ]
         for name in ("torch", "paddle")
     )

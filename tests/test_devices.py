@@ -80,7 +80,8 @@ def test_with_too_few_it_runs_on_cpu_and_says_so_or_skips_with_the_count(box):
 def test_one_shared_gpu_takes_every_case(box):
     runner = box(gpus(1), share_devices=True)
     plans = [runner.place(each) for each in all_cases()]
-    assert [plan for plan in plans if not isinstance(plan, Placement) or plan.device != "gpu"] == []
+    others = [plan for plan in plans if not isinstance(plan, Placement) or plan.device != "gpu"]
+    assert {plan.message for plan in others} == {"paddle.optimizer has no Muon"}
     assert runner.place(FOUR).notes == ("4 ranks shared 1 GPU.",)
 
 

@@ -75,4 +75,4 @@ def _check_paddle(files: Mapping[str, bytes], source: Path) -> None:
 
 
 def _read(content: bytes, allowed: re.Pattern[str], source: Path) -> Any:
-    return unpickle(io.BytesIO(content), allowed, source)
+    return unpickle(io.BytesIO(content), allowed, source, strict=True)

@@ -50,9 +50,11 @@ class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us overrid
     append: Callable[[object], None]
     _unframer: Any
 
-    def __init__(self, file: IO[bytes], allowed: re.Pattern[str], source: Path) -> None:
+    def __init__(
+        self, file: IO[bytes], allowed: re.Pattern[str], source: Path, strict: bool
+    ) -> None:
         super().__init__(file)
-        self.file, self.allowed, self.source = file, allowed, source
+        self.file, self.allowed, self.source, self.strict = file, allowed, source, strict
         self.size = file.seek(0, io.SEEK_END)
         file.seek(0)
 
@@ -71,8 +73,8 @@ class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us overrid
         return type("Record", (Record,), {"name": dotted})
 
     def _member(self, owner: Any, name: str) -> Record:
-        """Some Pythons pickle an enum's member as a call of `getattr`. No other call is allowed."""
-        if not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
+        """Some Pythons pickle an enum's member as a call of `getattr`."""
+        if self.strict and not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
             raise CheckpointError(f"{self.source} is refused: its pickle asks for {name[:200]!r}")
         return Record(owner, name)
 
@@ -110,6 +112,7 @@ def reading(source: Path) -> Iterator[None]:
         raise CheckpointError(f"{source} is truncated or damaged ({reason})") from None
 
 
-def unpickle(file: IO[bytes], allowed: re.Pattern[str], source: Path) -> Any:
+def unpickle(file: IO[bytes], allowed: re.Pattern[str], source: Path, strict: bool = False) -> Any:
+    """`strict` is for a file that a framework will run: `getattr` may name only a constant."""
     with reading(source):
-        return _Unpickler(file, allowed, source).load()
+        return _Unpickler(file, allowed, source, strict).load()
