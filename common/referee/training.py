@@ -72,11 +72,11 @@ class Training:
                 for slot, shape in self.recipe.optimizer.slots(parameter).items()
             }
 
-    def step(self, routes: Tensors) -> Progress:
+    def step(self, routes: Tensors | None = None) -> Progress:
         """Train one step. Tokens take the given `routes`, in the blocks that have some."""
         batch, rate = self.sampler.next_batch(), self.recipe.schedule.at(self.done)
         self.done += 1
-        scale, routing = self.scale, Routing(routes)
+        scale, routing = self.scale, Routing(routes or {})
 
         def scaled_loss(flat: Any) -> tuple[Any, Any]:
             network = Network(self.recipe.model, self._split(flat), self.precision, routing)
