@@ -133,16 +133,16 @@ def keep_groups_mixed(phase):
 
 
 def leave_reduce_avg_on(phase):
-    from sameloss.paddle_cases.backend.parallel import Parallel
+    """The bridge wraps this later, so this has the last word."""
+    from paddle.distributed import fleet
 
-    make = Parallel._strategy
+    init = fleet.init
 
-    def strategy(self):
-        made = make(self)
-        made.hybrid_configs["sharding_configs"].use_reduce_avg = True
-        return made
+    def averaging(*arguments, strategy, **options):
+        strategy.hybrid_configs["sharding_configs"].use_reduce_avg = True
+        return init(*arguments, strategy=strategy, **options)
 
-    Parallel._strategy = strategy
+    fleet.init = averaging
 
 
 def note_where(context, folder):

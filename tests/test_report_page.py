@@ -32,7 +32,9 @@ def test_every_case_of_the_suite_has_a_cell_of_its_own():
     ids = [case.id for case in catalogue.all_cases()]
     grid, matrices = arrange([Result.of(case, "pass") for case in catalogue.all_cases()])
     # Results of a release that had no such fields are laid out alike.
-    assert arrange([with_fields_from_id(Result(case, "pass")) for case in ids]) == (grid, matrices)
+    old = [c for c in catalogue.all_cases() if c.family != "Export"]
+    by_id = arrange([with_fields_from_id(Result(case.id, "pass")) for case in old])
+    assert by_id == arrange([Result.of(case, "pass") for case in old])
     cells = [cell for table in (*grid, *matrices) for cell in table.cells.values()]
     assert sorted(cells) == [[number] for number in range(len(ids))]
     assert {column for table in grid for column in table.columns} == {"torch", "paddle", "both"}

@@ -83,7 +83,10 @@ NEEDED = {
         "Not restored: optimizer",
     ),
     "frozen_norm_passes_its_gradient": (ours("paddle", "Finetune.test_lora"), "in the gradient"),
-    "overlap_sums_tied_gradients": (ours("paddle", "test_stage1_v2_overlap_pipeline"), "gradient"),
+    "overlap_sums_tied_gradients": (
+        ours("paddle", "overlap_with_a_large_table"),
+        "embed.weight",
+    ),
     "lamb_takes_whole_norms": (ours("paddle", "test_lamb_tp2_to_tp4"), "leaves the uninterrupted"),
     "one_stage_averages_gradients": (ours("paddle", "test_data_parallel"), "in the gradient"),
     "stage3_restores_a_small_parameter": (

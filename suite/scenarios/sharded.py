@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.recipe import Recipe
-from sameloss.common.spec.scenario import Scenario
+from sameloss.common.spec.scenario import MatchesReferee, Scenario
 from sameloss.common.spec.sizing import fit
 from sameloss.suite.backend import Backend, Sharding
 from sameloss.suite.scenarios.patterns import (
@@ -48,6 +48,12 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
     # A sum of three terms depends on their order, where one of two does not.
     three = Layout(dp=3, sharding=next(iter(backend.shardings)))
     yield Scenario("three_replicas", (resumes_exactly(three, fit(DEMANDING, three)),))
+    if (name := "stage1_v2_overlap") in backend.shardings:
+        # A large tied table spans both replicas' slices, and unequal stages cut it differently.
+        large = source(
+            Layout(pp=2, dp=2, sharding=name), REFEREED.with_model(vocabulary=601, layers=3)
+        )
+        yield Scenario("overlap_with_a_large_table", (MatchesReferee(large),))
     for pair in _INTERCHANGEABLE:
         for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
             saver = source(Layout(dp=2, sharding=first), REFEREED)
