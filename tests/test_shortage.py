@@ -110,7 +110,13 @@ def test_limits_on_files(short, words, scarce, said):
 
 
 def test_a_limit_that_paddle_meets_without_a_word_is_named_too(short):
-    assert "`ulimit -n` is " in short(RUN, within=["sh", "-c", 'ulimit -n 16; exec "$@"', "sh"])
+    said = short(RUN, within=["sh", "-c", 'ulimit -n 16; exec "$@"', "sh"])
+    assert "too many open files: `ulimit -n` is 16" in said
+
+
+def test_a_low_limit_is_pointed_out_beside_any_failure(short):
+    said = short((*RUN, "--timeout=0.01"), within=["sh", "-c", 'ulimit -n 200; exec "$@"', "sh"])
+    assert "`ulimit -n` is only 200, which may be the cause" in said
 
 
 @pytest.mark.parametrize(
