@@ -82,7 +82,7 @@ class Settings:
         require(self.timeout <= 1e7, "the timeout must be at most 1e7 seconds")
 
     @classmethod
-    def from_environment(cls, defaults: dict[str, Any] | None = None, /, **given: Any) -> Settings:
+    def from_environment(cls, **given: Any) -> Settings:
         """Read the SAMELOSS_ variables. A `given` value that is not None overrides its variable."""
         values: dict[str, Any] = {name: given.get(name) for name in _READERS}
         for name, read in _READERS.items():
@@ -95,8 +95,7 @@ class Settings:
                     raise UsageError(f"{variable}: {error}") from None
                 except ValueError:
                     raise UsageError(f"{variable} must be a number, not {text!r}") from None
-        chosen = {name: value for name, value in values.items() if value is not None}
-        return cls(**{**(defaults or {}), **chosen})
+        return cls(**{name: value for name, value in values.items() if value is not None})
 
     def chosen_python(self, framework: str) -> str | None:
         chosen: str | None = getattr(self, f"{framework}_python")

@@ -59,4 +59,6 @@ class TestKnown(ScenarioTest):
             Layout(pp=2),
             needs=("torch.distributed.pipelining.ScheduleDualPipeV",),
         ),
+        script("zero_bubble_averages_ddp_gradients", Layout(dp=2)),
+        script("rank_without_a_shard_loads", Layout(dp=2)),
     )

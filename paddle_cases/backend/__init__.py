@@ -139,6 +139,8 @@ class Paddle(Backend):
             return "fleet's pipeline takes fixed shapes, so it cannot generate"
         if phase.has(Evaluate) and layout.schedule != "1f1b":
             return "fleet returns logits from a pipeline only under 1f1b"
+        if recipe.data.irregular and layout.schedule == "dualpipe_v" and phase.trains:
+            return "DualPipeV sends one shape in both directions, so no positions or mask"
         sharding = sharding_of(layout)
         if sharding and optimizer.weight_decay and optimizer.kind in ("sgd", "adam"):
             return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"

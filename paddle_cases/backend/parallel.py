@@ -112,7 +112,8 @@ class Parallel:
             "accumulate_steps": self.micro_batches,
             "micro_batch_size": self.recipe.data.batch // layout.dp // self.micro_batches,
         }
-        if self.recipe.data.irregular:  # the shapes of an evaluation would not suit training
+        # The shapes of an evaluation would not suit training. Other schedules need their cache.
+        if self.recipe.data.irregular and layout.schedule == "1f1b":
             strategy.pipeline_configs = {"p2p_cache_shape": False}
         if layout.sp:  # a partial send needs TP peers with equal tensors
             strategy.pipeline_configs = {"enable_partial_send_recv": False}

@@ -19,7 +19,6 @@ from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import word
 
 MAX_MINUTES = 24 * 60
-TIMEOUT = 90.0  # less than usual, since shrinking a hang waits this long for many scenarios
 STILL_DRAWING = f"{DRAWN}.rest"  # unfinished until the time is up, so that a killed run is red
 
 
@@ -27,14 +26,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--minutes", type=float, default=5.0, metavar="M", help="how long to draw (default: 5)")
     add("--framework", type=word, choices=FRAMEWORKS, help="default: all that are installed")
-    options.add_execution(parser, "the same seed draws the same scenarios (default: 0)", TIMEOUT)
+    options.add_execution(parser, "the same seed draws the same scenarios (default: 0)")
     options.add_verdict(parser, bisect=False)
 
 
 def main(arguments: argparse.Namespace) -> int:
     minutes = arguments.minutes
     require(0 < minutes <= MAX_MINUTES, f"--minutes must be above 0 and at most {MAX_MINUTES}")
-    given = options.settings_from(arguments, timeout=TIMEOUT)
+    given = options.settings_from(arguments)
     seed, settings = given.seed or 0, replace(given, seed=None)
     wanted = [settings.framework] if settings.framework else list(FRAMEWORKS)
     run, findings = Run({}, unfinished=[STILL_DRAWING]), list[Finding]()

@@ -5,7 +5,6 @@ import difflib
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from sameloss.common.errors import UsageError, require
 from sameloss.common.spec.scenario import TIERS, Case
@@ -43,16 +42,15 @@ def add_devices(parser: argparse.ArgumentParser) -> None:
 
 
 def add_execution(
-    parser: argparse.ArgumentParser,
-    seed: str = "in place of each recipe's own seed",
-    timeout: float = Settings.timeout,
+    parser: argparse.ArgumentParser, seed: str = "in place of each recipe's own seed"
 ) -> None:
     add = parser.add_argument
     add_devices(parser)
     add("--out", type=Path, metavar="DIR", help="where the results go (default: results)")
     add("--seed", type=int, metavar="N", help=seed)
     add("--jobs", type=int, metavar="N", help="phases at a time (default: as many as fit)")
-    add("--timeout", type=float, metavar="SECONDS", help=f"for each phase (default: {timeout:g})")
+    add("--timeout", type=float, metavar="SECONDS",
+        help=f"for each phase (default: {Settings.timeout:g})")  # fmt: skip
     add("--launcher", type=word, choices=LAUNCHERS, help="how ranks start (default: fork)")
     add("--no-workarounds", action="store_true", default=None,
         help="leave the frameworks' known bugs as a user would meet them")  # fmt: skip
@@ -69,8 +67,8 @@ def add_verdict(parser: argparse.ArgumentParser, bisect: bool = True) -> None:
             help="exit as `git bisect run` wants: 0 good, 1 bad, 125 cannot be tested")  # fmt: skip
 
 
-def settings_from(arguments: argparse.Namespace, **defaults: Any) -> Settings:
-    return Settings.from_environment(defaults, **vars(arguments))
+def settings_from(arguments: argparse.Namespace) -> Settings:
+    return Settings.from_environment(**vars(arguments))
 
 
 def selected_cases(

@@ -9,6 +9,9 @@ from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
+# These schedules work out the inputs' gradients first, and the weights' later.
+SPLIT_BACKWARD = ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
+
 
 class Torch(Backend):
     name = "torch"
@@ -55,6 +58,7 @@ class Torch(Backend):
         "partial_gradient_divides_in_place",
         "pipeline_starts_over_gloo",
         "pipeline_takes_ddp",
+        "rank_without_a_shard_loads",
         "reading_state_takes_no_step",
         "resumed_loader_draws_nothing",
         "shape_inference_draws_nothing",
@@ -104,6 +108,7 @@ class Torch(Backend):
         has_bias = recipe.data.irregular or family_of(recipe.model).slopes().any()
         tracks = layout.tp > 1 and recipe.model.attention_dropout and recipe.model.dropout
         freezes = any(not (row.trains or row.is_buffer) for row in recipe.parameters.values())
+        splits_backward = layout.schedule in SPLIT_BACKWARD and phase.trains
         for blocked, reason in (
             (layout.auto, "Layout.auto is Paddle's `parallelize`, which Torch does not have"),
             (
@@ -113,6 +118,14 @@ class Torch(Backend):
             (
                 phase.has(Evaluate) and layout.schedule in ("zbv_zero_bubble", "dualpipe_v"),
                 "a V-shaped schedule raises in `eval`: see the known case v_schedule_evaluates",
+            ),
+            (
+                splits_backward and recipe.compile,
+                "Torch refuses torch.compile in a schedule that splits the backward pass",
+            ),
+            (
+                splits_backward and layout.sharding in ("ddp", "zero"),
+                "DDP misses a split backward pass (zero_bubble_averages_ddp_gradients)",
             ),
             (
                 layout.cp > 1 and has_bias,
@@ -128,8 +141,8 @@ class Torch(Backend):
                 "hsdp keeps two copies of each shard, so it needs an even DP size of 4 or more",
             ),
             (
-                is_fsdp1 and (recipe.average or recipe.optimizer.kind == "muon"),
-                "FSDP1 flattens the parameters, and Muon and an average need them in their shapes",
+                is_fsdp1 and (recipe.average or recipe.optimizer.kind in ("lamb", "muon")),
+                "FSDP1 flattens the parameters, and LAMB, Muon and an average need each one whole",
             ),
             (
                 is_fsdp1 and huggingface.is_used(phase),

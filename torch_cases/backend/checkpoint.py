@@ -51,8 +51,8 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         state.pop("scheduler", None)
     if not manifest.scaler:
         state.pop("scaler", None)
-    unsaved = _take_unsaved(state.get("optimizer", {}), saved) if regrouped else {}
-    dcp.load(state, checkpoint_id=folder)
+    unsaved = _take_unsaved(state.get("optimizer", {}), saved, regrouped)
+    dcp.load(state, checkpoint_id=folder, planner=workarounds.planner_for(state["model"]))
     load_model(trainer, state["model"])
     if weights_only:
         return
@@ -71,10 +71,15 @@ def load(trainer: Training, folder: Path, manifest: Manifest, weights_only: bool
         device.set_random_state(trainer.context, state["rng"][str(trainer.context.rank)])
 
 
-def _take_unsaved(state: dict[str, Any], saved: Recipe) -> dict[str, Any]:
-    """Take out what the checkpoint cannot give: the state of thawed parameters, and the groups."""
+def _take_unsaved(state: dict[str, Any], saved: Recipe, regrouped: bool) -> dict[str, Any]:
+    """Take out what this run decides: its implementation, and if some parameters were frozen or
+    thawed, the groups and the state of the thawed ones."""
     known = tuple(f"state.{name}." for name, row in saved.parameters.items() if row.trains)
-    return {key: state.pop(key) for key in list(state) if not key.startswith(known)}
+    return {
+        key: state.pop(key)
+        for key in list(state)
+        if key.endswith((".foreach", ".fused")) or (regrouped and not key.startswith(known))
+    }
 
 
 def collect(trainer: Training, saving: bool = False) -> dict[str, Any]:

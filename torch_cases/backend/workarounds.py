@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import pipelining
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
@@ -18,6 +20,7 @@ from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from sameloss.common.spec.recipe import Optimizer
 from sameloss.suite.worker.workarounds import use
+from sameloss.torch_cases.backend import SPLIT_BACKWARD
 
 
 def _before(release: str) -> bool:
@@ -36,6 +39,14 @@ def buckets_for(replicas: int) -> dict[str, Any]:
     That changes the order of a sum, which matters from three terms up.
     """
     return {"find_unused_parameters": replicas > 2 and use("ddp_resumes_on_three_ranks")}
+
+
+def planner_for(model_state: dict[str, Any]) -> Any:
+    """By default, a rank drops a ShardedTensor that it has no shard of, and then misses its key."""
+    sharded = (each for each in model_state.values() if isinstance(each, ShardedTensor))
+    lacks_one = any(not each.local_shards() for each in sharded)
+    flattens = not (lacks_one and use("rank_without_a_shard_loads"))
+    return DefaultLoadPlanner(flatten_sharded_tensors=flattens)
 
 
 class Whole:
@@ -104,8 +115,7 @@ def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
 def resharding_for(schedule: str) -> dict[str, bool]:
     """FSDP2's options for a block. A backward pass that is split in two looks for the gradients of
     the parameters that a module has at that moment, and misses those of a block that resharded."""
-    is_split = schedule in ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
-    keeps = is_split and use("zero_bubble_keeps_fsdp2_gradients")
+    keeps = schedule in SPLIT_BACKWARD and use("zero_bubble_keeps_fsdp2_gradients")
     return {"reshard_after_forward": False} if keeps else {}
 
 
