@@ -17,7 +17,8 @@ from safetensors.numpy import load_file
 from sameloss import Layout, MatchesReferee, Phase, Save, Scenario, Train
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.convert import convert
-from sameloss.common.checkpoint.formats.unpickling import Extent, unpickle
+from sameloss.common.checkpoint.formats.arrays import Extent
+from sameloss.common.checkpoint.formats.unpickling import Record, Window, unpickle
 from sameloss.common.checkpoint.manifest import Manifest, list_files
 from sameloss.common.recording.journal import read_history
 from sameloss.common.recording.state import tensor_shapes
@@ -106,6 +107,16 @@ def rewrite(folder, **changes):
 def newer(folder):
     content = json.loads((folder / "manifest.json").read_text())
     (folder / "manifest.json").write_text(json.dumps({**content, "format": 3}))
+
+
+@pytest.mark.parametrize("kind", SAVERS)
+def test_diff_finds_a_native_checkpoint_the_same_as_its_conversion(saved, command, tmp_path, kind):
+    assert command("convert", saved[kind] / "checkpoints", tmp_path / "out")[0] == 0
+    status, output, _ = command("diff", saved[kind] / "checkpoints", tmp_path / "out")
+    assert (status, "Same: 112 tensors" in output) == (0, True), output
+    other = saved["flex" if kind == "dcp" else "dcp"] / "checkpoints"
+    assert command("diff", other, tmp_path / "out")[0] == 1
+    assert "Reshaped" not in command("diff", other, tmp_path / "out")[1]
 
 
 @pytest.mark.parametrize("source", ["dcp", "flex"], indirect=True)
@@ -231,13 +242,13 @@ def test_a_pickle_is_never_run(source, command, tmp_path, name):
     rewrite(folder, files={k: v for k, v in list_files(folder).items() if k != "manifest.json"})
     for arguments in (("convert", source, tmp_path / "out"), ("inspect", source)):
         status, _, error = command(*arguments)
-        assert (status, "calls for 'posix.mkdir'" in error) == (2, True)
+        assert (status, "is truncated or damaged" in error) == (2, True)
     assert not (tmp_path / "sprung").exists()
 
 
 def test_long_strings_stay_in_their_file(tmp_path):
     content = pickle.dumps([b"x" * 100_000, b"short"], protocol=4)
-    long, short = unpickle(io.BytesIO(content), re.compile(""), tmp_path)
+    long, short = unpickle(Window(io.BytesIO(content)), tmp_path)
     assert (short, type(long)) == (b"short", Extent)
     assert content[long.offset : long.offset + long.length] == b"x" * 100_000
 
@@ -252,7 +263,8 @@ def test_anyones_checkpoint_can_be_inspected(runner, command, framework, kind):
     assert status == 0
     assert re.search(r"table +float32 \[7, 5\]", output)
     assert re.search(r"half +bfloat16 \[3\]", output)
-    assert "the structure is complete. The contents cannot be verified" in output
+    assert "Integrity: whole" in output
+    assert ("checksums match" in output) == (framework == "torch")
     tensors = formats.read(folder, formats.recognise(folder)).tensors
     np.testing.assert_array_equal(tensors["table"].read(), np.arange(35).reshape(7, 5))
     assert (
@@ -276,6 +288,6 @@ def test_a_source_is_not_taken_for_a_leftover(source, command, tmp_path, name):
 
 def test_an_enum_member_as_early_python_3_11_pickles_it_stays_inert(tmp_path):
     content = b"cbuiltins\ngetattr\n(cformats\nEncoding\nV__new__\ntR."
-    member = unpickle(io.BytesIO(content), re.compile(r"formats\.Encoding"), tmp_path)
+    member = unpickle(Window(io.BytesIO(content)), tmp_path)
     assert member.arguments[1] == "__new__"
-    assert not callable(member)
+    assert isinstance(member(), Record)

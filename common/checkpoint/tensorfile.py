@@ -15,16 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.formats import safetensors
 from sameloss.common.errors import CheckpointError
 
 CODES = {"float32": "F32", "int64": "I64"}
-# The types that NumPy lacks, which others' files may hold, are read as raw bits.
-_TYPES = {
-    f"{kind.upper()}{8 * size}": np.dtype(f"{kind}{size}") for kind in "iuf" for size in (2, 4, 8)
-}
-_TYPES |= {code: np.dtype("u1") for code in ("U8", "I8", "BOOL", "F8_E4M3", "F8_E5M2")}
-_TYPES["BF16"] = np.dtype("u2")
-MAX_HEADER = 100_000_000  # the format's own limit
 
 Outline = Mapping[str, tuple[str, Shape]]
 
@@ -33,7 +27,7 @@ def write(path: Path, outline: Outline, tensors: Iterable[Array]) -> str:
     """Write the tensors that `outline` announces by type and shape. Returns the SHA-256."""
     header, end = {}, 0
     for key, (dtype, shape) in outline.items():
-        start, end = end, end + math.prod(shape) * _TYPES[CODES[dtype]].itemsize
+        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
         header[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -59,31 +53,11 @@ class TensorFile(Mapping[str, Array]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.outline: dict[str, tuple[str, Shape]] = {}
-        self._starts: dict[str, int] = {}
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            text = file.read(min(length, size, MAX_HEADER))
-        try:
-            for key, entry in json.loads(text).items():
-                if key == "__metadata__":
-                    continue
-                dtype, shape = _TYPES[entry["dtype"]], tuple(map(int, entry["shape"]))
-                start, stop = (8 + length + edge for edge in entry["data_offsets"])
-                if (
-                    stop - start != math.prod(shape) * dtype.itemsize
-                    or not 0 < start <= stop <= size
-                ):
-                    raise ValueError(f"{key} lies outside it")
-                self.outline[key], self._starts[key] = (str(dtype), shape), start
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"{path} is no whole safetensors file ({error})") from None
+        self._views = safetensors.read_views(path)[0]
+        self.outline = {key: (view.dtype, view.shape) for key, view in self._views.items()}
 
     def __getitem__(self, key: str) -> Array:
-        dtype, shape = self.outline[key]
-        values = np.fromfile(self.path, dtype, math.prod(shape), offset=self._starts[key])
-        return values.reshape(shape)
+        return self._views[key].read().reshape(self._views[key].shape)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.outline)

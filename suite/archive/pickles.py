@@ -1,6 +1,6 @@
 """Checks every pickle in an archived checkpoint, before a framework runs it.
 
-Our own readers allow whole modules, since they call nothing. A framework calls what a pickle names,
+Our own readers allow any name, since they call nothing. A framework calls what a pickle names,
 so these lists have only the names that its checkpoints need.
 """
 
@@ -11,7 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.checkpoint.formats.unpickling import reading, unpickle
+from sameloss.common.checkpoint.formats.arrays import reading
+from sameloss.common.checkpoint.formats.unpickling import Window, unpickle
 from sameloss.common.errors import CheckpointError
 
 TORCH = re.compile(
@@ -75,4 +76,4 @@ def _check_paddle(files: Mapping[str, bytes], source: Path) -> None:
 
 
 def _read(content: bytes, allowed: re.Pattern[str], source: Path) -> Any:
-    return unpickle(io.BytesIO(content), allowed, source, strict=True)
+    return unpickle(Window(io.BytesIO(content)), source, allowed)

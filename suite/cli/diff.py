@@ -1,52 +1,50 @@
-"""`sameloss diff` prints what changed between two runs."""
+"""`sameloss diff` prints what changed between two runs, or between two checkpoints."""
 
 import argparse
+import math
 from pathlib import Path
 
+from sameloss.common.checkpoint import formats
+from sameloss.common.checkpoint.inspection.folders import CHECKPOINT
+from sameloss.common.checkpoint.inspection.opening import is_ours, members_of
 from sameloss.common.errors import require
-from sameloss.suite.report import sentences
-from sameloss.suite.report.diff import REGRESSIONS, Diff, Kind, compare
-from sameloss.suite.report.reading import read_run
-from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.report.text import counted, one_line
+
+RESULTS = "results.json"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or its results.json")
-    parser.add_argument("new", type=Path, metavar="NEW", help="the run to compare with it")
+    add = parser.add_argument
+    add("old", type=Path, metavar="OLD", help="a run's folder or results.json, or a checkpoint")
+    add("new", type=Path, metavar="NEW", help="what to compare with it")
+    add(
+        "--rtol",
+        type=float,
+        metavar="R",
+        help="for checkpoints: the gap to allow, as a share of a tensor's largest value",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
-    old, new = read_run(arguments.old), read_run(arguments.new)
-    diff = compare(old, new)
-    require(diff.shared or diff.regressed, "no case ran in both runs: there is nothing to compare")
-    terminal = Terminal()
-    for key in old.environment | new.environment:
-        before, after = (run.environment.get(key, "absent") for run in (old, new))
-        if before != after:
-            terminal.say(one_line(f"{key}: {before} -> {after}"))
-    for kind in Kind:
-        if changes := [change for change in diff.changes if change.kind is kind]:
-            style = "bold red" if kind in REGRESSIONS else "bold"
-            terminal.say(f"\n{kind.value.capitalize()} ({len(changes)})", style)
-            for change in changes:
-                terminal.say(f"  {one_line(change.id)}")
-                terminal.say(f"    {one_line(change.detail)}", "dim")
-    if diff.changes:
-        terminal.say("")
-    for doubt in diff.doubts:
-        terminal.say(one_line(doubt), "yellow")
-    for line in sentences.absences(new):
-        terminal.say(f"The new run is incomplete. {line}.", "red")
-    terminal.say(_verdict(diff), "bold red" if diff.regressed else "bold green")
-    return int(diff.regressed)
+    """Each half is imported when it is needed, since the other's libraries are slow to load."""
+    paths, rtol = (arguments.old, arguments.new), arguments.rtol
+    if not any(map(_is_checkpoint, paths)):
+        from sameloss.suite.cli import diff_runs
+
+        require(rtol is None, f"--rtol is for checkpoints, and {paths[0]} is none")
+        return diff_runs.main(*paths)
+    from sameloss.suite.cli import diff_checkpoints
+
+    require(rtol is None or 0 <= rtol < math.inf, "--rtol must be a number from 0 up")
+    return diff_checkpoints.main(*paths, rtol or 0.0)
 
 
-def _verdict(diff: Diff) -> str:
-    verdict = "No regression" if diff.changes or diff.doubts else "Unchanged"
-    tally = [f"{counted(diff.shared, 'case')} ran in both"]
-    if diff.changes:
-        tally.append(counted(len(diff.changes), "change"))
-    if diff.still_failing:
-        tally.append(f"{diff.still_failing} still failing")
-    return f"{'Regression' if diff.regressed else verdict}: {', '.join(tally)}"
+def _is_checkpoint(path: Path) -> bool:
+    """A trainer may leave a `results.json` of its own beside its weights."""
+    if formats.recognise(path) or is_ours(path):
+        return True
+    if not path.is_dir():
+        return bool(CHECKPOINT.fullmatch(path.name))
+    if (path / RESULTS).exists() and b'"format"' in (path / RESULTS).read_bytes():
+        return False
+    inside = (*path.glob("*"), *path.glob("*/*"))
+    return bool(members_of(path)) or any(CHECKPOINT.fullmatch(each.name) for each in inside)

@@ -23,7 +23,7 @@ COMMANDS = {
     "convert": "turn a native checkpoint into a portable one",
     "inspect": "say what a checkpoint holds, and whether it is whole",
     "report": "merge runs and draw the report",
-    "diff": "say what changed between two runs",
+    "diff": "say what changed between two runs, or two checkpoints",
     "selftest": "plant faults, and show that each is caught",
     "doctor": "say what will run here, and why the rest will not",
 }

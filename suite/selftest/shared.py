@@ -171,7 +171,7 @@ def shards_sorted_as_text(phase: Phase) -> None:
         shards = sorted(tensor.shards, key=lambda shard: shard.region.offset)
         if len({shard.region.shape for shard in shards}) == 1:
             as_text = (shards[number] for number in sorted(range(len(shards)), key=str))
-            shards = [replace(a, read=b.read) for a, b in zip(shards, as_text, strict=True)]
+            shards = [replace(a, array=b.array) for a, b in zip(shards, as_text, strict=True)]
         return original(replace(tensor, shards=shards))
 
     instead(f"{CHECKPOINT}.formats.contents:StoredTensor.read", read)

@@ -18,7 +18,7 @@ from torch.distributed._shard.sharded_tensor import Shard, init_from_local_shard
 if not dist.is_initialized():
     dist.init_process_group("gloo")
 rank = dist.get_rank()
-folder = [tempfile.mkdtemp() if rank == 0 else None]
+folder = [tempfile.mkdtemp() if rank == 0 else ""]
 dist.broadcast_object_list(folder)
 
 own = [Shard.from_tensor_and_offsets(torch.ones(1, 4), [0, 0], 0)] if rank == 0 else []

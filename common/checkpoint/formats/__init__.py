@@ -1,40 +1,61 @@
-"""The frameworks' checkpoint formats, each read by one module and without its framework."""
+"""The checkpoint formats, each read by one module and without its framework."""
 
 from pathlib import Path
 from typing import Protocol
 
-from sameloss.common.checkpoint.formats import dcp, fleet, flex
+from sameloss.common.checkpoint.formats import (
+    dcp,
+    fleet,
+    flex,
+    indexed,
+    paddle_files,
+    paddle_state,
+    safetensors,
+    safetensors_shards,
+    torch_file,
+)
+from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 
 
 class Format(Protocol):
-    def recognises(self, folder: Path) -> bool: ...
+    def recognises(self, path: Path) -> bool:
+        """Whether the file or folder is of this format, even if it is damaged further on."""
 
-    def read(self, folder: Path) -> Contents:
-        """List the tensors, whose values are read when they are asked for."""
-
-    def canonical(self, contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
-        """The tensors of a checkpoint that our trainer wrote, under canonical keys."""
+    def read(self, path: Path) -> Contents:
+        """List the contents. The tensors' values are read when they are asked for."""
 
 
-FORMATS: dict[str, Format] = {"dcp": dcp, "flex": flex, "fleet": fleet}
+# The first that recognises a path reads it. Torch's older format is a pickle too.
+FORMATS: dict[str, Format] = {
+    "dcp": dcp,
+    "flex": flex,
+    "fleet": fleet,
+    "shards": safetensors_shards,
+    "index": indexed,
+    "safetensors": safetensors,
+    "torch": torch_file,
+    "pickle": paddle_files,
+}
+# For those that our trainers write: the tensors under canonical keys.
+CANONICAL = {"dcp": dcp.canonical, "flex": paddle_state.canonical, "fleet": paddle_state.canonical}
 
 
-def recognise(folder: Path) -> str | None:
-    return next((kind for kind, each in FORMATS.items() if each.recognises(folder)), None)
+def recognise(path: Path) -> str | None:
+    return next((kind for kind, each in FORMATS.items() if each.recognises(path)), None)
 
 
-def read(folder: Path, kind: str) -> Contents:
+def read(path: Path, kind: str) -> Contents:
     """List the contents. Raise CheckpointError for a damaged file or a missing shard."""
-    if kind not in FORMATS:
-        raise CheckpointError(f"{folder} has the format {kind!r}, which this sameloss cannot read")
-    contents = FORMATS[kind].read(folder)
-    contents.require_complete(folder)
+    with reading(path):
+        contents = FORMATS[kind].read(path)
+        contents.require_complete(path)
     return contents
 
 
 def canonical(folder: Path, manifest: Manifest) -> dict[str, StoredTensor]:
-    contents = read(folder, manifest.kind)
-    return FORMATS[manifest.kind].canonical(contents, manifest)
+    if (kind := manifest.kind) not in CANONICAL:
+        raise CheckpointError(f"{folder} has the format {kind!r}, which this sameloss cannot read")
+    return CANONICAL[kind](read(folder, kind), manifest)

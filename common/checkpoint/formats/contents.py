@@ -1,48 +1,139 @@
-"""A native checkpoint as the reader of its format presents it, without the framework."""
+"""A checkpoint as the reader of its format presents it, without the framework."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.formats.arrays import Computed, Extent, View, blocks_of, numpy_type
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording.shards import Region, Shard, covers, merge
 
 
 @dataclass(frozen=True)
+class Inert:
+    """Describes an object that a pickle would have made."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+Scalar = bool | int | float | str | None
+Value = Scalar | list[Scalar] | Inert
+
+
+@dataclass(frozen=True)
 class StoredShard:
     region: Region
-    read: Callable[[], Array]
+    array: View | Computed
+
+    def __post_init__(self) -> None:
+        if isinstance(self.array, View) and math.prod(self.array.shape) != self.region.size:
+            raise CheckpointError(f"{self.array.extent.path} holds a shard of the wrong size")
+
+    @property
+    def start(self) -> int | None:
+        """Where it begins in the flattened tensor, if it is one unbroken run of that."""
+        region = self.region
+        if region.transposed or region.box[1:] != region.whole[1:]:
+            return None
+        return sum(region.offset[:1]) * math.prod(region.whole[1:]) + (region.flat or (0,))[0]
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     dtype: str
     shape: Shape
-    shards: tuple[StoredShard, ...]
+    shards: tuple[StoredShard, ...]  # several have the same region if ranks saved copies
+
+    @classmethod
+    def of(cls, view: View) -> StoredTensor:
+        return cls(view.dtype, view.shape, (StoredShard(Region.all_of(view.shape), view),))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * numpy_type(self.dtype).itemsize
+
+    @property
+    def by_region(self) -> dict[Region, StoredShard]:
+        return {each.region: each for each in reversed(self.shards) if each.region.size}
 
     def read(self) -> Array:
-        return merge(Shard("", s.region, s.read().reshape(s.region.shape)) for s in self.shards)
+        if not self.size:
+            return np.empty(self.shape, numpy_type(self.dtype))
+        shards = self.by_region.values()
+        return merge(Shard("", s.region, s.array.read().reshape(s.region.shape)) for s in shards)
+
+    def blocks(self) -> Iterator[Array]:
+        """The values in C order. Only a tensor that is not split by rows is read whole."""
+        shards = self.by_region.values()
+        if any(each.start is None for each in shards):
+            yield from blocks_of(self.read())
+        else:
+            for shard in sorted(shards, key=lambda each: each.start or 0):
+                yield from shard.array.blocks()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Contents:
-    """Tensors under the checkpoint's own names, and the names of its other entries."""
+    """Tensors and plain values, under the checkpoint's own names."""
 
-    tensors: dict[str, StoredTensor]
-    objects: tuple[str, ...] = ()
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)
+    values: dict[str, Value] = field(default_factory=dict)
+    files: dict[Path, str] = field(default_factory=dict)  # each with the name of its format
+    records: list[Extent] = field(default_factory=list)  # all that have a checksum
+    notes: list[str] = field(default_factory=list)
+
+    def free_name(self, name: str) -> str:
+        """Two paths into nested data may spell one name, as the keys 3 and "3" do."""
+        while name in self.tensors or name in self.values:
+            name += f"#{len(self.tensors) + len(self.values)}"
+        return name
+
+    def add(self, part: Contents, prefix: str = "") -> None:
+        for name, tensor in part.tensors.items():
+            self.tensors[self.free_name(prefix + name if name else prefix[:-1])] = tensor
+        for name, value in part.values.items():
+            self.values[self.free_name(prefix + name if name else prefix[:-1])] = value
+        self.files |= part.files
+        self.records += part.records
+        self.notes += part.notes
 
     def require_complete(self, folder: Path) -> None:
         for name, tensor in self.tensors.items():
-            if 0 not in tensor.shape and not covers(shard.region for shard in tensor.shards):
+            if tensor.size and not covers(shard.region for shard in tensor.shards):
                 raise CheckpointError(f"{folder} lacks a shard of {name}")
 
 
 def scalar(value: Callable[[], int]) -> StoredTensor:
     """Make a stored integer whose value is computed only when it is read."""
-    shard = StoredShard(Region.all_of(()), lambda: np.array(value(), np.int64))
+    shard = StoredShard(Region.all_of(()), Computed(lambda: np.array(value(), np.int64)))
     return StoredTensor("int64", (), (shard,))
+
+
+def beside(index: Path, name: str) -> Path:
+    """The file that an index names, which must be in the index's folder or below it."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise CheckpointError(f"{index} points outside its folder, to {name}")
+    if not (index.parent / name).is_file():
+        raise CheckpointError(f"{index.parent / name} is missing")
+    return index.parent / name
+
+
+def head(path: Path) -> bytes:
+    """The first bytes of a file, by which its format is recognised."""
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(64)

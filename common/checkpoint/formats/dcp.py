@@ -1,10 +1,6 @@
 """Reads a distributed checkpoint (DCP) without PyTorch, one shard at a time."""
 
-import io
-import math
 import re
-import zipfile
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.arrays import Array, Shape
-from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
-from sameloss.common.checkpoint.formats.unpickling import reading, unpickle
+from sameloss.common.arrays import Shape
+from sameloss.common.checkpoint.formats import safetensors, torch_file
+from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
+from sameloss.common.checkpoint.formats.contents import (
+    Contents,
+    StoredShard,
+    StoredTensor,
+    beside,
+    scalar,
+)
+from sameloss.common.checkpoint.formats.unpickling import read_pickle, text
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
@@ -22,57 +26,122 @@ from sameloss.common.recording.shards import Region
 from sameloss.common.spec.recipe import AVERAGE
 
 METADATA = ".metadata"
+FILE = re.compile(r"\.metadata|__(\d{1,7})(\.metadata|_\d+\.distcp)")
 SLOTS = {"momentum": "momentum_buffer"}  # Torch's names, where they are not the canonical ones
-ALLOWED = re.compile(
-    r"torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+|pathlib(\._local)?\.\w*Path"
-    r"|torch\.(Size|serialization\._get_layout|_utils\._rebuild_tensor_v[23]|\w+Storage)"
-    r"|torch\.storage\.UntypedStorage|torch\.(bool|(b?float|u?int|complex|quint|qint)\d\w*)"
-)
 
 
-def recognises(folder: Path) -> bool:
-    return bool(_metadata_files(folder))
+def recognises(path: Path) -> bool:
+    return any(FILE.fullmatch(each.name) for each in path.glob("*"))
 
 
-def _metadata_files(folder: Path) -> list[Path]:
-    """Find the metadata: one file, or one per rank if the save used no collectives."""
-    joint = folder / METADATA
-    return [joint] if joint.exists() else sorted(folder.glob(f"__[0-9]*{METADATA}"))
+def read(path: Path) -> Contents:
+    ranks = {each: m[1] for each in sorted(path.iterdir()) if (m := FILE.fullmatch(each.name))}
+    if (path / METADATA).exists() or not any(each.suffix == METADATA for each in ranks):
+        return replace(_Index(path / METADATA).read(), files=dict.fromkeys(ranks, "dcp"))
+    # A save without collectives has metadata for each rank, and none for their number.
+    contents = Contents(files=dict.fromkeys(ranks, "dcp (rank-local)"))
+    count = 1 + max(map(int, ranks.values()))
+    for rank in range(count):
+        _join(contents, _Index(path / f"__{rank}{METADATA}").read(), rank)
+    if all(len(tensor.by_region) < 2 for tensor in contents.tensors.values()):
+        contents.notes.append(
+            f"It is rank-local, and does not record whether there were more ranks than {count}."
+        )
+    return contents
 
 
-def read(folder: Path) -> Contents:
-    tensors: dict[str, StoredTensor] = {}
-    objects: dict[str, None] = {}
-    for path in _metadata_files(folder) or [folder / METADATA]:
-        for name, tensor in _entries(path):
-            if tensor is None:
-                objects[name] = None
-            else:
-                known_shards = tensors[name].shards if name in tensors else ()
-                tensors[name] = replace(tensor, shards=known_shards + tensor.shards)
-    return Contents(tensors, tuple(objects))
+def _join(contents: Contents, own: Contents, rank: int) -> None:
+    """Add a rank's shards. What it saved differently under a name gets a name of its own."""
+    contents.records += own.records
+    for name, value in own.values.items():
+        if repr(contents.values.setdefault(name, value)) != repr(value):
+            contents.values[f"{name}@rank{rank}"] = value
+    for name, tensor in own.tensors.items():
+        if not (known := contents.tensors.get(name)):
+            contents.tensors[name] = tensor
+            continue
+        theirs = known.by_region
+        copies = ((each, theirs[each.region]) for each in tensor.shards if each.region in theirs)
+        is_alike = (known.dtype, known.shape) == (tensor.dtype, tensor.shape)
+        if is_alike and all(_are_equal(*pair) for pair in copies):
+            contents.tensors[name] = replace(known, shards=known.shards + tensor.shards)
+        else:
+            added = {each.region: each for each in tensor.shards}
+            others = tuple((theirs | added).values()) if is_alike else tensor.shards
+            contents.tensors[f"{name}@rank{rank}"] = replace(tensor, shards=others)
 
 
-def _entries(path: Path) -> Iterator[tuple[str, StoredTensor | None]]:
-    with reading(path), path.open("rb") as file:
-        metadata, extents = unpickle(file, ALLOWED, path).state, {}
-        for index, stored in metadata["storage_data"].items():
-            offset = index.state.get("offset")
-            extents[index.state["fqn"], offset and _size(offset)] = _extent(
-                path.parent, stored.state
-            )
-        for name, entry in metadata["state_dict_metadata"].items():
-            if entry.name.endswith("BytesStorageMetadata"):
-                yield name, None
-                continue
-            shape, properties = _size(entry.state["size"]), entry.state["properties"].state
-            dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
-            dtype, shards = dtype.removeprefix("torch."), []
-            for chunk in entry.state["chunks"]:
-                region = Region(shape, _size(chunk.state["offsets"]), _size(chunk.state["sizes"]))
-                if region.size and (extent := extents.get((name, region.offset))):
-                    shards.append(StoredShard(region, partial(_load, *extent, dtype)))
-            yield name, StoredTensor(dtype, shape, tuple(shards))
+def _are_equal(one: StoredShard, other: StoredShard) -> bool:
+    pairs = zip(one.array.blocks(), other.array.blocks(), strict=True)
+    return all(np.array_equal(a.view("u1"), b.view("u1")) for a, b in pairs)
+
+
+class _Index:
+    """One file of metadata, which says where each item is."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing: the save is unfinished")
+        self.path, self.contents = path, Contents()
+        self.safetensors: dict[Path, dict[str, View]] = {}
+
+    def read(self) -> Contents:
+        with reading(self.path):
+            metadata, places = read_pickle(self.path).state, {}
+            for index, stored in metadata["storage_data"].items():
+                offset = index.state.get("offset")
+                places[text(index.state["fqn"]), offset and _size(offset)] = stored.state
+                self._extent(stored.state)  # even an empty tensor's bytes must be there
+            for name, entry in metadata["state_dict_metadata"].items():
+                if entry.name.endswith("BytesStorageMetadata"):
+                    self.contents.add(
+                        self._item(name, self._extent(places[name, None])), f"{name}."
+                    )
+                else:
+                    self.contents.tensors[text(name)] = self._tensor(name, entry.state, places)
+        return self.contents
+
+    def _tensor(self, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> StoredTensor:
+        shape, properties = _size(entry["size"]), entry["properties"].state
+        dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
+        dtype, shards = dtype.removeprefix("torch."), []
+        for chunk in entry["chunks"]:
+            region = Region(shape, _size(chunk.state["offsets"]), _size(chunk.state["sizes"]))
+            if (place := places.get((name, region.offset))) and region.size:
+                view = self._view(name, self._extent(place))
+                if view.dtype != dtype:
+                    raise ValueError(f"{name} is {view.dtype} in its shard, and not {dtype}")
+                shards.append(StoredShard(region, view))
+        return StoredTensor(dtype, shape, tuple(shards))
+
+    def _extent(self, place: dict[str, Any]) -> Extent:
+        if place.get("transform_descriptors"):
+            raise CheckpointError(f"{self.path} has compressed shards, which sameloss cannot read")
+        path, end = beside(self.path, place["relative_path"]), place["offset"] + place["length"]
+        if (size := path.stat().st_size) < end:
+            raise CheckpointError(f"{path} is truncated: {size} bytes, but needs {end}")
+        return Extent(path, place["offset"], place["length"])
+
+    def _view(self, name: str, extent: Extent) -> View:
+        """In the safetensors form, all of a file's tensors point at its one header."""
+        if extent.path not in self.safetensors:
+            is_one = safetensors.starts_one(extent.read(0, 9).tobytes())
+            views = safetensors.read_views(extent.path, extent.offset)[0] if is_one else {}
+            self.safetensors[extent.path] = views
+        if views := self.safetensors[extent.path]:
+            return views[name]
+        item = self._item(name, extent)
+        self.contents.records += item.records
+        view = item.tensors[""].shards[0].array
+        assert isinstance(view, View)
+        return view
+
+    @staticmethod
+    def _item(name: str, extent: Extent) -> Contents:
+        try:
+            return torch_file.read_part(extent)
+        except CheckpointError as error:
+            raise CheckpointError(f"{error}, in {name}") from None
 
 
 def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
@@ -91,54 +160,7 @@ def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]
 
 
 def _size(record: Any) -> Shape:
-    return tuple(map(int, record.arguments[0]))
-
-
-def _extent(folder: Path, stored: dict[str, Any]) -> tuple[Path, int, int]:
-    name, end = Path(stored["relative_path"]), stored["offset"] + stored["length"]
-    if name.is_absolute() or ".." in name.parts:
-        raise CheckpointError(f"{folder / METADATA} points outside its folder, to {name}")
-    with reading(folder / name):
-        size = (folder / name).stat().st_size
-    if size < end:
-        raise CheckpointError(f"{folder / name} is truncated: {size} bytes, but needs {end}")
-    return folder / name, stored["offset"], stored["length"]
-
-
-class _Window(io.RawIOBase):
-    """Presents a byte range of a file as a file of its own."""
-
-    def __init__(self, file: io.BufferedReader, start: int, length: int) -> None:
-        self._file, self._start, self._end = file, start, start + length
-        file.seek(start)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        base = (self._start, self._file.tell(), self._end)[whence]
-        return self._file.seek(max(self._start, base + offset)) - self._start
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(0, self._end - self._file.tell())
-        return self._file.read(left if size < 0 else min(size, left))
-
-
-def _load(path: Path, start: int, length: int, dtype: str) -> Array:
-    """Read a shard, which `torch.save` wrote as a zip of a small pickle and the raw storage."""
-    with reading(path), path.open("rb") as file:
-        window = _Window(file, start, length)
-        archive = zipfile.ZipFile(window)
-        root = archive.namelist()[0].partition("/")[0]
-        record = unpickle(io.BytesIO(archive.read(f"{root}/data.pkl")), ALLOWED, path)
-        (_, _, key, *_), first, shape, strides = record.arguments[:4]
-        # Read the file directly: `archive.read` would copy the storage and checksum it again.
-        entry = archive.getinfo(f"{root}/data/{key}")
-        window.seek(entry.header_offset + 26)
-        skipped = sum(int.from_bytes(window.read(2), "little") for _ in range(2))
-        window.seek(skipped, io.SEEK_CUR)
-        storage, size = window.read(entry.file_size), np.dtype(dtype).itemsize
-        strides = [stride * size for stride in strides]
-        return np.ndarray(
-            shape, dtype, storage, first * size, strides if math.prod(shape) > 1 else None
-        )
+    sizes = tuple(map(int, record.arguments[0]))
+    if len(sizes) > 32 or not all(0 <= each < 1 << 48 for each in sizes):
+        raise ValueError("a tensor has an impossible shape")
+    return sizes

@@ -1,73 +1,71 @@
-"""Reads the arrays in a file that `paddle.save` wrote."""
+"""Reads what `paddle.save` wrote, which is a plain pickle with NumPy arrays in it."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from sameloss.common.checkpoint.formats import safetensors
+from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
+from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, head
+from sameloss.common.checkpoint.formats.nesting import Flattener, numpy_array
+from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle
+from sameloss.common.recording.shards import Region
 
-from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats.unpickling import Extent, Record, reading, unpickle
-from sameloss.common.checkpoint.tensorfile import TensorFile
-
-ALLOWED = re.compile(
-    r"paddle\.distributed\.(flex_checkpoint\.dcp|checkpoint)\.metadata\.\w+"
-    r"|numpy\.(ndarray|dtype|_?core\.multiarray\.(_reconstruct|scalar))"
-)
 NAME_TABLE = "StructuredToParameterName@@"
+SLICE_TABLE = "UnpackBigParamInfor@@"  # protocols 2 and 3 cut up a tensor of over 1 GiB
 
 
-def read_pickle(path: Path) -> Any:
-    with reading(path), path.open("rb") as file:
-        return unpickle(file, ALLOWED, path)
+def recognises(path: Path) -> bool:
+    return head(path)[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def integers(values: Iterable[Any]) -> tuple[int, ...]:
-    """Stage 1 V2 writes some offsets as NumPy scalars, which unpickle to a type and its bytes."""
-    return tuple(
-        int(np.frombuffer(each.arguments[1], str(each.arguments[0].arguments[0]))[0])
-        if isinstance(each, Record)
-        else int(each)
-        for each in values
-    )
+def read(path: Path) -> Contents:
+    saved, whole = read_pickle(path), Extent(path, 0, path.stat().st_size)
+    tables = saved if isinstance(saved, dict) else {}
+    _, sliced = tables.pop(NAME_TABLE, None), tables.pop(SLICE_TABLE, {})
+    contents = Flattener(whole, partial(_tensor, whole)).flatten(saved)
+    for name, entry in sliced.items():
+        region, start, shards = Region.all_of(entry["OriginShape"]), 0, []
+        for part in map(contents.tensors.pop, entry["slices"]):
+            flat, start = (start, start + part.size), start + part.size
+            shards.append(StoredShard(replace(region, flat=flat), part.shards[0].array))
+            contents.tensors[name] = StoredTensor(part.dtype, region.whole, tuple(shards))
+    contents.files[path] = "pickle"
+    return contents
 
 
-def read_arrays(path: Path, by_own_name: bool = False) -> dict[str, Any]:
-    """Return a reader function for each array. Large arrays stay on disk until they are read."""
+def read_arrays(path: Path, by_own_name: bool = False) -> dict[str, View]:
+    """The tensors of one rank's file, by their keys or by the names that Paddle gave them."""
     with reading(path):
-        if path.suffix == ".safetensors":
-            return _safetensors(path)
-        saved = read_pickle(path)
-        own_names = saved.pop(NAME_TABLE, {})
+        if safetensors.recognises(path):
+            return safetensors.read_views(path)[0]
+        saved, whole = read_pickle(path), Extent(path, 0, path.stat().st_size)
         return {
-            own_name if by_own_name else key: partial(_load, path, record)
-            for key, own_name, record in _entries(saved, own_names)
+            own_name if by_own_name else key: view
+            for key, own_name, value in _entries(saved, saved.pop(NAME_TABLE, {}))
+            if (view := _tensor(whole, value))
         }
 
 
 def _entries(saved: dict[str, Any], own_names: dict[str, str]) -> Iterator[tuple[str, str, Any]]:
     for key, value in saved.items():
-        if isinstance(value, dict):  # master weights
+        if key == "master_weights" and isinstance(value, dict):
             yield from _entries(value, {})
-        elif isinstance(value, tuple):
-            yield key, value[0], value[1]
         else:
-            yield key, own_names.get(key, key), value
+            yield key, value[0] if isinstance(value, tuple) else own_names.get(key, key), value
 
 
-def _safetensors(path: Path) -> dict[str, Any]:
-    file = TensorFile(path)
-    return {key: partial(file.__getitem__, key) for key in file}
-
-
-def _load(path: Path, record: Any) -> Array:
-    with reading(path):
-        _, shape, type_record, by_column, raw = record.state
-        dtype = np.dtype(str(type_record.arguments[0]))
-        if isinstance(raw, Extent):
-            with path.open("rb") as file:
-                file.seek(raw.offset)
-                raw = file.read(raw.length)
-        return np.frombuffer(raw, dtype).reshape(shape, order="F" if by_column else "C")
+def _tensor(source: Extent, saved: Any) -> View | None:
+    """A tensor is an array: alone, after its name, or as the argument of a call of `eval`."""
+    if isinstance(saved, tuple) and len(saved) == 2 and isinstance(saved[0], str):
+        saved = saved[1]
+    elif isinstance(saved, Record) and (saved.name, *saved.arguments[:1]) == (
+        "builtins.eval",
+        "data",
+    ):
+        saved = saved.arguments[1]["data"]
+    if not (view := numpy_array(saved, source)):
+        return None
+    return replace(view, dtype="bfloat16") if view.dtype == "uint16" else view  # as Paddle does

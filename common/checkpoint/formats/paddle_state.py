@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.formats.arrays import Computed
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.models.table import Parameter
@@ -84,5 +85,5 @@ def _without_padding(table: StoredTensor, manifest: Manifest) -> StoredTensor:
         return table
     region = Region.all_of((rows, *table.shape[1:]))
     return StoredTensor(
-        table.dtype, region.shape, (StoredShard(region, lambda: table.read()[:rows]),)
+        table.dtype, region.shape, (StoredShard(region, Computed(lambda: table.read()[:rows])),)
     )

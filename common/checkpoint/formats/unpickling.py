@@ -1,7 +1,7 @@
-"""Reading the frameworks' pickles without running them.
+"""Reading pickles without running them.
 
-Nothing that a pickle names is imported or called. A name on the allow-list becomes an inert
-`Record` that keeps its arguments, and any other name is refused.
+Nothing that a pickle names is imported or called. Each name becomes an inert `Record` that keeps
+its arguments. For a file that a framework will then run, an allow-list refuses all other names.
 """
 
 from __future__ import annotations
@@ -10,109 +10,186 @@ import io
 import pickle
 import re
 import struct
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
+from sameloss.common.checkpoint.formats.arrays import Extent, reading
 from sameloss.common.errors import CheckpointError
+
+MAX_KEY_PARTS = 1000
 
 
 class Record:
     """Stands in for an object of the class, or the result of the function, called `name`."""
 
-    name: ClassVar[str]
+    name: ClassVar[str] = "a call"
     arguments: tuple[Any, ...]
+    items: dict[Any, Any]  # if the object is a dictionary or a list too
     state: Any = None
 
-    def __new__(cls, *arguments: Any) -> Record:
+    def __new__(cls, /, *arguments: Any, **options: Any) -> Record:
         record = super().__new__(cls)
-        record.arguments = arguments
+        record.arguments, record.items = arguments, options
         return record
 
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
+    def __call__(self, *arguments: Any) -> Record:
+        return Record(self, *arguments)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self.items[len(self.items)] = value
+
+    add = append
 
 
-@dataclass(frozen=True)
-class Extent:
-    """A long byte string that was left in its file."""
+@lru_cache(maxsize=1024)
+def _record_class(name: str) -> type:
+    return type("Record", (Record,), {"name": name})
 
-    offset: int
-    length: int
+
+class Window(io.RawIOBase):
+    """A byte range of a file as a file of its own. No read allocates more than the range has."""
+
+    def __init__(self, file: IO[bytes], start: int = 0, length: int | None = None) -> None:
+        self.file, self.start, size = file, start, file.seek(0, io.SEEK_END)
+        self.end = size if length is None else min(size, start + length)
+        self.at = file.seek(start)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        base = (self.start, self.at, self.end)[whence]
+        self.at = self.file.seek(max(self.start, base + offset))
+        return self.at - self.start
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self.end - self.at)
+        content = self.file.read(left if size < 0 else min(size, left))
+        self.at += len(content)
+        return content
+
+    def readline(self, size: int | None = -1) -> bytes:
+        line = self.file.readline(max(0, self.end - self.at))
+        self.at += len(line)
+        return line
+
+
+def _require_plain_keys(keys: Iterable[Any]) -> None:
+    """Hashing a tuple visits all that it nests, which a short pickle can make endless."""
+    for key in keys:
+        waiting, parts = [key], 0
+        while waiting and isinstance(key, tuple):
+            if isinstance(each := waiting.pop(), tuple):
+                waiting += each
+                if (parts := parts + len(each)) > MAX_KEY_PARTS:
+                    raise ValueError("a key is too large")
+
+
+def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
+    _require_plain_keys(key for key, _ in pairs)
+    return dict(pairs)
+
+
+def _tuple(items: Any) -> tuple[Any, ...]:
+    return items if isinstance(items, tuple) else (items,)
+
+
+def _with_keys(code: bytes, keys: slice) -> Callable[[Any], None]:
+    original = pickle._Unpickler.dispatch[code[0]]
+
+    def load(unpickler: Any) -> None:
+        _require_plain_keys(unpickler.stack[keys])
+        original(unpickler)
+
+    return load
 
 
 class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us override opcodes
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     read: Callable[[int], bytes]
     append: Callable[[object], None]
+    stack: list[Any]
     _unframer: Any
 
     def __init__(
-        self, file: IO[bytes], allowed: re.Pattern[str], source: Path, strict: bool
+        self, window: Window, source: Path, allowed: re.Pattern[str] | None, ids: list[Any]
     ) -> None:
-        super().__init__(file)
-        self.file, self.allowed, self.source, self.strict = file, allowed, source, strict
-        self.size = file.seek(0, io.SEEK_END)
-        file.seek(0)
+        super().__init__(window, encoding="latin1")  # Python 2 wrote arrays as such strings
+        self.window, self.source, self.allowed, self.ids = window, source, allowed, ids
 
     def find_class(self, module: str, name: str) -> Any:
-        dotted = f"{module.replace('__builtin__', 'builtins')}.{name}"
-        if dotted == "collections.OrderedDict":
-            return lambda *items: OrderedDict(*items)
-        if dotted == "builtins.tuple":
-            return lambda items: tuple(items)
+        dotted = f"{module.replace('__builtin__', 'builtins')}.{name}"[:200]
+        known = {"collections.OrderedDict": _ordered_dict, "builtins.tuple": _tuple}
         if dotted == "builtins.getattr":
             return self._member
-        if not self.allowed.fullmatch(dotted):
-            raise CheckpointError(
-                f"{self.source} is refused: its pickle calls for {dotted[:200]!r}"
-            )
-        return type("Record", (Record,), {"name": dotted})
+        if self.allowed and dotted not in known and not self.allowed.fullmatch(dotted):
+            raise CheckpointError(f"{self.source} is refused: its pickle calls for {dotted!r}")
+        return known.get(dotted) or _record_class(dotted)
 
     def _member(self, owner: Any, name: str) -> Record:
         """Some Pythons pickle an enum's member as a call of `getattr`."""
-        if self.strict and not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
+        if self.allowed and not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
             raise CheckpointError(f"{self.source} is refused: its pickle asks for {name[:200]!r}")
         return Record(owner, name)
 
     def persistent_load(self, pid: Any) -> Any:
-        return pid
+        self.ids.append(pid)
+        return _record_class("persistent")(pid)
+
+    def _build(self) -> None:
+        """Only a record takes a state. An OrderedDict's is Torch's note of module versions."""
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], Record):
+            self.stack[-1].state = state
+        elif not isinstance(self.stack[-1], dict):
+            raise ValueError("a state is given to what is no object")
 
     def _bytes(self, code: str) -> None:
+        """A long string of bytes is left in its file."""
         (length,) = struct.unpack(code, self.read(struct.calcsize(code)))
-        frame = self._unframer.current_frame
+        frame, window = self._unframer.current_frame, self.window
         if length < 1 << 16 or (frame and frame.tell() < len(frame.getbuffer())):
             self.append(self.read(length))
-        elif self.file.tell() + length > self.size:
+        elif window.at + length > window.end:
             raise EOFError
         else:
-            self.append(Extent(self.file.tell(), length))
-            self.file.seek(length, io.SEEK_CUR)
+            self.append(Extent(self.source, window.at, length))
+            window.seek(length, io.SEEK_CUR)
 
+    dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.BINBYTES[0]] = lambda self: self._bytes("<I")
     dispatch[pickle.BINBYTES8[0]] = lambda self: self._bytes("<Q")
+    dispatch[pickle.BYTEARRAY8[0]] = lambda self: self._bytes("<Q")
+    dispatch[pickle.SETITEM[0]] = _with_keys(pickle.SETITEM, slice(-2, -1))
+    dispatch[pickle.SETITEMS[0]] = _with_keys(pickle.SETITEMS, slice(0, None, 2))
+    dispatch[pickle.DICT[0]] = _with_keys(pickle.DICT, slice(0, None, 2))
+    dispatch[pickle.ADDITEMS[0]] = _with_keys(pickle.ADDITEMS, slice(None))
+    dispatch[pickle.FROZENSET[0]] = _with_keys(pickle.FROZENSET, slice(None))
 
 
-@contextmanager
-def reading(source: Path) -> Iterator[None]:
-    """Report a failure to parse `source` as a CheckpointError that names the file."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except FileNotFoundError:
-        raise CheckpointError(f"{source} is missing") from None
-    except PermissionError:
-        raise
-    except Exception as error:
-        reason = " ".join(f"{type(error).__name__} {error}".split())[:200]
-        raise CheckpointError(f"{source} is truncated or damaged ({reason})") from None
-
-
-def unpickle(file: IO[bytes], allowed: re.Pattern[str], source: Path, strict: bool = False) -> Any:
-    """`strict` is for a file that a framework will run: `getattr` may name only a constant."""
+def unpickle(
+    window: Window,
+    source: Path,
+    allowed: re.Pattern[str] | None = None,
+    ids: list[Any] | None = None,
+) -> Any:
+    """Read one pickle, from where the window stands. Its persistent ids are added to `ids`."""
     with reading(source):
-        return _Unpickler(file, allowed, source, strict).load()
+        return _Unpickler(window, source, allowed, [] if ids is None else ids).load()
+
+
+def read_pickle(path: Path) -> Any:
+    with reading(path), path.open("rb") as file:
+        return unpickle(Window(file), path)
+
+
+def text(name: object) -> str:
+    """A name from a pickle, which could be anything."""
+    if not isinstance(name, str):
+        raise TypeError("a name is no text")
+    return name

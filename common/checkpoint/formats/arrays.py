@@ -1,0 +1,154 @@
+"""Arrays that stay in their file until they are read, whole or block by block."""
+
+from __future__ import annotations
+
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from sameloss.common.arrays import Array, Shape
+from sameloss.common.errors import CheckpointError
+
+BLOCK = 1 << 19  # bytes; two blocks and their difference fit in a core's cache
+MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `expand` makes
+# A rank has no ml_dtypes, so the types that NumPy lacks are read as their bits.
+BITS = {"bfloat16": "u2", "complex32": "u4", "qint8": "i1", "quint8": "u1", "qint32": "i4"}
+BITS |= {f"float8_{each}": "u1" for each in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")}
+BITS |= {"float4_e2m1fn_x2": "u1", "bits8": "u1", "bits16": "u2"}
+
+
+def numpy_type(dtype: str) -> np.dtype:
+    found = np.dtype(BITS.get(dtype, dtype))
+    if found.kind not in "biufc":
+        raise TypeError(f"{dtype} is no type of number")
+    return found
+
+
+@contextmanager
+def reading(source: Path) -> Iterator[None]:
+    """Report a failure to parse `source` as a CheckpointError that names the file."""
+    try:
+        yield
+    except (CheckpointError, PermissionError):
+        raise
+    except FileNotFoundError:
+        raise CheckpointError(f"{source} is missing") from None
+    except Exception as error:
+        reason = " ".join(f"{type(error).__name__} {error}".split())[:200]
+        raise CheckpointError(f"{source} is truncated or damaged ({reason})") from None
+
+
+@dataclass(eq=False)
+class Extent:
+    """A range of a file's bytes. Reading all of it checks its CRC-32, if it has one."""
+
+    path: Path
+    offset: int
+    length: int
+    crc: int | None = None
+    content: bytes | None = None  # if it was short enough to be read already
+    is_verified: bool = False
+
+    def blocks(self, start: int, length: int) -> Iterator[bytes]:
+        if self.content is not None:
+            yield self.content[start : start + length]
+            return
+        crc, is_all = 0, self.crc is not None and length == self.length
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            for done in range(0, length, BLOCK):
+                size = min(BLOCK, length - done)
+                block = os.pread(file.fileno(), size, self.offset + start + done)
+                if len(block) < size:
+                    raise EOFError
+                crc = zlib.crc32(block, crc) if is_all else crc
+                yield block
+        if not is_all:
+            self.verify()
+        elif crc != self.crc:
+            raise CheckpointError(f"{self.path} fails its checksum")
+        self.is_verified = True
+
+    def read(self, start: int, length: int) -> Array:
+        whole, done = np.empty(length, np.uint8), 0
+        for block in self.blocks(start, length):
+            whole[done : done + len(block)] = np.frombuffer(block, np.uint8)
+            done += len(block)
+        return whole
+
+    def verify(self) -> None:
+        if self.crc is not None and not self.is_verified:
+            for _ in self.blocks(0, self.length):
+                pass
+
+
+@dataclass(frozen=True)
+class View:
+    """An array in an extent. `first` and `strides` count elements; no strides means C order."""
+
+    extent: Extent
+    dtype: str
+    shape: Shape
+    strides: Shape | None = None
+    first: int = 0
+    then: Callable[[Array], Array] | None = None  # what the stored values still need
+
+    def __post_init__(self) -> None:
+        numbers = (self.first, *self.shape, *(self.strides or ()))
+        if len(self.shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
+            raise ValueError("a tensor has an impossible shape")
+        start, length = self._range
+        if length and start + length > self.extent.length:
+            raise ValueError("a tensor lies outside its bytes")
+        if self.nbytes > max(self.extent.length, MAX_EXPANDED):
+            raise ValueError(f"a tensor expands to over {MAX_EXPANDED >> 20} MiB")
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * numpy_type(self.dtype).itemsize
+
+    @property
+    def _range(self) -> tuple[int, int]:
+        size, count = numpy_type(self.dtype).itemsize, math.prod(self.shape)
+        if count and self.strides is not None:
+            count = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        return self.first * size, count * size
+
+    def read(self) -> Array:
+        dtype = numpy_type(self.dtype)
+        if not self.nbytes:
+            return np.empty(0, dtype)
+        strides = [each * dtype.itemsize for each in self.strides or ()] or None
+        values = np.ndarray(self.shape, dtype, self.extent.read(*self._range), 0, strides)
+        return self.then(values) if self.then else values
+
+    def blocks(self) -> Iterator[Array]:
+        """The values in C order. Only an array that is stored in another is read whole."""
+        if not self.nbytes:
+            return
+        axes = enumerate(zip(self.shape, self.strides or (), strict=False))
+        if self.then or any(n > 1 and s != math.prod(self.shape[i + 1 :]) for i, (n, s) in axes):
+            yield from blocks_of(self.read())
+        else:
+            dtype = numpy_type(self.dtype)
+            yield from (np.frombuffer(each, dtype) for each in self.extent.blocks(*self._range))
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An array that is worked out from stored ones when it is read."""
+
+    read: Callable[[], Array]
+
+    def blocks(self) -> Iterator[Array]:
+        return blocks_of(self.read())
+
+
+def blocks_of(values: Array) -> Iterator[Array]:
+    flat, step = values.reshape(-1), BLOCK // values.itemsize
+    return (np.ascontiguousarray(flat[at : at + step]) for at in range(0, flat.size, step))

@@ -1,0 +1,61 @@
+"""Reads a safetensors file, or one that starts in the middle of a DCP shard."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, head
+from sameloss.common.errors import CheckpointError
+
+MAX_HEADER = 100_000_000  # the format's own limit
+TYPES = {
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+
+
+def recognises(path: Path) -> bool:
+    return starts_one(head(path))
+
+
+def starts_one(start: bytes) -> bool:
+    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= MAX_HEADER
+
+
+def read(path: Path) -> Contents:
+    tensors = {name: StoredTensor.of(view) for name, view in read_views(path)[0].items()}
+    return Contents(tensors, files={path: "safetensors"})
+
+
+def read_views(path: Path, offset: int = 0) -> tuple[dict[str, View], dict[str, Any]]:
+    """The tensors and the metadata. The tensors must fill the rest of the file exactly."""
+    with reading(path), path.open("rb") as file:
+        size = path.stat().st_size
+        file.seek(offset)
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, size, MAX_HEADER)))
+        metadata, start, end, views = header.pop("__metadata__", None), offset + 8 + length, 0, {}
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            (first, last), shape = entry["data_offsets"], tuple(entry["shape"])
+            if entry["dtype"] == "F4":  # two to a byte
+                shape = (*shape[:-1], shape[-1] // 2)
+            views[name] = View(Extent(path, start + end, last - end), TYPES[entry["dtype"]], shape)
+            if first != end or views[name].nbytes != last - first:
+                raise ValueError(f"{name} is not where it should be")
+            end += views[name].nbytes
+            if start + end > size:
+                raise CheckpointError(f"{path} is truncated, in {name}")
+        if start + end != size:
+            raise ValueError(f"it has {size} bytes, and its header says {start + end}")
+        return {name: views[name] for name in header}, dict(metadata or {})

@@ -1,0 +1,149 @@
+"""What differs between two checkpoints: whole tensors by name, plain values, and other files."""
+
+import filecmp
+import math
+from dataclasses import dataclass, field, replace
+
+from sameloss.common.checkpoint import formats
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
+from sameloss.common.checkpoint.inspection import gaps, numbers
+from sameloss.common.checkpoint.inspection.opening import Checkpoint
+from sameloss.common.checkpoint.inspection.renaming import pair_up
+from sameloss.common.checkpoint.inspection.scanning import Advance
+from sameloss.common.errors import CheckpointError
+
+MISSING, ADDED, RENAMED = "Missing from the new one", "Only in the new one", "Renamed"
+RESHAPED, RECAST, CHANGED, VALUES = "Reshaped", "Recast", "Changed tensors", "Changed values"
+KINDS = (MISSING, ADDED, RENAMED, RESHAPED, RECAST, CHANGED, VALUES)
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    name: str
+    detail: str
+    relative: float = 0.0
+    suspect: str = ""
+
+
+@dataclass
+class Difference:
+    rtol: float
+    changes: list[Change] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tensors: int = 0  # how many were compared
+    values: int = 0
+    tolerated: list[tuple[float, str]] = field(default_factory=list)  # gaps within `rtol`
+    with_nan: list[str] = field(default_factory=list)  # in the same places on both sides
+
+
+def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> Difference:
+    found = Difference(rtol, notes=list(dict.fromkeys(old.contents.notes + new.contents.notes)))
+    if _need_translating(old, new):
+        old, new = _canonical(old), _canonical(new)
+        found.notes.append("Compared under the portable checkpoint's names, without generators.")
+    before, after = ({**each.contents.tensors, **each.contents.values} for each in (old, new))
+    renamed = pair_up([n for n in before if n not in after], [n for n in after if n not in before])
+    for name, one in before.items():
+        other, how = renamed.get(name, (name, ""))
+        if how:
+            found.changes.append(Change(RENAMED, name, f"is now {other}", suspect=how))
+        if other not in after:
+            found.changes.append(Change(MISSING, name, describe(one)))
+        elif isinstance(one, StoredTensor) and isinstance(two := after[other], StoredTensor):
+            try:
+                _compare_tensors(found, name, one, two, advance)
+            except CheckpointError as error:
+                raise CheckpointError(f"{error}, in {name}") from None
+        else:
+            _compare_values(found, name, one, after[other])
+    known = {*before, *(other for other, _ in renamed.values())}
+    found.changes += [Change(ADDED, n, describe(v)) for n, v in after.items() if n not in known]
+    for name in sorted(old.others | new.others):
+        if name not in old.others or name not in new.others:
+            found.changes.append(Change(ADDED if name in new.others else MISSING, name, "a file"))
+        elif not filecmp.cmp(old.others[name], new.others[name], shallow=False):
+            found.changes.append(Change(VALUES, name, "a file, with other bytes"))
+    for record in old.contents.records + new.contents.records:
+        record.verify()
+    return found
+
+
+def describe(entry: StoredTensor | Value) -> str:
+    if isinstance(entry, StoredTensor):
+        return f"{entry.dtype} {list(entry.shape)}"
+    text = repr(entry[:100] if isinstance(entry, list | str) else entry)
+    return text if len(text) <= 90 else f"{text[:89]}…"
+
+
+def _compare_tensors(
+    found: Difference, name: str, old: StoredTensor, new: StoredTensor, advance: Advance
+) -> None:
+    found.tensors += 1
+    turned = "the matrix is transposed"
+    if old.shape != new.shape:
+        suspect = turned * gaps.is_transposed(old, new, found.rtol)
+        detail = f"{describe(old)} -> {describe(new)}"
+        found.changes.append(Change(RESHAPED, name, detail, suspect=suspect))
+        return
+    gap, suspect = gaps.measure(old, new, advance), ""
+    found.with_nan += [name] * gap.has_nan
+    detail = f"gap {gap.largest:.3g}, {gap.relative:.2g} of its largest value"
+    if math.isinf(gap.largest):
+        detail = "NaN or an infinity on one side"
+    elif not gap.scales[0]:
+        detail = f"gap {gap.largest:.3g}, from all zeros"
+    elif not gap.scales[1]:
+        detail = f"gap {gap.largest:.3g}, to all zeros"
+    if gap.differs and gap.roundings:
+        suspect = "the {} values are the others rounded to {}".format(*gap.roundings[0])
+    elif gap.differs and gap.scales[0] == gap.scales[1] and gaps.is_transposed(old, new):
+        suspect = turned
+    if old.dtype != new.dtype:
+        detail = f"{old.dtype} -> {new.dtype}, {detail if gap.differs else 'with equal values'}"
+        found.changes.append(Change(RECAST, name, detail, gap.relative, suspect))
+    elif gap.differs and numbers.is_float(old.dtype) and gap.relative <= found.rtol > 0:
+        found.tolerated.append((gap.relative, name))
+    elif gap.differs:
+        found.changes.append(Change(CHANGED, name, detail, gap.relative, suspect))
+
+
+def _compare_values(
+    found: Difference, name: str, old: StoredTensor | Value, new: StoredTensor | Value
+) -> None:
+    found.values += 1
+    pairs, where = [(old, new)], ""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        pairs, where = list(zip(old, new, strict=True)), "at [{}]: "
+    elif isinstance(old, list) and isinstance(new, list):
+        where = f"from {len(old)} items to {len(new)}: "
+    for index, (a, b) in enumerate(pairs):
+        if isinstance(a, float) and isinstance(b, float):
+            if a == b or (math.isnan(a) and math.isnan(b)):
+                continue
+            if a and abs(a - b) / abs(a) <= found.rtol:
+                found.tolerated.append((abs(a - b) / abs(a), name))
+                continue
+        elif a == b and isinstance(a, bool) == isinstance(b, bool):
+            continue
+        detail = f"{where.format(index)}{describe(a)} -> {describe(b)}"
+        found.changes.append(Change(VALUES, name, detail))
+        return
+
+
+def _need_translating(old: Checkpoint, new: Checkpoint) -> bool:
+    """Our trainers' names and padding depend on the framework, the format and the layout."""
+    if not (old.manifest and new.manifest):
+        return False
+    forms = {(each.kind, each.layout) for each in (old.manifest, new.manifest)}
+    return len(forms) > 1 and any(kind in formats.CANONICAL for kind, _ in forms)
+
+
+def _canonical(checkpoint: Checkpoint) -> Checkpoint:
+    contents, manifest = checkpoint.contents, checkpoint.manifest
+    assert manifest
+    translate = formats.CANONICAL.get(manifest.kind)
+    tensors = translate(contents, manifest) if translate else contents.tensors
+    values = {name: each for name, each in contents.values.items() if name.startswith("manifest/")}
+    extra = {name: path for name, path in checkpoint.others.items() if "/" in name}
+    return replace(checkpoint, contents=Contents(tensors, values), others=extra)

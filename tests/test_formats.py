@@ -1,0 +1,90 @@
+"""Our readers on files that the libraries wrote, against what their own loaders return."""
+
+import json
+import shutil
+import sys
+
+import pytest
+from writers.checking import check_all, write
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folders = {}
+
+    def by(script):
+        if script not in folders:
+            folders[script] = write(sys.executable, script, tmp_path_factory.mktemp(script))
+        return folders[script]
+
+    return by
+
+
+@pytest.mark.parametrize("script", ["torch", "paddle", "trainers"])
+def test_every_value_is_what_the_own_loader_gives(written, script, command, tmp_path):
+    check_all(written(script), command, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("dcp", "dcp-safetensors"), ("dcp", "dcp-rank-local"), ("dcp-shards", "dcp-huggingface")],
+)
+def test_the_form_and_the_sharding_make_no_difference(written, command, old, new):
+    status, output, _ = command("diff", written("torch") / old, written("torch") / new)
+    assert (status, "\nSame: " in output) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost", "told"),
+    [
+        ("dcp", [".metadata"], ".metadata is missing: the save is unfinished"),
+        ("dcp-rank-local", ["__1.metadata"], "__1.metadata is missing: the save is unfinished"),
+        ("dcp-rank-local", ["__1.metadata", "__1_0.distcp"], "lacks a shard of"),
+        ("dcp-rank-local", ["__0.metadata", "__0_0.distcp"], "__0.metadata is missing"),
+        ("dcp-shards", ["shard-00001-model-00001-of-00001.safetensors"], "lacks a shard of"),
+        ("dcp-huggingface", ["model-00001-of-00001.safetensors"], "safetensors is missing"),
+    ],
+)
+def test_a_lost_file_is_named(written, command, tmp_path, name, lost, told):
+    copy = shutil.copytree(written("torch") / name, tmp_path / name)
+    for file in lost:
+        (copy / file).unlink()
+    status, _, error = command("inspect", copy)
+    assert (status, told in error) == (2, True)
+
+
+def test_a_shard_of_zeros_is_damage(written, command, tmp_path):
+    shard = shutil.copytree(written("torch") / "dcp", tmp_path / "dcp") / "__1_0.distcp"
+    shard.write_bytes(bytes(shard.stat().st_size))
+    status, _, error = command("inspect", shard)
+    assert (status, "__1_0.distcp is damaged" in error) == (2, True)
+
+
+def test_a_runs_folder_is_listed_in_numeric_order(written, command, tmp_path):
+    run = shutil.copytree(written("trainers") / "trainer", tmp_path / "my run")
+    assert command("inspect", run)[0] == 0
+    (run / "checkpoint-10/trainer_state.json").unlink()
+    status, output, error = command("inspect", run)
+    rows = [line.split(maxsplit=1) for line in output.splitlines() if line.startswith("  ")]
+    assert [name for name, _ in rows] == [f"checkpoint-{step}" for step in (2, 4, 6, 8, 10)]
+    assert [text.startswith("whole") for _, text in rows] == [True] * 4 + [False]
+    assert (status, "checkpoint-10/trainer_state.json is missing" in error) == (2, True)
+    assert "name one" in command("diff", run, run)[2]
+    listed = json.loads(command("inspect", written("trainers") / "lightning", "--json")[1])
+    assert [each["step"] for each in listed["checkpoints"]] == list(range(2, 23, 2))
+
+
+def test_a_trainers_folder_without_its_weights_is_damaged(written, command, tmp_path):
+    copy = shutil.copytree(written("trainers") / "trainer/checkpoint-2", tmp_path / "copy")
+    (copy / "optimizer.pt").unlink()  # people delete it to save space
+    status, output, _ = command("inspect", copy)
+    assert (status, "Not found: optimizer, scaler." in output) == (0, True)
+    (copy / "model.safetensors").unlink()
+    status, _, error = command("inspect", copy)
+    assert (status, "has no weights" in error) == (2, True)
+
+
+def test_spoiled_files_give_no_traceback_no_hang_and_no_huge_allocation(written, python):
+    folders = map(written, ("torch", "paddle", "trainers"))
+    done = python("tests/writers/fuzzing.py", 0, 400, *folders, OPENBLAS_NUM_THREADS="1")
+    assert done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]

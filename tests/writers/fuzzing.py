@@ -1,0 +1,76 @@
+"""Spoils written checkpoints at random, and reads them under caps on time and memory.
+
+    python tests/writers/fuzzing.py SEED ROUNDS FOLDER...
+
+The folders are those that the `by_*.py` scripts filled. It fails on a traceback, a hang or a huge
+allocation, and if a zip with checksums is called whole though its contents changed.
+"""
+
+import contextlib
+import io
+import random
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from sameloss.common.checkpoint.inspection.opening import open_checkpoint
+from sameloss.suite.cli.main import main
+
+SECONDS, MEMORY = 20, 2 << 30
+EDGES = [b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x00" * 8, b"9999999999", b"-1", b"[" * 9999]
+
+
+def spoiled(content, chance):
+    content = bytearray(content)
+    for _ in range(chance.choice((1, 1, 2, 8))):
+        # Most of the structure is near an end.
+        at = int(len(content) * chance.choice((1, -1)) * chance.random() ** 3)
+        other, size = chance.randrange(len(content) + 1), chance.choice((1, 1, 4, 64))
+        piece = chance.choice((chance.randbytes(size), content[other : other + size], b"", *EDGES))
+        if chance.random() < 0.5:
+            content[at : at + 1] = [
+                each ^ 1 << chance.randrange(8) for each in content[at : at + 1]
+            ]
+        else:
+            content[at : at + (len(piece) or size)] = piece
+    return bytes(content)
+
+
+def run(*arguments):
+    shown = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    signal.alarm(SECONDS)  # which ends the process
+    with contextlib.redirect_stdout(shown), contextlib.redirect_stderr(errors := io.StringIO()):
+        status = main(list(map(str, arguments)))
+    assert status in (0, 1, 2) and "MemoryError" not in errors.getvalue(), errors.getvalue()
+    return status
+
+
+def fuzz(seed, rounds, folders, scratch):
+    chance, statuses, targets = random.Random(seed), Counter(), []
+    for number, note in enumerate(n for each in folders for n in sorted(each.glob("*.loaded"))):
+        path = note.parent / note.stem.replace(":", "/")
+        (copy := scratch / str(number) / path.name).parent.mkdir()
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
+        targets += [(path, copy, *each) for each in open_checkpoint(copy).contents.files.items()]
+    for number in range(rounds):
+        path, copy, file, kind = targets[number % len(targets)]
+        content = file.read_bytes()
+        file.write_bytes(spoiled(content, chance))
+        print(f"round {number}: {file}", flush=True)
+        statuses[status := run("inspect", copy, *["--json"] * chance.randrange(2))] += 1
+        if status < 2:
+            has_checksums = kind == "torch.save" or file.match("dcp/*.distcp")
+            assert run("diff", path, copy) == 0 or not has_checksums
+        file.write_bytes(content)
+    return statuses
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+    with tempfile.TemporaryDirectory() as name:
+        found = fuzz(int(sys.argv[1]), int(sys.argv[2]), map(Path, sys.argv[3:]), Path(name))
+    print(f"Exit statuses: {dict(sorted(found.items()))}")

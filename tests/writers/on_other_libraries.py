@@ -1,0 +1,29 @@
+"""Run by scripts/test_formats.sh, which makes an environment for each of these."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from writers.checking import check_all, write
+
+
+@pytest.mark.parametrize(
+    ("script", "environment"),
+    [
+        ("hub", None),
+        ("deepspeed", "writers-torch"),
+        ("torchtitan", "writers-torch"),
+        ("paddleformers", "writers-paddle"),
+        ("torch", "writers-torch-2.8.0"),
+        ("torch", "writers-torch-2.11.0"),
+        ("paddle", "writers-paddle-3.2.2"),
+        ("paddle", "writers-paddle-3.3.0"),
+    ],
+)
+def test_every_value_is_what_the_own_loader_gives(script, environment, command, tmp_path):
+    python = sys.executable
+    if environment:
+        python = Path(os.environ["WRITERS"], environment, "bin/python")
+    (out := tmp_path / "written").mkdir()
+    check_all(write(python, script, out), command, tmp_path)
