@@ -9,8 +9,15 @@ PASS = [
     ("paddle", {"pp": 3, "schedule": "interleaved", "irregular": True}),
     ("torch", {"implementation": "foreach", "resume": "native", "then_implementation": "loop"}),
     ("torch", {"dp": 2, "sharding": "fsdp1", "lora": 1, "resume": "native"}),
+    (
+        "paddle",
+        {"family": "moe", "dp": 2, "sharding": "stage3", "trained": "*.weight", "resume": "native"}
+        | {"evaluate": True},
+    ),
 ]
 REFUSED = [
+    ("paddle", {"pp": 3, "schedule": "interleaved_fthenb", "batch": 12}, "fleet chooses"),
+    ("torch", {"recompute": True, "compile": True}, "from being compiled"),
     ("paddle", {"pp": 2, "schedule": "dualpipe_v", "irregular": True}, "one shape"),
     ("torch", {"dp": 2, "sharding": "fsdp1_orig_params", "optimizer": "lamb"}, "LAMB"),
     ("torch", {"pp": 2, "schedule": "zbv_zero_bubble", "compile": True}, "torch.compile"),

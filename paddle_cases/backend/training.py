@@ -245,6 +245,8 @@ class Training:
                 if self.context.pp_rank < layout.pp - 1:
                     return None
                 logits = paddle.concat(outputs)
+        if layout.sharding == "stage3":
+            workarounds.release_frozen_weights(self.model)
         return self.split.whole_logits(logits.astype("float32"))
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]:

@@ -120,6 +120,10 @@ class Torch(Backend):
                 "a V-shaped schedule raises in `eval`: see the known case v_schedule_evaluates",
             ),
             (
+                recipe.compile and recipe.recompute,
+                "the hook by which sameloss sees a recomputation keeps it from being compiled",
+            ),
+            (
                 splits_backward and recipe.compile,
                 "Torch refuses torch.compile in a schedule that splits the backward pass",
             ),
