@@ -18,7 +18,7 @@ step ruff check
 step ruff format --check
 step mypy
 step lint-imports --no-logo
-step python -m pytest -q
+step python -m pytest -q -n 2 --dist loadfile
 step sameloss selftest --tier quick --out results-selftest
 step scripts/stand_in.sh cuda-defaults sameloss run --tier quick --out results-cuda-defaults
 # Two devices, so that some ranks have their own and others share. They are far slower than a GPU.

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 
 from sameloss.common.arrays import Array
@@ -12,8 +11,8 @@ from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.inspection import numbers
 from sameloss.common.checkpoint.inspection.scanning import Advance
 
-HALVES = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}
-SIDES = ("old", "new")
+# Rounding to each of these leaves so many of the lowest bits of a float32 at 0.
+HALVES = {"bfloat16": 16, "float16": 13}
 
 
 @dataclass
@@ -35,7 +34,10 @@ class Gap:
 def measure(old: StoredTensor, new: StoredTensor, advance: Advance) -> Gap:
     gap, are_floats = Gap(), numbers.is_float(old.dtype) and numbers.is_float(new.dtype)
     if are_floats and "complex" not in old.dtype + new.dtype:
-        gap.roundings = [(side, half) for side in SIDES[::-1] for half in HALVES]
+        finer = (("new", old.dtype), ("old", new.dtype))
+        gap.roundings = [(side, half) for side, dtype in finer for half in HALVES if dtype != half]
+        if old.dtype == new.dtype and old.dtype in HALVES:
+            gap.roundings = []
     for a, b in _pairs(old, new):
         advance(a.nbytes + b.nbytes)
         same_bits = old.dtype == new.dtype and _have_same_bits(a, b)
@@ -61,14 +63,14 @@ def _widen(gap: Gap, a: Array, b: Array, tops: list[float]) -> list[float]:
             gap.differs, apart = True, np.abs(a[unequal].astype(float) - b[unequal].astype(float))
             gap.largest = max(gap.largest, 1.0, float(apart.max()))
         return tops
-    wide = np.result_type(*(x.dtype if x.itemsize > 2 else np.float32 for x in (a, b)), np.float32)
+    wide = np.result_type(a.dtype, b.dtype, np.float32)
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     if not all(map(math.isfinite, tops)):
         tops = [float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in (a, b)]
         both_nan = np.isnan(a) & np.isnan(b)
         gap.has_nan |= bool(both_nan.any())
         a, b = (each[(a != b) & ~both_nan] for each in (a, b))
-    apart = numbers.largest(a - b, wide.name) if a.size else 0.0
+    apart = numbers.largest(a - b, "float") if a.size else 0.0
     if apart:
         gap.differs, gap.largest = True, max(gap.largest, math.inf if math.isnan(apart) else apart)
         gap.roundings = [each for each in gap.roundings if _is_rounded(a, b, *each)]
@@ -77,10 +79,9 @@ def _widen(gap: Gap, a: Array, b: Array, tops: list[float]) -> list[float]:
 
 def _is_rounded(old: Array, new: Array, side: str, half: str) -> bool:
     exact, rounded = (old, new) if side == "new" else (new, old)
-    return all(  # a few values settle most cases
-        np.array_equal(exact[:count].astype(HALVES[half]).astype(exact.dtype), rounded[:count])
-        for count in (16, None)
-    )
+    if (rounded[:64].astype(np.float32).view(np.uint32) % (1 << HALVES[half])).any():
+        return False
+    return np.array_equal(numbers.rounded(exact, half), rounded)
 
 
 def is_transposed(old: StoredTensor, new: StoredTensor, rtol: float = 0.0) -> bool:

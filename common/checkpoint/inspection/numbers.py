@@ -1,6 +1,7 @@
 """Stored values as numbers, in the types that NumPy lacks too."""
 
-import ml_dtypes
+import math
+
 import numpy as np
 
 from sameloss.common.arrays import Array
@@ -8,13 +9,21 @@ from sameloss.common.arrays import Array
 
 def typed(block: Array, dtype: str) -> Array:
     """The values of a block, which for some types was read as bits. Packed types stay bits."""
+    if dtype == "bfloat16":  # the upper half of a float32
+        return np.left_shift(block, 16, dtype=np.uint32).view(np.float32)
     if dtype == "complex32":
         return block.view(np.float16).astype(np.float32).view(np.complex64)
-    return block.view(getattr(ml_dtypes, dtype)) if is_half_or_less(dtype) else block
+    return block.view(_type(dtype)).astype(np.float32) if dtype.startswith("float8") else block
 
 
-def is_half_or_less(dtype: str) -> bool:
-    return dtype == "bfloat16" or dtype.startswith("float8")
+def rounded(values: Array, dtype: str) -> Array:
+    return values.astype(_type(dtype)).astype(values.dtype)
+
+
+def _type(name: str) -> np.dtype:
+    import ml_dtypes  # here, since it takes longer to import than a gigabyte takes to read
+
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def is_float(dtype: str) -> bool:
@@ -22,19 +31,13 @@ def is_float(dtype: str) -> bool:
 
 
 def largest(block: Array, dtype: str) -> float:
-    """The largest magnitude, which is NaN or infinite if any value is.
-
-    Floats of one sign are ordered like their bits, and integers are far quicker to search.
-    """
-    if dtype.startswith("complex"):
-        parts = typed(block, dtype)
-        return float(np.max(np.abs(parts.view(parts.real.dtype))))
-    if not is_float(dtype):
-        return max(abs(float(block.max())), abs(float(block.min())))
-    signed, unsigned = block.view(f"i{block.itemsize}"), block.view(f"u{block.itemsize}")
-    places = [signed.max().view(unsigned.dtype), unsigned.max()]
-    if block.itemsize == 1:  # some spell NaN as a negative zero
-        places.append(signed.min().view(unsigned.dtype))
-    ends = typed(np.array(places).view(block.dtype), dtype)
-    with np.errstate(invalid="ignore"):
-        return float(np.max(np.abs(ends.astype(np.float64))))
+    """The largest magnitude, which is NaN or infinite if any value is."""
+    if dtype in ("float16", "bfloat16"):
+        # Floats of one sign are ordered like their bits, and integers are far quicker to search.
+        ends = [int(block.view(kind).max()) & 0x7FFF for kind in ("i2", "u2")]
+        return float(typed(np.array([max(ends)], "u2").view(block.dtype), dtype)[0])
+    values = typed(block, dtype)
+    if values.dtype.kind == "c":
+        values = values.view(values.real.dtype)
+    high = float(values.max())
+    return high if math.isnan(high) else max(abs(high), abs(float(values.min())))
