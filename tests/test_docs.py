@@ -30,7 +30,8 @@ def features():
     yield "tensor, pipeline and data parallelism together", phase(Layout(2, 2, 2))
     for backend in map(backend_for, FRAMEWORKS):
         for name in backend.schedules:
-            yield f"schedule `{name}`", phase(Layout(pp=3, schedule=name))
+            few = {"data": Data(6, 6)} if name.endswith(("fthenb", "balanced")) else {}
+            yield f"schedule `{name}`", phase(Layout(pp=3, schedule=name), **few)
         for name, sharding in backend.shardings.items():
             yield f"sharding `{name}`", phase(Layout(dp=4, sharding=name))
             if "pp" in sharding.combines:
