@@ -6,6 +6,7 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.explore.building import scenario_of
 
 PASS = [
+    ("paddle", {"dp": 2, "recompute": True}),
     ("paddle", {"pp": 3, "schedule": "interleaved", "irregular": True}),
     ("torch", {"implementation": "foreach", "resume": "native", "then_implementation": "loop"}),
     ("torch", {"dp": 2, "sharding": "fsdp1", "lora": 1, "resume": "native"}),

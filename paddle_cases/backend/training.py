@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
 
 from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
@@ -200,14 +201,19 @@ class Training:
 
     def _accumulate_and_step(self, batch: Batch) -> float:
         count, total = self.parallel.micro_batches, 0.0
+        is_replicated = isinstance(self.model, paddle.DataParallel)
+        # DataParallel's documentation asks for this with any PyLayer, which `recompute` is.
+        reduces_by_hand = is_replicated and self.recipe.recompute
         for index in range(count):
             flow, labels = self._inputs(batch.share(index, count))
-            defers_sync = isinstance(self.model, paddle.DataParallel) and index < count - 1
+            defers_sync = is_replicated and (index < count - 1 or reduces_by_hand)
             with self.model.no_sync() if defers_sync else nullcontext():
                 with self._precision():
                     loss = self.parallel.loss(self.model(flow), labels)
                 (self.scaler.scale(loss / count) if self.scaler else loss / count).backward()
             total += loss.item()
+        if reduces_by_hand:
+            fused_allreduce_gradients(self.model.parameters(), None)
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
