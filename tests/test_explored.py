@@ -23,6 +23,7 @@ REFUSED = [
     ("torch", {"dp": 2, "sharding": "fsdp1_orig_params", "optimizer": "lamb"}, "LAMB"),
     ("torch", {"pp": 2, "schedule": "zbv_zero_bubble", "compile": True}, "torch.compile"),
     ("torch", {"pp": 2, "dp": 2, "schedule": "dualpipe_v", "sharding": "zero"}, "averages_ddp"),
+    ("torch", {"tp": 2, "pp": 2, "schedule": "dualpipe_v", "loss_parallel": True}, "takes_a_view"),
 ]
 
 

@@ -132,6 +132,10 @@ class Torch(Backend):
                 "DDP misses a split backward pass (zero_bubble_averages_ddp_gradients)",
             ),
             (
+                splits_backward and recipe.loss_parallel and layout.tp > 1,
+                "a split backward pass raises on a DTensor's loss (zero_bubble_takes_a_view)",
+            ),
+            (
                 layout.cp > 1 and has_bias,
                 "Torch's ring attention takes no attention bias, so neither ALiBi nor a mask",
             ),
