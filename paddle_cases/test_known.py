@@ -71,4 +71,5 @@ class TestKnown(ScenarioTest):
         auto("reading_sharded_state_takes_no_step", Layout(dp=2, auto=True)),
         auto("distributed_tensor_describes_its_shard", Layout(tp=2, auto=True)),
         auto("stage2_shards_a_tied_gradient", Layout(dp=2, auto=True), (GRADIENT_SHARDING,)),
+        auto("one_process_loads_a_distributed_tensor", Layout(auto=True)),
     )

@@ -36,6 +36,7 @@ SCENARIOS = (
     Scenario("tensor_and_data", matches_and_resumes(Layout(tp=2, dp=2, auto=True), _EVEN)),
     _move("tensor_to_stage3", _TP, _STAGE3),
     _move("stage1_to_tensor", _STAGE1, _TP),
+    _move("stage1_to_one_rank", _STAGE1, Layout(auto=True)),
     _move("stage3_to_manual_tensor", _STAGE3, Layout(tp=2)),
     _move("manual_tensor_to_stage1", Layout(tp=2), _STAGE1),
     _move("manual_stage3_to_tensor", Layout(dp=2, sharding="stage3"), _TP),

@@ -3,7 +3,11 @@
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Generate, Phase, Save
 
-WORKAROUNDS = ("auto_parallel_takes_an_uneven_split", "reading_sharded_state_takes_no_step")
+WORKAROUNDS = (
+    "auto_parallel_takes_an_uneven_split",
+    "reading_sharded_state_takes_no_step",
+    "one_process_loads_a_distributed_tensor",
+)
 STAGES = {"stage1": "ShardingStage1", "stage2": "ShardingStage2", "stage3": "ShardingStage3"}
 # Before 3.3, stage 2 is stage 1 under another name, and stage 3 needs a GPU's reduce-scatter.
 GRADIENT_SHARDING = "paddle.distributed.ShardingStage2._register_hook_for_param_grad"

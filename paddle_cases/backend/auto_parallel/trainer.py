@@ -33,7 +33,9 @@ class AutoTrainer(AutoTraining):
         )
         state = self.parameters | ({} if weights_only else self._optimizer_state())
         with joining_flat_shards(folder):
-            dist.load_state_dict(state, str(folder))
+            dist.load_state_dict(
+                workarounds.loadable(state, self.context.layout.world), str(folder)
+            )
         if weights_only:
             return
         self.is_fresh, saved = False, manifest.recipe
