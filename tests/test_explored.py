@@ -6,6 +6,7 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.explore.building import scenario_of
 
 PASS = [
+    ("torch", {"precision": "bf16", "average": 0.75}),
     ("paddle", {"dp": 2, "recompute": True}),
     ("paddle", {"pp": 3, "schedule": "interleaved", "irregular": True}),
     ("torch", {"implementation": "foreach", "resume": "native", "then_implementation": "loop"}),

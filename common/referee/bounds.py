@@ -23,7 +23,7 @@ from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
 from sameloss.common.referee.training import Progress, Training
-from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.recipe import AVERAGE, Recipe
 
 MULTIPLE = 16
 EPSILONS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
@@ -209,6 +209,11 @@ class Referee:
             moved = exact.rate * np.minimum(1, noise / denominator)
             key = state.parameter_key(name)
             self._magnified[key] = self._magnified.get(key, 0) + moved
+        for name in self.recipe.averages:  # an average takes on its share of that
+            key, own = state.parameter_key(name), state.parameter_key(name.removeprefix(AVERAGE))
+            if own in self._magnified:
+                before, share = self._magnified.get(key, 0), 1 - (self.recipe.average or 0)
+                self._magnified[key] = before + share * (self._magnified[own] - before)
 
     def _bounded_state(self) -> dict[str, Bounded]:
         working, bounded = self._working.state(), {}
