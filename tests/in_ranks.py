@@ -161,7 +161,8 @@ def note_where(context, folder):
 
 def leave_off(phase, name):
     """One workaround, where `--no-workarounds` leaves off all."""
-    module = importlib.import_module(f"sameloss.{phase.framework}_cases.backend.workarounds")
+    package = f"sameloss.{phase.framework}_cases.backend" + ".auto_parallel" * phase.layout.auto
+    module = importlib.import_module(f"{package}.workarounds")
     use = module.use
     module.use = lambda asked: asked != name and use(asked)
 

@@ -48,7 +48,8 @@ for name, options in [("flex", {})] + [
     ("flex-safetensors", {"safetensors": True})
 ] * HAS_SAFETENSORS:
     types = TYPES[:4] if options else TYPES  # Paddle cannot load the others from safetensors
-    dist.save_state_dict(of_types(types), str(OUT / name), **options)
-    state = {key: paddle.zeros([7, 5]).astype(key) for key in types}
-    dist.load_state_dict(state, str(OUT / name), **options)
+    dist.save_state_dict(state := of_types(types), str(OUT / name), **options)
+    if not (options and paddle.__version__ == "3.3.0"):  # it looks for a .distcp, and raises
+        state = {key: paddle.zeros([7, 5]).astype(key) for key in types}
+        dist.load_state_dict(state, str(OUT / name), **options)
     note(name, {"": state})

@@ -1,4 +1,4 @@
-"""paddleformers' Trainer, in two of its checkpoint formats."""
+"""paddleformers' Trainer, in two of its checkpoint formats and without the optimizer."""
 
 import numpy as np
 import paddle
@@ -36,9 +36,10 @@ def load(path):
     return state
 
 
-for kind in ("sharding_io", "flex_checkpoint"):
+for run, kind in (("io", "sharding_io"), ("flex", "flex_checkpoint"), ("weights", "sharding_io")):
     arguments = TrainingArguments(
-        str(OUT / kind),
+        str(OUT / run),
+        ignore_save_lr_and_optim=run == "weights",
         device="cpu",
         max_steps=4,
         save_steps=4,
@@ -50,11 +51,13 @@ for kind in ("sharding_io", "flex_checkpoint"):
         convert_from_hf=False,
     )
     Trainer(Regression(), args=arguments, train_dataset=Samples()).train()
-    name = f"{kind}/checkpoint-4"
+    name = f"{run}/checkpoint-4"
     parts = loaded_files(OUT / name, load, "*.pd*", "*.pth", "*_state", "master_weight")
     parts[""] = parts.pop("model_state/")
     if "optimizer/" in parts:
         parts["optimizer.pdopt/"] = parts.pop("optimizer/")
-    facts = {"writer": "paddleformers' Trainer", "last": ".checkpoint_done"}
+    facts = {"writer": "paddleformers' Trainer", "last": "scheduler.pdparams"}
     state = ["weights", "optimizer", "scheduler", "generators"]
+    if run == "weights":
+        facts["last"], state = None, ["weights", "generators"]
     note(name, parts, step=4, parameters=14, state=state, **facts)

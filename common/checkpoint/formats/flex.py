@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,9 @@ def read(path: Path) -> Contents:
     for entry, name in metadata["storage_metadata"].items():
         locator = _locator(entry.state["tensor_key"], entry.state)
         holders.setdefault(locator, {})[beside(index, name)] = None
-    files = {file: read_arrays(file) for file in {f for own in holders.values() for f in own}}
+    # A rank opens its own file in a load, even if the metadata names nothing in it.
+    own = (file for file in saves if saves[file] == saves[index] and file != index)
+    files = {file: read_arrays(file) for file in dict.fromkeys(chain(own, *holders.values()))}
     for key, entries in metadata["state_dict_metadata"].items():
         parts = {_locator(key, entry.state): entry.state for entry in entries}
         boxes = {locator: _integers(part["local_shape"]) for locator, part in parts.items()}

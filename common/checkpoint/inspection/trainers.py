@@ -20,8 +20,8 @@ def writer_of(folder: Path, contents: Contents) -> str:
     has_state = is_numbered or any(map(TRAINER_FILES.fullmatch, names))
     is_trainer = "trainer_state.json" in names or ("training_args.bin" in names and has_state)
     if is_trainer and "paddle" in repr(contents.values.get("training_args")):
-        if has_state:
-            _require(folder / ".checkpoint_done")
+        if has_state and not contents.values.get("training_args/ignore_save_lr_and_optim"):
+            _require(folder / "scheduler.pdparams")
         return "paddleformers' Trainer"
     if not any(kind == "pickle" for kind in contents.files.values()):  # see RANKED
         _require_every_rank(contents)
