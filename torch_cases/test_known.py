@@ -59,9 +59,9 @@ class TestKnown(ScenarioTest):
             Layout(pp=2),
             needs=("torch.distributed.pipelining.ScheduleDualPipeV",),
         ),
-        script("zero_bubble_averages_ddp_gradients", Layout(dp=2)),
+        script("zero_bubble_averages_ddp_gradients", Layout(pp=2, dp=2)),
         script("rank_without_a_shard_loads", Layout(dp=2)),
         script("uneven_rows_save_under_fsdp2_and_tp", Layout(tp=2, dp=3)),
-        script("zero_bubble_takes_a_view"),
+        script("zero_bubble_takes_a_view", Layout(pp=2)),
         script("compile_splits_a_collectives_result"),
     )
