@@ -8,6 +8,7 @@ from sameloss.suite.explore.building import scenario_of
 PASS = [
     ("torch", {"precision": "bf16", "average": 0.75}),
     ("paddle", {"dp": 2, "recompute": True}),
+    ("torch", {"dp": 2, "sharding": "fsdp1_orig_params", "compile": True}),
     ("paddle", {"pp": 3, "schedule": "interleaved", "irregular": True}),
     ("torch", {"implementation": "foreach", "resume": "native", "then_implementation": "loop"}),
     ("torch", {"dp": 2, "sharding": "fsdp1", "lora": 1, "resume": "native"}),
@@ -25,6 +26,7 @@ REFUSED = [
     ("torch", {"pp": 2, "schedule": "zbv_zero_bubble", "compile": True}, "torch.compile"),
     ("torch", {"pp": 2, "dp": 2, "schedule": "dualpipe_v", "sharding": "zero"}, "averages_ddp"),
     ("torch", {"tp": 2, "pp": 2, "schedule": "dualpipe_v", "loss_parallel": True}, "takes_a_view"),
+    ("torch", {"dp": 2, "sharding": "fsdp1", "compile": True, "resume": "native"}, "misnames"),
 ]
 
 

@@ -64,4 +64,7 @@ class TestKnown(ScenarioTest):
         script("uneven_rows_save_under_fsdp2_and_tp", Layout(tp=2, dp=3)),
         script("zero_bubble_takes_a_view", Layout(pp=2)),
         script("compile_splits_a_collectives_result"),
+        script("muon_steps_fewer_rows_than_ranks", Layout(dp=2), ("torch.optim.Muon",)),
+        script("fsdp1_loads_a_compiled_block", Layout(dp=2)),
+        script("fsdp1_loads_plain_sgd", Layout(dp=2)),
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 from sameloss.common.checkpoint import huggingface
 from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
-from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
+from sameloss.common.spec.phase import Evaluate, Generate, Load, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 # These schedules work out the inputs' gradients first, and the weights' later.
@@ -151,6 +151,10 @@ class Torch(Backend):
             (
                 is_fsdp1 and (recipe.average or recipe.optimizer.kind in ("lamb", "muon")),
                 "FSDP1 flattens the parameters, and LAMB, Muon and an average need each one whole",
+            ),
+            (
+                is_fsdp1 and recipe.compile and (phase.has(Save) or phase.has(Load)),
+                "FSDP1 misnames a compiled block's state (fsdp1_loads_a_compiled_block)",
             ),
             (
                 is_fsdp1 and huggingface.is_used(phase),

@@ -19,7 +19,7 @@ from sameloss.torch_cases.backend import BACKEND, workarounds
 from sameloss.torch_cases.backend.device import device_of
 from sameloss.torch_cases.backend.facts import TYPES, observed_compiler
 from sameloss.torch_cases.backend.meshes import Meshes
-from sameloss.torch_cases.backend.model import Block, Stage, blocks_of
+from sameloss.torch_cases.backend.model import Stage, blocks_of
 from sameloss.torch_cases.backend.tensor_parallel import Peers, local
 
 
@@ -138,10 +138,12 @@ class Parallel:
         fsdp.register_fsdp_forward_method(stage, "generate")
 
     def _fsdp1(self, stage: Stage) -> nn.Module:
+        # A compiled block is wrapped from outside, or FSDP's own hooks would be compiled too.
+        units = {type(block) for block in stage.blocks.values()}
         return fsdp.FullyShardedDataParallel(
             stage,
             sharding_strategy=fsdp.ShardingStrategy.FULL_SHARD,
-            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy({Block}),
+            auto_wrap_policy=fsdp.wrap.ModuleWrapPolicy(units),
             mixed_precision=fsdp.MixedPrecision(TYPES[self.recipe.precision], torch.float32),
             device_id=self.device,
             use_orig_params=self.layout.sharding == "fsdp1_orig_params",
