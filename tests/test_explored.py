@@ -20,6 +20,7 @@ PASS = [
 ]
 REFUSED = [
     ("paddle", {"pp": 3, "schedule": "interleaved_fthenb", "batch": 12}, "fleet chooses"),
+    ("paddle", {"pp": 3, "schedule": "interleaved_fthenb", "micro_batch": 1}, "as many"),
     ("torch", {"recompute": True, "compile": True}, "from being compiled"),
     ("paddle", {"pp": 2, "schedule": "dualpipe_v", "irregular": True}, "one shape"),
     ("torch", {"dp": 2, "sharding": "fsdp1_orig_params", "optimizer": "lamb"}, "LAMB"),

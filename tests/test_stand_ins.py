@@ -77,6 +77,16 @@ def test_the_stock_launchers_start_ranks_on_devices(stand_in, tmp_path):
             assert {index for _, index, _ in noted} == {0, 1}
 
 
+def test_an_archive_from_the_cpu_and_ddp_run_on_a_device(stand_in, command, tmp_path):
+    stand_in("testdevice", TESTDEVICE_COUNT="4")
+    replay = ("replay", Path(__file__).parent / "released" / "archive-1", "-k", "pipeline")
+    for arguments in (replay, ("run", "-k", "test_ddp_to_four_ranks")):
+        status, output, _ = command(*arguments, "--out", tmp_path)
+        assert status == 0, output
+        (result,) = read_run(tmp_path).results
+        assert (result.status, result.device) == ("pass", "testdevice")
+
+
 def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, command, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="1")
     names = [f"_cases.test_parity.TestParity.test_{each}" for each in ("one_process", "two_stages")]

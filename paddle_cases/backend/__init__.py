@@ -141,9 +141,12 @@ class Paddle(Backend):
             return "fleet returns logits from a pipeline only under 1f1b"
         if recipe.data.irregular and layout.schedule == "dualpipe_v" and phase.trains:
             return "DualPipeV sends one shape in both directions, so no positions or mask"
-        has_many = recipe.data.micro_batches(layout.dp) >= 2 * layout.pp and phase.trains
+        micro_batches = recipe.data.micro_batches(layout.dp)
+        has_many = micro_batches >= 2 * layout.pp and phase.trains
         if has_many and layout.schedule in ("interleaved_fthenb", "interleaved_balanced"):
             return f"fleet chooses {layout.schedule} only below two micro-batches for each stage"
+        if layout.schedule == "interleaved_fthenb" and micro_batches % layout.pp and phase.trains:
+            return "fleet's interleaved_fthenb needs as many micro-batches as stages"
         sharding = sharding_of(layout)
         if sharding and optimizer.weight_decay and optimizer.kind in ("sgd", "adam"):
             return "Paddle's sharding takes no regularizer on a parameter: use adamw, or no decay"

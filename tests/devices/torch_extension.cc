@@ -25,6 +25,20 @@ class Work : public c10d::Work {
   std::function<void()> rest_;
 };
 
+// DDP takes the result of its all-reduce from a future.
+class Reduction : public Work {
+ public:
+  explicit Reduction(Tensors result) : result_(result) {}
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(result_);
+    return future;
+  }
+
+ private:
+  Tensors result_;
+};
+
 class Collectives : public c10d::Backend {
  public:
   Collectives(std::string group, int rank, int size) : Backend(rank, size), mail_(group, rank, size) {}
@@ -36,11 +50,18 @@ class Collectives : public c10d::Backend {
   }
   Pending allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
     Own(tensors[0]).copy_(Reduced(tensors[0], options.reduceOp));
-    return Done();
+    return c10::make_intrusive<Reduction>(tensors);
   }
   Pending allgather(std::vector<Tensors>& all, Tensors& own, const c10d::AllgatherOptions&) override {
     const Tensor gathered = Gathered(own[0]);
     for (int rank = 0; rank < size_; ++rank) Own(all[0][rank]).copy_(gathered[rank]);
+    return Done();
+  }
+  Pending scatter(Tensors& own, std::vector<Tensors>& all, const c10d::ScatterOptions& options) override {
+    for (int peer = 0; rank_ == options.rootRank && peer < size_; ++peer) {
+      mail_.Send(peer, Own(all[0][peer]).data_ptr(), all[0][peer].nbytes());
+    }
+    mail_.Receive(options.rootRank, Own(own[0]).data_ptr(), own[0].nbytes());
     return Done();
   }
   Pending _allgather_base(Tensor& all, Tensor& own, const c10d::AllgatherOptions&) override {

@@ -81,6 +81,8 @@ struct Hooks : at::PrivateUse1HooksInterface {
   bool isAvailable() const override { return Count() > 0; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
   at::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  // DDP asserts this of the memory that it has asked to be pinned.
+  bool isPinnedPtr(const void*) const override { return true; }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
     c10::DeviceGuard guard(storage.device());
     c10::DataPtr memory = allocator.allocate(bytes);

@@ -20,11 +20,11 @@ if not dist.is_initialized():
     dist.init_process_group("gloo")
 
 for compiled in (False, True):
-    block = nn.Linear(2, 2, bias=False)
+    block = nn.Linear(2, 2, bias=False, device=device)
     block = torch.compile(block, backend="eager") if compiled else block
     options = {"device_id": device, "use_orig_params": True}
-    inner = FullyShardedDataParallel(block, **options)
-    model = FullyShardedDataParallel(nn.Sequential(inner, nn.Linear(2, 2)), **options)
+    layers = FullyShardedDataParallel(block, **options), nn.Linear(2, 2, device=device)
+    model = FullyShardedDataParallel(nn.Sequential(*layers), **options)
     state = get_model_state_dict(model)
     try:
         set_model_state_dict(model, state)

@@ -20,7 +20,7 @@ if not dist.is_initialized():
 options = dsd.StateDictOptions(flatten_optimizer_state_dict=True)
 
 for momentum in (0.9, 0.0):
-    model = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=device)
+    model = FullyShardedDataParallel(torch.nn.Linear(2, 2, device=device), device_id=device)
     sgd = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
     model(torch.ones(2, device=device)).sum().backward()
     sgd.step()
