@@ -11,6 +11,7 @@ from sameloss import Identical, Layout, Load, Phase, Recipe, Save, Scenario, Sch
 from sameloss.common.spec.phase import Call
 from sameloss.common.spec.scenario import Case, Holds
 from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.explore.building import scenario_of
 from sameloss.suite.results import Result
 from sameloss.suite.run import expectations_file
 from sameloss.suite.run.catalogue import select
@@ -53,6 +54,7 @@ def test_the_workarounds_are_in_one_file_and_each_has_its_known_failure(framewor
 
 PIECEWISE = replace(DEMANDING, schedule=Schedule("piecewise"))
 V_SHAPED = Layout(pp=2, schedule="dualpipe_v")
+COMPILED_QWEN2 = dict(framework="torch", family="qwen2", tp=2, dp=2, compile=True)
 # A case that needs each workaround, and what it says without.
 NEEDED = {
     "foreach_takes_plain_and_distributed_tensors": (
@@ -62,6 +64,10 @@ NEEDED = {
     "milestones_come_back_as_numbers": (
         saves_again("torch", Layout(), PIECEWISE),
         "duplicated flatten key",
+    ),
+    "compiled_block_passes_its_gradient": (
+        Case("compiled", scenario_of("compiled", COMPILED_QWEN2)),
+        "leaves the referee",
     ),
     "context_parallel_runs_on_cpu": (ours("torch", "Sequence.test_context_parallel"), "strategy"),
     "ddp_resumes_on_three_ranks": (ours("torch", "test_three_replicas"), "must be identical"),

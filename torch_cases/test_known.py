@@ -67,4 +67,5 @@ class TestKnown(ScenarioTest):
         script("muon_steps_fewer_rows_than_ranks", Layout(dp=2), ("torch.optim.Muon",)),
         script("fsdp1_loads_a_compiled_block", Layout(dp=2)),
         script("fsdp1_loads_plain_sgd", Layout(dp=2)),
+        script("compiled_block_passes_its_gradient", Layout(tp=2)),
     )

@@ -47,6 +47,7 @@ class Torch(Backend):
     full_sharding = "fsdp2"
     multi_tensor = dict.fromkeys(("foreach", "fused"), ("sgd", "momentum", "adam", "adamw"))
     workarounds = (
+        "compiled_block_passes_its_gradient",
         "context_parallel_runs_on_cpu",
         "ddp_resumes_on_three_ranks",
         "dualpipe_v_averages_gradients",

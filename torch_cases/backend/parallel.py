@@ -103,6 +103,8 @@ class Parallel:
             compiler = observed_compiler("aot_eager", self.facts)
             for number, block in stage.blocks.items():
                 stage.blocks[number] = torch.compile(block, backend=compiler)
+            if self.layout.tp > 1 and stage.is_first:
+                workarounds.unwrap_for_compiled_blocks(stage.embed)
         return stage
 
     def _wrap(self, stage: Stage) -> nn.Module:

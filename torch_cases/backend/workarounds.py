@@ -112,6 +112,13 @@ def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
         module.set_force_sum_reduction_for_comms(True)
 
 
+def unwrap_for_compiled_blocks(table: torch.nn.Module) -> None:
+    """From 2.12, a compiled block loses the gradient of a collective's result, which is what a
+    split table gives. A copy of it is a plain tensor."""
+    if not _before("2.12") and use("compiled_block_passes_its_gradient"):
+        table.register_forward_hook(lambda _table, _tokens, output: output.clone())
+
+
 def resharding_for(schedule: str) -> dict[str, bool]:
     """FSDP2's options for a block. A backward pass that is split in two looks for the gradients of
     the parameters that a module has at that moment, and misses those of a block that resharded."""

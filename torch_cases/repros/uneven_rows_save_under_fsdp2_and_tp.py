@@ -2,6 +2,7 @@
 
 Of 7 rows over 2 x 3 ranks, FSDP2 gives the ranks 2, 1, 2, 1, 0 and 1. DTensor works out
 2, 1, 2, 1, 1 and 0 instead. It is so for 6n + 1 rows, and for GPT-2's 50,257 over 2 x 8.
+A load into the same layout raises nothing, and leaves the last row as it was.
 
 Seen on Torch 2.13.0, on CPU. Run:
 torchrun --standalone --nproc-per-node 6 uneven_rows_save_under_fsdp2_and_tp.py
