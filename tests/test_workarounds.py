@@ -54,7 +54,7 @@ def test_the_workarounds_are_in_one_file_and_each_has_its_known_failure(framewor
 
 PIECEWISE = replace(DEMANDING, schedule=Schedule("piecewise"))
 V_SHAPED = Layout(pp=2, schedule="dualpipe_v")
-COMPILED_QWEN2 = dict(framework="torch", family="qwen2", tp=2, dp=2, compile=True)
+COMPILED_QWEN2 = {"framework": "torch", "family": "qwen2", "tp": 2, "dp": 2, "compile": True}
 # A case that needs each workaround, and what it says without.
 NEEDED = {
     "foreach_takes_plain_and_distributed_tensors": (
