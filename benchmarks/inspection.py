@@ -27,7 +27,10 @@ def write(kind, gigabytes, *folders):
     if kind in ("paddle.save", "flex"):
         import paddle
 
-        state = {f"layers.{n}.weight": paddle.to_tensor(matrix) for n in range(count)}
+        # One tensor under all names, since a save alone takes twice the file's size in memory.
+        state = dict.fromkeys(
+            (f"layers.{n}.weight" for n in range(count)), paddle.to_tensor(matrix)
+        )
         save = {
             "paddle.save": lambda at: paddle.save(state, f"{at}/model.pdparams"),
             "flex": lambda at: paddle.distributed.save_state_dict(state, at),
@@ -49,8 +52,8 @@ def write(kind, gigabytes, *folders):
     for folder in folders:
         os.mkdir(folder)
         save(folder)
-        for name in state:
-            state[name] = state[name] * 1.01
+        for each in {id(each): each for each in state.values()}.values():
+            each[:] = each * 1.01
 
 
 def plain_read(*folders):
