@@ -59,9 +59,6 @@ class Extent:
         if self.content is not None:
             yield self.content[start : start + length]
             return
-        # Freeing this makes glibc keep so much heap. Otherwise it gives back each block's memory,
-        # and faulting that in again takes longer than the reading.
-        np.empty(16 * BLOCK * (length > BLOCK), np.uint8)
         crc, is_all = 0, self.crc is not None and length == self.length
         with reading(self.path), self.path.open("rb", buffering=0) as file:
             for done in range(0, length, BLOCK):

@@ -9,8 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from sameloss.common.checkpoint import formats, huggingface, portable
 from sameloss.common.checkpoint.formats import dcp, flex
+from sameloss.common.checkpoint.formats.arrays import BLOCK
 from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.checkpoint.inspection import trainers
 from sameloss.common.checkpoint.inspection.folders import Folder, read_file, visible
@@ -49,6 +52,9 @@ class Checkpoint:
 
 def open_checkpoint(path: Path, without: Collection[Path] = ()) -> Checkpoint:
     """List it and check its structure. Only our manifest's checksums are checked at once."""
+    # Once this is freed, glibc keeps a heap of its size. Otherwise it gives back each block's
+    # memory, and faulting that in again takes longer than the reading.
+    np.empty(16 * BLOCK, np.uint8)
     if not path.exists():
         raise CheckpointError(f"{path} does not exist")
     if path.is_file():
