@@ -1,4 +1,4 @@
-"""The one line that lets `sameloss check` watch a trainer. See docs/check.md.
+"""The line that shows `sameloss check` a step, where its hooks see none. See docs/check.md.
 
 Outside `check` it does nothing and imports nothing, so it can stay in production code.
 """
@@ -11,6 +11,10 @@ from typing import Any, SupportsInt
 __all__ = ["lightning_callback", "step", "transformers_callback"]
 
 _PLAN = os.environ.get("SAMELOSS_PROBE")
+if _PLAN:  # for a Python that did not run the sitecustomize of `check`
+    from sameloss.suite.check.probe.watcher import install
+
+    install()
 
 
 def step(
@@ -22,16 +26,18 @@ def step(
     scheduler: object = None,
     batch: object = None,
     scaler: object = None,
+    extra: object = None,
 ) -> None:
     """Call it on every rank after each update. `loss` is None on a stage that has none.
 
-    `step` counts updates over the whole training, across epochs and resumes. The more of the other
-    arguments you give, the more exactly `sameloss check` can name the state that a resume lost.
+    `step` counts updates over the whole training, across epochs and resumes. The other arguments
+    add to what `sameloss check` finds by itself. `extra` is a dict of any other state, by name.
     """
     if _PLAN:
         from sameloss.suite.check.probe.recorder import record
 
-        record(_PLAN, step, loss, model, optimizer, scheduler, batch, scaler)
+        objects = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+        record(step, loss, batch, extra, objects)
 
 
 def transformers_callback() -> Any:

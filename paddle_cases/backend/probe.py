@@ -1,5 +1,7 @@
 """Reads a user's Paddle objects for `sameloss check`, with no collective and no change to them."""
 
+import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +11,20 @@ from sameloss.common.arrays import Array
 from sameloss.paddle_cases.backend import optimizer_state
 from sameloss.suite.backend.parts import OptimizerState
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.hashing import memory_of, pieces
+from sameloss.suite.check.probe.hashing import memory_of, pieces, spread
+
+ROLES = {
+    paddle.Tensor: "plain",
+    paddle.nn.Layer: "model",
+    paddle.optimizer.Optimizer: "optimizer",
+    paddle.optimizer.lr.LRScheduler: "scheduler",
+    paddle.amp.AmpScaler: "scaler",
+}
+TRACKER = "paddle.distributed.fleet.layers.mpu.random"
+
+
+def role(kind: type) -> str | None:
+    return next((name for base, name in ROLES.items() if issubclass(kind, base)), None)
 
 
 def is_tensor(value: object) -> bool:
@@ -30,31 +45,77 @@ def numbers(tensor: Any) -> list[float]:
     return [float(x) for part in _plain(tensor) for x in part.astype("float64").numpy().flat]
 
 
-def weights(model: Any) -> dict[str, Any] | None:
+def sample(tensor: Any, count: int) -> list[float]:
+    parts = (part for part in _plain(tensor) if not part.is_complex() and 0 not in part.shape)
+    flat = (part.reshape([-1]) for part in parts)
+    return [x for part in flat for x in numbers(part[spread(part.shape[0], count)])]
+
+
+def local_shapes(tensor: Any) -> list[tuple[int, ...]]:
+    return [tuple(part.shape) for part in _plain(tensor)]
+
+
+def needs_gradient(tensor: Any) -> bool:
+    return not tensor.stop_gradient
+
+
+def gradient(tensor: Any) -> Any:
+    main = getattr(tensor, "main_grad", None)
+    return tensor.grad if main is None and tensor.is_leaf else main
+
+
+def layers(model: Any) -> dict[str, Any] | None:
+    model = model.network if isinstance(model, paddle.Model) else model
     if not isinstance(model, paddle.nn.Layer):
         return None
-    found = dict(model.named_parameters())
-    for prefix, layer in model.named_sublayers(include_self=True):
-        for name, buffer in layer.named_buffers(include_sublayers=False):
-            if name not in layer._non_persistable_buffer_names_set:  # skip caches
-                found[f"{prefix}.{name}".lstrip(".") + state_keys.BUFFER] = buffer
+    return dict(model.named_sublayers(include_self=True))
+
+
+def has_tensors(model: Any) -> bool:
+    return any(tensors(layer) for layer in model.sublayers(include_self=True))
+
+
+def tensors(layer: Any) -> dict[str, Any]:
     # Paddle keeps a batch norm's statistics as parameters.
-    return {
-        name + state_keys.BUFFER * name.endswith(("._mean", "._variance")): tensor
-        for name, tensor in found.items()
+    found = {
+        name + state_keys.BUFFER * (name in ("_mean", "_variance")): parameter
+        for name, parameter in layer._parameters.items()
     }
+    unsaved = layer._non_persistable_buffer_names_set
+    for name, buffer in layer._buffers.items():
+        found[name + (state_keys.UNSAVED if name in unsaved else state_keys.BUFFER)] = buffer
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
-def optimizer(optimizer: Any) -> OptimizerState | None:
-    if (optimizer := optimizer_state.unwrap(optimizer)) is None:
-        return None
-    parameters, slots = optimizer_state.parameters(optimizer), []
+def optimizers(given: Any) -> list[Any]:
+    return [] if (plain := optimizer_state.unwrap(given)) is None else [plain]
+
+
+def optimizer(optimizer: Any) -> OptimizerState:
+    parameters, slots, loaded = optimizer_state.parameters(optimizer), [], _loaded(optimizer)
     for parameter in parameters:
         master, accumulators = optimizer_state.slots(optimizer, parameter)
         slots += [] if master is None else [(parameter, "master", master)]
+        for owner in (f"{parameter.name}_fp32_master_0", f"slice@{parameter.name}", parameter.name):
+            accumulators = accumulators or loaded.get(owner, {})
         slots += [(parameter, name, tensor) for name, tensor in accumulators.items()]
     powers = {f"{tensor.item():.5g}" for _, name, tensor in slots if name == "beta2_pow_acc"}
     return OptimizerState(parameters, slots, [optimizer.get_lr()], {state_keys.BETA_POWER: powers})
+
+
+def _loaded(optimizer: Any) -> dict[str, dict[str, Any]]:
+    """The slots that were loaded, by their owner. They wait aside until the first update."""
+    kind = type(optimizer)  # it has its slots' names as `_moment1_acc_str` and so on
+    slots = "|".join(str(getattr(kind, key)) for key in dir(kind) if key.endswith("_str"))
+    found: dict[str, dict[str, Any]] = {}
+    for key, tensor in optimizer._accumulators_holder.items():
+        if match := re.fullmatch(rf"(.+?)_({slots})_\d+", key):
+            found.setdefault(match[1], {})[match[2]] = tensor
+    return found
+
+
+def is_global(generator: Any) -> bool:
+    return False  # Paddle has no generator objects
 
 
 def generators() -> dict[str, bytes]:
@@ -63,7 +124,12 @@ def generators() -> dict[str, bytes]:
     if kind == "gpu":
         generator = paddle.base.core.default_cuda_generator(int(index))
         states["Paddle CUDA"] = generator.get_state()
-    return {name: _bits(state) for name, state in states.items()}
+    found = {name: _bits(state) for name, state in states.items()}
+    module = sys.modules.get(TRACKER)  # noqa: TID251 (never import a new one)
+    if module and (tracker := module.get_rng_state_tracker()).states_:
+        for name, (own, *_) in tracker.get_states_tracker().items():
+            found[f"fleet's {name}"] = _bits(own)
+    return found
 
 
 def rank_and_world() -> tuple[int, int] | None:

@@ -144,6 +144,9 @@ class Backend(ABC):
     def export_module(self) -> parts.ExportModule:
         return cast(parts.ExportModule, self._module("export"))
 
+    def hooks_module(self) -> parts.HooksModule:
+        return cast(parts.HooksModule, self._module("hooks"))
+
     def loader_module(self) -> parts.LoaderModule:
         return cast(parts.LoaderModule, self._module("loader"))
 

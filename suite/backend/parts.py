@@ -1,7 +1,7 @@
 """Protocols for the modules of a backend that import its framework. Each backend's `contract.py`
 makes mypy check its modules against them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -86,10 +86,11 @@ class OptimizerState:
 
 
 class ProbeModule(Protocol):
-    """Reads the objects of a user's trainer, for `sameloss check`.
+    """Reads the objects of a user's trainer, for `sameloss check`."""
 
-    `weights` and `optimizer` give None for an object of another framework.
-    """
+    def role(self, kind: type) -> str | None:
+        """Return "model", "optimizer", "scheduler", "scaler" or "generator"; "plain" for a class
+        that holds none of those, such as a tensor's; or None."""
 
     def is_tensor(self, value: object) -> bool: ...
 
@@ -98,11 +99,49 @@ class ProbeModule(Protocol):
 
     def numbers(self, tensor: Any) -> list[float]: ...
 
-    def weights(self, model: Any) -> dict[str, Any] | None: ...
+    def sample(self, tensor: Any, count: int) -> list[float]: ...
 
-    def optimizer(self, optimizer: Any) -> OptimizerState | None: ...
+    def local_shapes(self, tensor: Any) -> list[tuple[int, ...]]: ...
+
+    def needs_gradient(self, tensor: Any) -> bool: ...
+
+    def gradient(self, tensor: Any) -> Any: ...
+
+    def layers(self, model: Any) -> dict[str, Any] | None:
+        """Return its layers by name, itself under "", or None if it is not this framework's."""
+
+    def has_tensors(self, model: Any) -> bool: ...
+
+    def tensors(self, layer: Any) -> dict[str, Any]:
+        """Return its own parameters and buffers. A buffer's name has a suffix from `state_keys`."""
+
+    def optimizers(self, given: Any) -> list[Any]:
+        """Return the framework's own optimizers inside any wrapper or container."""
+
+    def optimizer(self, optimizer: Any) -> OptimizerState: ...
+
+    def is_global(self, generator: Any) -> bool: ...
 
     def generators(self) -> dict[str, bytes]: ...
 
     def rank_and_world(self) -> tuple[int, int] | None:
         """Return the rank and the world size, or None if there is no process group."""
+
+
+class Listener(Protocol):
+    """What the hooks in a user's trainer report to."""
+
+    def loader_starts(self) -> None: ...
+
+    def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None: ...
+
+    def backward(self, loss: Any) -> None: ...
+
+    def update_starts(self, optimizer: Any) -> None: ...
+
+    def update_ends(self) -> None: ...
+
+
+class HooksModule(Protocol):
+    def install(self, listener: Callable[[], Listener]) -> None:
+        """Hook the framework. `listener` gives that of the calling process."""

@@ -1,4 +1,4 @@
-"""Runs the user's command until the probe halts, and then kills all that it started.
+"""Runs the user's command until its pilot ends it, and then kills all that it started.
 
 A supervisor process stands between the runner and the command. It adopts every orphan, so workers
 in their own process groups cannot escape, and it kills them all however the runner dies. Then it
@@ -10,11 +10,13 @@ import signal
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import require
+from sameloss.suite.check.pilot import Pilot
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import ProbePlan
 from sameloss.suite.launch import processes, shortage
@@ -22,25 +24,20 @@ from sameloss.suite.launch.leftovers import Leftovers
 from sameloss.suite.launch.signals import ENDINGS
 
 LOG, STATUS = "output.log", "status"
-POLL_SECONDS = 0.02
-GRACE_SECONDS = 5  # for ranks that have never called the probe, once all the others have halted
+SITE = Path(__file__).absolute().parent / "probe/sitecustomize.py"
 NOTE_SECONDS = 0.5  # a launcher may kill its workers before the supervisor does
 _SIGNALS = {*ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
-def run(
-    command: Sequence[str], checkpoint_dir: Path, plan: ProbePlan, timeout: float
-) -> int | None:
-    """Return the exit status, or None if the probe halted. Raises TimeoutError or UsageError."""
-    with shortage.named(plan.folder, Path(tempfile.gettempdir())):
-        return _run(command, checkpoint_dir, plan, timeout)
+def run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
+    """Return the exit status, or None if the pilot ended it. Raises TimeoutError or UsageError."""
+    with shortage.named(pilot.plan.folder, Path(tempfile.gettempdir())):
+        return _run(command, pilot, timeout)
 
 
-def _run(
-    command: Sequence[str], checkpoint_dir: Path, plan: ProbePlan, timeout: float
-) -> int | None:
-    plan.folder.mkdir(parents=True)
-    plan.open.touch()
+def _run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
+    plan, checkpoint_dir = pilot.plan, pilot.checkpoint_dir
+    pilot.begin()
     command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]
     environment = {
         **os.environ,
@@ -56,8 +53,9 @@ def _run(
         raise
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        halted = _watch(supervisor, plan.folder, time.monotonic() + timeout)
+        halted = _watch(supervisor, pilot, time.monotonic() + timeout)
     finally:
+        pilot.end()
         os.kill(supervisor, signal.SIGTERM)
         status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
     shortage.raise_for(status)
@@ -66,18 +64,21 @@ def _run(
     return None if halted else int((plan.folder / STATUS).read_text())
 
 
-def _watch(supervisor: int, folder: Path, deadline: float) -> bool:
-    last_active = time.monotonic()
+def _watch(supervisor: int, pilot: Pilot, deadline: float) -> bool:
     while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        found, now = log.sources(folder), time.monotonic()
-        if not found or not all(source.halted for source in found):
-            last_active = now
-        elif len(found) >= found[0].world or now > last_active + GRACE_SECONDS:
+        if pilot.poll(partial(_groups, supervisor)):
             return True
-        if now > deadline:
+        if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(POLL_SECONDS)
     return False
+
+
+def _groups(supervisor: int) -> set[int]:
+    groups = set()
+    for pid in processes.descendants(supervisor):
+        with suppress(ProcessLookupError):
+            groups.add(os.getpgid(pid))
+    return groups - {supervisor}
 
 
 def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePlan) -> None:
@@ -89,6 +90,7 @@ def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePl
     with tempfile.TemporaryDirectory(prefix="sameloss-") as library:
         # This lets the command's Python import sameloss, but none of the runner's other packages.
         Path(library, "sameloss").symlink_to(Path(sameloss.__file__).absolute().parent)
+        Path(library, SITE.name).symlink_to(SITE)
         path = os.pathsep.join(filter(None, [library, environment.get("PYTHONPATH")]))
         leftovers = Leftovers()
         try:

@@ -5,12 +5,14 @@ import math
 import platform
 import shlex
 import shutil
+import signal
 import textwrap
 from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.runs import Command, Request, Runs
+from sameloss.suite.check.checking import check
+from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
 from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.ownership import PAGE
@@ -18,8 +20,9 @@ from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
 
-DEFAULT_STOP, STEPS_PAST_STOP, DEFAULT_TIMEOUT = 6, 5, 600.0
+DEFAULT_TIMEOUT = 600.0
 MAX_STEP = 10**9
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # The heading, style and exit status for each verdict. Any other status means the command failed.
 VERDICTS = {
     "pass": ("PASS", "bold green", 0),
@@ -31,7 +34,7 @@ VERDICTS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND..."
     parser.epilog = (
-        "COMMAND calls probe.step after each update, saves to {dir} ($SAMELOSS_DIR) and "
+        "COMMAND is your trainer, with no edit. It saves to {dir} ($SAMELOSS_DIR) and "
         "resumes from what it finds there. Exit status: 0 the same, 1 it differs, 2 bad usage or "
         "the command failed, 3 cannot tell."
     )
@@ -40,6 +43,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"kill it at step N; may be repeated (default: {DEFAULT_STOP})")  # fmt: skip
     add("--steps", type=int, metavar="N",
         help=f"end every run at step N (default: the last stop + {STEPS_PAST_STOP})")  # fmt: skip
+    add("--kill-during-save", action="store_true", help="also kill it at several points of a save")
+    add("--signal", metavar="NAME", help="send this first, such as TERM, and let it save")
+    add("--thorough", action="store_true",
+        help="kill during a save, resume twice, and run past an epoch's end "
+        f"(for up to {STEP_LIMIT} more steps)")  # fmt: skip
+    add("--ignore", action="append", default=[], metavar="PATTERN",
+        help="leave out state of this name, with * for any text; may be repeated")  # fmt: skip
     add("--resume-with", metavar="'COMMAND'", help="resume under this command instead")
     add("--against", metavar="'COMMAND'", help="compare with this trainer, and stop neither")
     add("--rtol", type=float, metavar="R", help="let each loss differ by R times its size")
@@ -57,7 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
     with outputs.claimed(arguments.out, run, [request.id]) as out:
         outputs.begin(run, out)
         try:
-            result = Runs(request, out, terminal.say).result()
+            result = check(request, out, terminal.say)
             run.results, run.unfinished, run.seconds = [result], [], result.seconds
         finally:
             if unwritten := outputs.finish(run, out):
@@ -75,18 +85,21 @@ def main(arguments: argparse.Namespace) -> int:
 def _request(arguments: argparse.Namespace) -> Request:
     words = arguments.command[arguments.command[:1] == ["--"] :]
     require(words, "give the command after --, as in: sameloss check -- python train.py {dir}")
+    stops, steps = sorted(set(arguments.stop_at)), arguments.steps
     if arguments.against is not None:
+        stopping = [stops, arguments.kill_during_save, arguments.signal, arguments.thorough]
         require(
-            not arguments.stop_at and arguments.resume_with is None,
-            "--against stops neither command, so it takes no --stop-at or --resume-with",
+            not any(stopping) and arguments.resume_with is None,
+            "--against stops neither command, so it takes no --stop-at, --resume-with, "
+            "--kill-during-save, --signal or --thorough",
         )
-    stops = sorted(set(arguments.stop_at or [DEFAULT_STOP]))
-    require(0 <= stops[0] <= stops[-1] <= MAX_STEP, f"--stop-at must be from 0 to {MAX_STEP}")
-    steps = stops[-1] + STEPS_PAST_STOP if arguments.steps is None else arguments.steps
-    if arguments.against is not None:
-        stops = []
-    least = max(stops, default=0) + 1
-    require(steps >= least, f"--steps must be {least} or more, to leave something to compare")
+    require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
+    least = max(stops, default=DEFAULT_STOP * (arguments.against is None)) + 1
+    require(
+        steps is None or steps >= least,
+        f"--steps must be {least} or more, to leave something to compare",
+    )
+    require(all(each.strip("*") for each in arguments.ignore), "--ignore needs a name")
     require(0 < arguments.timeout < math.inf, "--timeout must be a number of seconds above 0")
     require(arguments.rtol is None or 0 <= arguments.rtol < 1, "--rtol must be from 0 to below 1")
     return Request(
@@ -97,7 +110,21 @@ def _request(arguments: argparse.Namespace) -> Request:
         arguments.rtol,
         _split("--resume-with", arguments.resume_with),
         _split("--against", arguments.against),
+        arguments.kill_during_save,
+        _signal(arguments.signal),
+        arguments.thorough,
+        tuple(dict.fromkeys(arguments.ignore)),
     )
+
+
+def _signal(name: str | None) -> signal.Signals | None:
+    if name is None:
+        return None
+    plain = name.upper().removeprefix("SIG")
+    found = next((each for each in SIGNALS if plain in (each.name[3:], str(each.value))), None)
+    known = ", ".join(each.name[3:] for each in SIGNALS)
+    require(found, f"--signal must be one of {known}, not {name!r}")
+    return found
 
 
 def _split(option: str, text: str | None) -> Command:

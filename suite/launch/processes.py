@@ -55,8 +55,8 @@ def children() -> list[int]:
     return _families().get(os.getpid(), [])
 
 
-def descendants() -> list[int]:
-    families, found = _families(), [os.getpid()]
+def descendants(of: int | None = None) -> list[int]:
+    families, found = _families(), [of or os.getpid()]
     for pid in found:
         found += families.pop(pid, [])
     return found[1:]

@@ -11,11 +11,13 @@ import os
 import runpy
 import sys
 
+from sameloss.suite.check.probe.watcher import install
 from sameloss.suite.cli.main import main
 
 
 def run_here(_, command, environment):
     os.environ.update(environment)
+    install()
     sys.argv = command[1:]
     runpy.run_path(command[1], run_name="__main__")
 

@@ -4,6 +4,7 @@ from sameloss.suite.backend import parts
 from sameloss.torch_cases.backend import (
     device,
     export,
+    hooks,
     loader,
     probe,
     rehearsal,
@@ -13,6 +14,7 @@ from sameloss.torch_cases.backend import (
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
+HOOKS: parts.HooksModule = hooks
 LOADER: parts.LoaderModule = loader
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal

@@ -8,8 +8,24 @@ import torch
 from sameloss.common.arrays import Array
 from sameloss.suite.backend.parts import OptimizerState
 from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.hashing import memory_of, pieces
+from sameloss.suite.check.probe.hashing import memory_of, pieces, spread
 from sameloss.torch_cases.backend import optimizer_state
+
+
+def role(kind: type) -> str | None:
+    if issubclass(kind, torch.Tensor):
+        return "plain"
+    if issubclass(kind, torch.nn.Module):
+        return "model"
+    if issubclass(kind, torch.optim.Optimizer):
+        return "optimizer"
+    if issubclass(kind, torch.amp.GradScaler):
+        return "scaler"
+    if issubclass(kind, torch.Generator):
+        return "generator"
+    # By their methods, since DeepSpeed's schedulers have no base class of Torch's.
+    is_scheduler = all(hasattr(kind, name) for name in ("step", "state_dict", "get_last_lr"))
+    return "scheduler" if is_scheduler else None
 
 
 def is_tensor(value: object) -> bool:
@@ -27,23 +43,59 @@ def numbers(tensor: Any) -> list[float]:
     return [float(x) for part in _plain(tensor) for x in part.reshape(-1).tolist()]
 
 
-def weights(model: Any) -> dict[str, Any] | None:
+def sample(tensor: Any, count: int) -> list[float]:
+    parts = (part for part in _plain(tensor) if not part.is_complex())
+    return [float(x) for p in parts for x in p.reshape(-1)[spread(p.numel(), count)].tolist()]
+
+
+def local_shapes(tensor: Any) -> list[tuple[int, ...]]:
+    return [tuple(part.shape) for part in _plain(tensor)]
+
+
+def needs_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad)
+
+
+def gradient(tensor: Any) -> Any:
+    main = getattr(tensor, "main_grad", None)
+    return tensor.grad if main is None and tensor.is_leaf else main
+
+
+def layers(model: Any) -> dict[str, Any] | None:
     if not isinstance(model, torch.nn.Module):
         model = getattr(model, "submod", None)  # a pipeline stage
-    if not isinstance(model, torch.nn.Module):
-        return None
-    found = dict(model.named_parameters())
-    for prefix, module in model.named_modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            if name not in getattr(module, "_non_persistent_buffers_set", ()):  # skip caches
-                found[f"{prefix}.{name}".lstrip(".") + state_keys.BUFFER] = buffer
-    return found
+    return dict(model.named_modules()) if isinstance(model, torch.nn.Module) else None
 
 
-def optimizer(optimizer: Any) -> OptimizerState | None:
-    if (optimizer := optimizer_state.unwrap(optimizer)) is None:
-        return None
-    groups, parameters = optimizer.param_groups, optimizer_state.parameters(optimizer)
+def has_tensors(model: Any) -> bool:
+    return any(tensors(layer) for layer in model.modules())
+
+
+def tensors(layer: Any) -> dict[str, Any]:
+    found = dict(layer._parameters.items())
+    unsaved = getattr(layer, "_non_persistent_buffers_set", ())
+    for name, buffer in layer._buffers.items():
+        found[name + (state_keys.UNSAVED if name in unsaved else state_keys.BUFFER)] = buffer
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def optimizers(given: Any) -> list[Any]:
+    held = getattr(given, "__dict__", {})
+    for name in ("optimizers", "chained_optimizers"):  # as torchtitan and Megatron keep them
+        if isinstance(inner := held.get(name), list | tuple | dict):
+            members = inner.values() if isinstance(inner, dict) else inner
+            return [each for member in members for each in optimizers(member)]
+    if (plain := optimizer_state.unwrap(given)) is None:
+        return []
+    return [plain] if plain is given else optimizers(plain)
+
+
+def optimizer(optimizer: Any) -> OptimizerState:
+    groups, listed = optimizer.param_groups, optimizer_state.parameters(optimizer)
+    # DeepSpeed's stage 3 lists its master copies only while it updates them.
+    parameters = list({id(p): p for p in (*optimizer.state, *listed) if is_tensor(p)}.values())
+    order = {id(parameter): index for index, parameter in enumerate(listed)}
+    parameters.sort(key=lambda parameter: order.get(id(parameter), len(order)))
     slots = [(p, *slot) for p in parameters for slot in optimizer_state.slots(optimizer, p).items()]
     steps = [value for _, name, value in slots if name == "step"]
     steps += [group["step"] for group in groups if "step" in group]
@@ -54,6 +106,11 @@ def optimizer(optimizer: Any) -> OptimizerState | None:
         {state_keys.STEP_COUNT: {f"{float(step):.0f}" for step in steps}},
         [{k: v for k, v in g.items() if k != "params" and "lr" not in k} for g in groups],
     )
+
+
+def is_global(generator: Any) -> bool:
+    defaults = (torch.default_generator, *torch.cuda.default_generators)
+    return any(generator is each for each in defaults)
 
 
 def generators() -> dict[str, bytes]:

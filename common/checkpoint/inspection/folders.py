@@ -63,7 +63,7 @@ class Folder:
             elif formats.recognise(path) or CHECKPOINT.fullmatch(path.name):
                 self._add(path, read_file(path))
             elif path.is_file() and path.suffix.lower() == ".json" and path.name not in TOKENIZER:
-                self._add(path, _json(path))
+                self._add(path, read_json(path))
             elif path.is_file():
                 self.others[name] = path
 
@@ -108,7 +108,7 @@ def _without_index(folder: Path, part: re.Match[str]) -> Contents:
     return contents
 
 
-def _json(path: Path) -> Contents:
+def read_json(path: Path) -> Contents:
     if (size := path.stat().st_size) > MAX_JSON:
         raise CheckpointError(f"{path} is larger than {MAX_JSON >> 20} MiB")
     with reading(path):

@@ -11,7 +11,7 @@ KINDS = ("weights", "optimizer", "scheduler", "generators", "scaler")
 # A kind goes by what its state must hold. A setting, such as `lr_scheduler_type`, is not state.
 _SCHEDULER = re.compile(r"(^|[./])(last_epoch|last_batch_iteration)(@rank\d+)?$")
 _SCALER = re.compile(r"(^|[./])(_growth_tracker|incr_count|last_overflow_iter|good_steps)$")
-_GENERATOR = re.compile(r"(?<![a-z])(rng|random_\w*states?|manual_seed)(?![a-z])", re.I)
+GENERATOR = re.compile(r"(?<![a-z])(rng|random_\w*states?|manual_seed)(?![a-z])", re.I)
 _OPTIMIZER = re.compile(
     r"(?<![a-z])(optim|opt[./]|pdopt|exp_avg|momentum_buffer|square_avg|moment[12]|velocity_0"
     r"|beta[12]_pow|master_weight|fp32_master)|(^|[./])state\.\d+\."
@@ -35,7 +35,7 @@ class Summary:
 def summarise(contents: Contents) -> Summary:
     kinds: dict[str, list[str]] = {kind: [] for kind in KINDS}
     for name in (*contents.tensors, *contents.values):
-        if kind := _kind_of(name, contents):
+        if kind := kind_of(name, contents):
             kinds[kind].append(name)
     # Tied weights are one array under two names.
     weights = {contents.tensors[n].shards: contents.tensors[n].size for n in kinds["weights"]}
@@ -44,10 +44,10 @@ def summarise(contents: Contents) -> Summary:
 
 
 def has_weights(contents: Contents) -> bool:
-    return any(_kind_of(name, contents) == "weights" for name in contents.tensors)
+    return any(kind_of(name, contents) == "weights" for name in contents.tensors)
 
 
-def _kind_of(name: str, contents: Contents) -> str | None:
+def kind_of(name: str, contents: Contents) -> str | None:
     tensor, value = contents.tensors.get(name), contents.values.get(name)
     if _SCHEDULER.search(name):
         return "scheduler"
@@ -55,7 +55,7 @@ def _kind_of(name: str, contents: Contents) -> str | None:
         return "scaler"
     is_bits = "int" in tensor.dtype if tensor else isinstance(value, list | Inert) and value
     is_own = tensor and tensor.dtype == "uint8" and "generator" in name
-    if is_bits and not _BOOKKEEPING.match(name) and (_GENERATOR.search(name) or is_own):
+    if is_bits and not _BOOKKEEPING.match(name) and (GENERATOR.search(name) or is_own):
         return "generators"
     if not tensor:  # plain SGD has only its groups
         return "optimizer" if re.search(r"param_groups\..*\blr$", name) else None
@@ -63,7 +63,7 @@ def _kind_of(name: str, contents: Contents) -> str | None:
         return "weights"
     if _OPTIMIZER.search(name) or (name.endswith(".w_0") and name[:-4] in contents.tensors):
         return "optimizer"
-    return None if _BOOKKEEPING.search(name) or _GENERATOR.search(name) else "weights"
+    return None if _BOOKKEEPING.search(name) or GENERATOR.search(name) else "weights"
 
 
 def _step(contents: Contents) -> tuple[int | None, str | None]:
@@ -76,7 +76,7 @@ def _step(contents: Contents) -> tuple[int | None, str | None]:
     names = (name for name in (*contents.values, *contents.tensors) if _STEP.search(name))
     for name in sorted(names, key=rank):
         # accelerate keeps its place within an accumulation under this name.
-        if not _GENERATOR.search(name) and not name.startswith("training_args"):
+        if not GENERATOR.search(name) and not name.startswith("training_args"):
             count = (
                 contents.values.get(name)
                 if name in contents.values

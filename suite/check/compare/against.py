@@ -4,8 +4,13 @@ from dataclasses import replace
 
 from sameloss.suite.check.compare.pooling import pooled
 from sameloss.suite.check.compare.recording import Recording
-from sameloss.suite.check.compare.resume import missing_rank_notes
-from sameloss.suite.check.compare.tolerance import CannotTell, differing, measure, rounding
+from sameloss.suite.check.compare.tolerance import (
+    CannotTell,
+    differing,
+    measure,
+    missing_rank_notes,
+    rounding,
+)
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.verdict import Verdict
@@ -24,14 +29,14 @@ def judge_against(
     if rtol is None:
         tolerance = max(rounding([reference, other]), tolerance, key=lambda each: each.rtol)
     verdict = Verdict(notes=[*tolerance.notes, *missing_rank_notes([reference, other])])
-    reference, other = pooled([reference, other])
+    ours_pooled, theirs_pooled = pooled([reference.steps, other.steps])
     shift = reference.numbers[0] - other.numbers[0]
     if shift:
         verdict.notes.append(
             f"Step {other.numbers[0]} of the other command counts as step {reference.numbers[0]}."
         )
-    steps = [replace(step, number=step.number + shift, rate=None) for step in other.steps]
-    expected = [replace(step, rate=None) for step in reference.steps]
+    steps = [replace(step, number=step.number + shift, rate=None) for step in theirs_pooled]
+    expected = [replace(step, rate=None) for step in ours_pooled]
     mismatches = Mismatches(tolerance.standard("the first command", expected), verdict)
     mismatches.follow_steps(other.label, steps)
     if first := mismatches.first():

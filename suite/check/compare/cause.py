@@ -1,200 +1,180 @@
-"""Infers which state a resume lost, from the first step that differs.
+"""Names the state that a resume lost: what differs as the first step begins.
 
-The probe sees state only after a step, when one lost item has already changed many others. So the
-cause is inferred from what differs together with what does not. Equal losses rule out every input
-of the forward pass, and equal optimizer moments rule out the gradient.
+Only state that no hook saw is judged after the step, when the step has changed it too.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sameloss.common.assertions import within
 from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import SCALE, kind_of
-from sameloss.suite.check.compare.tolerance import differing, moving
+from sameloss.suite.check.compare.resumed import Resumed
+from sameloss.suite.check.compare.tolerance import differing
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.state_keys import COUNTS, RATES, name_of
 
-_DATA = (state_keys.BATCH, state_keys.ELEMENTS)
+# In the order in which a step uses them.
+FORWARD = ("data", "parameters", "mode", "rng")
+UPDATE = ("scaler", "gradients", "optimizer", "scheduler", "extra")
 
 
 class Cause(NamedTuple):
-    """A kind of state that may have been lost, and the reason to think so."""
-
-    kind: str  # empty if the probe saw too little to name one
+    kind: str  # empty if too little was seen to name one
     why: str
 
 
+def surely_lost(resumed: Resumed) -> list[str]:
+    """The keys that differ at the resume and that the training uses, however little it shows."""
+
+    def matters(key: str) -> bool:
+        if kind_of(key) == "rng":
+            return not resumed.same_first_loss and resumed.drawn_by_the_model(key)
+        if kind_of(key) == "mode":
+            return not resumed.same_first_loss and state_keys.OTHER_MODEL not in key
+        if kind_of(key) == "data":
+            return not resumed.other_command
+        return state_keys.is_tensor(key) or state_keys.is_training(key)
+
+    return list(filter(matters, resumed.at_start))
+
+
 class Evidence:
-    """What the probe saw after a resume, and the causes that follow from it.
+    """`step` is the first of the resumed run that differs, and `right` the uninterrupted one."""
 
-    `pairs` are (resumed, uninterrupted) steps, from the resume to the first step that differs.
-    """
-
-    def __init__(
-        self, pairs: Sequence[tuple[Step, Step]], reference: Sequence[Step], rtol: float, ranks: int
-    ) -> None:
-        self._pairs, self._reference, self._ranks = pairs, reference, ranks
-        self._step, self._right = pairs[-1]
-        self._off = differing(self._step, self._right)
-        self._moving = moving(reference)
-        self._same_loss = within(self._step.loss, self._right.loss, rtol * abs(self._right.loss))
+    def __init__(self, resumed: Resumed, step: Step, right: Step, same_loss: bool) -> None:
+        self._resumed, self._step, self._right, self._same_loss = resumed, step, right, same_loss
+        self._is_first = step.number == resumed.number
+        self._after = differing(step, right)
 
     def causes(self) -> list[Cause]:
-        """Return the possible causes, with the most likely one first."""
+        """Return every kind that was lost. The one that changed the training comes first."""
         if shifted := self._shifted():
             return [shifted]
-        rate, count = (
-            self._named(state_keys.RATES),
-            self._named(*state_keys.COUNTS, state_keys.SETTINGS),
-        )
-        position = [k for k in self._off if kind_of(k) == "scheduler" and k not in rate]
-        data = self._blame("data", self._named(*_DATA))
-        scaler = self._blame("scaler", self._named(SCALE))
-        if scaler:  # a wrong scale may have skipped this update, which is then not counted
-            before = self._before(self._right).fingerprints
-            count = [key for key in count if self._step.fingerprints.get(key) != before.get(key)]
-        optimizer = self._blame("optimizer", count)
-        scheduler = self._blame("scheduler", rate + position if rate else [])
-        # Torch keeps the learning rate in the optimizer, and many schedulers compute the next one
-        # from it. So a lost optimizer can explain a wrong learning rate.
-        position_ok = not position and self._sees_schedule()
-        if data or not self._same_loss:
-            forward_causes = data + self._generators() + scaler or self._forward(count + rate)
-            return forward_causes + ([] if optimizer and position_ok else scheduler) + optimizer
-        moments = [] if optimizer or scaler else self._moments()
-        # With the count restored, noise added to the gradient is likelier than lost moments.
-        if moments and self._has(*state_keys.COUNTS) and (generators := self._generators()):
-            return generators + scheduler + moments
-        optimizer += moments
-        found = (
-            scaler
-            + ([] if optimizer and position_ok else scheduler)
-            + optimizer
-            + self._frozen_weights()
-        )
-        return found or self._unseen_update(position)
+        lost: dict[str, list[str]] = {}
+        for key in dict.fromkeys(
+            [*self._resumed.at_start, *filter(self._is_no_effect, self._after)]
+        ):
+            lost.setdefault(kind_of(key), []).append(key)
+        unused = self._keep_used_generators(lost)
+        remark = self._drop_effects(lost)
+        order = [*UPDATE, *FORWARD] if self._same_loss else [*FORWARD, *UPDATE]
+        if remark and "data" in lost:
+            order.insert(0, "rng")
+        kinds = [kind for kind in dict.fromkeys(order) if kind in lost]
+        causes = [self._blame(kind, lost[kind], remark * (kind == "rng")) for kind in kinds]
+        if unused and "rng" not in lost:
+            return [*(causes or self._inferred()), self._blame("rng", unused)]
+        return causes or self._inferred()
 
-    def _forward(self, others: list[str]) -> list[Cause]:
-        """Explain a wrong loss when the batch and the generators that were used are right."""
-        if len(self._pairs) == 1:
-            if frozen := self._frozen_weights(buffers=False):
-                return frozen
-            if not self._has(*_DATA):
-                return [Cause("", "It is the data or the parameters: give the probe `batch=`.")]
+    def _is_no_effect(self, key: str) -> bool:
+        """Whether it differs after the step for a reason of its own."""
+        if kind_of(key) == "data":
+            return True
+        if self._is_first and self._resumed.saw_start:  # then it was seen before the step too
+            return key not in self._resumed.starts[0].fingerprints and not self._is_of_update(key)
+        return not self._is_of_update(key) and not surely_lost(self._resumed)
+
+    def _is_of_update(self, key: str) -> bool:
+        """An update changes these whatever was lost. A wrong loss scale may skip it."""
+        skipped = name_of(key) in COUNTS and any(name_of(each) == SCALE for each in self._after)
+        return state_keys.is_tensor(key) or skipped
+
+    def _keep_used_generators(self, lost: dict[str, list[str]]) -> list[str]:
+        """Return the user's own generators that differ and were not drawn from."""
+        keys, span = lost.pop("rng", []), (self._resumed.number, self._step.number)
+        used = [key for key in keys if self._resumed.drawn(key, *span)]
+        own = [key for key in keys if state_keys.OWN in key]
+        # A global generator may serve a log, and the same loss shows that.
+        if used and (not self._same_loss or not lost):
+            lost["rng"] = sorted(used, key=lambda key: key not in own)
+        return own
+
+    def _drop_effects(self, lost: dict[str, list[str]]) -> str:
+        """Leave out what another lost kind explains. Return a remark on the generators."""
+        # Torch keeps the learning rate in the optimizer.
+        if "optimizer" in lost and all(name_of(key) == RATES for key in lost.get("scheduler", ())):
+            lost.pop("scheduler", None)
+        if all(state_keys.OTHER_MODEL in key for key in lost.get("mode", ())):
+            lost.pop("mode", None)
+        number, resumed = self._step.number, self._resumed
+        feeding = [key for key in lost.get("rng", ()) if resumed.drawn_for_the_batch(key, number)]
+        if not feeding or "data" not in lost or self._is_another_steps_batch():
+            return ""
+        lost["rng"] = feeding
+        # Every loader draws a seed from the global one at an epoch's start, shuffled or not.
+        if any(state_keys.OWN in key for key in feeding) or number not in resumed.reference.epochs:
+            del lost["data"]
+        return f", and the batch of step {number} was drawn with it"
+
+    def _is_another_steps_batch(self) -> bool:
+        ours = {key: value for key, value in self._step.fingerprints.items() if key in self._after}
+        return any(
+            step.fingerprints.get(key) == value
+            for step in self._resumed.reference.steps
+            for key, value in ours.items()
+            if kind_of(key) == "data"
+        )
+
+    def _inferred(self) -> list[Cause]:
+        """Nothing that was seen differed before the step."""
+        resumed, tensors = self._resumed, list(filter(state_keys.is_tensor, self._after))
+        if extra := [key for key in tensors if kind_of(key) == "extra"]:
+            return [self._blame("extra", extra)]
+        if resumed.saw_start:
             why = (
-                "The first loss differs on the same batch and random state. If the weights are "
-                "loaded, look for state that the probe cannot see, such as a generator object."
+                "All that was seen is the same at the resume. Look for other state, such as a "
+                "plain attribute or a counter, and give it to the probe as `extra=`."
             )
-            return [Cause("parameters", why)]
-        if any(kind_of(key) == "parameters" for key in self._right.fingerprints):
-            hint = (
-                ""
-                if self._has(state_keys.BATCH)
-                else " It may be the data: give the probe `batch=`."
-            )
-            return [Cause("", f"All that the probe sees was right until this step.{hint}")]
-        if others:
-            return []
-        if self._has(state_keys.RATES) and (len(self._pairs) == 2 or self._has(*_DATA)):
-            why = "The first loss and the rate are right, and the loss after an update is not."
-            return [Cause("optimizer", why)]
-        why = (
-            "The first loss is right, so the parameters came back. To learn more, give the probe "
-            "`model=`, `optimizer=`, `scheduler=` and `batch=`."
-        )
-        return [Cause("", why)]
-
-    def _moments(self) -> list[Cause]:
-        """Blame the optimizer's moments that differ. The forward pass was the same, and moments do
-        not depend on the learning rate."""
-        slots = [k for k in self._off if kind_of(k) == "optimizer" and "/master@" not in k]
-        return self._blame("optimizer", slots)
-
-    def _unseen_update(self, position: list[str]) -> list[Cause]:
-        """Explain wrong parameters when the loss, moments and next learning rate are right."""
-        if not self._has(state_keys.RATES):
-            why = "It is the optimizer or the scheduler: give the probe `optimizer=`."
-            return [Cause("", f"The loss is right and the update is not. {why}")]
-        if found := self._blame("scheduler", position) or self._generators():
-            return found
-        why = "The same loss and moments gave other parameters"
-        if any(state_keys.name_of(key) == state_keys.RATES for key in self._moving):
-            return [Cause("scheduler", f"{why}: the update used another rate, or master weights.")]
-        return [Cause("optimizer", f"{why}: look at its settings and master weights.")]
-
-    def _frozen_weights(self, buffers: bool = True) -> list[Cause]:
-        """Weights that no update touches differ only if they were not loaded."""
-        keys = [
-            key
-            for key in self._off
-            if kind_of(key) == "parameters"
-            and (key not in self._moving or (buffers and state_keys.BUFFER in key))
-        ]
-        return self._blame("parameters", keys)
-
-    def _generators(self) -> list[Cause]:
-        """Blame the random generators that differ and that this step drew from."""
-        suspects = self._drawn(*self._pairs[-1])
-        if not any(map(state_keys.is_tensor, self._right.fingerprints)):
-            # The last update may be the cause, so rule out generators that differed without harm.
-            suspects -= {key for pair in self._pairs[:-1] for key in self._drawn(*pair)}
-        return self._blame("rng", sorted(suspects), ", and this step drew from it")
-
-    def _drawn(self, step: Step, right: Step) -> set[str]:
-        changed = differing(self._before(right), right)
-        return {key for key in differing(step, right) if kind_of(key) == "rng" and key in changed}
-
-    def _before(self, right: Step) -> Step:
-        """Return the step before `right`. There always is one, since a run that starts at the first
-        step has not resumed."""
-        return [each for each in self._reference if each.number < right.number][-1]
+            return [Cause("", why)]
+        has_batch = any(kind_of(key) == "data" for key in self._right.fingerprints)
+        if self._is_first and not self._same_loss and has_batch:
+            return [Cause("parameters", "The first loss differs, on the same batch.")]
+        if self._same_loss and (slots := [k for k in tensors if kind_of(k) == "optimizer"]):
+            return [self._blame("optimizer", slots)]
+        if resumed.is_whole:
+            why = "give the probe `model=`, `optimizer=`, `batch=` and `extra=`"
+            return [Cause("", f"Too little was seen to name the cause: {why}.")]
+        return [Cause("", "To learn the cause, check a resume in the same layout first.")]
 
     def _shifted(self) -> Cause | None:
-        """Detect a resume from the wrong step: every counter has another step's value."""
-        if self._same_loss or len(self._pairs) > 1:
-            return None
-        clocks = [
-            key
-            for key in self._moving
-            if kind_of(key) in ("scheduler", "rng") or state_keys.name_of(key) in state_keys.COUNTS
+        """Detect a resume under a wrong number: the whole state is that of another step."""
+        resumed = self._resumed
+        keys = [
+            k for k in resumed.starts[0].fingerprints if kind_of(k) in ("parameters", "optimizer")
         ]
-        if len({kind_of(key) for key in clocks if key in self._off}) < 2:
+        if not set(keys) & set(resumed.at_start):
             return None
-        for other in self._reference[1:]:  # the first step's values are those of lost state
-            if all(
-                self._step.fingerprints.get(key) == other.fingerprints.get(key) for key in clocks
-            ):
-                why = (
-                    f"What it calls step {self._step.number} has the counters of step "
-                    f"{other.number}: it goes on from the wrong step."
-                )
-                return Cause("data", why)
+        for number in resumed.reference.numbers[1:]:  # the first step's is that of lost state
+            state = resumed.reference.start(number)
+            if all(state.get(key) == resumed.starts[0].fingerprints[key] for key in keys):
+                why = f"What it calls step {resumed.number} starts with the state of step {number}"
+                return Cause("data", f"{why}: it goes on from the wrong step.")
         return None
 
-    def _sees_schedule(self) -> bool:
-        names = map(state_keys.name_of, self._right.fingerprints)
-        return any(kind_of(name) == "scheduler" and name != state_keys.RATES for name in names)
-
-    def _has(self, *names: str) -> bool:
-        return any(state_keys.name_of(key) in names for key in self._right.fingerprints)
-
-    def _named(self, *names: str) -> list[str]:
-        return [key for name in names for key in self._off if state_keys.name_of(key) == name]
-
-    def _blame(self, kind: str, keys: list[str], remark: str = "") -> list[Cause]:
-        if not keys:
-            return []
-        text = describe_difference(keys, self._step, self._right, self._ranks)
-        return [Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")]
+    def _blame(self, kind: str, keys: list[str], remark: str = "") -> Cause:
+        ranks, at_start = len(self._resumed.reference.ranks), keys[0] in self._resumed.at_start
+        if at_start:
+            text = describe_difference(keys, *self._resumed.starts, ranks, " at the resume")
+        else:
+            text = describe_difference(keys, self._step, self._right, ranks)
+        if kind == "rng" and not remark:
+            is_used = self._resumed.drawn(keys[0], self._resumed.number, self._step.number)
+            remark = ", and the training drew from it" * is_used
+        return Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")
 
 
-def describe_difference(keys: Sequence[str], step: Step, right: Step, ranks: int) -> str:
+def describe_difference(
+    keys: Sequence[str], step: Step, right: Step, ranks: int, when: str = ""
+) -> str:
     """Describe how the first of these keys differs, with its values if it is a counter."""
     key = keys[0]
     text, others = state_keys.described(key, ranks), sum(map(state_keys.is_tensor, keys[1:]))
     if state_keys.is_tensor(key):
-        return f"{text} and {others} more differ" if others else f"{text} differs"
-    if kind_of(key) in ("data", "rng") or state_keys.name_of(key) == state_keys.SETTINGS:
-        return f"{text} differs"
+        many = f"{text} and {others} more"
+        if key not in step.fingerprints:
+            return f"{many} are missing{when}" if others else f"{text} is missing{when}"
+        return f"{many} differ{when}" if others else f"{text} differs{when}"
+    if kind_of(key) in ("data", "rng") or name_of(key) == state_keys.SETTINGS:
+        return f"{text} differs{when}"
     actual, expected = step.fingerprints.get(key, "missing"), right.fingerprints.get(key, "none")
-    return f"{text} is {actual}, expected {expected}"
+    return f"{text} is {actual}{when}, expected {expected}"

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import kind_of
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
 
+BY_LAYOUT = (state_keys.BATCH, state_keys.INPUT, state_keys.SETTINGS)
 
-def pooled(runs: Sequence[Recording]) -> list[Recording]:
+
+def pooled(runs: Sequence[Sequence[Step]]) -> list[list[Step]]:
     """Keep only the fingerprints that all runs have, each combined over all ranks."""
-    every = [[_pool(step) for step in run.steps] for run in runs]
+    every = [[_pool(step) for step in run] for run in runs]
     filled = [steps for steps in every if steps]
     shared = set.intersection(
         *({key for step in steps for key in step.fingerprints} for steps in filled)
@@ -22,10 +23,7 @@ def pooled(runs: Sequence[Recording]) -> list[Recording]:
         kept = {key: value for key, value in step.fingerprints.items() if key in shared}
         return replace(step, fingerprints=kept, rate=step.rate if have_rates else None)
 
-    return [
-        replace(run, history=replace(run.history, steps=[cut(step) for step in steps]))
-        for run, steps in zip(runs, every, strict=True)
-    ]
+    return [[cut(step) for step in steps] for steps in every]
 
 
 def _pool(step: Step) -> Step:
@@ -35,7 +33,7 @@ def _pool(step: Step) -> Step:
         name = state_keys.name_of(key)
         if kind_of(key) == "rng":
             found[key] = value
-        elif not state_keys.is_tensor(key) and name not in (state_keys.BATCH, state_keys.SETTINGS):
+        elif not state_keys.is_tensor(key) and name not in BY_LAYOUT and kind_of(key) != "mode":
             # A set, since stages and tensor-parallel ranks repeat one another.
             values.setdefault(name, set()).update(value.split(", "))
     if state_keys.ELEMENTS in values:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from sameloss.common.recording.history import History, Step
 from sameloss.common.recording.state import SCALE, kind_of
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.log import PROBE
 from sameloss.suite.judge.standards import AnotherRun, Expected
 
 # Each dtype's epsilon, and by how many epsilons two correct computations may differ. The 16-bit
@@ -44,7 +46,8 @@ class Tolerance:
             for key, value in step.fingerprints.items()
             if key not in self.ignored and (self.tensors or not state_keys.is_tensor(key))
         }
-        return replace(step, fingerprints=kept)
+        has_rate = any(state_keys.name_of(key) == state_keys.RATES for key in kept)
+        return replace(step, fingerprints=kept, rate=step.rate if has_rate else None)
 
     def standard(self, name: str, steps: list[Step]) -> AnotherRun:
         return AnotherRun(name, [History(steps)], _Relative(self.rtol))
@@ -79,7 +82,8 @@ def measure(
             + (f" They also differ in {suspects}." if suspects else "")
             + "\nSeed every generator and the data order, and choose deterministic kernels."
         )
-    drifting = any(state_keys.is_tensor(key) for key in unsteady & moving(reference.steps))
+    trained = (key for key in unsteady & moving(reference.steps) if kind_of(key) != "extra")
+    drifting = any(state_keys.is_tensor(key) and state_keys.is_training(key) for key in trained)
     found = Tolerance(0.0, unsteady, not drifting)
     if spread or drifting:
         # Two losses can round to the same float32 and so hide a spread.
@@ -96,28 +100,45 @@ def measure(
     return found
 
 
-def rounding(runs: Iterable[Recording]) -> Tolerance:
-    """The tolerance of the coarsest dtype that the probe saw. A loss scaler implies float16."""
+def coarsest_type(runs: Iterable[Recording]) -> str:
+    """Among those of the parameters, the loss and any autocast. A loss scaler implies float16."""
     types: set[str] = set()
     for run in runs:
-        scaled = any(
-            state_keys.name_of(key) == SCALE for step in run.steps[:1] for key in step.fingerprints
-        )
+        scaled = any(SCALE in entry.fingerprints for entry in run.first.values())
         types |= (run.types & ROUNDING.keys() or {"float32"}) | ({"float16"} if scaled else set())
-    name = next(name for name in ROUNDING if name in types)
+    return next(name for name in ROUNDING if name in types)
+
+
+def rounding(runs: Iterable[Recording]) -> Tolerance:
+    name = coarsest_type([run for run in runs if run.steps])
     epsilon, multiple = ROUNDING[name]
     note = f"The bound is {multiple * epsilon:.2g} of the loss, {multiple} times {name}'s epsilon."
     return Tolerance(multiple * epsilon, tensors=False, notes=(note,))
 
 
+def missing_rank_notes(runs: Sequence[Recording]) -> list[str]:
+    """Return a note if only some ranks of a run were seen."""
+    return [
+        f"Only {len(run.ranks)} of {run.world} ranks "
+        f"{'called the probe' if run.channel == PROBE else 'made steps'}: the rest went unseen."
+        for run in runs
+        if 0 < len(run.ranks) < run.world
+    ][:1]
+
+
 def differing(step: Step, other: Step) -> list[str]:
-    keys = {**other.fingerprints, **step.fingerprints}
-    return [key for key in keys if step.fingerprints.get(key) != other.fingerprints.get(key)]
+    ours, theirs = step.fingerprints, other.fingerprints
+    return [
+        key
+        for key in {**theirs, **ours}
+        if ours.get(key) != theirs.get(key)
+        and ((key in ours and key in theirs) or not state_keys.may_be_unseen(key))
+    ]
 
 
 def moving(steps: Sequence[Step]) -> set[str]:
     """The keys whose fingerprints change during these steps."""
-    return {key for step in steps[1:] for key in differing(step, steps[0])}
+    return {key for pair in pairwise(steps) for key in differing(*pair)}
 
 
 def relative_gap(step: Step, right: Step) -> float:
@@ -129,7 +150,7 @@ def _require_usable(reference: Recording, repeats: Sequence[Recording]) -> None:
     for step in reference.steps:
         if not math.isfinite(step.loss):
             raise CannotTell(
-                f"The loss is {step.loss} at step {step.number} with no interruption. Mend that "
+                f"The loss is {step.loss} at step {step.number} with no interruption. Fix that "
                 "first, or end the runs before it with --steps."
             )
     if len({step.loss for step in reference.steps}) == 1 and not any(
@@ -149,8 +170,8 @@ def _require_usable(reference: Recording, repeats: Sequence[Recording]) -> None:
             )
         if run.ranks != reference.ranks:
             raise CannotTell(
-                f"Ranks {list(reference.ranks)} called the probe in one run, and "
-                f"{list(run.ranks)} in another. Call it on every rank."
+                f"Ranks {list(reference.ranks)} made steps in one run, and "
+                f"{list(run.ranks)} in another. If it calls the probe, it must on every rank."
             )
 
 

@@ -62,6 +62,11 @@ def pieces(tensor: Any) -> Iterator[Any]:
             yield from pieces(tensor[row])
 
 
+def spread(size: int, count: int) -> slice:
+    """A slice that takes up to `count` items, from all over a sequence."""
+    return slice(None, None, max(1, -(-size // count)))
+
+
 def memory_of(tensor: Any) -> Array:
     """Return a view of a dense CPU tensor's memory, which is valid while the tensor exists.
 

@@ -1,80 +1,141 @@
-"""The files through which the probe reports its steps. Each process appends to its own."""
+"""The files through which a trainer's processes report their steps, and `check` answers.
+
+After each step a process appends an entry to its own file, and waits for the order with the same
+number. So between two steps nothing runs, and `check` can read `{dir}` or kill it at a known point.
+"""
 
 from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass
+import signal
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from sameloss.common.errors import require
 
-FORMAT = 1
-KEYS = ("step", "loss", "rate", "types", "marks")  # the stored names of an `Entry`'s fields
+FORMAT = 2
 VARIABLE = "SAMELOSS_PROBE"
+# What marks the end of a step: the trainer's call of the probe, or else an optimizer's update.
+PROBE, HOOKS = CHANNELS = ("probe", "hooks")
+FIRST_PAUSE, LONGEST_PAUSE = 0.0005, 0.05
 
 
 @dataclass(frozen=True)
 class ProbePlan:
-    """Where the probe writes, and the step at which it waits to be killed."""
+    """Where the processes of one run write, and what they need to record."""
 
     folder: Path
-    halt: int
+    channel: str | None = None  # None until it is known whether the command calls the probe
+    two_commands: bool = False
 
     @property
     def open(self) -> Path:
         """A file that exists until this run of the command is over."""
         return self.folder / "open"
 
+    def orders(self, channel: str) -> Path:
+        return self.folder / f"orders-{channel}.jsonl"
+
     def __str__(self) -> str:
-        return json.dumps({"format": FORMAT, "folder": str(self.folder), "halt": self.halt})
+        return json.dumps({"format": FORMAT, **vars(self), "folder": str(self.folder)})
 
     @staticmethod
     def parse(text: str) -> ProbePlan:
         fields = json.loads(text)
-        require(fields["format"] == FORMAT, "the probe is of another version than `sameloss check`")
-        return ProbePlan(Path(fields["folder"]), fields["halt"])
+        require(
+            fields.pop("format") == FORMAT, "the probe is of another version than `sameloss check`"
+        )
+        return ProbePlan(**fields | {"folder": Path(fields["folder"])})
 
 
-class Entry(NamedTuple):
-    step: int
-    loss: float | None
-    rate: float | None
-    types: list[str]
-    fingerprints: dict[str, str]
+@dataclass
+class Entry:
+    """One step on one rank. Each piece of state is recorded as the step is about to use it."""
+
+    step: int = 0  # without the probe, it counts from 1 in each process
+    losses: list[float] = field(default_factory=list)  # the probe's, or one for each backward pass
+    rate: float | None = None
+    types: list[str] = field(default_factory=list)
+    fingerprints: dict[str, str] = field(default_factory=dict)  # the state after the step
+    before: dict[str, str] = field(default_factory=dict)  # what only the update changes
+    micro_batches: list[dict[str, str]] = field(default_factory=list)  # what each one starts from
+    samples: dict[str, list[float]] = field(default_factory=dict)  # a few values, by kind or key
+    new_epoch: bool = False
+    shapes: str = ""  # a digest of the names, types and shapes of the model's tensors
+    found: list[str] = field(default_factory=list)  # the objects, in words
+    imports_probe: bool = False
 
 
-class Writer:
-    def __init__(self, folder: Path, rank: int, world: int) -> None:
-        self._path = folder / f"rank-{rank}-of-{world}-pid-{os.getpid()}.jsonl"
+class Order(NamedTuple):
+    """What a process does after a step."""
 
-    def write(self, entry: Entry) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps({"format": FORMAT, **dict(zip(KEYS, entry, strict=True))}) + "\n")
-
-    def halt(self) -> None:
-        self._path.with_suffix(".halted").touch()
+    detailed: bool = True  # whether a resume may start at the next step, which then needs `before`
+    signal: int = 0  # one to send to itself
+    quiet: bool = False  # whether to report no more on this channel
 
 
 class Source(NamedTuple):
-    """A process that has called the probe."""
+    """The file of one process."""
 
+    channel: str
     rank: int
     world: int
-    halted: bool
     path: Path
 
 
-def sources(folder: Path) -> list[Source]:
-    found = []
-    for path in folder.glob("rank-*.jsonl"):
-        _, rank, _, world, *_ = path.name.split("-")
-        found.append(Source(int(rank), int(world), path.with_suffix(".halted").exists(), path))
-    return sorted(found)
+class Writer:
+    def __init__(self, plan: ProbePlan, channel: str, rank: int, world: int) -> None:
+        self._plan, self._orders, self._read = plan, plan.orders(channel), 0
+        self._path = plan.folder / f"{channel}-{rank}-of-{world}-pid-{os.getpid()}.jsonl"
+
+    def write(self, entry: Entry) -> None:
+        append(self._path, vars(entry))
+
+    def wait(self) -> Order:
+        pause = FIRST_PAUSE
+        while self._plan.open.exists():
+            with self._orders.open("rb") as file:
+                file.seek(self._read)
+                line = file.readline()
+            if line.endswith(b"\n"):
+                self._read += len(line)
+                return Order(*json.loads(line))
+            time.sleep(pause)
+            pause = min(1.1 * pause, LONGEST_PAUSE)
+        # Only a rank that the supervisor cannot kill, such as one started by srun, gets here.
+        os.kill(os.getpid(), signal.SIGKILL)
+        raise AssertionError
 
 
-def read_entries(path: Path) -> list[Entry]:
-    # What follows the last newline is a line that a kill cut short.
-    lines = map(json.loads, path.read_text().split("\n")[:-1])
-    return [Entry(*(line[key] for key in KEYS)) for line in lines]
+class Reader:
+    """Follows the files of one run as they grow."""
+
+    def __init__(self, folder: Path) -> None:
+        self.entries: dict[Source, list[Entry]] = {}
+        self._folder = folder
+        self._read: dict[Source, int] = {}
+
+    def update(self) -> None:
+        for name in sorted(os.listdir(self._folder)):
+            if name.startswith(CHANNELS):
+                channel, rank, _, world, *_ = name.split("-")
+                self._follow(Source(channel, int(rank), int(world), self._folder / name))
+
+    def of(self, channel: str) -> dict[Source, list[Entry]]:
+        return {s: self.entries[s] for s in sorted(self.entries) if s.channel == channel}
+
+    def _follow(self, source: Source) -> None:
+        with source.path.open("rb") as file:
+            file.seek(self._read.get(source, 0))
+            # What follows the last newline is a line that is not whole yet.
+            for line in file.read().split(b"\n")[:-1]:
+                self.entries.setdefault(source, []).append(Entry(**json.loads(line)))
+                self._read[source] = self._read.get(source, 0) + len(line) + 1
+
+
+def append(path: Path, content: object) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(content) + "\n")

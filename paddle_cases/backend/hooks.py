@@ -1,0 +1,103 @@
+"""Tells `sameloss check` when a Paddle trainer runs a model, a backward pass or an update."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.amp.auto_cast import _in_amp_guard, _in_pure_fp16_guard
+from paddle.optimizer import Optimizer
+
+from sameloss.suite.backend.parts import Listener
+from sameloss.suite.check.probe.patching import Outermost
+
+# Fleet's sharding calls the last one directly.
+UPDATES = ("step", "minimize", "_apply_optimize")
+
+
+def install(listener: Callable[[], Listener]) -> None:
+    patch = _hook_forward(listener)
+    _hook_backward(listener, patch, paddle.Tensor, "grad_tensor")
+    _hook_backward(listener, patch, paddle.autograd, "grad_tensors")
+    _hook_updates(listener)
+    iterate = paddle.io.DataLoader.__iter__
+
+    @functools.wraps(iterate)
+    def start(loader: Any) -> Any:
+        listener().loader_starts()
+        return iterate(loader)
+
+    paddle.io.DataLoader.__iter__ = start
+
+
+def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not paddle.in_dynamic_mode() or paddle.base.dygraph.base.in_sot_simulation_mode():
+            return patch.original(layer, *args, **kwargs)
+        with patch.aside() as is_outermost:
+            if is_outermost and next(layer.named_parameters(), None) is not None:
+                listener().forward(layer, (args, kwargs), paddle.is_grad_enabled(), _autocast())
+            return patch.original(layer, *args, **kwargs)
+
+    patch = Outermost(paddle.nn.Layer, call)
+    return patch
+
+
+def _hook_backward(
+    listener: Callable[[], Listener], patch: Outermost, owner: Any, gradient: str
+) -> None:
+    original = owner.backward
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        with patch.aside() as is_outermost:  # recomputation calls layers, and backward too
+            if is_outermost:
+                given = args[1] if args[1:] else kwargs.get(gradient)
+                listener().backward(_loss(args[0] if args else kwargs.get("tensors"), given))
+            return original(*args, **kwargs)
+
+    owner.backward = backward
+
+
+def _hook_updates(listener: Callable[[], Listener]) -> None:
+    """Paddle has no hooks for all optimizers, so the methods of each class are wrapped."""
+    running: list[Any] = []
+
+    def watched(original: Any) -> Any:
+        @functools.wraps(original)
+        def update(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if running or not paddle.in_dynamic_mode():
+                return original(optimizer, *args, **kwargs)
+            listener().update_starts(optimizer)
+            running.append(optimizer)
+            try:
+                result = original(optimizer, *args, **kwargs)
+            finally:
+                running.pop()
+            listener().update_ends()
+            return result
+
+        return update
+
+    def wrap(kind: Any, /, **_: Any) -> None:
+        for name in filter(vars(kind).get, UPDATES):
+            setattr(kind, name, watched(vars(kind)[name]))
+        for subclass in kind.__subclasses__():
+            wrap(subclass)
+
+    wrap(Optimizer)
+    Optimizer.__init_subclass__ = classmethod(wrap)
+
+
+def _loss(tensors: Any, gradients: Any) -> Any:
+    first, given = (
+        next(iter(each), None) if isinstance(each, list | tuple) else each
+        for each in (tensors, gradients)
+    )
+    return first if isinstance(first, paddle.Tensor) and given is None else None
+
+
+def _autocast() -> str | None:
+    if _in_amp_guard() or _in_pure_fp16_guard():
+        return str(paddle.base.framework._dygraph_tracer()._amp_dtype)
+    return None

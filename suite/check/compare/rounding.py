@@ -1,0 +1,45 @@
+"""Tells rounding from lost state, once a run that resumed with identical state starts to differ.
+
+A small gap in the loss proves little, since a small learning rate hides a wrong update. So the
+first step that differs must also have the same gradients and weights, within rounding.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.suite.check.compare.resumed import Resumed
+from sameloss.suite.check.compare.tolerance import ROUNDING, coarsest_type, relative_gap
+
+
+def is_rounding(resumed: Resumed, number: int) -> bool:
+    run, reference = resumed.run, resumed.reference
+    epsilon, multiple = ROUNDING[coarsest_type([run, reference])]
+    loss_bound = gradient_bound = multiple * epsilon
+    weight_bound = min(MULTIPLE, multiple) * epsilon
+    if resumed.other_command:  # other kernels round in every layer, and keep half of the digits
+        gradient_bound = weight_bound = math.sqrt(epsilon)
+    elif not resumed.same_first_loss and epsilon > ROUNDING["float32"][0]:
+        return False  # in so few digits, a bound would let much through
+    ours, theirs = (each.samples(number, "parameters") for each in (run, reference))
+    if not ours or len(ours) != len(theirs):
+        return False
+    # The median, since Adam turns the rounding of a gradient near zero into a whole step.
+    weights = statistics.median(
+        abs(a - b) / (abs(b) or 1) for a, b in zip(ours, theirs, strict=True)
+    )
+    gradients = sample_gap(*(each.samples(number, "gradients") for each in (run, reference)))
+    loss = relative_gap(run.step(number), reference.step(number))
+    return loss <= loss_bound and gradients <= gradient_bound and weights <= weight_bound
+
+
+def sample_gap(actual: Sequence[float], expected: Sequence[float]) -> float:
+    """The distance between two samples, over the size of the expected one."""
+    if len(actual) != len(expected):
+        return math.inf
+    # Equal infinities, as in a mask or an overflow, have no gap.
+    pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if str(a) != str(b)]
+    distance = math.hypot(*(a - b for a, b in pairs))
+    size = math.hypot(*filter(math.isfinite, expected))
+    return distance and (distance / size if size and math.isfinite(distance) else math.inf)

@@ -1,0 +1,172 @@
+"""Steers one run of the command: after each step it lets the ranks go on, or ends the run."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sameloss.common.errors import UsageError, require
+from sameloss.suite.check.compare.recording import Ranks, Recording
+from sameloss.suite.check.probe import log
+from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Source
+from sameloss.suite.check.saves import Saves
+from sameloss.suite.check.stepping import Event, Stepper
+
+STARTING_POLL, POLL = 0.02, 0.002
+# How long ranks wait at the end of a step: for one that has never made a step, and for others.
+UNSEEN_SECONDS, LATE_SECONDS = 5, 60
+GRACE_SECONDS = 30  # after a signal, as in Slurm and Kubernetes
+# A trainer that imports the probe gets so many more updates in which to call it.
+PATIENCE = 100
+
+
+@dataclass(frozen=True)
+class Course:
+    """What to do in one run."""
+
+    halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
+    place: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
+    detailed: float = 0  # the last step at which a later run may resume
+    read_from: float = math.inf  # the first step whose save is read
+    signal: tuple[int, int] | None = None  # a signal, and the step after which to send it
+    trace: int | None = None  # the step whose save is followed change by change
+    kill: Event | None = None  # the change of that save at which to kill
+    logs: Collection[str] = ()  # files in `{dir}` that are no part of a save
+
+
+class Pilot:
+    def __init__(self, plan: ProbePlan, checkpoint_dir: Path, course: Course) -> None:
+        self.plan, self.checkpoint_dir, self._course = plan, checkpoint_dir, course
+        self.saves, self.events = Saves(checkpoint_dir), list[Event]()
+        self.channel = plan.channel or HOOKS
+        self.signalled: float | None = None  # when the signal was sent
+        self._reader = log.Reader(plan.folder)
+        self._stepper: Stepper | None = None
+        self._numbers: list[int] = []  # of the steps that have been answered
+        self._epochs: list[int] = []
+        self._offset = 0
+        self._waiting_since: float | None = None
+        self._absent: set[int] = set()  # the ranks that are no longer waited for
+        self._halt = math.inf
+
+    def begin(self) -> None:
+        self.plan.folder.mkdir(parents=True)
+        for path in (self.plan.open, *map(self.plan.orders, log.CHANNELS)):
+            path.touch()
+
+    def poll(self, groups: Callable[[], Collection[int]]) -> bool:
+        """Wait for a moment. Return whether to kill the command, whose process groups are given."""
+        if self._stepper:
+            self.events += self._stepper.wait(POLL, self._course.kill)
+            if self.killed_in_save:
+                return True
+        else:
+            time.sleep(POLL if self._numbers else STARTING_POLL)
+        if self.signalled and time.monotonic() > self.signalled + GRACE_SECONDS:
+            return True
+        self._update()
+        return bool(ranks := self._ended_step()) and self._answer(ranks, groups)
+
+    def end(self) -> None:
+        if self._stepper:
+            self._stepper.close(release=False)
+
+    @property
+    def killed_in_save(self) -> bool:
+        kill = self._course.kill
+        return bool(kill and self.events and self.events[-1][:2] == kill[:2])
+
+    @property
+    def lagging(self) -> list[int] | None:
+        """The ranks that others wait for, or None if no step has been made."""
+        counts = {source.rank: len(entries) for source, entries in self._logs.items()}
+        return [r for r in counts if counts[r] < max(counts.values())] if counts else None
+
+    def recording(self, label: str, halted: bool) -> Recording:
+        """Merge the ranks' logs, once the run is over."""
+        self._update()
+        logs = {source.rank: entries for source, entries in self._logs.items()}
+        require(len(logs) == len(self._logs), "had several processes make steps as the same rank")
+        if self.signalled or self.killed_in_save:  # it ended in the middle of a step
+            shortest = min(map(len, logs.values()), default=0)
+            logs = {rank: entries[:shortest] for rank, entries in logs.items()}
+        steps: dict[int, dict[int, log.Entry]] = {}
+        for rank, entries in logs.items():
+            for entry in entries:
+                steps.setdefault(entry.step + self._offset, {})[rank] = entry
+        for number, ranks in sorted(steps.items()):
+            if lacking := logs.keys() - ranks:
+                made = "called the probe at" if self.channel == PROBE else "made"
+                raise UsageError(f"{made} step {number}, but not on rank {min(lacking)}")
+            if not any(entry.losses for entry in ranks.values()):
+                raise UsageError(_no_loss(self.channel, number))
+        if steps and (not halted or self.signalled):
+            self.saves.look(max(steps), read=max(steps) >= self._course.read_from)
+        if self.channel == HOOKS and max(steps, default=0) > self._halt:  # it waited for the probe
+            steps, halted = {n: each for n, each in steps.items() if n <= self._halt}, True
+        world = max((source.world for source in self._logs), default=1)
+        saves = tuple(s for s in self.saves.found if not halted or s.step < self._halt)
+        return Recording(label, dict(sorted(steps.items())), halted, world, self.channel, saves)
+
+    @property
+    def _logs(self) -> dict[Source, list[log.Entry]]:
+        return self._reader.of(self.channel)
+
+    def _update(self) -> None:
+        self._reader.update()
+        if self.channel == HOOKS and self._reader.of(PROBE):
+            log.append(self.plan.orders(HOOKS), Order(quiet=True))
+            self.channel, self._numbers, self._epochs, self._offset = PROBE, [], [], 0
+            self.saves = Saves(self.checkpoint_dir)
+
+    def _ended_step(self) -> Ranks:
+        """The entries of the next step, once every rank has ended it or is given up."""
+        index, logs = len(self._numbers), self._logs
+        ready = {s.rank: entries[index] for s, entries in logs.items() if len(entries) > index}
+        if not ready:
+            return {}
+        self._waiting_since = self._waiting_since or time.monotonic()
+        awaited = set(range(max(source.world for source in logs))) - ready.keys() - self._absent
+        limit = LATE_SECONDS if awaited & {source.rank for source in logs} else UNSEEN_SECONDS
+        if awaited and time.monotonic() < self._waiting_since + limit:
+            return {}
+        self._absent = (self._absent | awaited) - ready.keys()
+        self._waiting_since = None
+        return ready
+
+    def _answer(self, ranks: Ranks, groups: Callable[[], Collection[int]]) -> bool:
+        course, first = self._course, next(iter(ranks.values()))
+        if self._stepper:
+            self._stepper.close(release=True)
+            self._stepper = None
+        has_loss = any(entry.losses for entry in ranks.values())
+        if not has_loss and not first.imports_probe:
+            return True  # `recording` says so
+        if self.channel == HOOKS and course.place and has_loss and not self._numbers:
+            self._offset = course.place(ranks) - first.step
+        number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
+        self.saves.look(last, read=last is not None and last >= course.read_from)
+        self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
+        self._numbers.append(number)
+
+        self._halt = course.halt([save.step for save in self.saves.found], self._epochs)
+        may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
+        if number >= self._halt + PATIENCE * may_call_probe:
+            return True
+        signal = 0
+        if course.signal and number >= course.signal[1] and not self.signalled:
+            signal, self.signalled = course.signal[0], time.monotonic()
+        if number == course.trace:
+            self._stepper = Stepper(self.checkpoint_dir, groups(), course.logs)
+        log.append(self.plan.orders(self.channel), Order(number < course.detailed, signal))
+        return False
+
+
+def _no_loss(channel: str, number: int) -> str:
+    if channel == PROBE:
+        return f"gave the probe no loss at step {number}, on any rank"
+    return (
+        f"showed no loss in step {number}: no backward pass started from one. Add "
+        "`probe.step(step, loss=loss)` after each update"
+    )

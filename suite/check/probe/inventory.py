@@ -1,0 +1,108 @@
+"""The objects that hold a trainer's state: those that were found, seen in use, or given."""
+
+import random
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.errors import UsageError
+from sameloss.suite.backend.parts import ProbeModule
+from sameloss.suite.check.probe.discovery import Found
+from sameloss.suite.check.probe.state_keys import OTHER_MODEL
+
+# What DDP, fleet, compilation and recomputation put in a name. It may change at a resume.
+_WRAPPERS = re.compile(r"^(module\.|_layers?\.)+|(_orig_mod|_checkpoint_wrapped_module)\.")
+_WANTED = {
+    "model": "Torch module, pipeline stage or Paddle layer",
+    "optimizer": "Torch or Paddle optimizer",
+    "scheduler": "scheduler with a state_dict()",
+    "scaler": "scaler with a state_dict()",
+}
+
+
+class Inventory:
+    """Each object is in it once, whatever wraps it and however many variables hold it."""
+
+    def __init__(self, readers: Sequence[ProbeModule], found: Iterable[Found] = ()) -> None:
+        self.readers = readers
+        self.optimizers: list[tuple[ProbeModule, Any]] = []
+        self.schedulers: list[Any] = []
+        self.scalers: list[Any] = []
+        self.generators: dict[str, Any] = {}
+        self._models: list[tuple[str, ProbeModule, dict[str, Any]]] = []  # each with its layers
+        self._layers: set[int] = set()
+        self._main = 0  # the id of the first layer that was called
+        for each in found:
+            self.add(*each)
+
+    def add(self, role: str, name: str, value: Any) -> bool:
+        """Return whether it is such an object."""
+        if role == "model":
+            return self._add_model(name, value)
+        if role == "optimizer":
+            held = [(r, each) for r in self.readers for each in r.optimizers(value)]
+            self.optimizers += [h for h in held if all(h[1] is not o for _, o in self.optimizers)]
+            return bool(held)
+        if role == "generator":
+            if not self._is_global(value):
+                self.generators.setdefault(name, value)
+            return True
+        same_role = self.schedulers if role == "scheduler" else self.scalers
+        if is_one := hasattr(value, "state_dict"):
+            same_role += [value] * all(value is not each for each in same_role)
+        return is_one
+
+    def give(self, role: str, given: Any) -> None:
+        """Add an argument of the probe: one object, or any container of them."""
+        if isinstance(given, list | tuple | Mapping):
+            for each in given.values() if isinstance(given, Mapping) else given:
+                self.give(role, each)
+        elif given is not None and not self.add(role, type(given).__name__, given):
+            raise UsageError(
+                f"probe.step: {role} must be a {_WANTED[role]}, not a {type(given).__name__}"
+            )
+
+    def called(self, layer: Any) -> None:
+        self._main = self._main or id(layer)
+        self._add_model(type(layer).__name__, layer)
+
+    def models(self) -> Iterator[tuple[str, ProbeModule, dict[str, Any]]]:
+        """Yield the prefix of each model's names, its reader and its layers; the main one first."""
+        ordered = sorted(self._models, key=lambda m: self._main not in map(id, m[2].values()))
+        for index, (name, reader, layers) in enumerate(ordered):
+            yield f"{name}{OTHER_MODEL}" * bool(index), reader, layers
+
+    def described(self) -> list[str]:
+        names = {id(layers): name for name, _, layers in self._models}
+        words = []
+        for _, _, layers in self.models():
+            name, kind = names[id(layers)], type(layers[""]).__name__
+            words.append(f"the model {kind}" if name == kind else f"the model `{name}` ({kind})")
+        others = [*(each for _, each in self.optimizers), *self.schedulers, *self.scalers]
+        words += [type(each).__name__ for each in others]
+        return words + [f"the generator `{name}`" for name in self.generators]
+
+    def _add_model(self, name: str, value: Any) -> bool:
+        if id(value) in self._layers:
+            return True
+        for reader in self.readers:
+            if (layers := reader.layers(value)) is None:
+                continue
+            inside = set(map(id, layers.values()))
+            if id(layers[""]) not in self._layers and reader.has_tensors(layers[""]):
+                self._models = [each for each in self._models if id(each[2][""]) not in inside]
+                name += "'" * sum(each[0].rstrip("'") == name for each in self._models)
+                self._models.append((name, reader, layers))
+                self._layers |= inside
+            return True
+        return False
+
+    def _is_global(self, generator: Any) -> bool:
+        own = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+        return generator in own or any(reader.is_global(generator) for reader in self.readers)
+
+
+def plain_name(layer: str, tensor: str = "") -> str:
+    return _WRAPPERS.sub("", f"{layer}.{tensor}".lstrip(".")).rstrip(".")

@@ -1,0 +1,97 @@
+"""Reads any nesting of tensors, arrays and plain values: as a fingerprint, or as numbers."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+from sameloss.common.errors import UsageError
+from sameloss.suite.backend.parts import ProbeModule
+from sameloss.suite.check.probe.hashing import digest, fingerprint, pieces, spread, unordered
+
+
+class Values:
+    def __init__(self, readers: Sequence[ProbeModule]) -> None:
+        self.readers = readers
+
+    def reader(self, value: object) -> ProbeModule | None:
+        for reader in self.readers:
+            if reader.is_tensor(value):
+                return reader
+        return None
+
+    def fingerprint(self, value: object) -> str:
+        reader = self.reader(value)
+        return fingerprint(reader.arrays(value) if reader else self.arrays(value))
+
+    def elements(self, value: object) -> int:
+        return sum(map(unordered, self.arrays(value))) % 2**64
+
+    def mean(self, loss: object) -> float | None:
+        """Return the loss, or the mean if there is one for each sample or micro-batch."""
+        values: list[float] = []
+        for leaf in leaves(loss):
+            try:
+                reader = self.reader(leaf)
+                values += reader.numbers(leaf) if reader else map(float, np.ravel(leaf))
+            except (TypeError, ValueError):
+                raise UsageError(
+                    f"probe.step: loss must be a number or a tensor, not a {type(leaf).__name__}"
+                ) from None
+        return sum(values) / len(values) if values else None
+
+    def sample(self, value: Any, count: int) -> list[float]:
+        """A few values from all over a tensor. They tell rounding from a real difference."""
+        if reader := self.reader(value):
+            return reader.sample(value, count)
+        if isinstance(value, np.ndarray | np.generic | Real):
+            array = np.asarray(value)
+            if array.dtype.kind in "biuf":
+                return [float(each) for each in array.flat[spread(array.size, count)]]
+        return []
+
+    def generator(self, generator: Any) -> str | None:
+        """The fingerprint of a generator object, or None for any other value."""
+        if isinstance(generator, random.Random):
+            return digest(repr(generator.getstate()).encode())
+        if isinstance(generator, np.random.RandomState):
+            return self.fingerprint(generator.get_state(legacy=False))
+        if isinstance(generator, np.random.Generator):
+            return self.fingerprint(generator.bit_generator.state)
+        if any(reader.role(type(generator)) == "generator" for reader in self.readers):
+            return self.fingerprint(generator.get_state())
+        return None
+
+    def arrays(self, value: object) -> Iterator[Array]:
+        for leaf in leaves(value):
+            if reader := self.reader(leaf):
+                yield from reader.arrays(leaf)
+            elif isinstance(leaf, np.ndarray | np.generic):
+                for piece in pieces(np.asarray(leaf)):
+                    width = math.gcd(piece.itemsize, 8)
+                    yield np.ascontiguousarray(piece).reshape(-1).view(f"u{width}")
+            elif isinstance(leaf, str | bytes | Real):  # another object's repr may be its address
+                yield np.array([int(digest(repr(leaf).encode()), 16)], np.uint64)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    elif dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        for item in value:
+            yield from leaves(item)
+    elif value is not None:
+        yield value
+
+
+def type_of(tensor: Any) -> str:
+    return str(tensor.dtype).rpartition(".")[2]

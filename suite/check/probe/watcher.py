@@ -1,0 +1,207 @@
+"""Follows a trainer through its frameworks' hooks, and makes an entry of each step."""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from sameloss.common.recording.state import SCALE
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.backend.parts import ProbeModule
+from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe.discovery import Search
+from sameloss.suite.check.probe.inventory import Inventory
+from sameloss.suite.check.probe.log import HOOKS, PROBE, VARIABLE, Entry, ProbePlan, Writer
+from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.values import Values, leaves, type_of
+
+# The variables in which launchers give a rank and a world size.
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+MAX_UNCLAIMED = 10_000
+_readers: dict[str, ProbeModule] = {}
+
+
+def install() -> None:
+    """Hook each framework that the trainer has imported by now."""
+    for name in FRAMEWORKS:
+        module = sys.modules.get(name)  # noqa: TID251 (never import a new one)
+        if name not in _readers and hasattr(module, "nn") and VARIABLE in os.environ:
+            _readers[name] = backend_for(name).probe_module()
+            backend_for(name).hooks_module().install(current)
+            current.cache_clear()
+
+
+@functools.cache
+def current() -> "Watcher":
+    return Watcher(ProbePlan.parse(os.environ[VARIABLE]))
+
+
+os.register_at_fork(after_in_child=current.cache_clear)
+
+
+class Watcher:
+    """The hooks call its first five methods. An update ends a step until the probe is called."""
+
+    # Of the step that is under way.
+    _objects: Inventory | None
+    _leading: Any  # the layer whose call starts a micro-batch
+    _updating: Any
+    _learned: bool  # whether a backward pass came since the last update
+    _with_gradients: int  # how many of its micro-batches have their gradients recorded
+
+    def __init__(self, plan: ProbePlan) -> None:
+        self.plan, self.last_step = plan, 0
+        self._readers = list(_readers.values())
+        self.values, self._search = Values(self._readers), Search(self._readers)
+        self._writers: dict[str, Writer] = {}
+        self._channel = plan.channel or HOOKS
+        self._detailed, self._steps, self._loader_started = True, 0, False
+        self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
+        self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
+        self._begin()
+
+    def loader_starts(self) -> None:
+        self._loader_started = True
+
+    def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None:
+        """A layer with parameters is called, and not by another layer."""
+        if not training:
+            self._loader_started = False  # it was the loader of an evaluation
+            return
+        self.entry.new_epoch |= self._loader_started
+        self.entry.types += [autocast] if autocast else []
+        self._loader_started = False
+        self._main = weakref.ref(layer) if self._main() is None else self._main
+        self.objects.called(layer)
+        if self._leading is None or self._leading is layer:
+            self._leading = layer
+            self._micro_batch()
+            # What needs a gradient was computed, as by the stage before.
+            data = [x for x in leaves(inputs) if not self._needs_gradient(x)]
+            self.entry.micro_batches[-1][state_keys.INPUT] = self.values.fingerprint(data)
+            self.elements += self.values.elements(data) if self.plan.two_commands else 0
+
+    def backward(self, loss: Any) -> None:
+        """`loss` is None if the pass starts from the gradient of a later stage."""
+        if not self.entry.micro_batches:
+            self._micro_batch()
+        seen = Observation(self.objects)
+        if self._detailed and self._with_gradients < len(self.entry.micro_batches):
+            self.entry.micro_batches[-1] |= seen.gradients()
+            self._with_gradients = len(self.entry.micro_batches)
+        if not self.objects.optimizers:
+            self._record_before()
+        if self._channel == HOOKS and (value := self.values.mean(loss)) is not None:
+            self.entry.losses.append(value / (float(seen.scalers().get(SCALE, 1)) or 1))
+            self.entry.types.append(type_of(loss))
+        self._leading, self._learned = None, True
+
+    def update_starts(self, optimizer: Any) -> None:
+        if not self.objects.optimizers:
+            self.entry.before = {}
+        self.objects.add("optimizer", "", optimizer)
+        self._updating = optimizer
+        self._record_before()
+
+    def update_ends(self) -> None:
+        if not self._learned:  # it only fills an optimizer before a load, or is a second optimizer
+            if not self.entry.micro_batches:
+                self._begin(self.entry.new_epoch)
+            return
+        self._learned = False
+        if "gradients" not in self.entry.samples:
+            seen = Observation(self.objects)
+            self.entry.samples["gradients"] = seen.sample(gradients=True)
+            for key in seen.stale_gradients(self._updating) if self._detailed else ():
+                for state in self.entry.micro_batches:
+                    state.pop(key, None)
+        if self._channel == HOOKS:
+            if not self.plan.channel:
+                self._keep_for_the_probe()
+            self.entry.imports_probe = "sameloss.probe" in sys.modules  # noqa: TID251
+            if self.plan.two_commands:
+                self.entry.fingerprints[state_keys.ELEMENTS] = str(self.elements % 2**64)
+            self.end_step(HOOKS, self._steps + 1)
+
+    def probe_is_called(self) -> bool:
+        """Return whether it was called before."""
+        if PROBE in self._writers:
+            return True
+        if self._unclaimed:
+            self._keep_for_the_probe()
+            self.entry = self._unclaimed
+        self._channel, self._steps, self._unclaimed = PROBE, 0, None
+        return False
+
+    @property
+    def objects(self) -> Inventory:
+        if self._objects is None:
+            is_power_of_two = not self._steps & (self._steps - 1)
+            self._objects = Inventory(self._readers, self._search.run(whole=is_power_of_two))
+            if (main := self._main()) is not None:
+                self._objects.called(main)
+        return self._objects
+
+    def end_step(self, channel: str, number: int) -> None:
+        entry, seen = self.entry, Observation(self.objects)
+        entry.step, entry.rate = number, max(seen.rates, default=None)
+        entry.fingerprints |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
+        entry.fingerprints |= seen.optimizers() | seen.schedulers() | seen.scalers()
+        entry.samples["parameters"] = seen.sample(gradients=False)
+        entry.types = sorted({*entry.types, *seen.types})
+        entry.shapes = seen.shapes if self.plan.two_commands else ""
+        entry.found = [] if self._steps else self.objects.described()
+        if channel not in self._writers:
+            self._writers[channel] = Writer(self.plan, channel, *self._rank_and_world())
+        self._writers[channel].write(entry)
+        self.last_step, self._steps = number, self._steps + 1
+        self._begin()
+        order = self._writers[channel].wait()
+        self._detailed = order.detailed
+        self._channel = PROBE if order.quiet else self._channel
+        if order.signal:
+            os.kill(os.getpid(), order.signal)
+
+    def _begin(self, new_epoch: bool = False) -> None:
+        self.entry, self.elements = Entry(new_epoch=new_epoch), 0
+        self._objects = self._leading = self._updating = None
+        self._learned, self._with_gradients = False, 0
+
+    def _keep_for_the_probe(self) -> None:
+        earlier = self._unclaimed.micro_batches if self._unclaimed else []
+        micro_batches = [*earlier, *self.entry.micro_batches][:MAX_UNCLAIMED]
+        self._unclaimed = replace(self._unclaimed or self.entry, micro_batches=micro_batches)
+
+    def _micro_batch(self) -> None:
+        seen = Observation(self.objects)
+        state = seen.generators()
+        if self._detailed:
+            state |= seen.buffers() | seen.modes() | seen.scalers()
+        self.entry.micro_batches.append(state)
+
+    def _record_before(self) -> None:
+        if self._detailed and not self.entry.before:
+            seen = Observation(self.objects)
+            self.entry.before = seen.parameters() | seen.optimizers() | seen.schedulers()
+
+    def _needs_gradient(self, value: Any) -> bool:
+        reader = self.values.reader(value)
+        return bool(reader and reader.needs_gradient(value))
+
+    def _rank_and_world(self) -> tuple[int, int]:
+        for reader in self._readers:
+            if found := reader.rank_and_world():
+                return found
+        for names in RANK_VARIABLES:
+            rank, world = (os.environ.get(name, "") for name in names)
+            if rank.isdecimal() and world.isdecimal():
+                return int(rank), int(world)
+        return 0, 1

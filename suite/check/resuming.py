@@ -1,0 +1,141 @@
+"""The runs that tell whether a trainer resumes: stops, signals, and kills during a save."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sameloss.suite.check.compare.course import StartedOver
+from sameloss.suite.check.compare.coverage import covered
+from sameloss.suite.check.compare.placement import place
+from sameloss.suite.check.compare.recording import Recording
+from sameloss.suite.check.compare.resume import judge_resume
+from sameloss.suite.check.compare.tolerance import CannotTell, measure
+from sameloss.suite.check.pilot import Course
+from sameloss.suite.check.request import STEPS_PAST_SAVE
+from sameloss.suite.check.runs import Broken, Runs
+from sameloss.suite.check.stepping import Event, points
+from sameloss.suite.judge.verdict import Verdict
+
+STEPS_AFTER_SIGNAL = 2  # those that are left to compare, if the trainer does not end on a signal
+
+
+def until(step: int, **fields: Any) -> Course:
+    return Course(lambda *_: step, **fields)
+
+
+class ResumeCheck:
+    def __init__(self, runs: Runs) -> None:
+        self._runs, request = runs, runs.request
+        self._request, stops = request, request.route().stops
+        searching = request.kills or request.signal
+        course = Course(
+            lambda saves, epochs: request.route(saves, epochs).last,
+            detailed=math.inf if searching else stops[-1] + 1,
+            read_from=stops[0],
+        )
+        self._reference = reference = runs.run("uninterrupted", request.command, "first", course)
+        runs.require_steps(reference, stops[-1])
+        saves = [save.step for save in reference.saves if save.step < reference.numbers[-1]]
+        route = request.route(saves, reference.epochs)
+        last = (
+            reference.numbers[-1]
+            if reference.halted
+            else max(route.last, reference.numbers[-1] + 1)
+        )
+        own = [stop for stop in route.stops if stop < reference.numbers[-1]]
+        self._route = route._replace(stops=request.stops or tuple(own) or stops, last=last)
+        self._logs = runs.pilots[0].saves.logs
+        trace = route.save if request.kills else None
+        course = until(last, read_from=stops[0], trace=trace, logs=self._logs)
+        self._twin = runs.run("repeated", request.command, "second", course)
+        self._events = runs.pilots[1].events
+        measure(reference, [self._twin], request.rtol)  # raises now if no verdict is possible
+
+    def verdict(self) -> tuple[Verdict, list[str]]:
+        """With the lines that a pass says."""
+        request, chain = self._request, self._chain()
+        verdict = judge_resume(
+            self._reference, self._twin, chain, request.rtol, bool(request.resume_with)
+        )
+        if request.signal and not any(s.step >= self._route.stops[0] for s in chain[0].saves):
+            verdict.notes.append(f"It saved nothing on {request.signal.name}.")
+        kills = 0
+        for point in points(self._events) if request.kills and not verdict.problems else ():
+            if (after_kill := self._kill(point, kills + 1)) is None:
+                continue
+            if after_kill.problems:
+                return after_kill, []
+            kills += 1
+        if request.kill_during_save and not kills and not verdict.problems:
+            raise CannotTell(
+                f"It resumes, but no kill could be made in a save. Up to step "
+                f"{self._reference.numbers[-1]}, no process of this machine saved to {{dir}} after "
+                f"step {self._route.stops[0] - 1} and then made another step.\nSave more often, "
+                "choose an earlier --stop-at, or raise --steps."
+            )
+        return verdict, [] if verdict.problems else covered(verdict, kills, request.thorough)
+
+    def _chain(self) -> list[Recording]:
+        request, (stops, last, _) = self._request, self._route
+        chain: list[Recording] = []
+        for index, (stop, then) in enumerate(
+            zip([*stops, last], [*stops[1:], last, 0], strict=True)
+        ):
+            if chain[1:] and not (chain[-1].halted and chain[-1].steps):
+                break  # it ended early, which the verdict will say
+            course = until(stop, detailed=stop if then else 0)
+            if then and request.signal:
+                halt = max(stop + 1, then - STEPS_AFTER_SIGNAL)
+                course = until(halt, detailed=halt, signal=(request.signal, stop))
+            if index:
+                label = f"resumed {index}" if stops[1:] else "resumed"
+                chain.append(self._resume(label, "resumed", course, chain, killed=bool(then)))
+            else:
+                chain.append(
+                    self._runs.run("interrupted", request.command, "resumed", course, True)
+                )
+                self._runs.require_steps(chain[0])
+        return chain
+
+    def _resume(
+        self, label: str, name: str, course: Course, chain: Sequence[Recording], killed: bool
+    ) -> Recording:
+        course = replace(
+            course,
+            place=partial(place, reference=self._reference, earlier=list(chain)),
+            read_from=self._route.stops[0],
+        )
+        command = self._request.resume_with or self._request.command
+        return self._runs.run(label, command, name, course, killed)
+
+    def _kill(self, point: Event, number: int) -> Verdict | None:
+        """Kill a fresh run at that point and start it again. Give None if it never got there."""
+        runs, request, save = self._runs, self._request, self._route.save
+        assert save is not None
+        shutil.rmtree(runs.dir("killed"), ignore_errors=True)
+        course = until(save + 1, detailed=save + 1, trace=save, kill=point, logs=self._logs)
+        killed = runs.run(f"killed {number}", request.command, "killed", course, True)
+        if not runs.pilots[-1].killed_in_save:
+            return None
+        heading = f"It was killed during the save after step {save}, {runs.pilots[-1].events[-1]}."
+        last = min(save + STEPS_PAST_SAVE, self._route.last)
+        reference, twin = (each.up_to(last) for each in (self._reference, self._twin))
+        try:
+            run = self._resume(f"restarted {number}", "killed", until(last), [killed], False)
+            verdict: Verdict = judge_resume(
+                reference, twin, [killed, run], request.rtol, bool(request.resume_with), False
+            )
+        except Broken as broken:
+            verdict = Verdict([str(broken)])
+        except StartedOver:
+            verdict = Verdict(["The restart started over: it went on from no earlier checkpoint."])
+        if verdict.problems:
+            verdict.problems.insert(0, heading)
+            verdict.notes.append(
+                "Write each checkpoint under a name that a restart does not look for, rename it "
+                "when it is whole, and only then delete the one before."
+            )
+        return verdict

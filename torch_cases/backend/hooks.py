@@ -1,0 +1,99 @@
+"""Tells `sameloss check` when a Torch trainer runs a model, a backward pass or an update."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import optimizer as optimizers
+from torch.utils.data import dataloader
+
+from sameloss.suite.backend.parts import Listener
+from sameloss.suite.check.probe.patching import Outermost
+
+# A compiler that meets a hook runs it as it is.
+untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+
+
+def install(listener: Callable[[], Listener]) -> None:
+    _hook_backward(listener, _hook_forward(listener))
+    _hook_updates(listener)
+    # A loader with persistent workers makes no new iterator, and torchdata's has its own __iter__.
+    _hook_loader(listener, dataloader.DataLoader, "__iter__")
+    _hook_loader(listener, dataloader._BaseDataLoaderIter, "__init__")
+
+
+def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
+    @untraced
+    def announce(module: Any, inputs: Any) -> None:
+        if (first := next(module.parameters(), None)) is not None:
+            listener().forward(module, inputs, torch.is_grad_enabled(), _autocast(first.device))
+
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return patch.original(module, *args, **kwargs)
+        with patch.aside() as is_outermost:
+            if is_outermost:
+                announce(module, (args, kwargs))
+            return patch.original(module, *args, **kwargs)
+
+    patch = Outermost(torch.nn.Module, call)
+    return patch
+
+
+def _hook_backward(listener: Callable[[], Listener], patch: Outermost) -> None:
+    original = torch.autograd.backward
+
+    @untraced
+    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with patch.aside() as is_outermost:  # recomputation calls modules, and backward too
+            if is_outermost:
+                listener().backward(_loss(tensors, grad_tensors))
+            return original(tensors, grad_tensors, *args, **kwargs)
+
+    torch.autograd.backward = functools.wraps(original)(backward)
+
+
+def _hook_updates(listener: Callable[[], Listener]) -> None:
+    running: list[Any] = []  # a container's step runs those of its optimizers
+
+    @untraced
+    def starts(optimizer: Any, *_: Any) -> None:
+        running.append(optimizer)
+        if len(running) == 1:
+            listener().update_starts(optimizer)
+
+    @untraced
+    def ends(*_: Any) -> None:
+        running.pop()
+        if not running:
+            listener().update_ends()
+
+    optimizers.register_optimizer_step_pre_hook(starts)
+    optimizers.register_optimizer_step_post_hook(ends)
+
+
+def _hook_loader(listener: Callable[[], Listener], owner: type, name: str) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        listener().loader_starts()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, method)
+
+
+def _loss(tensors: Any, gradients: Any) -> Any:
+    first, given = (
+        next(iter(each), None) if isinstance(each, list | tuple) else each
+        for each in (tensors, gradients)
+    )
+    is_loss = isinstance(first, torch.Tensor) and (given is None or first.numel() == 1)
+    return first if is_loss else None
+
+
+def _autocast(device: torch.device) -> str | None:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return str(torch.get_autocast_dtype(device.type)).removeprefix("torch.")
+    return None
