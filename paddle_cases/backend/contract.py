@@ -4,16 +4,19 @@ from sameloss.paddle_cases.backend import (
     device,
     export,
     loader,
+    porting,
     probe,
     rehearsal,
     trainer,
     transport,
 )
 from sameloss.suite.backend import parts
+from sameloss.suite.backend.porting import PortingModule
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
+PORTING: PortingModule = porting
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer

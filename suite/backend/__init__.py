@@ -1,7 +1,8 @@
 """What the suite needs to know of a framework without importing it.
 
 The package `sameloss.<framework>_cases.backend` has `BACKEND`, an instance of the class below.
-`parts` lists its other modules. Those import the framework, so they are loaded only when needed.
+`parts` and `porting` list its other modules. Those import the framework, so they are loaded only
+when needed.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Phase
-from sameloss.suite.backend import parts
+from sameloss.suite.backend import parts, porting
 
 FRAMEWORKS = ("torch", "paddle")
 AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
@@ -146,6 +147,9 @@ class Backend(ABC):
 
     def loader_module(self) -> parts.LoaderModule:
         return cast(parts.LoaderModule, self._module("loader"))
+
+    def porting_module(self) -> porting.PortingModule:
+        return cast(porting.PortingModule, self._module("porting"))
 
     def probe_module(self) -> parts.ProbeModule:
         return cast(parts.ProbeModule, self._module("probe"))

@@ -1,10 +1,12 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.suite.backend import parts
+from sameloss.suite.backend.porting import PortingModule
 from sameloss.torch_cases.backend import (
     device,
     export,
     loader,
+    porting,
     probe,
     rehearsal,
     trainer,
@@ -14,6 +16,7 @@ from sameloss.torch_cases.backend import (
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
+PORTING: PortingModule = porting
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer
