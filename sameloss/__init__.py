@@ -43,6 +43,8 @@ if TYPE_CHECKING:
         ResumesFrom,
         Scenario,
     )
+    from sameloss.suite.porting.loading import load_portable
+    from sameloss.suite.porting.saving import save_portable
     from sameloss.suite.testcase import ScenarioTest
 
 if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check
@@ -84,7 +86,9 @@ __all__ = [
     "assert_close_losses",
     "assert_matches_referee",
     "assert_same_losses",
+    "load_portable",
     "probe",
+    "save_portable",
 ]
 
 _MODULES = (  # the cheapest to import first
@@ -93,6 +97,8 @@ _MODULES = (  # the cheapest to import first
     "common.spec.phase",
     "common.assertions",
     "common.spec.scenario",
+    "suite.porting.loading",  # before those that a trainer's interpreter may be unable to import
+    "suite.porting.saving",
     "suite.testcase",
     "common.referee.bounds",
 )

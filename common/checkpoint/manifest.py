@@ -15,7 +15,10 @@ FORMAT = 2
 NAME = "manifest.json"
 PORTABLE = "portable"
 HUGGINGFACE = "huggingface"
+PORTABLE_MODEL = "portable model"  # a user's model, which has a manifest of another form
 EXTRA = "extra"
+
+Files = dict[str, dict[str, int | str]]  # each file's "bytes" and "sha256"
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Manifest:
     consumed_samples: int
     schedule: dict[str, int]
     scaler: dict[str, float] | None = None
-    files: dict[str, dict[str, int | str]] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
     device: str = ""  # the kind that it was saved on, if that is known
 
     def has_generators_for(self, layout: Layout, device: str) -> bool:
@@ -56,6 +59,8 @@ class Manifest:
         try:
             content = json.loads(text)
             version = content["format"]
+            if content.get("kind") == PORTABLE_MODEL:
+                raise CheckpointError(f"{path.parent} is a user's model, for load_portable to read")
             if version > FORMAT:
                 raise CheckpointError(
                     f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
@@ -78,23 +83,31 @@ class Manifest:
         return manifest
 
     def check_sizes(self, folder: Path) -> None:
-        for name, entry in self.files.items():
-            path = folder / name
-            if not path.is_file():
-                raise CheckpointError(f"{path} is missing")
-            if (size := path.stat().st_size) != entry["bytes"]:
-                how = "truncated" if size < int(entry["bytes"]) else "too long"
-                raise CheckpointError(f"{path} is {how}: {size} bytes, not {entry['bytes']}")
+        check_sizes(folder, self.files)
 
     def verify(self, folder: Path) -> None:
-        self.check_sizes(folder)
-        for name, entry in self.files.items():
-            if checksum(folder / name) != entry["sha256"]:
-                raise CheckpointError(f"{folder / name} fails its checksum")
+        verify(folder, self.files)
 
     def extra_files(self, folder: Path) -> dict[str, Path]:
         prefix = f"{EXTRA}/"
         return {n.removeprefix(prefix): folder / n for n in self.files if n.startswith(prefix)}
+
+
+def check_sizes(folder: Path, files: Files) -> None:
+    for name, entry in files.items():
+        path = folder / name
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing")
+        if (size := path.stat().st_size) != entry["bytes"]:
+            how = "truncated" if size < int(entry["bytes"]) else "too long"
+            raise CheckpointError(f"{path} is {how}: {size} bytes, not {entry['bytes']}")
+
+
+def verify(folder: Path, files: Files) -> None:
+    check_sizes(folder, files)
+    for name, entry in files.items():
+        if checksum(folder / name) != entry["sha256"]:
+            raise CheckpointError(f"{folder / name} fails its checksum")
 
 
 def checksum(path: Path) -> str:
@@ -105,9 +118,7 @@ def checksum(path: Path) -> str:
     return summed.hexdigest()
 
 
-def list_files(
-    folder: Path, known: dict[str, str] | None = None
-) -> dict[str, dict[str, int | str]]:
+def list_files(folder: Path, known: dict[str, str] | None = None) -> Files:
     """The size and checksum of each file. `known` has the checksums that need no computing."""
     paths = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
     return {

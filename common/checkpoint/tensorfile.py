@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -16,9 +17,11 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats import safetensors
+from sameloss.common.checkpoint.formats.arrays import numpy_type
 from sameloss.common.errors import CheckpointError
 
-CODES = {"float32": "F32", "int64": "I64"}
+# The types that both frameworks hand to NumPy.
+CODES = {dtype: code for code, dtype in safetensors.TYPES.items() if not re.match("F[48]", code)}
 
 Outline = Mapping[str, tuple[str, Shape]]
 
@@ -27,7 +30,7 @@ def write(path: Path, outline: Outline, tensors: Iterable[Array]) -> str:
     """Write the tensors that `outline` announces by type and shape. Returns the SHA-256."""
     header, end = {}, 0
     for key, (dtype, shape) in outline.items():
-        start, end = end, end + math.prod(shape) * np.dtype(dtype).itemsize
+        start, end = end, end + math.prod(shape) * numpy_type(dtype).itemsize
         header[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -37,7 +40,7 @@ def write(path: Path, outline: Outline, tensors: Iterable[Array]) -> str:
         file.write(text)
         for key, (dtype, shape) in outline.items():
             values = next(stream)
-            if values.shape != shape or values.dtype != dtype:
+            if values.shape != shape or values.dtype != numpy_type(dtype):
                 raise CheckpointError(
                     f"{key} is {values.dtype}{list(values.shape)}, not {dtype}{list(shape)}"
                 )

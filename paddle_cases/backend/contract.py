@@ -5,18 +5,20 @@ from sameloss.paddle_cases.backend import (
     export,
     loader,
     porting,
+    porting_optimizer,
     probe,
     rehearsal,
     trainer,
     transport,
 )
 from sameloss.suite.backend import parts
-from sameloss.suite.backend.porting import PortingModule
+from sameloss.suite.backend.porting import PortingModule, PortingOptimizerModule
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
 PORTING: PortingModule = porting
+PORTING_OPTIMIZER: PortingOptimizerModule = porting_optimizer
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer

@@ -151,6 +151,9 @@ class Backend(ABC):
     def porting_module(self) -> porting.PortingModule:
         return cast(porting.PortingModule, self._module("porting"))
 
+    def porting_optimizer_module(self) -> porting.PortingOptimizerModule:
+        return cast(porting.PortingOptimizerModule, self._module("porting_optimizer"))
+
     def probe_module(self) -> parts.ProbeModule:
         return cast(parts.ProbeModule, self._module("probe"))
 

@@ -81,8 +81,8 @@ def _integrity(found: Findings) -> str:
         return f"DAMAGED, in {counted(len(found.damage), 'place')}."
     nan = sum(bool(each.nan) for each in found.health.values())
     verdict = f"whole, but with NaN in {counted(nan, 'tensor')}." if nan else "whole."
-    if manifest := found.checkpoint.manifest:
-        return f"{verdict} All {len(manifest.files)} files match their checksums."
+    if verified := found.checkpoint.verified:
+        return f"{verdict} All {verified} files match their checksums."
     if records := found.checkpoint.contents.records:
         verdict += f" All {len(records):,} checksums match."
     if unchecked := found.unchecked:

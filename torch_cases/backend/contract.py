@@ -1,12 +1,13 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.suite.backend import parts
-from sameloss.suite.backend.porting import PortingModule
+from sameloss.suite.backend.porting import PortingModule, PortingOptimizerModule
 from sameloss.torch_cases.backend import (
     device,
     export,
     loader,
     porting,
+    porting_optimizer,
     probe,
     rehearsal,
     trainer,
@@ -17,6 +18,7 @@ DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
 PORTING: PortingModule = porting
+PORTING_OPTIMIZER: PortingOptimizerModule = porting_optimizer
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer

@@ -38,7 +38,7 @@ class Findings:
     @property
     def unchecked(self) -> list[Path]:
         """The files whose bytes no checksum covers."""
-        if not self.checkpoint or self.checkpoint.manifest:
+        if not self.checkpoint or self.checkpoint.verified:
             return []
         checked = {each.path for each in self.checkpoint.contents.records}
         files = self.checkpoint.contents.files

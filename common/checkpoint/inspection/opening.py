@@ -11,14 +11,20 @@ from pathlib import Path
 
 import numpy as np
 
-from sameloss.common.checkpoint import formats, huggingface, portable
+from sameloss.common.checkpoint import formats, huggingface, portable, portable_model
 from sameloss.common.checkpoint.formats import dcp, flex
 from sameloss.common.checkpoint.formats.arrays import BLOCK
 from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.checkpoint.inspection import trainers
 from sameloss.common.checkpoint.inspection.folders import Folder, read_file, visible
 from sameloss.common.checkpoint.inspection.kinds import has_weights
-from sameloss.common.checkpoint.manifest import HUGGINGFACE, NAME, PORTABLE, Manifest
+from sameloss.common.checkpoint.manifest import (
+    HUGGINGFACE,
+    NAME,
+    PORTABLE,
+    PORTABLE_MODEL,
+    Manifest,
+)
 from sameloss.common.checkpoint.store import LATEST, Store
 from sameloss.common.errors import CheckpointError
 
@@ -37,6 +43,7 @@ class Checkpoint:
     writer: str = ""  # the trainer, or the kind in our manifest
     manifest: Manifest | None = None
     others: dict[str, Path] = field(default_factory=dict)  # the files that hold no state
+    verified: int = 0  # how many files matched the checksums of our manifest
 
     @property
     def format(self) -> str:
@@ -66,6 +73,8 @@ def open_checkpoint(path: Path, without: Collection[Path] = ()) -> Checkpoint:
         raise CheckpointError(f"{path} is neither a file nor a folder")
     if not any(path.iterdir()):
         raise CheckpointError(f"{path} is empty")
+    if portable_model.recognises(path):
+        return _portable_model(path)
     if is_ours(path):
         return _ours(path)
     folder = Folder(path, without)
@@ -110,8 +119,17 @@ def is_ours(folder: Path) -> bool:
         return False
     with suppress(ValueError, TypeError, RecursionError):
         content = json.loads((folder / NAME).read_bytes())
-        return any(key in content for key in ("recipe", "consumed_samples"))
+        has_recipe = any(key in content for key in ("recipe", "consumed_samples"))
+        return has_recipe or portable_model.recognises(folder)
     return True
+
+
+def _portable_model(folder: Path) -> Checkpoint:
+    about, contents = portable_model.read(folder)
+    contents.notes.append(f"Saved by {about.framework}, with {about.optimizer or 'no optimizer'}.")
+    if about.optimizer:
+        contents.values["manifest/optimizer"] = about.optimizer
+    return Checkpoint(folder, contents, PORTABLE_MODEL, verified=len(about.files))
 
 
 def _ours(folder: Path) -> Checkpoint:
@@ -147,4 +165,4 @@ def _ours(folder: Path) -> Checkpoint:
     counts |= {"scheduler.last_epoch": manifest.schedule["step"]} if manifest.schedule else {}
     scaler = {f"scaler.{key}": value for key, value in (manifest.scaler or {}).items()}
     contents.add(Contents(values={**counts, **scaler}), "manifest/")
-    return Checkpoint(folder, contents, manifest.kind, manifest, others)
+    return Checkpoint(folder, contents, manifest.kind, manifest, others, len(manifest.files))

@@ -1,0 +1,114 @@
+"""The portable model: the folder that `save_portable` writes. See docs/formats.md."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+
+from sameloss.common.arrays import Array
+from sameloss.common.checkpoint import manifest, portable, store, tensorfile
+from sameloss.common.checkpoint.formats import safetensors
+from sameloss.common.checkpoint.formats.arrays import reading
+from sameloss.common.checkpoint.formats.contents import Contents
+from sameloss.common.checkpoint.manifest import NAME, PORTABLE_MODEL
+from sameloss.common.errors import CheckpointError
+from sameloss.common.recording import state
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ModelManifest:
+    framework: str
+    optimizer: str | None  # its kind
+    trained: list[str]  # the parameters that the optimizer updates
+    tied: dict[str, str]  # each further name of a tensor, with the name under which it is stored
+    files: manifest.Files = field(default_factory=dict)
+
+
+def recognises(folder: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        return bool(json.loads((folder / NAME).read_bytes()).get("kind") == PORTABLE_MODEL)
+    return False
+
+
+def write(
+    target: Path, about: ModelManifest, *files: tuple[tensorfile.Outline, Iterable[Array]]
+) -> None:
+    """Write the parameters and the optimizer's state, whole or not at all."""
+    target = Path(os.path.realpath(target))
+    if target == Path.cwd():
+        raise CheckpointError(f"{target} is the working directory: name a folder inside it")
+    portable.require_own_leftovers(target)
+    with portable.writing(target) as folder:
+        store.recover(target)
+        _require_replaceable(target)
+        checksums = {
+            name: tensorfile.write(folder / name, *file)
+            for name, file in zip(portable.FILES.values(), files, strict=True)
+        }
+        about = replace(about, files=manifest.list_files(folder, checksums))
+        content = {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)}
+        text = json.dumps({**content, "sha256": manifest.digest(content)}, indent=1)
+        (folder / NAME).write_text(text + "\n")
+        _require_replaceable(target)  # files may have appeared there since
+        if target.exists() and any(target.iterdir()):
+            _require_unchanged(target)
+
+
+def read(folder: Path) -> tuple[ModelManifest, Contents]:
+    """Verify the checksums, and list the tensors. A tied one is listed under each name."""
+    if not folder.exists() and store.displaced(folder).exists():
+        folder = store.displaced(folder)  # a save was killed between its two renames
+    about, contents = _manifest(folder), Contents()
+    manifest.verify(folder, about.files)
+    for name in portable.FILES.values():
+        contents.add(safetensors.read(folder / name))
+    with reading(folder / NAME):
+        for alias, name in about.tied.items():
+            tensor = contents.tensors[state.parameter_key(name)]
+            contents.tensors[state.parameter_key(alias)] = tensor
+    return about, contents
+
+
+def _manifest(folder: Path) -> ModelManifest:
+    path = folder / NAME
+    if not path.is_file():
+        raise CheckpointError(f"{path if folder.exists() else folder} is missing")
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if content.get("kind") != PORTABLE_MODEL:
+            raise CheckpointError(f"{folder} was not written by save_portable")
+        if (version := content["format"]) > FORMAT:
+            raise CheckpointError(
+                f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
+            )
+        if content.pop("sha256") != manifest.digest(content):
+            raise CheckpointError(f"{path} fails its own checksum")
+        del content["format"], content["kind"]
+        if content["files"].keys() != set(portable.FILES.values()):
+            raise ValueError("it lists other files")
+        return ModelManifest(**content)
+
+
+def _require_replaceable(target: Path) -> None:
+    if not target.exists():
+        return
+    own = {NAME, *portable.FILES.values()} if recognises(target) else set()
+    for path in sorted(target.iterdir()) if target.is_dir() else [target]:
+        if path.name not in own or path.is_symlink() or not path.is_file():
+            raise CheckpointError(
+                f"save_portable did not write {path}: move it, or choose another folder"
+            )
+
+
+def _require_unchanged(target: Path) -> None:
+    """A file with our name and other contents may be someone's own work."""
+    try:
+        manifest.verify(target, _manifest(target).files)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error}, so {target} is not replaced: remove it first") from None

@@ -1,0 +1,162 @@
+"""Reads and sets the state of a user's Paddle optimizer, for `save_portable` and its load."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import paddle
+from paddle.optimizer import SGD, Adam, AdamW, Momentum
+
+from sameloss.common.arrays import Array
+from sameloss.common.checkpoint.formats import paddle_state
+from sameloss.common.errors import UsageError, require
+from sameloss.paddle_cases.backend import optimizer_state, porting
+
+KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
+ACCUMULATORS = paddle_state.ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
+HALF = ("float16", "bfloat16")
+# The counts that each optimizer was given. Its powers of beta forget them once they underflow.
+_LOADED_STEPS: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
+
+
+def access(optimizer: Any) -> "Access":
+    inner = wrapper = optimizer
+    while wrapper is not None:
+        inner, name = wrapper, type(wrapper).__name__
+        require(
+            "Shard" not in name,
+            f"{name} is sharded: a portable model needs whole state in one process",
+        )
+        wrapper = getattr(inner, "__dict__", {}).get("_inner_opt")
+    # Not `isinstance`: a subclass may give the slots another meaning.
+    if type(inner) not in KINDS:
+        raise UsageError(
+            "the optimizer of a Paddle model must be SGD, Momentum, Adam or AdamW of "
+            f"paddle.optimizer, not {type(inner).__module__}.{type(inner).__name__}"
+        )
+    require(
+        not getattr(inner, "_use_lowprecision_moment", False),
+        "with use_lowprecision_moment, AdamW's powers of beta are too coarse to hold a step count",
+    )
+    return Access(inner)
+
+
+class Access:
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, self.kind = optimizer, KINDS[type(optimizer)]
+        self.parameters = optimizer_state.parameters(optimizer)
+        self._is_adam = isinstance(optimizer, Adam | AdamW)
+        groups = (each for each in optimizer._param_groups if isinstance(each, dict))
+        self._groups = {id(each): group for group in groups for each in group["params"]}
+        # `set_state_dict` keeps what it is given aside until the next step, as NAME_moment1_0.
+        waiting = optimizer._accumulators_holder.items()
+        self._waiting = {key.rpartition("_")[0]: each for key, each in waiting}
+
+    def trains(self, parameter: Any) -> bool:
+        return not parameter.stop_gradient
+
+    def slot_types(self, parameter: Any) -> dict[str, str]:
+        dtype = porting.dtype(parameter)
+        if dtype in HALF and (self._is_adam or self.wants_master(parameter)):
+            dtype = "float32"
+        if self._is_adam:
+            amsgrad = getattr(self.optimizer, "_amsgrad", False)
+            return dict.fromkeys(["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad, dtype)
+        return {"momentum": dtype} if isinstance(self.optimizer, Momentum) else {}
+
+    def slots(self, parameter: Any) -> dict[str, Any]:
+        names = self.slot_types(parameter)
+        found = {name: self._accumulator(parameter, ACCUMULATORS[name]) for name in names}
+        return {name: each for name, each in found.items() if each is not None}
+
+    def steps(self, parameter: Any) -> int | None:
+        tensors = [self._accumulator(parameter, name) for name in paddle_state.POWERS]
+        if tensors[0] is None:
+            return None
+        powers, betas = tuple(each.item() for each in tensors), self._betas(parameter)
+        dtype = porting.dtype(tensors[0])
+        loaded = _LOADED_STEPS.get(self.optimizer, {}).get(parameter.name)
+        if loaded is not None and powers == _powers_after(loaded, betas, dtype):
+            return loaded
+        steps = _steps_of(powers, betas, dtype)
+        require(
+            steps is not None,
+            f"no step count gives the powers {powers} of the betas {betas}, which the optimizer "
+            f"has for {parameter.name}: were the betas changed during training?",
+        )
+        return steps
+
+    def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
+        if slots or self.slots(parameter):
+            self._allocate(parameter)
+        for name, tensor in self.slots(parameter).items():
+            porting.assign(tensor, slots[name] if slots else np.zeros_like(porting.read(tensor)))
+        if self._is_adam and self.slots(parameter):
+            dtype = self.slot_types(parameter)["exp_avg"]
+            powers = _powers_after(steps or 0, self._betas(parameter), dtype)
+            for name, power in zip(paddle_state.POWERS, powers, strict=True):
+                porting.assign(self._accumulator(parameter, name), np.array([power], dtype))
+            _LOADED_STEPS.setdefault(self.optimizer, {})[parameter.name] = steps or 0
+
+    def wants_master(self, parameter: Any) -> bool:
+        return bool(self.optimizer._multi_precision) and porting.dtype(parameter) in HALF
+
+    def master(self, parameter: Any) -> Any:
+        return self.optimizer._master_weights.get(parameter.name)
+
+    def restore_master(self, parameter: Any, values: Array) -> None:
+        with paddle.no_grad():
+            master = self.optimizer._create_master_weight(parameter)
+            porting.assign(master, values)
+            parameter.copy_(master.astype(parameter.dtype), True)
+
+    def _allocate(self, parameter: Any) -> None:
+        """Create the state as the first step would, but drop what `set_state_dict` left for it."""
+        names = (*ACCUMULATORS.values(), *paddle_state.POWERS)
+        replaced = {id(self._accumulator(parameter, name)) for name in names}
+        waiting, self.optimizer._accumulators_holder = self.optimizer._accumulators_holder, {}
+        block = paddle.base.default_main_program().global_block()
+        self.optimizer._create_accumulators(block, [parameter])
+        self.optimizer._accumulators_holder = {
+            key: each for key, each in waiting.items() if id(each) not in replaced
+        }
+
+    def _accumulator(self, parameter: Any, name: str) -> Any:
+        master = self.master(parameter)
+        owner = (parameter if master is None else master).name
+        if self.optimizer._name is not None:
+            name = f"{self.optimizer._name}_{name}"
+        live = self.optimizer._accumulators.get(name, {}).get(owner)
+        return self._waiting.get(f"{owner}_{name}") if live is None else live
+
+    def _betas(self, parameter: Any) -> tuple[float, ...]:
+        settings = self.optimizer._default_dict | self._groups.get(id(parameter), {})
+        return tuple(np.asarray(settings[name]).item() for name in ("beta1", "beta2"))
+
+
+def _running_product(beta: float, length: int, dtype: str) -> Array:
+    return np.cumprod(np.full(length, beta, dtype))
+
+
+@lru_cache
+def _powers_after(steps: int, betas: tuple[float, ...], dtype: str) -> tuple[float, ...]:
+    """Adam keeps beta ** (steps + 1), rounded at each step, and no count."""
+    return tuple(float(_running_product(beta, steps + 1, dtype)[-1]) for beta in betas)
+
+
+@lru_cache
+def _steps_of(powers: tuple[float, ...], betas: tuple[float, ...], dtype: str) -> int | None:
+    """The count that gives these powers. After they have underflowed, it is the least such."""
+    limits = np.finfo(dtype)
+    beta, power = max(zip(betas, powers, strict=True))  # the one that underflows later
+    if not 0 <= power < 1:
+        return None
+    exponent = math.log(max(power, float(limits.smallest_subnormal)), beta) if beta else 0
+    steps = int(np.abs(_running_product(beta, 2 * int(exponent) + 2, dtype) - power).argmin())
+    # A device may round each product otherwise than NumPy does, and may flush subnormals to zero.
+    tolerance = {"rel_tol": (steps + 1) * float(limits.eps), "abs_tol": float(limits.tiny)}
+    pairs = zip(powers, _powers_after(steps, betas, dtype), strict=True)
+    return steps if all(math.isclose(a, b, **tolerance) for a, b in pairs) else None

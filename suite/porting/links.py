@@ -1,0 +1,165 @@
+"""Joins a user's live tensors to the stored ones, through the mapping, ties and orientation."""
+
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.tensorfile import CODES
+from sameloss.common.errors import UsageError
+from sameloss.suite.backend import FRAMEWORKS, Backend, backend_for
+from sameloss.suite.backend.porting import ModelTensor
+from sameloss.suite.porting.mapping import Match, Rules
+
+MEAN, COUNT = "running_mean", "num_batches_tracked"
+# For each batch norm that counts no batches: the count that was loaded, until the next save.
+CARRIED_COUNTS: WeakKeyDictionary[Any, Array] = WeakKeyDictionary()
+
+
+@dataclass
+class Link:
+    """Tensors of the model and stored ones that are the same, when each side is joined by rows."""
+
+    parts: list[ModelTensor]
+    transposed: bool
+    shapes: list[Shape]  # of the stored tensors
+    names: list[list[str]] = field(default_factory=list)  # of each; several if it is tied
+
+    @property
+    def label(self) -> str:
+        return " + ".join(part.name for part in self.parts)
+
+    def to_stored(self, arrays: Sequence[Array]) -> list[Array]:
+        """From an array in the own shape of each part, to one for each stored tensor."""
+        neutral = [part.to_neutral(each) for part, each in zip(self.parts, arrays, strict=True)]
+        return _regroup([each.T if self.transposed else each for each in neutral], self.shapes)
+
+    def from_stored(self, arrays: Sequence[Array]) -> list[Array]:
+        pieces = _regroup(arrays, _shapes(self.parts, self.transposed))
+        return [
+            part.from_neutral(each.T if self.transposed else each)
+            for part, each in zip(self.parts, pieces, strict=True)
+        ]
+
+
+class LinkedModel:
+    """A user's model and optimizer as links. What stands in the way gathers in `problems`."""
+
+    def __init__(self, model: Any, optimizer: Any, mapping: Mapping[Any, Any] | None) -> None:
+        backend = backend_of(model)
+        self.framework, self.porting = backend.name, backend.porting_module()
+        self.optimizer = (
+            None if optimizer is None else backend.porting_optimizer_module().access(optimizer)
+        )
+        self.rules = Rules(mapping)
+        self.tensors = {each.name: each for each in self.porting.tensors(model)}
+        matches, self.problems = self.rules.apply(self.tensors)
+        self._links: dict[tuple[int, ...], Link] = {}
+        for match in matches:
+            self._add(match)
+        self.links = list(self._links.values())
+        self._held = {id(each) for each in self.optimizer.parameters} if self.optimizer else set()
+        self._check_uniqueness()
+        self._check_optimizer()
+
+    def holds(self, part: ModelTensor) -> bool:
+        return id(part.tensor) in self._held and not part.is_buffer
+
+    def trains(self, part: ModelTensor) -> bool:
+        return bool(self.optimizer and self.holds(part) and self.optimizer.trains(part.tensor))
+
+    def counts_to_carry(self) -> dict[str, Any]:
+        """The batch norms that count no batches, by the stored name that their count would have."""
+        found = {}
+        for link in self.links:
+            part, name = link.parts[0], link.names[0][0]
+            is_mean = part.name.endswith(MEAN) and name.endswith(MEAN)
+            if is_mean and part.name.removesuffix(MEAN) + COUNT not in self.tensors:
+                found[name.removesuffix(MEAN) + COUNT] = part.layer
+        return found
+
+    def require_no_problems(self, what: str) -> None:
+        if self.problems:
+            raise UsageError("\n  ".join([f"{what}:", *dict.fromkeys(self.problems)]))
+
+    def _add(self, match: Match) -> None:
+        parts = [self.tensors[name] for name in match.own]
+        for part in parts:
+            if obstacle := self.porting.obstacle(part):
+                self.problems.append(f"{part.name} {obstacle}")
+            elif (dtype := self.porting.dtype(part.tensor)) not in CODES:
+                self.problems.append(f"{part.name} is {dtype}, which a portable model cannot hold")
+        own = _shapes(parts, match.transposed)
+        if (shapes := _cut(own, match.shares)) is None:
+            self.problems.append(
+                f"{' + '.join(match.own)} cannot become {', '.join(match.stored)}: the rows of "
+                f"{' + '.join(str(list(shape)) for shape in own)} do not join, "
+                f"or do not divide as {':'.join(map(str, match.shares))}"
+            )
+            return
+        new = Link(parts, match.transposed, shapes, [[] for _ in shapes])
+        link = self._links.setdefault(tuple(id(part.tensor) for part in parts), new)
+        if _arrangement(link) != _arrangement(new):
+            self.problems.append(f"{new.label} is tied to {link.label}, but is arranged otherwise")
+            return
+        for names, name in zip(link.names, match.stored, strict=True):
+            if link is new or name not in names:
+                names.append(name)
+
+    def _check_uniqueness(self) -> None:
+        names = Counter(name for link in self.links for each in link.names for name in each)
+        self.problems += [f"{n} tensors are mapped to {name}" for name, n in names.items() if n > 1]
+        parts = [part for link in self.links for part in link.parts]
+        uses = Counter(id(part.tensor) for part in parts)
+        self.problems += [
+            f"{part.name} is tied, but its names are not all joined to the same tensors"
+            for part in parts
+            if uses[id(part.tensor)] > 1
+        ]
+
+    def _check_optimizer(self) -> None:
+        if strangers := self._held - {id(each.tensor) for each in self.tensors.values()}:
+            self.problems.append(
+                f"the model lacks {len(strangers)} of the optimizer's {len(self._held)} parameters"
+            )
+
+
+def backend_of(model: object) -> Backend:
+    for name in filter(sys.modules.get, FRAMEWORKS):  # noqa: TID251 (never import a new one)
+        if (backend := backend_for(name)).porting_module().is_model(model):
+            return backend
+    raise UsageError(
+        f"the model must be a Torch module or a Paddle layer, not {type(model).__name__}"
+    )
+
+
+def _shapes(parts: Sequence[ModelTensor], transposed: bool) -> list[Shape]:
+    return [part.shape[::-1] if transposed else part.shape for part in parts]
+
+
+def _arrangement(link: Link) -> object:
+    return link.shapes, [part.transposed != link.transposed for part in link.parts]
+
+
+def _cut(shapes: list[Shape], shares: Sequence[int]) -> list[Shape] | None:
+    """The shapes after joining by rows and cutting by `shares`, or None if that cannot be."""
+    if len(shapes) == len(shares) == 1:
+        return shapes
+    if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
+        return None
+    rows, whole = sum(shape[0] for shape in shapes), sum(shares)
+    if any(rows * share % whole for share in shares):
+        return None
+    return [(rows * share // whole, *shapes[0][1:]) for share in shares]
+
+
+def _regroup(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
+    whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+    if len(shapes) == 1:
+        return [whole]
+    return np.split(whole, np.cumsum([shape[0] for shape in shapes[:-1]]))

@@ -1,0 +1,83 @@
+"""Reads and sets the state of a user's Torch optimizer, for `save_portable` and `load_portable`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import optim
+from torch.optim.optimizer import _get_scalar_dtype
+
+from sameloss.common.arrays import Array
+from sameloss.common.errors import UsageError, require
+from sameloss.torch_cases.backend import optimizer_state, porting
+
+OWN_NAMES = {"momentum": "momentum_buffer"}  # the other slots have Torch's names
+
+
+def access(optimizer: Any) -> "Access":
+    require(
+        not hasattr(optimizer, "consolidate_state_dict"),
+        f"{type(optimizer).__name__} is sharded: a portable model needs whole state in one process",
+    )
+    inner = optimizer_state.unwrap(optimizer) or optimizer
+    # Not `isinstance`: a subclass may give the slots another meaning.
+    if type(inner) not in (optim.SGD, optim.Adam, optim.AdamW):
+        raise UsageError(
+            "the optimizer of a Torch model must be SGD, Adam or AdamW of torch.optim, "
+            f"not {type(inner).__module__}.{type(inner).__name__}"
+        )
+    return Access(inner)
+
+
+class Access:
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer, groups = optimizer, optimizer.param_groups
+        self.parameters = optimizer_state.parameters(optimizer)
+        self._groups = {id(each): group for group in groups for each in group["params"]}
+        if isinstance(optimizer, optim.SGD):
+            self.kind = "SGD with momentum" if any(g["momentum"] for g in groups) else "SGD"
+        else:
+            is_decoupled = any(g.get("decoupled_weight_decay") for g in groups)
+            self.kind = "AdamW" if is_decoupled or type(optimizer) is optim.AdamW else "Adam"
+
+    def trains(self, parameter: Any) -> bool:
+        return bool(parameter.requires_grad)
+
+    def slot_types(self, parameter: Any) -> dict[str, str]:
+        group = self._groups[id(parameter)]
+        if isinstance(self.optimizer, optim.SGD):
+            names = ["momentum"] if group["momentum"] else []
+        else:
+            names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        return dict.fromkeys(names, porting.dtype(parameter))
+
+    def slots(self, parameter: Any) -> dict[str, Any]:
+        state = optimizer_state.slots(self.optimizer, parameter)
+        found = {name: state.get(OWN_NAMES.get(name, name)) for name in self.slot_types(parameter)}
+        # SGD's momentum is sparse where the gradient is.
+        return {name: each.to_dense() for name, each in found.items() if each is not None}
+
+    def steps(self, parameter: Any) -> int | None:
+        step = optimizer_state.slots(self.optimizer, parameter).get("step")
+        return None if step is None else int(step)
+
+    def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
+        self.optimizer.state.pop(parameter, None)
+        for name, values in slots.items():
+            tensor = torch.empty_like(parameter)
+            porting.assign(tensor, values)
+            self.optimizer.state[parameter][OWN_NAMES.get(name, name)] = tensor
+        if steps is not None:
+            group = self._groups[id(parameter)]
+            device = parameter.device if group["fused"] or group["capturable"] else "cpu"
+            dtype = _get_scalar_dtype(is_fused=group["fused"])
+            self.optimizer.state[parameter]["step"] = torch.tensor(steps, dtype=dtype).to(device)
+
+    def wants_master(self, parameter: Any) -> bool:
+        return False
+
+    def master(self, parameter: Any) -> Any:
+        return None
+
+    def restore_master(self, parameter: Any, values: Array) -> None:
+        raise TypeError("Torch's optimizers keep no master weights")
