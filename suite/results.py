@@ -93,6 +93,7 @@ class Result:
     scenario: str = ""
     framework: str = ""  # or BOTH
     layouts: tuple[str, ...] = ()  # in the order in which its phases use them
+    layers: tuple[Difference, ...] = ()  # of `check --against`: one step's places, in their order
 
     @staticmethod
     def of(case: Case, status: str, **fields: Any) -> Result:

@@ -9,11 +9,13 @@ from sameloss.paddle_cases.backend import (
     porting_optimizer,
     probe,
     rehearsal,
+    tracing,
     trainer,
     transport,
 )
 from sameloss.suite.backend import parts
 from sameloss.suite.backend.porting import PortingModule, PortingOptimizerModule
+from sameloss.suite.backend.tracing import TracingModule
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
@@ -23,5 +25,6 @@ PORTING: PortingModule = porting
 PORTING_OPTIMIZER: PortingOptimizerModule = porting_optimizer
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
+TRACING: TracingModule = tracing
 TRAINER: parts.TrainerModule = trainer
 TRANSPORT: parts.TransportModule = transport

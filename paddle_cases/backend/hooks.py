@@ -54,7 +54,9 @@ def _hook_backward(
             if is_outermost:
                 given = args[1] if args[1:] else kwargs.get(gradient)
                 listener().backward(_loss(args[0] if args else kwargs.get("tensors"), given))
-            return original(*args, **kwargs)
+            original(*args, **kwargs)
+            if is_outermost:
+                listener().backward_ends()
 
     owner.backward = backward
 

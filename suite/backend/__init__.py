@@ -1,8 +1,8 @@
 """What the suite needs to know of a framework without importing it.
 
 The package `sameloss.<framework>_cases.backend` has `BACKEND`, an instance of the class below.
-`parts` and `porting` list its other modules. Those import the framework, so they are loaded only
-when needed.
+`parts`, `porting` and `tracing` list its other modules. Those import the framework, so they are
+loaded only when needed.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Phase
-from sameloss.suite.backend import parts, porting
+from sameloss.suite.backend import parts, porting, tracing
 
 FRAMEWORKS = ("torch", "paddle")
 AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
@@ -162,6 +162,9 @@ class Backend(ABC):
 
     def rehearsal_module(self) -> parts.RehearsalModule:
         return cast(parts.RehearsalModule, self._module("rehearsal"))
+
+    def tracing_module(self) -> tracing.TracingModule:
+        return cast(tracing.TracingModule, self._module("tracing"))
 
     def trainer_module(self) -> parts.TrainerModule:
         return cast(parts.TrainerModule, self._module("trainer"))

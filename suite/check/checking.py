@@ -9,14 +9,12 @@ from pathlib import Path
 
 from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import History, Loading
-from sameloss.suite.check.compare.against import judge_against
-from sameloss.suite.check.compare.coverage import agreement
 from sameloss.suite.check.compare.recording import Recording
-from sameloss.suite.check.compare.tolerance import CannotTell, measure
+from sameloss.suite.check.compare.tolerance import CannotTell
+from sameloss.suite.check.port.running import check_port
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.resuming import ResumeCheck, until
+from sameloss.suite.check.resuming import ResumeCheck
 from sameloss.suite.check.runs import Broken, Runs
-from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.launch import processes, signals
 from sameloss.suite.report import case_folders
 from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Curve, Result
@@ -34,7 +32,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
     )
     try:
         with signals.allowed():
-            verdict, lines = _against(runs) if request.against else ResumeCheck(runs).verdict()
+            verdict, lines = check_port(runs) if request.against else ResumeCheck(runs).verdict()
         result = replace(
             result,
             status="fail" if verdict.problems else "pass",
@@ -43,6 +41,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
             notes=tuple(verdict.notes),
             closest=verdict.closest,
             gaps=tuple(verdict.gaps),
+            layers=tuple(verdict.layers),
         )
     except CannotTell as doubt:
         result = replace(result, status="skip", message=str(doubt))
@@ -72,19 +71,6 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
         logs={name: text for name, text in logs.items() if text},
         folder="" if passed else str(folder),
     )
-
-
-def _against(runs: Runs) -> tuple[Verdict, list[str]]:
-    request = runs.request
-    course = until(request.route().last)
-    reference = runs.run("uninterrupted", request.command, "first", course)
-    runs.require_steps(reference)
-    twin = runs.run("repeated", request.command, "second", course)
-    measure(reference, [twin], request.rtol)  # raises now if no verdict is possible
-    other = runs.run("other command", request.against, "other", course)
-    runs.require_steps(other)
-    verdict = judge_against(reference, twin, other, request.rtol)
-    return verdict, [] if verdict.problems else [agreement(verdict)]
 
 
 def _curve(run: Recording, reference: Recording) -> Curve:

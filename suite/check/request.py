@@ -31,6 +31,7 @@ class Request:
     signal: Signals | None = None
     thorough: bool = False
     ignore: tuple[str, ...] = ()
+    same_start: bool = False
 
     @property
     def name(self) -> str:
@@ -77,4 +78,5 @@ class Request:
         ]
         words = [str(word) for option in options if option[1] is not None for word in option]
         words += ["--kill-during-save"] * self.kill_during_save + ["--thorough"] * self.thorough
+        words += ["--same-start"] * self.same_start
         return shlex.join(["sameloss", "check", *words, "--", *self.command])

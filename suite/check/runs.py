@@ -46,7 +46,13 @@ class Runs:
         return self.folder.absolute() / case_folders.DIRS / name
 
     def run(
-        self, label: str, command: Command, dir_name: str, course: Course, killed: bool = False
+        self,
+        label: str,
+        command: Command,
+        dir_name: str,
+        course: Course,
+        killed: bool = False,
+        trace: str = "",
     ) -> Recording:
         """`killed` says that it is meant to end before the last step."""
         request = self.request
@@ -54,7 +60,7 @@ class Runs:
         if command == request.resume_with and self._channels[request.command] == HOOKS:
             channel = HOOKS  # it must stop at the very step, so it cannot wait for a probe
         folder = self.folder.absolute() / f"{len(self.logs) + 1}-{label.replace(' ', '-')}"
-        plan = ProbePlan(folder, channel, bool(request.resume_with or request.against))
+        plan = ProbePlan(folder, channel, bool(request.resume_with or request.against), trace)
         self.dir(dir_name).mkdir(parents=True, exist_ok=True)
         self.logs.append(folder / supervisor.LOG)
         self.pilots.append(pilot := Pilot(plan, self.dir(dir_name), course))

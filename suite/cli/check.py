@@ -51,7 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ignore", action="append", default=[], metavar="PATTERN",
         help="leave out state of this name, with * for any text; may be repeated")  # fmt: skip
     add("--resume-with", metavar="'COMMAND'", help="resume under this command instead")
-    add("--against", metavar="'COMMAND'", help="compare with this trainer, and stop neither")
+    add("--against", metavar="'COMMAND'", help="compare with this port, layer by layer")
+    add("--same-start", action="store_true", help="give the port the original's starting weights")
     add("--rtol", type=float, metavar="R", help="let each loss differ by R times its size")
     add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS",
         help=f"for each start of the command (default: {DEFAULT_TIMEOUT:g})")  # fmt: skip
@@ -93,6 +94,9 @@ def _request(arguments: argparse.Namespace) -> Request:
             "--against stops neither command, so it takes no --stop-at, --resume-with, "
             "--kill-during-save, --signal or --thorough",
         )
+    require(
+        arguments.against is not None or not arguments.same_start, "--same-start needs --against"
+    )
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
     least = max(stops, default=DEFAULT_STOP * (arguments.against is None)) + 1
     require(
@@ -114,6 +118,7 @@ def _request(arguments: argparse.Namespace) -> Request:
         _signal(arguments.signal),
         arguments.thorough,
         tuple(dict.fromkeys(arguments.ignore)),
+        arguments.same_start,
     )
 
 

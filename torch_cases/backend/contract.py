@@ -2,6 +2,7 @@
 
 from sameloss.suite.backend import parts
 from sameloss.suite.backend.porting import PortingModule, PortingOptimizerModule
+from sameloss.suite.backend.tracing import TracingModule
 from sameloss.torch_cases.backend import (
     device,
     export,
@@ -11,6 +12,7 @@ from sameloss.torch_cases.backend import (
     porting_optimizer,
     probe,
     rehearsal,
+    tracing,
     trainer,
     transport,
 )
@@ -23,5 +25,6 @@ PORTING: PortingModule = porting
 PORTING_OPTIMIZER: PortingOptimizerModule = porting_optimizer
 PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
+TRACING: TracingModule = tracing
 TRAINER: parts.TrainerModule = trainer
 TRANSPORT: parts.TransportModule = transport

@@ -49,7 +49,9 @@ def _hook_backward(listener: Callable[[], Listener], patch: Outermost) -> None:
         with patch.aside() as is_outermost:  # recomputation calls modules, and backward too
             if is_outermost:
                 listener().backward(_loss(tensors, grad_tensors))
-            return original(tensors, grad_tensors, *args, **kwargs)
+            original(tensors, grad_tensors, *args, **kwargs)
+            if is_outermost:
+                listener().backward_ends()
 
     torch.autograd.backward = functools.wraps(original)(backward)
 

@@ -49,12 +49,20 @@ def judge_against(
                 verdict.lost.append(kind)
                 verdict.problems.append(f"Their {plural} differ at step {since}.")
         return verdict
-    ours, theirs = ({step.number for step in each} for each in (expected, steps))
-    for number in sorted(ours ^ theirs):
-        lacking_run, its_steps = (other, theirs) if number in ours else (reference, ours)
-        if number < max(its_steps) or not lacking_run.halted:
-            verdict.problems.append(f"Only one of the two commands makes step {number}.")
-            return verdict
+    if problem := missing_step(reference, other):
+        verdict.problems.append(problem)
+        return verdict
     if mismatches.compared < 2:
         raise CannotTell("Only one step could be compared, so no update was. Raise --steps.")
     return verdict
+
+
+def missing_step(reference: Recording, other: Recording) -> str | None:
+    """Their first steps count as the same one."""
+    shift = reference.numbers[0] - other.numbers[0]
+    ours, theirs = set(reference.numbers), {number + shift for number in other.numbers}
+    for number in sorted(ours ^ theirs):
+        lacking_run, its_steps = (other, theirs) if number in ours else (reference, ours)
+        if number < max(its_steps) or not lacking_run.halted:
+            return f"Only one of the two commands makes step {number}."
+    return None

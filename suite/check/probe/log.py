@@ -30,6 +30,7 @@ class ProbePlan:
     folder: Path
     channel: str | None = None  # None until it is known whether the command calls the probe
     two_commands: bool = False
+    trace: str = ""  # the file of a plan for tracing its layers
 
     @property
     def open(self) -> Path:

@@ -6,16 +6,18 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sameloss.common.recording.state import SCALE
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.backend.parts import ProbeModule
-from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.probe import describing, state_keys
 from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import HOOKS, PROBE, VARIABLE, Entry, ProbePlan, Writer
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.tracer import Tracer
 from sameloss.suite.check.probe.values import Values, leaves, type_of
 
 # The variables in which launchers give a rank and a world size.
@@ -36,6 +38,8 @@ def install() -> None:
         if name not in _readers and hasattr(module, "nn") and VARIABLE in os.environ:
             _readers[name] = backend_for(name).probe_module()
             backend_for(name).hooks_module().install(current)
+            if ProbePlan.parse(os.environ[VARIABLE]).trace:
+                describing.note_sites(backend_for(name).tracing_module().base_class(), name)
             current.cache_clear()
 
 
@@ -48,7 +52,7 @@ os.register_at_fork(after_in_child=current.cache_clear)
 
 
 class Watcher:
-    """The hooks call its first five methods. An update ends a step until the probe is called."""
+    """The hooks call its first six methods. An update ends a step until the probe is called."""
 
     # Of the step that is under way.
     _objects: Inventory | None
@@ -66,6 +70,7 @@ class Watcher:
         self._detailed, self._steps, self._loader_started = True, 0, False
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
+        self._tracer = Tracer(Path(plan.trace), plan.folder, _readers) if plan.trace else None
         self._begin()
 
     def loader_starts(self) -> None:
@@ -81,6 +86,8 @@ class Watcher:
         self._loader_started = False
         self._main = weakref.ref(layer) if self._main() is None else self._main
         self.objects.called(layer)
+        if self._tracer:
+            self._tracer.forward(self.objects, layer, self._rank_and_world()[1])
         if self._leading is None or self._leading is layer:
             self._leading = layer
             self._micro_batch()
@@ -103,8 +110,18 @@ class Watcher:
             self.entry.losses.append(value / (float(seen.scalers().get(SCALE, 1)) or 1))
             self.entry.types.append(type_of(loss))
         self._leading, self._learned = None, True
+        if self._tracer:
+            self._tracer.backward()
+
+    def backward_ends(self) -> None:
+        if self._tracer:
+            self._tracer.backward_ends(
+                float(Observation(self.objects).scalers().get(SCALE, 1)) or 1
+            )
 
     def update_starts(self, optimizer: Any) -> None:
+        if self._tracer:
+            self._tracer.update_starts(optimizer)
         if not self.objects.optimizers:
             self.entry.before = {}
         self.objects.add("optimizer", "", optimizer)
@@ -117,6 +134,8 @@ class Watcher:
                 self._begin(self.entry.new_epoch)
             return
         self._learned = False
+        if self._tracer and self._channel != HOOKS:
+            self._tracer.step_ends()
         if "gradients" not in self.entry.samples:
             seen = Observation(self.objects)
             self.entry.samples["gradients"] = seen.sample(gradients=True)
@@ -151,6 +170,8 @@ class Watcher:
         return self._objects
 
     def end_step(self, channel: str, number: int) -> None:
+        if self._tracer:
+            self._tracer.step_ends()
         entry, seen = self.entry, Observation(self.objects)
         entry.step, entry.rate = number, max(seen.rates, default=None)
         entry.fingerprints |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()

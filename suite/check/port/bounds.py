@@ -1,0 +1,89 @@
+"""How far rounding may take a right port from the original, as measured on the original.
+
+Two more runs of it start from moved weights. The nudged run moves each by one unit in its last
+place, which is the rounding that a port has. That bounds the first forward pass. It does not bound
+a gradient: an input of a ReLU that rounds to the other side of zero changes gradients by far more,
+and may do so in the port alone. The shaken run moves the weights by SHAKE, and so crosses such
+kinks about a thousand times as often as a port does. It bounds gradients and later steps.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.suite.check.compare.tolerance import ROUNDING
+
+EPSILON = ROUNDING["float32"][0]
+SHAKE = 1024 * EPSILON
+# The multiple for a run that was moved by far more than float32 rounds, whose gaps vary little.
+SHAKEN_MULTIPLE = 4
+STORED_ULPS = 4  # a weight is rounded once for its decay and once for its update, on each side
+
+
+@dataclass(frozen=True)
+class Rounding:
+    dtype: str  # the coarsest that either command computes in
+
+    @property
+    def nudge(self) -> float:
+        return epsilon(self.dtype)
+
+    @property
+    def shake(self) -> float:
+        return max(SHAKE, self.nudge)
+
+    @property
+    def multiple(self) -> int:
+        return SHAKEN_MULTIPLE if self.nudge > SHAKE else MULTIPLE
+
+    def smooth(self, size: float, nudged: float | None, shaken: float) -> float:
+        """The bound on a value of a forward pass, given the gaps of the two runs. The nudged run
+        makes only the first step."""
+        floor = self.multiple * self.nudge * size
+        if nudged is None:
+            return max(floor, SHAKEN_MULTIPLE * shaken)
+        return max(floor, self.multiple * max(nudged, shaken * self.nudge / self.shake))
+
+    def gradient(self, size: float, gaps: Sequence[float], noise: float) -> float:
+        """`noise` is the size of the largest gradient, for as many elements. A gradient that is
+        zero on paper, as that of a bias before a norm, is what rounding leaves of larger ones."""
+        floor = max(SHAKEN_MULTIPLE * self.shake * size, self.multiple * self.nudge * noise / 16)
+        return max(floor, SHAKEN_MULTIPLE * max(gaps))
+
+    @property
+    def origin(self) -> str:
+        ulps = round(self.shake / self.nudge)
+        return (
+            f"Bounds, from the original with moved weights: {self.multiple} times the effect of 1 "
+            f"ulp of {self.dtype} for the first forward pass, and {SHAKEN_MULTIPLE} times that of "
+            f"{ulps} for gradients and later passes."
+        )
+
+
+def epsilon(*dtypes: str) -> float:
+    """Never below float32's, since Paddle keeps its settings in that type. Integers have none."""
+    return max((max(EPSILON, ROUNDING[each][0]) for each in dtypes if each in ROUNDING), default=0)
+
+
+def update_bound(update: float, weight: float, dtypes: Sequence[str], beta2: float) -> float:
+    """Both sides update with the same gradient, so only the rule's own rounding is left. Most of
+    that is from Adam's 1 - beta2, which cancels; clipping's sum of squares stays below it."""
+    cancelled = EPSILON / max(EPSILON, min(1 - beta2, 0.001))
+    return STORED_ULPS * (epsilon(*dtypes) * weight + max(cancelled, epsilon(*dtypes)) * update)
+
+
+def size(values: Array | None) -> float:
+    return 0.0 if values is None else float(np.linalg.norm(values))
+
+
+def distance(ours: Array | None, theirs: Array | None) -> float:
+    """No gradient is the same as one of zeros. A NaN on one side only is infinitely far."""
+    if ours is None or theirs is None:
+        gap = size(theirs if ours is None else ours)
+    else:
+        gap = size(np.where(np.isnan(ours) & np.isnan(theirs), 0, ours - theirs))
+    return math.inf if math.isnan(gap) else gap

@@ -1,0 +1,106 @@
+"""Lines up the calls of layers in one step of the original and of the port."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sameloss.suite.check.port.pairing import Pairing
+from sameloss.suite.check.probe.trace import Event, Trace, Value
+
+
+@dataclass(eq=False)
+class Call:
+    layer: str
+    number: int  # among this layer's calls in the step
+    parent: Call | None
+    enters: Event
+    leaves: Event
+    span: tuple[int, int]  # of its events
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.layer, self.number
+
+
+class CallPair(NamedTuple):
+    original: Call
+    port: Call
+    is_guess: bool  # of layers without tensors: it counts only if their inputs agree
+
+
+def calls_of(trace: Trace) -> list[Call]:
+    """The calls that ended, in the order in which they did."""
+    found: list[Call] = []
+    running: list[Call] = []
+    counts = Counter[str]()
+    for index, event in enumerate(trace.events):
+        if not event.leaves:
+            counts[event.layer] += 1
+            parent = running[-1] if running else None
+            running.append(Call(event.layer, counts[event.layer], parent, event, event, (index, 0)))
+            continue
+        while running and running[-1].layer != event.layer:  # a call that raised
+            running.pop()
+        if running:
+            found.append(call := running.pop())
+            call.leaves, call.span = event, (call.span[0], index)
+    return found
+
+
+def paired_calls(original: Trace, port: Trace, pairing: Pairing) -> list[CallPair]:
+    """Calls of paired layers that hold tensors go by their number. Any other call goes by the last
+    of those before it, and by its layer's name or class."""
+    ours, theirs = calls_of(original), calls_of(port)
+    counts = [Counter(call.layer for call in side) for side in (ours, theirs)]
+    holders = _holders(original)
+    same = {
+        a: b for a, b in pairing.layers.items() if a in holders and counts[0][a] == counts[1][b]
+    }
+    by_key = {call.key: call for call in theirs}
+    sure = {a: by_key[k] for a in ours if (k := (same.get(a.layer, "?"), a.number)) in by_key}
+    found = [CallPair(a, b, False) for a, b in sure.items()]
+    anchors = [{call: index for index, call in enumerate(side)} for side in (sure, sure.values())]
+    for by_name in (True, False):
+        taken = {call for each in found for call in each[:2]}
+        others = dict(_placed(port, theirs, anchors[1], taken, by_name))
+        for place, call in _placed(original, ours, anchors[0], taken, by_name):
+            found += [CallPair(call, others[place], True)] if place in others else []
+    return sorted(found, key=lambda each: each.original.span[1])
+
+
+def comparable(ours: Value, theirs: Value) -> bool:
+    """Whether they have the same shape, but for merged or swapped leading axes."""
+    a, b = ours.shape, theirs.shape
+    is_swapped = theirs.swapped is not None and a == [b[1], b[0], *b[2:]]
+    is_merged = len(a) != len(b) and math.prod(a) == math.prod(b)
+    is_flat = min(len(a), len(b)) < 2
+    return ours.is_float == theirs.is_float and (
+        a == b or is_swapped or (is_merged and (is_flat or a[-1] == b[-1]))
+    )
+
+
+def _holders(trace: Trace) -> set[str]:
+    """The layers with a tensor in them or below them."""
+    found = set()
+    for tensor in trace.tensors.values():
+        model, colon, path = tensor.layer.rpartition(": ")
+        words = path.split(".")
+        found |= {model + colon + ".".join(words[:count]) for count in range(len(words) + 1)}
+    return found
+
+
+def _placed(
+    trace: Trace, calls: list[Call], anchors: dict[Call, int], taken: set[Call], by_name: bool
+) -> Iterator[tuple[Hashable, Call]]:
+    anchor, counts, holders = -1, Counter[Hashable](), _holders(trace)
+    for call in calls:
+        anchor = anchors.get(call, anchor)
+        if call not in taken and call.layer not in holders:
+            kind = trace.layers[call.layer].kind.lower()
+            if by_name or call.span[1] == call.span[0] + 1:
+                counts[place := (anchor, call.layer if by_name else kind)] += 1
+                yield (place, counts[place]), call

@@ -1,0 +1,100 @@
+"""Says what the comparison of a port covered, and what it left out."""
+
+from collections.abc import Callable, Sequence
+
+from sameloss.suite.check.compare.tolerance import span
+from sameloss.suite.check.port import places, wording
+from sameloss.suite.check.port.calls import calls_of
+from sameloss.suite.check.port.judging import RATE, PortVerdict
+from sameloss.suite.check.port.places import TracedStep
+from sameloss.suite.check.port.whole_run import WholeRun
+from sameloss.suite.check.port.wording import SIDES, listed
+
+COUNTED = {
+    places.START: "starting weights",
+    places.INPUT: "modules' inputs",
+    places.OUTPUT: "modules' outputs",
+    places.GRADIENT: "gradients",
+    places.UPDATE: "updates",
+    places.BUFFER: "buffers",
+}
+
+
+def covered(
+    verdict: PortVerdict,
+    steps: Sequence[TracedStep],
+    run: WholeRun,
+    is_ignored: Callable[[str], bool],
+) -> list[str]:
+    numbers, judged = run.original.numbers, [p for p in verdict.agreeing if not p.is_noise]
+    counts = {text: len({p.names for p in judged if p.stage == s}) for s, text in COUNTED.items()}
+    traced = span(range(numbers[0], numbers[0] + len(steps)))
+    lines = ["The port agrees with the original."]
+    if closest := verdict.closest:
+        lines[0] += (
+            f" Nearest to its bound, at {closest.ratio:.0%} of it, is the {closest.key} in step "
+            f"{closest.step}."
+        )
+    compared = ", ".join(f"{text} ({count})" for text, count in counts.items() if count)
+    lines.append(f"Compared in {traced}: {compared}.")
+    has_losses = bool(verdict.gaps)
+    every = {
+        "losses": has_losses and max(run.losses) == numbers[-1],
+        "batches": run.batches_apart() is not None and not is_ignored(places.BATCH),
+        "learning rates": all(run.rates) and not is_ignored(RATE),
+    }
+    if names := [name for name, is_compared in every.items() if is_compared]:
+        lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
+    if has_losses and not every["losses"]:
+        lines.append(
+            f"Losses were compared in {span(list(run.losses))}. After that, rounding alone moves "
+            "the original's too far."
+        )
+    told = {(p.stage, p.names) for p in judged}
+    noise = (p for p in verdict.agreeing if (p.stage, p.names) not in told)
+    if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
+        lines.append(f"No larger than their rounding, so not judged: {listed(keys, 2)}.")
+    return lines + _unfelt(steps[0], is_ignored)
+
+
+def left_out(step: TracedStep) -> list[str]:
+    """What could not be paired or watched."""
+    pairing, notes = step.pairing, []
+    if pairing.by_order:
+        notes.append(
+            f"Of {len(pairing.tensors)} tensors, {pairing.by_order} were paired by the order of "
+            "execution and their shapes."
+        )
+    watched = [
+        pair for place in step.forward() if place.stage == places.OUTPUT and (pair := place.calls)
+    ]
+    for index, (side, trace) in enumerate(zip(SIDES, (step.original, step.port), strict=True)):
+        if names := [f"{n} {trace.tensors[n].shape}" for n in pairing.unpaired[index]]:
+            notes.append(f"Not compared, of the {side}'s tensors: {listed(names)}.")
+        seen = {(each.port if index else each.original).layer for each in watched}
+        layers = dict.fromkeys(
+            call.layer or "the model" for call in calls_of(trace) if call.layer not in seen
+        )
+        if trace.unwatched:
+            notes.append(f"The {side} {trace.unwatched}, so some or all calls went unseen.")
+        elif layers and step.calls:
+            notes.append(f"Not compared, of the {side}'s modules: {listed(list(layers))}.")
+    if step.original.passes != step.port.passes:
+        notes.append(
+            f"A step has {step.original.passes} backward passes in the original and "
+            f"{step.port.passes} in the port, so no module's call and no buffer was compared."
+        )
+    updated = {place.names for place in step.updates()}
+    parameters = [n for n in pairing.tensors if not step.original.tensors[n[0]].is_buffer]
+    if names := [each[0] for each in parameters if each not in updated]:
+        notes.append(f"Not compared, with a sparse or unseen gradient: {listed(names)}.")
+    return notes
+
+
+def _unfelt(step: TracedStep, is_ignored: Callable[[str], bool]) -> list[str]:
+    """The optimizer's settings that differ, though by too little to show in these steps."""
+    for ours, theirs in step.pairing.tensors:
+        rules = step.original.rules.get(ours, {}), step.port.rules.get(theirs, {})
+        if not is_ignored(ours) and (settings := wording.contrasted(*rules)):
+            return [f"With no effect beyond rounding so far, for `{ours}` {settings[0]}."]
+    return []

@@ -1,0 +1,169 @@
+"""Says where a port first differs, and what is set differently there."""
+
+import math
+from collections.abc import Sequence
+
+from sameloss.suite.backend.tracing import Settings
+from sameloss.suite.check.port import known
+from sameloss.suite.check.port.calls import Call
+from sameloss.suite.check.port.places import (
+    BATCH,
+    GRADIENT,
+    INPUT,
+    LOSS,
+    OUTPUT,
+    START,
+    UPDATE,
+    Place,
+    TracedStep,
+)
+from sameloss.suite.check.probe.trace import Trace
+
+SIDES = ("original", "port")
+SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32
+ADVICE = {
+    START: "Load the original's weights into the port, or add --same-start.",
+    BATCH: "Feed both the same samples in the same order, from NumPy or a file: the frameworks' "
+    "own generators shuffle differently.",
+    LOSS: "Look at the loss function, its reduction and the labels.",
+    GRADIENT: "Look for a detached or frozen value, a tie between weights, a scaled loss, or "
+    "gradients that are not cleared.",
+    UPDATE: "Look at clipping, and at which parameters the optimizer holds.",
+}
+RANDOM = (
+    "Both draw random numbers there, as dropout does, and the masks cannot agree. For this check, "
+    "set each dropout's probability to 0 in both commands, that of attention too."
+)
+
+
+def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Place]) -> list[str]:
+    """`earlier` has the places of this step that agree."""
+    difference, layers = place.difference(number), _layers(step, place)
+    lines = [f"The port first differs at step {number}, {_where(step, place, earlier)}."]
+    if place.stage not in (BATCH, LOSS):
+        for side, trace, name in zip(SIDES, (step.original, step.port), layers, strict=True):
+            layer = trace.layers[name]
+            lines.append(f"  {side + ':':<10}{_called(name)} ({layer.kind}), built at {layer.site}")
+    lines.append(
+        f"  {'gap:':<10}{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}"
+    )
+    settings = differing_settings(step, place)
+    lines += [f"  {'settings:' * (not at):<10}{each}" for at, each in enumerate(settings)]
+    facts = _facts(step, place)
+    advice = "" if settings or facts else ADVICE.get(place.stage, "")
+    return lines + facts + list(filter(None, [known.explanation(step, place) or advice]))
+
+
+def differing_settings(step: TracedStep, place: Place) -> list[str]:
+    if place.stage == UPDATE:
+        rules = step.original.rules, step.port.rules
+        return contrasted(rules[0].get(place.names[0], {}), rules[1].get(place.names[1], {}))
+    if place.stage in (START, BATCH, LOSS):
+        return []
+    ours, theirs = _layers(step, place)
+    if place.calls and place.stage == INPUT:  # it comes from the code of the layer around it
+        ours, theirs = (
+            call.parent.layer if call.parent else call.layer for call in place.calls[:2]
+        )
+    return contrasted(step.original.layers[ours].settings, step.port.layers[theirs].settings)
+
+
+def contrasted(ours: Settings, theirs: Settings) -> list[str]:
+    return [
+        f"{name} is {_shown(value)} in the original, and {_shown(theirs[name])} in the port"
+        for name, value in ours.items()
+        if name in theirs and not _same(value, theirs[name])
+    ]
+
+
+def draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]:
+    """The sides that drew random numbers between the last place that agrees and this one."""
+    if place.stage not in (INPUT, OUTPUT, LOSS):
+        return []
+    last = next((each for each in reversed(earlier) if each.calls), None)
+
+    def count(at: Place, side: int) -> int:
+        if not at.calls:
+            return (step.original, step.port)[side].draws
+        call = at.calls.port if side else at.calls.original
+        return (call.leaves if at.stage == OUTPUT else call.enters).draws
+
+    return [s for n, s in enumerate(SIDES) if count(place, n) > (count(last, n) if last else 0)]
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
+    name = _called(place.names[0])
+    if place.stage in (START, BATCH, LOSS):
+        return {START: f"in the starting value of {name}"}.get(place.stage, f"in the {place.stage}")
+    if not place.calls:
+        agreeing = {GRADIENT: ", after the same forward pass", UPDATE: ", given the same gradient"}
+        return f"in the {place.stage}{' of' * (place.stage in agreeing)} {name}" + agreeing.get(
+            place.stage, ", which training does not read" * ("running_" in name)
+        )
+    before = [each for each in earlier if each.calls and each.stage in (INPUT, OUTPUT, BATCH)]
+    last = before[-1] if before else None
+    if place.stage == INPUT:
+        since = f"the {last.stage} of {_called(last.names[0])} agrees, but " if last else ""
+        return f"between two modules: {since}the input of {name} does not"
+    if last and last.stage == OUTPUT and _is_inside(last, place.calls.original):
+        return f"in the output of {name}, after that of {_called(last.names[0])} agrees"
+    inputs = step.values(place.calls, leaves=False)
+    agree = bool(inputs) and not any(each.differs for each in inputs)
+    return f"in the output of {name}{', on agreeing inputs' * agree}"
+
+
+def _facts(step: TracedStep, place: Place) -> list[str]:
+    found = []
+    for side, trace, name in zip(SIDES, (step.original, step.port), place.names, strict=True):
+        if place.stage == GRADIENT and trace.gradients[name] is None:
+            why = "" if trace.tensors[name].is_trained else ": it is frozen"
+            found.append(f"In the {side} it gets no gradient{why}.")
+        if place.stage == UPDATE and trace.rules and name not in trace.rules:
+            found.append(f"In the {side} no optimizer holds it.")
+    if place.stage == GRADIENT:
+        ties = _ties(step.original, place.names[0]), _ties(step.port, place.names[1])
+        for side, own, other in zip(SIDES, ties, ties[::-1], strict=True):
+            found += (
+                [f"Only the {side} ties {' and '.join(own)}."] if own[1:] and not other[1:] else []
+            )
+    if place.calls and place.stage == INPUT:
+        callers = zip(SIDES, (step.original, step.port), place.calls[:2], strict=True)
+        codes = [f"{t.layers[c.parent.layer].code} in the {s}" for s, t, c in callers if c.parent]
+        found += [f"The code between them is in `forward`, at {' and '.join(codes)}."] * bool(codes)
+    if place.calls and place.stage == OUTPUT:
+        inputs = step.values(place.calls, leaves=False)
+        found += ["One of its further inputs differs too."] * any(each.differs for each in inputs)
+    return found
+
+
+def _ties(trace: Trace, first_name: str) -> list[str]:
+    return [name for name, each in trace.tensors.items() if each.first_name == first_name]
+
+
+def _layers(step: TracedStep, place: Place) -> tuple[str, str]:
+    if place.calls or place.stage == LOSS:
+        return place.names
+    return step.original.tensors[place.names[0]].layer, step.port.tensors[place.names[1]].layer
+
+
+def _is_inside(place: Place, call: Call) -> bool:
+    return bool(place.calls and place.calls.original.span[0] > call.span[0])
+
+
+def _called(name: str) -> str:
+    return f"`{name}`" if name else "the model"
+
+
+def _same(ours: object, theirs: object) -> bool:
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=SETTING_ROUNDING)
+    return ours == theirs
+
+
+def _shown(value: object) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

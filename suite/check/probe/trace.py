@@ -1,0 +1,142 @@
+"""The files in which a trainer describes its first steps layer by layer, for `--against`.
+
+They last for one check, so the probe's format number covers them.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+from dataclasses import dataclass, field, is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+from sameloss.suite.backend.tracing import Settings
+
+WIDTH = 509  # of a sketch: a prime, so that its rows do not line up with those of a tensor
+ROWS_AT_ONCE = 2048
+MASKED = 1e30  # anything as large stands for "masked out", and would drown the other values
+RATES = "rates.jsonl"
+
+
+def sketch(values: Array) -> Array:
+    """Fold a tensor into WIDTH sums with fixed random signs.
+
+    Every element counts, and the distance between two sketches is that between their tensors to
+    within a few percent. Sketches are linear: that of an update is the difference of two.
+    """
+    flat, signs = values.reshape(-1), np.random.RandomState(0)
+    sums = np.zeros(min(WIDTH, flat.size))
+    for start in range(0, flat.size, WIDTH * ROWS_AT_ONCE):
+        piece = flat[start : start + WIDTH * ROWS_AT_ONCE]
+        rows = np.zeros((-(-piece.size // WIDTH), WIDTH))
+        rows.reshape(-1)[: piece.size] = piece
+        rows[np.abs(rows) >= MASKED] = 0
+        rows *= signs.choice((-1.0, 1.0), (len(rows), 1))
+        sums += rows.sum(axis=0)[: len(sums)]
+    return sums
+
+
+@dataclass
+class TracePlan:
+    """What the tracer does in one run. By default it only surveys the first step."""
+
+    steps: int = 1
+    passes: int = 0  # the backward passes of a step, after the last of which gradients are whole
+    store: str = ""  # the folder of the original's whole weights and gradients
+    slots: dict[str, int] = field(default_factory=dict)  # each tensor's number in the store
+    fills_store: bool = False  # otherwise its updates take their gradients from the store
+    same_start: bool = False  # whether the starting weights go through the store too
+    nudge: float = 0.0  # moves each starting weight by this share, rounded up to whole ulps
+    seed: int = 0  # of the directions in which they move
+    swaps_axes: bool = False
+
+
+@dataclass
+class Layer:
+    kind: str  # its class
+    site: str  # the file and line that built it
+    code: str  # those of its `forward`
+    settings: Settings
+
+
+@dataclass
+class Tensor:
+    """A parameter or buffer, or a run of rows of a fused one."""
+
+    shape: list[int]
+    dtype: str
+    layer: str
+    first_name: str  # a tied tensor has several
+    is_buffer: bool
+    is_trained: bool
+
+
+@dataclass
+class Value:
+    """One input or output of a call."""
+
+    shape: list[int]
+    is_float: bool
+    sketch: Array
+    swapped: Array | None = None  # with its first two axes swapped, as without `batch_first`
+
+
+@dataclass
+class Event:
+    """A layer is entered or left."""
+
+    layer: str
+    leaves: bool
+    draws: int  # counts the events before which the framework drew random numbers
+    values: list[Value]
+
+
+@dataclass
+class Trace:
+    """One step. The sketches of tensors go by their first names."""
+
+    framework: str = ""
+    obstacle: str = ""  # why nothing could be traced
+    unwatched: str = ""  # why calls are missing
+    layers: dict[str, Layer] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    before: dict[str, Array] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)  # up to the first backward pass
+    draws: int = 0  # by then
+    passes: int = 0
+    gradients: dict[str, Array | None] = field(default_factory=dict)  # a sparse one is left out
+    rules: dict[str, Settings] = field(default_factory=dict)
+    after: dict[str, Array] = field(default_factory=dict)
+
+
+KINDS = {each.__name__: each for each in (TracePlan, Layer, Tensor, Value, Event, Trace)}
+TAG = "<kind>"
+
+
+def step_file(folder: Path, index: int) -> Path:
+    return folder / f"trace-{index}.json"
+
+
+def write(path: Path, content: Trace | TracePlan) -> None:
+    path.write_text(json.dumps(content, default=_encoded))
+
+
+def read(path: Path) -> Any:
+    return json.loads(path.read_text(), object_hook=_decoded)
+
+
+def _encoded(value: Any) -> dict[str, Any]:
+    if is_dataclass(value):
+        return {TAG: type(value).__name__, **vars(value)}
+    return {TAG: "sketch", "bytes": base64.b64encode(value.tobytes()).decode()}
+
+
+def _decoded(fields: dict[str, Any]) -> Any:
+    kind = fields.pop(TAG, None)
+    if kind == "sketch":
+        return np.frombuffer(base64.b64decode(fields["bytes"]))
+    return KINDS[kind](**fields) if kind else fields

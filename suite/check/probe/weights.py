@@ -1,0 +1,64 @@
+"""Reads and overwrites a traced model's tensors and gradients, in their neutral arrangement."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+from sameloss.suite.backend.porting import ModelTensor, PortingModule
+from sameloss.suite.porting.recasting import recast
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
+
+
+def numbers(porting: PortingModule, tensor: Any) -> Array:
+    """Copy a tensor to the host, in a type that NumPy can compute with."""
+    dtype, bits = porting.dtype(tensor), porting.read(tensor)
+    return recast(bits, dtype, "float32") if dtype in FLOATS[:2] else bits
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of `count` equal runs of rows. Its methods take the tensor, or its gradient."""
+
+    porting: PortingModule
+    entry: ModelTensor
+    index: int
+    count: int
+
+    @property
+    def shape(self) -> list[int]:
+        whole = self.entry.shape
+        return [whole[0] // self.count, *whole[1:]] if whole else []
+
+    def read(self, tensor: Any) -> Array:
+        whole = self.entry.to_neutral(numbers(self.porting, tensor))
+        return whole if self.count == 1 else np.split(whole, self.count)[self.index]
+
+    def write(self, tensor: Any, values: Array) -> None:
+        if self.count > 1:
+            runs = np.split(self.entry.to_neutral(numbers(self.porting, tensor)), self.count)
+            runs[self.index] = values
+            values = np.concatenate(runs)
+        dtype = self.porting.dtype(tensor)
+        if dtype in FLOATS and values.dtype.kind == "f":
+            values = recast(values, values.dtype.name, dtype)
+        else:
+            values = values.astype(self.porting.read(tensor).dtype)
+        self.porting.assign(tensor, self.entry.from_neutral(values))
+
+
+def nudge(porting: PortingModule, tensor: Any, share: float, random: np.random.RandomState) -> None:
+    """Move each weight up or down by whole units in its last place. Zeros stay."""
+    if (dtype := porting.dtype(tensor)) not in FLOATS:
+        return
+    units = max(1, round(share * 2 ** FRACTION_BITS[dtype]))
+    values = np.array(porting.read(tensor), order="C")
+    bits = values.reshape(-1).view(f"u{values.itemsize}")
+    movable = bits << 1 > 2 * units  # without its sign
+    up = random.randint(2, size=bits.size, dtype=bool)
+    np.add(bits, units, out=bits, where=movable & up)
+    np.subtract(bits, units, out=bits, where=movable & ~up)
+    porting.assign(tensor, values)
