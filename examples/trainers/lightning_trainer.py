@@ -16,8 +16,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from sameloss import probe
-
 EPOCHS, STEPS = 25, 100
 folder = Path(sys.argv[1])
 
@@ -47,7 +45,7 @@ samples = TensorDataset(torch.randn(32, 16), torch.randn(32, 1))
 trainer = lightning.Trainer(
     max_epochs=EPOCHS,
     accumulate_grad_batches=2,
-    callbacks=[ModelCheckpoint(folder, save_last=True), probe.lightning_callback()],
+    callbacks=[ModelCheckpoint(folder, save_last=True)],
     accelerator="cpu",
     logger=False,
 )

@@ -14,8 +14,6 @@ from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
-from sameloss import probe
-
 STEPS, SAVE_EVERY, BATCH = 100, 4, 8
 folder = Path(sys.argv[1])
 latest = folder / "latest"
@@ -48,7 +46,6 @@ for step in range(done + 1, STEPS + 1):
     rows = np.random.default_rng(step).standard_normal((BATCH, 17), np.float32)
     batch = [paddle.to_tensor(rows[:, :16]), paddle.to_tensor(rows[:, 16:])]
     loss = model.train_batch(batch, optimizer, scheduler)
-    probe.step(step, loss=loss, model=model, optimizer=optimizer, scheduler=scheduler, batch=batch)
 
     if step % SAVE_EVERY == 0:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

@@ -10,8 +10,6 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from sameloss import probe
-
 STEPS, SAVE_EVERY, SAMPLES, BATCH = 100, 4, 40, 8
 checkpoint = Path(sys.argv[1]) / "checkpoint.pdstate"
 
@@ -42,7 +40,6 @@ for step in range(done + 1, STEPS + 1):
     optimizer.step()
     optimizer.clear_grad()
     scheduler.step()
-    probe.step(step, loss=loss, model=model, optimizer=optimizer, scheduler=scheduler, batch=batch)
 
     if step % SAVE_EVERY == 0:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}

@@ -2,7 +2,7 @@
 
 sameloss check -- torchrun --nproc-per-node 2 examples/trainers/torch_ddp.py {dir}
 
-From three ranks up, pass `--rtol 1.5e-5`: DDP sums a process's first gradients in another order.
+From three ranks up, rounding follows a resume: DDP sums its first gradients in another order.
 """
 
 import sys
@@ -11,8 +11,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-
-from sameloss import probe
 
 STEPS, SAVE_EVERY, SAMPLES, BATCH = 100, 4, 60, 12
 checkpoint = Path(sys.argv[1]) / "checkpoint.pt"
@@ -47,7 +45,6 @@ for step in range(done + 1, STEPS + 1):
     optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
-    probe.step(step, loss=loss, model=model, optimizer=optimizer, scheduler=scheduler, batch=batch)
 
     if step % SAVE_EVERY == 0 and rank == 0:
         state = {name: part.state_dict() for name, part in parts.items()}

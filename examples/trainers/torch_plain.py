@@ -9,8 +9,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sameloss import probe
-
 STEPS, SAVE_EVERY, SAMPLES, BATCH = 100, 4, 40, 8
 checkpoint = Path(sys.argv[1]) / "checkpoint.pt"
 
@@ -41,7 +39,6 @@ for step in range(done + 1, STEPS + 1):
     optimizer.step()
     optimizer.zero_grad()
     scheduler.step()
-    probe.step(step, loss=loss, model=model, optimizer=optimizer, scheduler=scheduler, batch=batch)
 
     if step % SAVE_EVERY == 0:
         state = {name: part.state_dict() for name, part in parts.items()}

@@ -9,8 +9,6 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
-from sameloss import probe
-
 folder = sys.argv[1]
 
 set_seed(0)
@@ -25,10 +23,5 @@ arguments = TrainingArguments(
     learning_rate=0.01,
     report_to="none",
 )
-trainer = Trainer(
-    GPT2LMHeadModel(config),
-    arguments,
-    train_dataset=texts,
-    callbacks=[probe.transformers_callback()],
-)
+trainer = Trainer(GPT2LMHeadModel(config), arguments, train_dataset=texts)
 trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))

@@ -98,11 +98,12 @@ class Evidence:
             lost.pop("mode", None)
         number, resumed = self._step.number, self._resumed
         feeding = [key for key in lost.get("rng", ()) if resumed.drawn_for_the_batch(key, number)]
-        if not feeding or "data" not in lost or self._is_another_steps_batch():
+        is_own = any(state_keys.OWN in key for key in feeding)
+        if not feeding or "data" not in lost or (not is_own and self._is_another_steps_batch()):
             return ""
         lost["rng"] = feeding
         # Every loader draws a seed from the global one at an epoch's start, shuffled or not.
-        if any(state_keys.OWN in key for key in feeding) or number not in resumed.reference.epochs:
+        if is_own or number not in resumed.reference.epochs:
             del lost["data"]
         return f", and the batch of step {number} was drawn with it"
 
