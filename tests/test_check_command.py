@@ -126,6 +126,17 @@ def test_a_stop_does_not_wait_for_ever_for_a_rank_that_never_calls_the_probe(che
     assert "Only 1 of 2 ranks" in check.output
 
 
+def test_a_save_of_one_small_write_is_caught_half_done(check):
+    assert check("--kill-during-save", "--", *TRAINER) == 1
+    assert "after step 7, just after checkpoint.json was emptied" in check.output
+
+
+def test_a_log_in_the_folder_is_no_save(check):
+    assert check("--kill-during-save", "--", *TRAINER, "drafts", "logs") == 0, check.output
+    assert "just after draft was created" in check.output
+    assert "progress.txt" not in check.output
+
+
 def test_a_hang_ends_at_the_timeout(check):
     assert check("--timeout", "0.5", "--", *TRAINER, "hang") == 2
     assert "within 0.5 s" in check.output
@@ -169,6 +180,9 @@ def test_the_other_command_is_the_one_that_resumes(check):
         (["--timeout", "0", "--", "true"], "--timeout must"),
         (["--against", "true 'a", "--", "true"], "no closing quotation"),
         (["--resume-with", "", "--", "true"], "needs a command"),
+        (["--signal", "KILL", "--", "true"], "--signal must be one of TERM"),
+        (["--ignore", "*", "--", "true"], "--ignore needs a name"),
+        (["--against", "true", "--thorough", "--", "true"], "stops neither"),
         (["--against", "true", "--stop-at", "3", "--", "true"], "stops neither"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Every example passes."""
+"""Every example passes, with no probe. So do the callbacks, for the libraries that have one."""
 
 import importlib.util
 import json
@@ -57,7 +57,9 @@ def passes(out, *words, warm=""):
     ("name", "warm"),
     [
         pytest.param("torch_plain", "torch,torch._dynamo", marks=needs("torch")),
-        pytest.param("paddle_plain", "", marks=needs("paddle")),
+        pytest.param("paddle_plain", "paddle", marks=needs("paddle")),
+        pytest.param("paddle_fit", "paddle", marks=needs("paddle")),
+        pytest.param("accelerate_loop", "accelerate,torch._dynamo", marks=needs("accelerate")),
         pytest.param(
             "transformers_trainer",
             "transformers.trainer,transformers.models.gpt2.modeling_gpt2",
@@ -71,10 +73,40 @@ def test_one_process(tmp_path, name, warm):
     assert "bit for bit" in result["message"]
 
 
+@pytest.mark.parametrize(
+    ("name", "warm", "old", "new"),
+    [
+        pytest.param(
+            "transformers_trainer",
+            "transformers.trainer,transformers.models.gpt2.modeling_gpt2",
+            "train_dataset=texts",
+            "train_dataset=texts, callbacks=[probe.transformers_callback()]",
+            marks=needs("torch", "transformers", "accelerate"),
+        ),
+        pytest.param(
+            "lightning_trainer",
+            "lightning",
+            "callbacks=[",
+            "callbacks=[probe.lightning_callback(), ",
+            marks=needs("torch", "lightning"),
+        ),
+    ],
+)
+def test_a_callback(tmp_path, name, warm, old, new):
+    source = Path(example(name)[0]).read_text()
+    assert old in source
+    (script := tmp_path / "train.py").write_text(
+        f"from sameloss import probe\n{source.replace(old, new)}"
+    )
+    result = passes(tmp_path, "--", sys.executable, str(script), "{dir}", warm=warm)
+    assert "bit for bit" in result["message"]
+
+
 @needs("torch")
 def test_torchrun_and_another_world_size(tmp_path):
     result = passes(tmp_path, "--resume-with", shlex.join(torchrun(1)), "--", *torchrun(2))
     assert result["notes"] == ["The bound is 1.5e-05 of the loss, 128 times float32's epsilon."]
+    assert "no tensor was compared" in result["message"]
 
 
 @needs("paddle")

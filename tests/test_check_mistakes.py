@@ -36,6 +36,18 @@ MISTAKES = [
     ("steps_skipped", "data", 8),
 ]
 SOUND = ["none", "none_but_a_generator_for_logging"]
+# Each lost kind looks like the first step's, and so could mislead the search for the resumed step.
+WITHOUT_PROBE = {
+    "none": [],
+    "no_model": ["parameters"],
+    "weights_in_half_precision": ["parameters"],
+    "weights_only": ["optimizer", "scheduler"],
+    "optimizer_lost_the_second_time": ["optimizer"],
+    "no_scheduler": ["scheduler"],
+    "no_framework_rng": ["rng"],
+    "data_starts_over": ["data"],
+    "data_one_batch_behind": ["data"],
+}
 WARM = {"torch": "torch,torch._dynamo", "paddle": "paddle"}
 FRAMEWORKS = list(WARM)
 
@@ -43,16 +55,18 @@ FRAMEWORKS = list(WARM)
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     @functools.cache
-    def check_all(framework):
+    def check_all(framework, channel="probe"):
         if not importlib.util.find_spec(framework):
             pytest.skip(f"{framework} is not installed")
         out = tmp_path_factory.mktemp(framework)
         names = [*SOUND, "weights_only", *(name for name, _, _ in MISTAKES)]
+        names = [name for name in names if channel == "probe" or name in WITHOUT_PROBE]
         names += ["no_scaler"] * (framework == "torch")
         checks = []
         for name in names:
             stops = ["--stop-at", "6", *["--stop-at", "10"] * ("second" in name or name == "none")]
             command = [sys.executable, str(TRAINERS / "mistaken.py"), framework, name, "{dir}"]
+            command.append(channel)
             checks.append([*stops, "--out", str(out / name), "--", *command])
         subprocess.run(
             [sys.executable, TRAINERS / "warm_check.py", WARM[framework], json.dumps(checks)],
@@ -88,6 +102,16 @@ def test_several_things_lost_at_once_are_all_named(checked, framework):
     assert set(lost) - {"scaler"} == {"optimizer", "scheduler"}
 
 
-def test_a_lost_scaler_is_named(checked):
-    result = checked("torch")["no_scaler"]
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize(("mistake", "lost"), WITHOUT_PROBE.items())
+def test_the_step_and_the_cause_are_found_with_no_probe(checked, framework, mistake, lost):
+    result = checked(framework, "hooks")[mistake]
+    assert [kind for kind in result["lost"] if kind != "scaler"] == lost, result["message"]
+    assert result["status"] == ("fail" if lost else "pass")
+    assert result["curves"][3]["steps"][0] == 5
+
+
+@pytest.mark.parametrize("channel", ["probe", "hooks"])
+def test_a_lost_scaler_is_named(checked, channel):
+    result = checked("torch", *[channel] * (channel == "hooks"))["no_scaler"]
     assert (result["status"], result["lost"]) == ("fail", ["scaler"])

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 
 from sameloss.common.errors import UsageError
-from sameloss.common.recording.history import History, Step
+from sameloss.common.recording.history import Step
 from sameloss.suite.check.compare.against import judge_against
 from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.merging import read_recording
-from sameloss.suite.check.probe.log import Entry, Writer
+from sameloss.suite.check.pilot import Course, Pilot
+from sameloss.suite.check.probe.log import PROBE, Entry, ProbePlan, Writer
+from sameloss.suite.check.probe.state_keys import name_of
 
 WEIGHT, MOMENT, COUNT = "parameters/w@0", "optimizer/w/exp_avg@0", "optimizer/step count@0"
 BATCH, ELEMENTS, RATE = "data/batch@0", "data/elements@0", "scheduler/rate@0"
@@ -21,16 +22,27 @@ SCALE, GROWTH, SELDOM = "scaler/scale@0", "scaler/growth_tracker@0", "rng/Python
 MOVING = (WEIGHT, MOMENT, COUNT, BATCH, ELEMENTS, RATE, EPOCH, DRAWN, GROWTH)
 
 
+def recording(steps, ranks=(0,), types=(), shapes="", **fields):
+    """As the probe alone records it, with no hooks to show how a step began."""
+    entries = {}
+    for step in steps:
+        state = {name_of(key): value for key, value in step.fingerprints.items()}
+        entry = Entry(step.number, [step.loss], step.rate, list(types), state, shapes=shapes)
+        entries[step.number] = dict.fromkeys(ranks, entry)
+    return Recording("a run", entries, **fields)
+
+
 def life(first=1, last=11, **fields):
     steps = []
     for n in range(first, last + 1):
         fingerprints = dict.fromkeys(MOVING, str(n)) | {IDLE: "0", SELDOM: str(n > 2), SCALE: "8"}
         steps.append(Step(n, 3 - n / 10, 1 / (n + 1), fingerprints=fingerprints))
-    return Recording("a run", History(steps), **fields)
+    return recording(steps, **fields)
 
 
 def each_step(run, change):
-    return replace(run, history=History([change(step) for step in run.steps]))
+    kept = {"types": run.types, "shapes": run.first[0].shapes, "halted": run.halted}
+    return recording(map(change, run.steps), **kept)
 
 
 def spoilt(run, *keys, since=0, gap=0.0, lag=0, mark="7777"):
@@ -54,8 +66,7 @@ def only(run, *keys):
 
 def judge(resumed, reference=None, twin=None, stop=6, **options):
     reference = reference or life()
-    before = [step for step in reference.steps if step.number <= stop]
-    interrupted = replace(reference, history=History(before), halted=True)
+    interrupted = replace(reference.up_to(stop), halted=True)
     return judge_resume(reference, twin or reference, [interrupted, resumed], **options)
 
 
@@ -93,7 +104,7 @@ def test_loading_the_weights_but_not_the_step_fails():
         (life(7, 6, halted=False), "made no step"),
         (life(5, 9, halted=False), "does not make step 10"),
         (life(5, 12), "makes step 12"),
-        (Recording("a run", History(life(5, 7).steps + life(9).steps)), "does not make step 8"),
+        (recording(life(5, 7).steps + life(9).steps), "does not make step 8"),
         (spoilt(life(5), since=11, gap=math.nan), "at step 11: loss nan"),
         (spoilt(life(5), since=8, gap=1e-15), "at step 8"),
         (spoilt(life(5), MOMENT, since=11), "w exp_avg differs"),
@@ -160,11 +171,11 @@ def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
         ((MOMENT, COUNT, DRAWN), 1, ["optimizer"]),
         ((MOMENT, RATE), 1, ["optimizer"]),
         ((RATE, EPOCH), 1, ["scheduler"]),
-        ((), 1, ["scheduler"]),
+        ((), 1, []),
         ((SCALE, MOMENT), 1, ["scaler"]),
     ],
 )
-def test_the_cause_is_read_from_what_differs_and_what_does_not(keys, lag, lost):
+def test_with_no_hooks_the_cause_is_read_from_the_state_after_the_step(keys, lag, lost):
     assert judge(spoilt(life(5), WEIGHT, *keys, gap=0.1, lag=lag)).lost == lost
 
 
@@ -180,7 +191,7 @@ def test_rounding_noise_is_judged_against_its_spread():
     verdict = judge(spoilt(life(5), WEIGHT, MOMENT, gap=5e-6), twin=twin)
     assert not verdict.problems
     assert "rounding noise" in verdict.notes[0]
-    assert judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin).lost == ["optimizer"]
+    assert judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin).problems
     assert judge(spoilt(life(5), COUNT), twin=twin).lost == ["optimizer"]
 
 
@@ -199,7 +210,7 @@ def test_an_unseeded_generator_does_not_loosen_the_check():
 )
 def test_another_command_is_judged_within_its_types_rounding(kind, gap):
     types = frozenset([kind, "float64"])
-    reference, resumed = (only(life(n, types=types), *MOVING) for n in (1, 5))
+    reference, resumed = (only(life(n, types=types, shapes=n), *MOVING) for n in (1, 5))
     near, far = (spoilt(resumed, WEIGHT, BATCH, gap=each) for each in (gap, 10 * gap))
     options = {"reference": reference, "other_command": True}
     verdict = judge(near, **options)
@@ -210,7 +221,8 @@ def test_another_command_is_judged_within_its_types_rounding(kind, gap):
 
 
 def test_a_loose_bound_does_not_hide_a_lost_optimizer():
-    assert judge(spoilt(life(5), COUNT), other_command=True, rtol=0.5).lost == ["optimizer"]
+    resumed = spoilt(life(5, shapes="other"), COUNT)
+    assert judge(resumed, other_command=True, rtol=0.5).lost == ["optimizer"]
 
 
 def test_against_names_what_parts_the_two():
@@ -225,13 +237,18 @@ def test_against_fails_a_trainer_that_ends_early():
 
 def write(folder, rank, losses):
     for step, loss in enumerate(losses, 1):
-        Writer(folder, rank, 3).write(Entry(step, loss, None, [], {"rng/Torch": str(rank)}))
+        entry = Entry(step, [] if loss is None else [loss], fingerprints={"rng/Torch": str(rank)})
+        Writer(ProbePlan(folder), PROBE, rank, 3).write(entry)
+
+
+def read(folder):
+    return Pilot(ProbePlan(folder, PROBE), folder, Course(lambda *_: 9)).recording("a run", True)
 
 
 def test_a_steps_loss_is_the_mean_over_the_ranks_that_have_one(tmp_path):
     for rank, loss in enumerate([None, 1.0, 2.0]):
         write(tmp_path, rank, [loss])
-    (step,) = read_recording("a run", tmp_path, True).steps
+    (step,) = read(tmp_path).steps
     assert (step.loss, step.fingerprints["rng/Torch@2"]) == (1.5, "2")
 
 
@@ -239,4 +256,4 @@ def test_a_rank_that_misses_a_step_is_an_error(tmp_path):
     write(tmp_path, 0, [1.0, 2.0])
     write(tmp_path, 1, [1.0])
     with pytest.raises(UsageError, match="step 2, but not on rank 1"):
-        read_recording("a run", tmp_path, True)
+        read(tmp_path)

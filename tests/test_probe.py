@@ -3,11 +3,13 @@
 import dataclasses
 import importlib.util
 import os
+import random
 import subprocess
 import sys
 import tracemalloc
-from collections import UserDict
+from collections import UserDict, deque
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,10 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
-from sameloss.suite.check.merging import read_recording
+from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.hashing import PIECE
-from sameloss.suite.check.probe.log import VARIABLE, ProbePlan
+from sameloss.suite.check.probe.inventory import Inventory
+from sameloss.suite.check.probe.log import PROBE, VARIABLE, Order, ProbePlan, Reader, append
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.values import Values
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,9 +47,10 @@ def packages_imported_by(code, **environment):
 
 
 def marks_of(batch):
-    seen = Observation()
-    seen.batch(batch)
-    return seen.fingerprints
+    return {
+        "data/batch": Values([]).fingerprint(batch),
+        "data/elements": Values([]).elements(batch),
+    }
 
 
 def test_outside_check_it_imports_nothing_and_looks_at_nothing():
@@ -55,9 +60,12 @@ def test_outside_check_it_imports_nothing_and_looks_at_nothing():
 
 def test_inside_check_it_needs_only_numpy(tmp_path):
     code = "from sameloss import probe; probe.step(0, loss=1.5, batch=[1])"
-    plan = {VARIABLE: str(ProbePlan(tmp_path, 9))}
-    assert packages_imported_by(code, **plan) == {"sameloss", "numpy"}
-    assert read_recording("a run", tmp_path, False).steps[0].loss == 1.5
+    plan, reader = ProbePlan(tmp_path), Reader(tmp_path)
+    plan.open.touch()
+    append(plan.orders(PROBE), Order())
+    assert packages_imported_by(code, **{VARIABLE: str(plan)}) == {"sameloss", "numpy"}
+    reader.update()
+    assert [entry.losses for entries in reader.entries.values() for entry in entries] == [[1.5]]
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
@@ -107,13 +115,55 @@ def test_batches_of_any_shape_are_read_to_their_leaves():
 def test_a_large_strided_array_is_never_copied_whole():
     values = np.ones((8, PIECE), np.float32).T
     tracemalloc.start()
-    Observation()._fingerprint(values)
+    Values([]).fingerprint(values)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < values.nbytes / 2
 
 
-@pytest.mark.parametrize("argument", ["loss", "model", "optimizer", "scheduler", "scaler"])
+@pytest.mark.parametrize("argument", ["model", "optimizer", "scheduler", "scaler"])
 def test_a_wrong_argument_is_named(argument):
     with pytest.raises(UsageError, match=f"{argument} must be a .* not a str"):
-        getattr(Observation(), argument)("something else")
+        Inventory([]).give(argument, "something else")
+
+
+def test_a_loss_or_extra_state_that_cannot_be_read_is_named():
+    with pytest.raises(UsageError, match=r"loss must be a .* not a str"):
+        Values([]).mean("something else")
+    with pytest.raises(UsageError, match=r"extra's a\.1 must be a .* not a object"):
+        Observation(Inventory([])).extra({"a": [np.ones(1), object()]})
+
+
+def test_extra_state_is_read_to_its_leaves():
+    def marks(x):
+        holder = dataclasses.make_dataclass("Holder", ["best"])(x)
+        stateful = SimpleNamespace(state_dict=lambda: {"seen": {x}})
+        given = {"a": [holder, stateful], "b": deque([x, 0.5]), "c": np.random.default_rng(x)}
+        return Observation(Inventory([])).extra(given)[0]
+
+    assert list(marks(1)) == ["extra/a.0.best", "extra/a.1.seen", "extra/b", "rng/c/(own)"]
+    assert marks(1) == marks(1)
+    assert not marks(1).items() & marks(2).items()
+
+
+def test_generators_are_found_wherever_a_trainer_keeps_them():
+    def batches():
+        inner = random.Random(0)
+        while True:
+            yield inner.random()
+
+    def closure(hidden):
+        return lambda: hidden
+
+    class Guarded:
+        def __getattr__(self, name):
+            raise AssertionError("the search ran the trainer's code")
+
+    stream, draw, guarded = batches(), closure(np.random.RandomState(0)), Guarded()
+    guarded.parts = {"noise": [np.random.default_rng(0)]}
+    next(stream), draw()
+    search = Search([])
+    wanted = {"stream.inner", "draw.hidden", "guarded.parts['noise'][0]"}
+    assert wanted <= {each.name for each in search.run(whole=True)}
+    guarded.parts["noise"][0] = replaced = np.random.default_rng(1)
+    assert any(each.value is replaced for each in search.run(whole=False))

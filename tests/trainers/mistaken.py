@@ -1,6 +1,6 @@
 """A trainer for either framework that resumes exactly, but for one mistake.
 
-Arguments: the framework, the mistake, the folder.
+Arguments: the framework, the mistake, the folder, and `probe` or `hooks`.
 """
 
 import importlib
@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-
-from sameloss import probe
 
 STEPS, SAVE_EVERY, SAMPLES, BATCH = 50, 4, 48, 8
 framework, mistake, checkpoint = sys.argv[1], sys.argv[2], Path(sys.argv[3]) / "checkpoint"
@@ -148,6 +146,9 @@ while place["step"] < STEPS:
     trainer.update(loss)
     trainer.scheduler.step()
     given = {name: getattr(trainer, name) for name in parts}
-    probe.step(place["step"], loss=loss, batch=batch, **given)
+    if sys.argv[4] == "probe":
+        from sameloss import probe
+
+        probe.step(place["step"], loss=loss, batch=batch, **given)
     if place["step"] % SAVE_EVERY == 0:
         save()

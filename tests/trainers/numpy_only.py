@@ -42,5 +42,11 @@ for step in range(state["step"], first + int(quirks.get("steps", 10**9))):
     loss = None if "no_loss" in quirks else float((error**2).mean())
     if "no_probe" not in quirks:
         probe.step(step % int(quirks.get("epoch", 10**9)), loss=loss, batch=batch)
+    if "logs" in quirks:
+        with checkpoint.with_name("progress.txt").open("a") as file:
+            print(step, loss, file=file)
     if step % 4 == 3:
-        checkpoint.write_text(json.dumps(state | {"step": step + 1}))
+        target = checkpoint.with_name("draft") if "drafts" in quirks else checkpoint
+        target.write_text(json.dumps(state | {"step": step + 1}))
+        if "drafts" in quirks:
+            target.replace(checkpoint)

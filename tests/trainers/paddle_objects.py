@@ -5,16 +5,21 @@ import sys
 import paddle
 from paddle import nn
 
+from sameloss.paddle_cases.backend import probe
 from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.values import Values
 
 
-def marks_of(**given):
-    seen = Observation()
-    seen.generators()
-    for name, value in given.items():
-        getattr(seen, name)(value)
-    return seen.fingerprints
+def marks_of(batch=None, loss=None, **given):
+    objects = Inventory([probe])
+    for role, value in given.items():
+        objects.give(role, value)
+    seen = Observation(objects)
+    Values([probe]).mean(loss), seen.sample(gradients=True), seen.shapes
+    state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
+    return state | seen.optimizers() | {"data/batch": Values([probe]).fingerprint(batch)}
 
 
 def mark(tensor):
@@ -48,6 +53,6 @@ for shape in [(7, 5), (3, PIECE // 2 + 1), (2, PIECE + 3)]:
     assert turned.strides == strides
 half = paddle.to_tensor([1.0, 2.0]).astype("bfloat16")
 assert mark(half[0]) != mark(half[1])
-assert Observation().loss(half) == 1.5
-assert Observation().loss(paddle.to_tensor([2.0])) == 2
+assert Values([probe]).mean(half) == 1.5
+assert Values([probe]).mean(paddle.to_tensor([2.0])) == 2
 assert "torch" not in sys.modules

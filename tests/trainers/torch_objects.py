@@ -16,17 +16,22 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
 from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.values import Values
+from sameloss.torch_cases.backend import probe
 
 CPU = torch.device("cpu")
 
 
-def marks_of(**given):
-    seen = Observation()
-    seen.generators()
-    for name, value in given.items():
-        getattr(seen, name)(value)
-    return seen.fingerprints
+def marks_of(batch=None, loss=None, **given):
+    objects = Inventory([probe])
+    for role, value in given.items():
+        objects.give(role, value)
+    seen = Observation(objects)
+    Values([probe]).mean(loss), seen.sample(gradients=True), seen.shapes
+    state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
+    return state | seen.optimizers() | {"data/batch": Values([probe]).fingerprint(batch)}
 
 
 def tensors():
@@ -42,7 +47,9 @@ def tensors():
         assert before != mark(zeros) and mark(zeros[1:-1]) == mark(zeros[:-2])
     assert mark(torch.eye(3).to_sparse()) != mark((2 * torch.eye(3)).to_sparse())
     assert mark(torch.empty(3, device="meta")) == mark(torch.empty(0))
-    assert Observation().loss([torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor([2.0])]) == 1.5
+    assert (
+        Values([probe]).mean([torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor([2.0])]) == 1.5
+    )
 
 
 def train(kind, watched):

@@ -56,8 +56,13 @@ class Evidence:
         ):
             lost.setdefault(kind_of(key), []).append(key)
         unused = self._keep_used_generators(lost)
+        if not self._resumed.saw_start:
+            self._add_unseen(lost)
         remark = self._drop_effects(lost)
         order = [*UPDATE, *FORWARD] if self._same_loss else [*FORWARD, *UPDATE]
+        if all(state_keys.OTHER_MODEL in key for key in lost.get("parameters") or [""]):
+            order.remove("parameters")  # an average is seldom what changed the loss
+            order.insert(order.index("rng") + 1, "parameters")
         if remark and "data" in lost:
             order.insert(0, "rng")
         kinds = [kind for kind in dict.fromkeys(order) if kind in lost]
@@ -88,6 +93,15 @@ class Evidence:
         if used and (not self._same_loss or not lost):
             lost["rng"] = sorted(used, key=lambda key: key not in own)
         return own
+
+    def _add_unseen(self, lost: dict[str, list[str]]) -> None:
+        """Equal losses rule out all that the forward pass uses, and so leave the optimizer."""
+        if self._same_loss and not lost.keys() & {"scaler", "rng"}:
+            if slots := [key for key in self._after if kind_of(key) == "optimizer"]:
+                lost.setdefault("optimizer", slots)
+        elif self._is_first and not self._same_loss and not lost.keys() & {*FORWARD}:
+            if any(kind_of(key) == "data" for key in self._right.fingerprints):
+                lost["parameters"] = []
 
     def _drop_effects(self, lost: dict[str, list[str]]) -> str:
         """Leave out what another lost kind explains. Return a remark on the generators."""
@@ -127,11 +141,6 @@ class Evidence:
                 "plain attribute or a counter, and give it to the probe as `extra=`."
             )
             return [Cause("", why)]
-        has_batch = any(kind_of(key) == "data" for key in self._right.fingerprints)
-        if self._is_first and not self._same_loss and has_batch:
-            return [Cause("parameters", "The first loss differs, on the same batch.")]
-        if self._same_loss and (slots := [k for k in tensors if kind_of(k) == "optimizer"]):
-            return [self._blame("optimizer", slots)]
         if resumed.is_whole:
             why = "give the probe `model=`, `optimizer=`, `batch=` and `extra=`"
             return [Cause("", f"Too little was seen to name the cause: {why}.")]
@@ -153,6 +162,8 @@ class Evidence:
         return None
 
     def _blame(self, kind: str, keys: list[str], remark: str = "") -> Cause:
+        if not keys:
+            return Cause(kind, "The first loss differs on the same batch and random state.")
         ranks, at_start = len(self._resumed.reference.ranks), keys[0] in self._resumed.at_start
         if at_start:
             text = describe_difference(keys, *self._resumed.starts, ranks, " at the resume")

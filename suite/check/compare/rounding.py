@@ -8,13 +8,19 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from sameloss.common.recording.state import kind_of
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.compare.resumed import Resumed
-from sameloss.suite.check.compare.tolerance import ROUNDING, coarsest_type, relative_gap
+from sameloss.suite.check.compare.tolerance import ROUNDING, coarsest_type, differing, relative_gap
+from sameloss.suite.check.probe import state_keys
 
 
 def is_rounding(resumed: Resumed, number: int) -> bool:
     run, reference = resumed.run, resumed.reference
+    step, right = run.step(number), reference.step(number)
+    updated = (key for key in differing(step, right) if kind_of(key) in ("parameters", "optimizer"))
+    if step.loss == right.loss and all(map(state_keys.may_be_a_cache, updated)):
+        return False  # the training is the same, so nothing has been rounded
     epsilon, multiple = ROUNDING[coarsest_type([run, reference])]
     loss_bound = gradient_bound = multiple * epsilon
     weight_bound = min(MULTIPLE, multiple) * epsilon
@@ -30,7 +36,7 @@ def is_rounding(resumed: Resumed, number: int) -> bool:
         abs(a - b) / (abs(b) or 1) for a, b in zip(ours, theirs, strict=True)
     )
     gradients = sample_gap(*(each.samples(number, "gradients") for each in (run, reference)))
-    loss = relative_gap(run.step(number), reference.step(number))
+    loss = relative_gap(step, right)
     return loss <= loss_bound and gradients <= gradient_bound and weights <= weight_bound
 
 

@@ -9,7 +9,6 @@ import logging
 import os
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +23,7 @@ from sameloss.suite.backend.parts import ProbeModule
 MAX_DEPTH, MAX_ITEMS, MAX_OBJECTS = 8, 1000, 200_000
 _PLAIN = (str, bytes, int, float, type(None), type, np.ndarray, np.generic, logging.Logger)
 _OURS = os.path.dirname(__file__)
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_STANDARD = os.path.dirname(random.__file__) + os.sep
 
 Path = tuple[Any, ...]  # a frame's code, one of its variables, and then attributes and keys
 
