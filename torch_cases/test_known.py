@@ -24,6 +24,7 @@ class TestKnown(ScenarioTest):
         script("damaged_shard_is_refused"),
         script("killed_dcp_save_mixes_nothing"),
         script("padding_row_is_read"),
+        script("running_variance_is_unbiased"),
         script("batch_norm_keeps_one_ranks_statistics", Layout(dp=2)),
         script("foreach_takes_plain_and_distributed_tensors", Layout(tp=2)),
         script("fused_sgd_takes_distributed_tensors", Layout(dp=2)),

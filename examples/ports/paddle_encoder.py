@@ -21,8 +21,8 @@ class Model(nn.Layer):
         return self.head(self.encoder(self.embed(tokens)))
 
 
-def build():
-    paddle.seed(0)
+def build(seed=0):
+    paddle.seed(seed)
     model = Model()
     return model, paddle.optimizer.AdamW(0.01, parameters=model.parameters(), weight_decay=0.1)
 

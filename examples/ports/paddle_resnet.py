@@ -15,10 +15,10 @@ MAPPING = {
 }
 
 
-def build():
-    paddle.seed(0)
+def build(seed=0):
+    paddle.seed(seed)
     model = paddle.vision.models.resnet50()
-    return model, paddle.optimizer.Momentum(1e-4, 0.9, model.parameters(), weight_decay=1e-4)
+    return model, paddle.optimizer.Momentum(1e-6, 0.9, model.parameters(), weight_decay=1e-4)
 
 
 def update(model, optimizer, step):

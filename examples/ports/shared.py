@@ -24,11 +24,12 @@ def main(build, update, mapping=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("--first", type=int, default=1, help="the first step")
     parser.add_argument("--last", type=int, default=6, help="the last step")
+    parser.add_argument("--seed", type=int, default=0, help="of the starting weights")
     parser.add_argument("--load", help="a portable model to go on from")
     parser.add_argument("--save", help="where to save a portable model after the last step")
     options = parser.parse_args()
 
-    model, optimizer = build()
+    model, optimizer = build(options.seed)
     if options.load:
         sameloss.load_portable(options.load, model, optimizer, mapping=mapping)
     for step in range(options.first, options.last + 1):

@@ -18,8 +18,8 @@ class Model(nn.Module):
         return self.head(self.encoder(self.embed(tokens)))
 
 
-def build():
-    torch.manual_seed(0)
+def build(seed=0):
+    torch.manual_seed(seed)
     model = Model()
     return model, torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)
 

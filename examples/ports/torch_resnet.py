@@ -5,9 +5,10 @@ import torch
 from transformers import ResNetForImageClassification
 
 
-def build():
+def build(seed=0):
+    torch.manual_seed(seed)
     model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").train()
-    return model, torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, weight_decay=1e-4)
+    return model, torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9, weight_decay=1e-4)
 
 
 def update(model, optimizer, step):

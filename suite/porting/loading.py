@@ -112,8 +112,10 @@ class _Load:
         return found[0]
 
     def _has_master(self, part: ModelTensor) -> bool:
-        optimizer = self.linked.optimizer
-        return bool(optimizer and self.linked.holds(part) and optimizer.wants_master(part.tensor))
+        """A frozen parameter gets no new master, which would triple its memory."""
+        if not (optimizer := self.linked.optimizer) or not optimizer.wants_master(part.tensor):
+            return False
+        return self.linked.trains(part) or optimizer.master(part.tensor) is not None
 
     def _weight_type(self, part: ModelTensor) -> str:
         return "float32" if self._has_master(part) else self.linked.porting.dtype(part.tensor)
