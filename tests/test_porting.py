@@ -166,6 +166,12 @@ def test_the_square_linear_layer_of_gpt2_goes_by_its_type(sides, tmp_path):
         assert (plain.apply("a", inputs) == conv.apply("a", inputs)).all()
 
 
+def test_a_fused_linear_layer_goes_by_its_own_setting(sides, tmp_path):
+    sides["paddle"].fused_linears().save(tmp_path / "a")
+    stored = tensors_in(tmp_path / "a")["parameters"]
+    assert stored["a.weight"].T.tolist() == stored["b.weight"].tolist() == [[1, 2], [3, 4]]
+
+
 def test_projections_of_unequal_sizes_are_split_and_joined_with_their_state(here, there, tmp_path):
     apart = {"q": (4, 4), "k": (2, 4), "v": (2, 4)}
     split, join = (

@@ -14,5 +14,5 @@ norm = paddle.nn.BatchNorm1D(1, momentum=0.75)
 norm(paddle.to_tensor([[0.0], [4.0]]))
 got, right = norm._variance.item(), 0.75 * 1 + 0.25 * 4
 assert got == right, f"Running variance after the batch [0, 4]: {got}, expected {right}."
-got, right = sorted(norm.state_dict()), ["_mean", "_variance", "bias", "weight"]
-assert got == right, f"The layer's state: {got}, expected {right}."
+keys, expected = sorted(norm.state_dict()), ["_mean", "_variance", "bias", "weight"]
+assert keys == expected, f"The layer's state: {keys}, expected {expected}."

@@ -146,6 +146,14 @@ def linears(shapes, optimizer="adam", dtype="float32", tied=(), frozen=(), omitt
     return Run(model, OPTIMIZERS[optimizer](held))
 
 
+def fused_linears():
+    fused = paddle.incubate.nn.FusedLinear
+    layers = {"a": fused(2, 2), "b": fused(2, 2, transpose_weight=True)}
+    for layer in layers.values():
+        layer.weight.set_value(np.array([[1, 2], [3, 4]], "float32"))
+    return Run(nn.LayerDict(layers))
+
+
 def _cast(model, dtype):
     for each in model.state_dict().values():
         if each.dtype == paddle.float32 and dtype != "float32":

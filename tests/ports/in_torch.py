@@ -9,6 +9,7 @@ import shared
 import torch
 from ports.run import BaseRun, fp32, nudged
 from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 OPTIMIZERS = {
     "sgd": lambda p: optim.SGD(p, 0.05),
@@ -76,6 +77,7 @@ class Run(BaseRun):
 
     def wrap(self):
         self.model.square = torch.compile(self.model.square)
+        self.model.conv = checkpoint_wrapper(self.model.conv)
         self.model = nn.DataParallel(self.model)
 
     def apply(self, name, inputs):
