@@ -7,12 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ports.comparison import COUNT, LAST, SAVE_AT, Original, tensors_in
+from ports.in_fleet import RECIPE
 from ports.remote import EXAMPLES, process_of
 from safetensors.numpy import load_file
 from test_stand_ins import stand_in  # noqa: F401
 
 import sameloss
+from sameloss import Call, Holds, Layout, Phase, Scenario
 from sameloss.common.checkpoint import manifest, portable_model, store
+from sameloss.common.spec.scenario import Case
 from sameloss.suite.porting.mapping import Match, Rules
 
 RELEASED = Path(__file__).parent / "released"
@@ -297,6 +300,21 @@ def test_what_is_not_supported_is_refused(here, tmp_path):
     with pytest.raises(ValueError, match="a Torch module or a Paddle layer, not dict"):
         sameloss.save_portable(tmp_path / "a", {})
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (Layout(tp=2), "qkv.weight is sharded"),
+        (Layout(pp=2), "one stage of a pipeline"),
+        (Layout(dp=2, sharding="stage1"), "DygraphShardingOptimizer is sharded"),
+        (Layout(dp=2, sharding="stage3"), "qkv.weight is sharded"),
+    ],
+)
+def test_a_ranks_part_of_a_fleet_job_is_refused(runner, layout, message):
+    phase = Phase(layout, RECIPE, [Call("ports.in_fleet:save_is_refused", (message,))])
+    result = runner.result(Case("paddle.refusal", Scenario("a", [Holds(phase)]).bound("paddle")))
+    assert result.status == "pass", result.explanation
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "parameters.safetensors", None])

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 from paddle import nn
 from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.incubate.nn import FusedLinear
 
@@ -27,6 +28,11 @@ STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
 
 def is_model(value: object) -> bool:
     return isinstance(value, nn.Layer)
+
+
+def is_stage(model: Any) -> bool:
+    inner = layers(model)[""]
+    return isinstance(inner, meta_parallel.PipelineLayer) and inner._num_stages > 1
 
 
 def layers(model: Any) -> dict[str, Any]:
@@ -83,6 +89,9 @@ def assign(tensor: Any, values: Array) -> None:
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(layer, paddle.DataParallel | meta_parallel.meta_parallel_base.MetaParallelBase):
         yield from _walk(prefix, layer._layers)
+        return
+    if isinstance(layer, GroupShardedStage2):  # its weights are whole
+        yield from _walk(prefix, layer._layer)
         return
     yield prefix, layer
     for name, child in layer._sub_layers.items():

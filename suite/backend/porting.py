@@ -35,6 +35,9 @@ class PortingModule(Protocol):
 
     def is_model(self, value: object) -> bool: ...
 
+    def is_stage(self, model: Any) -> bool:
+        """Whether it is known to be only this rank's part of a pipeline."""
+
     def layers(self, model: Any) -> dict[str, Any]:
         """Each module by its neutral name, parents first. The model itself is ""."""
 

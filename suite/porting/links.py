@@ -11,7 +11,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.tensorfile import CODES
-from sameloss.common.errors import UsageError
+from sameloss.common.errors import UsageError, require
 from sameloss.suite.backend import FRAMEWORKS, Backend, backend_for
 from sameloss.suite.backend.porting import ModelTensor
 from sameloss.suite.porting.mapping import Match, Rules
@@ -53,6 +53,10 @@ class LinkedModel:
     def __init__(self, model: Any, optimizer: Any, mapping: Mapping[Any, Any] | None) -> None:
         backend = backend_of(model)
         self.framework, self.porting = backend.name, backend.porting_module()
+        require(
+            not self.porting.is_stage(model),
+            "the model is one stage of a pipeline: a portable model needs all of it in one process",
+        )
         self.optimizer = (
             None if optimizer is None else backend.porting_optimizer_module().access(optimizer)
         )

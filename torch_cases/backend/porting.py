@@ -18,6 +18,10 @@ def is_model(value: object) -> bool:
     return isinstance(value, nn.Module)
 
 
+def is_stage(model: Any) -> bool:
+    return False  # a stage's module is an ordinary one
+
+
 def layers(model: Any) -> dict[str, Any]:
     return dict(_walk("", model))
 
