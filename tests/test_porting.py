@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,11 @@ OPTIMIZERS = ["sgd", "momentum", "nesterov", "adam", "multi_tensor", "amsgrad", 
 
 @pytest.fixture(scope="module")
 def sides(plain_environment):
-    with process_of("torch") as torch, process_of("paddle") as paddle:
-        yield {"torch": torch, "paddle": paddle}
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("OMP_NUM_THREADS", "1")  # on tiny tensors, threads only wait
+            started = {name: stack.enter_context(process_of(name)) for name in ("torch", "paddle")}
+        yield started
 
 
 @pytest.fixture(params=["torch", "paddle"])
@@ -118,7 +122,7 @@ def test_a_load_also_clears_state_that_the_saved_optimizer_did_not_have(here, th
 
 
 def test_on_a_device_with_master_weights(stand_in, tmp_path):  # noqa: F811
-    stand_in("testdevice")
+    stand_in("testdevice", OMP_NUM_THREADS="1")
     with process_of("torch") as torch, process_of("paddle") as paddle:
         first, back = (torch.zoo(device="testdevice", seed=seed) for seed in (0, 1))
         there = paddle.zoo(device="testdevice:0")
