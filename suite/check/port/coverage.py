@@ -54,7 +54,7 @@ def covered(
     noise = (p for p in verdict.agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
         lines.append(f"No larger than their rounding, so not judged: {listed(keys, 2)}.")
-    return lines + _unfelt(steps[0], is_ignored)
+    return lines + _unpaired_calls(steps[0]) + _unfelt(steps[0], is_ignored)
 
 
 def left_out(step: TracedStep) -> list[str]:
@@ -65,20 +65,13 @@ def left_out(step: TracedStep) -> list[str]:
             f"Of {len(pairing.tensors)} tensors, {pairing.by_order} were paired by the order of "
             "execution and their shapes."
         )
-    watched = [
-        pair for place in step.forward() if place.stage == places.OUTPUT and (pair := place.calls)
-    ]
-    for index, (side, trace) in enumerate(zip(SIDES, (step.original, step.port), strict=True)):
-        if names := [f"{n} {trace.tensors[n].shape}" for n in pairing.unpaired[index]]:
+    for side, trace, unpaired in zip(
+        SIDES, (step.original, step.port), pairing.unpaired, strict=True
+    ):
+        if names := [f"{name} {trace.tensors[name].shape}" for name in unpaired]:
             notes.append(f"Not compared, of the {side}'s tensors: {listed(names)}.")
-        seen = {(each.port if index else each.original).layer for each in watched}
-        layers = dict.fromkeys(
-            call.layer or "the model" for call in calls_of(trace) if call.layer not in seen
-        )
         if trace.unwatched:
             notes.append(f"The {side} {trace.unwatched}, so some or all calls went unseen.")
-        elif layers and step.calls:
-            notes.append(f"Not compared, of the {side}'s modules: {listed(list(layers))}.")
     if step.original.passes != step.port.passes:
         notes.append(
             f"A step has {step.original.passes} backward passes in the original and "
@@ -89,6 +82,16 @@ def left_out(step: TracedStep) -> list[str]:
     if names := [each[0] for each in parameters if each not in updated]:
         notes.append(f"Not compared, with a sparse or unseen gradient: {listed(names)}.")
     return notes
+
+
+def _unpaired_calls(step: TracedStep) -> list[str]:
+    outputs, lines = [each for each in step.forward() if each.stage == places.OUTPUT], []
+    for index, trace in enumerate((step.original, step.port) if step.calls else ()):
+        seen = {each.names[index] for each in outputs}
+        called = dict.fromkeys(call.layer for call in calls_of(trace))
+        if names := [name or "the model" for name in called if name not in seen]:
+            lines.append(f"Not compared, of the {SIDES[index]}'s modules: {listed(names)}.")
+    return lines
 
 
 def _unfelt(step: TracedStep, is_ignored: Callable[[str], bool]) -> list[str]:

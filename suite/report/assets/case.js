@@ -108,6 +108,11 @@ function charts({ curves, gaps }) {
   return drawn.length && element("div", "charts", ...drawn);
 }
 
+function layerChart({ layers }) {
+  const title = `Gap for each layer in step ${layers[0]?.step}, as a share of the value`;
+  return layers.length && element("div", "charts", chart(title, layerFigure(layers)));
+}
+
 function glossary({ curves, gaps }) {
   const labels = [...curves, ...gaps].map((each) => each.label).join("\n");
   const lines = TERMS.filter(([, pattern]) => pattern.test(labels)).map(([term, , meaning]) =>
@@ -172,6 +177,7 @@ function showCase(article, result) {
     facts(result),
     diagnosis(result),
     blamed && logs("Where it failed", [[blamed, result.logs[blamed]]], true),
+    layerChart(result),
     charts(result),
     glossary(result),
     command("Repeat it", result.repeat),

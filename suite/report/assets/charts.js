@@ -1,4 +1,4 @@
-// The two charts of a case, as figures for plotly.js. A null is a number that was not finite.
+// The charts of a case, as figures for plotly.js. A null is a number that was not finite.
 
 // Curves that agree lie on one another, so each has a shape of its own as well as a colour.
 const SHAPES = [
@@ -138,9 +138,35 @@ function gapFigure(comparisons, curves) {
   return { parts, yaxis };
 }
 
+// One step of a port, place by place. It is the chart of gaps, with places in the place of steps.
+function layerFigure(places) {
+  const kinds = new Map(places.map(({ where }) => [where, []]));
+  places.forEach(({ where }, at) => kinds.get(where).push(at));
+  const comparisons = [...kinds].map(([label, steps]) => ({
+    label, steps, gaps: steps.map((at) => places[at].gap), bounds: steps.map((at) => places[at].bound),
+  }));
+  const { parts, yaxis } = gapFigure(comparisons, []);
+  const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+  for (const { trace } of parts.filter((part) => part.trace?.text)) {
+    if (trace.name === "bound") {
+      Object.assign(trace, { mode: "markers", hovertemplate: "bound %{text}<extra></extra>" });
+      trace.marker = { symbol: "line-ew-open", size: 8, color: token("ink") };
+    } else {
+      Object.assign(trace, { mode: "markers", text: trace.x.map((at, n) => `${plain(places[at].key)}: ${trace.text[n]}`) });
+      Object.assign(trace.marker, { color: trace.line.color, size: 7 });
+    }
+  }
+  const first = places.findIndex(({ gap, bound }) => gap === null || (bound !== null && gap > bound));
+  const line = { color: token("red"), width: 1.6 };
+  const shapes = first < 0 ? [] : [{ type: "line", x0: first, x1: first, yref: "paper", y0: 0, y1: 1, layer: "below", line }];
+  if (first >= 0) parts.push({ key: { sign: "│", colour: line.color, label: `first beyond its bound: ${places[first].key}` } });
+  const title = { text: "in the order of the step", standoff: 6, font: { size: 12 } };
+  return { parts, shapes, yaxis, xaxis: { title, showticklabels: false } };
+}
+
 // `onZoom` hears whether the chart shows anything but its first view.
 async function draw(target, figure, onZoom) {
-  const { parts, shapes, yaxis } = structuredClone(figure); // Plotly writes each zoom into it
+  const { parts, shapes, xaxis, yaxis } = structuredClone(figure); // Plotly writes each zoom into it
   if (!window.Plotly) {
     const script = document.createElement("script");
     script.text = document.getElementById("plotly").text;
@@ -151,7 +177,7 @@ async function draw(target, figure, onZoom) {
   const axis = { gridcolor: token("line"), zeroline: false, automargin: true };
   const layout = {
     shapes,
-    xaxis: { ...axis, title: { text: "step", standoff: 6, font: { size: 12 } }, showgrid: false, dtick: last <= 14 ? 1 : null },
+    xaxis: { ...axis, title: { text: "step", standoff: 6, font: { size: 12 } }, showgrid: false, dtick: last <= 14 ? 1 : null, ...xaxis },
     yaxis: { ...axis, ticksuffix: " ", ...yaxis },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
     margin: { l: 40, r: 8, t: 8, b: 36 },

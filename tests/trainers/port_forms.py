@@ -1,0 +1,71 @@
+"""Small models whose two sides are written differently: `port_forms.py torch|paddle FORM`."""
+
+import sys
+
+import numpy as np
+
+framework, form = sys.argv[1:]
+is_torch = framework == "torch"
+if is_torch:
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    base, tensor = nn.Module, torch.tensor
+else:
+    import paddle
+    from paddle import nn
+
+    paddle.seed(0)
+    base, tensor = nn.Layer, paddle.to_tensor
+
+
+class Named(base):
+    """Its layers are defined in another order than they run in."""
+
+    def __init__(self):
+        super().__init__()
+        self.second, self.first = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.table, self.squash = nn.Embedding(10, 8), nn.Tanh()
+
+    def forward(self, tokens):
+        return self.second(self.squash(self.first(self.table(tokens))))
+
+
+class Encoder(base):
+    """Torch's layer takes the sequence first, and Paddle's the batch."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.table, self.block = nn.Embedding(10, 8), nn.TransformerEncoderLayer(8, 2, 16, dropout)
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        return self.block(x.transpose(0, 1)).transpose(0, 1) if is_torch else self.block(x)
+
+
+def chain(*middle, padding=None):
+    return nn.Sequential(nn.Embedding(10, 8, padding), nn.Linear(8, 8), *middle, nn.Linear(8, 8))
+
+
+model = {
+    "chain": lambda: chain(nn.Tanh()),
+    "renumbered": lambda: chain(nn.Tanh(), nn.Dropout(0.0)),
+    "sigmoid": lambda: chain(nn.Sigmoid()),
+    "longer": lambda: chain(nn.Tanh(), nn.LayerNorm(8)),
+    "padded": lambda: chain(nn.Tanh(), padding=0),
+    "named": Named,
+    "encoder": lambda: Encoder(0.0),
+    "attention_dropout": lambda: Encoder(0.1),
+}[form]()
+if is_torch:
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+else:
+    optimizer = paddle.optimizer.Momentum(0.1, 0.9, model.parameters(), weight_decay=0.01)
+for step in range(1, 5):
+    output = model(tensor(np.random.RandomState(step).randint(10, size=(6, 6))))
+    loss = ((output - tensor(np.arange(8, dtype="float32") / 8)) ** 2).mean()
+    loss.backward()
+    print("loss", loss.item())
+    optimizer.step()
+    optimizer.zero_grad() if is_torch else optimizer.clear_grad()
