@@ -45,6 +45,8 @@ def covered(
     }
     if names := [name for name, is_compared in every.items() if is_compared]:
         lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
+    if run.batches_apart() is None:
+        lines.append("Later batches were not compared: the two store or report them differently.")
     if has_losses and not every["losses"]:
         lines.append(
             f"Losses were compared in {span(list(run.losses))}. After that, rounding alone moves "
