@@ -80,7 +80,9 @@ def test_the_result_has_each_place_for_the_chart(results):
 
 def test_a_right_port_passes_and_says_what_was_compared(results):
     counts = "gradients (20), updates (20), buffers (2)"
-    assert_says(results["right"], "pass", counts, "1 to 11: losses, learning rates", "Later batches")
+    assert_says(
+        results["right"], "pass", counts, "1 to 11: losses, learning rates", "Later batches"
+    )
     assert_says(results["named"], "pass", "1 to 3: losses, batches, learning rates")
     assert_says(results["bf16"], "pass", "ulp of bfloat16", "gradients (20)")
     assert results["bf16"].closest.gap > 0

@@ -59,6 +59,8 @@ model = {
     "attention_dropout": lambda: Encoder(0.1),
 }[form]()
 if is_torch:
+    if form == "padded":  # as a loaded checkpoint may have it
+        nn.init.normal_(model[0].weight)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
 else:
     optimizer = paddle.optimizer.Momentum(0.1, 0.9, model.parameters(), weight_decay=0.01)
