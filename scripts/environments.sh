@@ -83,6 +83,19 @@ cpu_environment() {
     "$TORCHDATA" --editable "$ROOT"
 }
 
+# Other libraries' trainers. Most come without their requirements, which would replace a framework.
+library_environments() {
+  environment trainers-torch --no-compile "$TORCH" "$NUMPY" "$TORCHDATA" "$TRANSFORMERS" accelerate \
+    datasets einops hjson msgpack ninja packaging peft==0.22.0 pillow psutil py-cpuinfo pydantic \
+    safetensors setuptools tensorboard tokenizers tqdm trl==1.20.0 tyro
+  DS_ACCELERATOR=cpu DS_BUILD_OPS=0 environment trainers-torch --no-deps deepspeed==0.19.8 \
+    torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
+  environment trainers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "$NUMPY" \
+    "transformers<5.4" aistudio-sdk binpacking colorlog datasets GPUtil importlib_metadata jinja2 \
+    ml_dtypes multiprocess omegaconf orjson scikit-learn sentencepiece setuptools tiktoken
+  environment trainers-paddle --no-deps paddleformers==1.2.0
+}
+
 # gpu_environments BUILD. The frameworks pin different versions of NVIDIA's libraries, so each gets
 # its own Python.
 gpu_environments() {

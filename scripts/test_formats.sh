@@ -17,16 +17,7 @@ if [[ -z "${SAMELOSS_VENVS:-}" ]]; then
   trap 'rm -rf "$VENVS"' EXIT
 fi
 
-# The trainers come without their own requirements, which would replace the frameworks.
-environment writers-torch --no-compile "$TORCH" "$NUMPY" "$TORCHDATA" datasets einops hjson msgpack \
-  ninja packaging pillow psutil py-cpuinfo pydantic safetensors setuptools tensorboard tokenizers \
-  tqdm tyro
-DS_ACCELERATOR=cpu DS_BUILD_OPS=0 environment writers-torch --no-deps deepspeed==0.19.8 \
-  torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
-environment writers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "$NUMPY" "transformers<5.4" \
-  aistudio-sdk binpacking colorlog datasets GPUtil importlib_metadata jinja2 ml_dtypes multiprocess \
-  omegaconf orjson scikit-learn sentencepiece setuptools tiktoken
-environment writers-paddle --no-deps paddleformers==1.2.0
+library_environments
 for version in 2.8.0 2.11.0; do
   environment "writers-torch-$version" --no-compile "torch==$version" "$NUMPY" packaging safetensors
 done

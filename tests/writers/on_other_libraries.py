@@ -12,9 +12,9 @@ from writers.checking import check_all, write
     ("script", "environment"),
     [
         ("hub", None),
-        ("deepspeed", "writers-torch"),
-        ("torchtitan", "writers-torch"),
-        ("paddleformers", "writers-paddle"),
+        ("deepspeed", "trainers-torch"),
+        ("torchtitan", "trainers-torch"),
+        ("paddleformers", "trainers-paddle"),
         ("torch", "writers-torch-2.8.0"),
         ("torch", "writers-torch-2.11.0"),
         ("paddle", "writers-paddle-3.2.2"),

@@ -96,12 +96,12 @@ class Evidence:
 
     def _add_unseen(self, lost: dict[str, list[str]]) -> None:
         """Equal losses rule out all that the forward pass uses, and so leave the optimizer."""
-        if self._same_loss and not lost.keys() & {"scaler", "rng"}:
-            if slots := [key for key in self._after if kind_of(key) == "optimizer"]:
-                lost.setdefault("optimizer", slots)
-        elif self._is_first and not self._same_loss and not lost.keys() & {*FORWARD}:
-            if any(kind_of(key) == "data" for key in self._right.fingerprints):
-                lost["parameters"] = []
+        slots = [key for key in self._after if kind_of(key) == "optimizer"]
+        has_batch = any(kind_of(key) == "data" for key in self._right.fingerprints)
+        if self._same_loss and slots and not lost.keys() & {"scaler", "rng"}:
+            lost.setdefault("optimizer", slots)
+        if self._is_first and not self._same_loss and has_batch and not lost.keys() & {*FORWARD}:
+            lost["parameters"] = []
 
     def _drop_effects(self, lost: dict[str, list[str]]) -> str:
         """Leave out what another lost kind explains. Return a remark on the generators."""
