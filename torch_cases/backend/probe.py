@@ -117,6 +117,11 @@ def generators() -> dict[str, bytes]:
     states = {"Torch": torch.get_rng_state()}
     if torch.cuda.is_initialized():
         states["CUDA"] = torch.cuda.get_rng_state()
+    elif (device := torch.accelerator.current_accelerator()) and device.type != "cuda":
+        module = torch.get_device_module(device)
+        # Asking a device that is not in use would start its driver.
+        if getattr(module, "is_initialized", bool)() and hasattr(module, "get_rng_state"):
+            states[device.type] = module.get_rng_state()
     return {name: memory_of(state).tobytes() for name, state in states.items()}
 
 
