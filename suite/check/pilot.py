@@ -28,7 +28,8 @@ class Course:
     halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
     place: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
     detailed: float = 0  # the last step at which a later run may resume
-    read_from: float = math.inf  # the first step whose save is read
+    read_past: Sequence[int] = ()  # the stops, past which saves are read
+    most_saves: float = math.inf  # how many are read past each
     signal: tuple[int, int] | None = None  # a signal, and the step after which to send it
     trace: int | None = None  # the step whose save is followed change by change
     kill: Event | None = None  # the change of that save at which to kill
@@ -38,7 +39,7 @@ class Course:
 class Pilot:
     def __init__(self, plan: ProbePlan, checkpoint_dir: Path, course: Course) -> None:
         self.plan, self.checkpoint_dir, self._course = plan, checkpoint_dir, course
-        self.saves, self.events = Saves(checkpoint_dir), list[Event]()
+        self.saves, self.events = self._new_saves(), list[Event]()
         self.channel = plan.channel or HOOKS
         self.signalled: float | None = None  # when the signal was sent
         self._reader = log.Reader(plan.folder)
@@ -102,7 +103,7 @@ class Pilot:
             if not any(entry.losses for entry in ranks.values()):
                 raise UsageError(_no_loss(self.channel, number))
         if steps and (not halted or self.signalled):
-            self.saves.look(max(steps), read=max(steps) >= self._course.read_from)
+            self.saves.look(max(steps))
         if self.channel == HOOKS and max(steps, default=0) > self._halt:  # it waited for the probe
             steps, halted = {n: each for n, each in steps.items() if n <= self._halt}, True
         world = max((source.world for source in self._logs), default=1)
@@ -118,7 +119,10 @@ class Pilot:
         if self.channel == HOOKS and self._reader.of(PROBE):
             log.append(self.plan.orders(HOOKS), Order(quiet=True))
             self.channel, self._numbers, self._epochs, self._offset = PROBE, [], [], 0
-            self.saves = Saves(self.checkpoint_dir)
+            self.saves = self._new_saves()
+
+    def _new_saves(self) -> Saves:
+        return Saves(self.checkpoint_dir, self._course.read_past, self._course.most_saves)
 
     def _ended_step(self) -> Ranks:
         """The entries of the next step, once every rank has ended it or is given up."""
@@ -146,7 +150,7 @@ class Pilot:
         if self.channel == HOOKS and course.place and has_loss and not self._numbers:
             self._offset = course.place(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
-        self.saves.look(last, read=last is not None and last >= course.read_from)
+        self.saves.look(last)
         self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
         self._numbers.append(number)
 

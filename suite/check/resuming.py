@@ -19,6 +19,7 @@ from sameloss.suite.check.runs import Broken, Runs
 from sameloss.suite.check.stepping import Event, points
 from sameloss.suite.judge.verdict import Verdict
 
+SAVES_READ = 2  # past each stop, since reading a save takes longer than writing it
 STEPS_AFTER_SIGNAL = 2  # those that are left to compare, if the trainer does not end on a signal
 
 
@@ -34,8 +35,8 @@ class ResumeCheck:
         course = Course(
             lambda saves, epochs: request.route(saves, epochs).last,
             detailed=math.inf if searching else stops[-1] + 1,
-            read_from=stops[0],
         )
+        course = self._reading(course)
         self._reference = reference = runs.run("uninterrupted", request.command, "first", course)
         runs.require_steps(reference, stops[-1])
         saves = [save.step for save in reference.saves if save.step < reference.numbers[-1]]
@@ -49,7 +50,7 @@ class ResumeCheck:
         self._route = route._replace(stops=request.stops or tuple(own) or stops, last=last)
         self._logs = runs.pilots[0].saves.logs
         trace = route.save if request.kills else None
-        course = until(last, read_from=stops[0], trace=trace, logs=self._logs)
+        course = self._reading(until(last, trace=trace, logs=self._logs))
         self._twin = runs.run("repeated", request.command, "second", course)
         self._events = runs.pilots[1].events
         measure(reference, [self._twin], request.rtol)  # raises now if no verdict is possible
@@ -103,13 +104,14 @@ class ResumeCheck:
     def _resume(
         self, label: str, name: str, course: Course, chain: Sequence[Recording], killed: bool
     ) -> Recording:
-        course = replace(
-            course,
-            place=partial(place, reference=self._reference, earlier=list(chain)),
-            read_from=self._route.stops[0],
-        )
+        placing = partial(place, reference=self._reference, earlier=list(chain))
+        course = replace(self._reading(course), place=placing)
         command = self._request.resume_with or self._request.command
         return self._runs.run(label, command, name, course, killed)
+
+    def _reading(self, course: Course) -> Course:
+        most = math.inf if self._request.thorough else SAVES_READ
+        return replace(course, read_past=self._request.route().stops, most_saves=most)
 
     def _kill(self, point: Event, number: int) -> Verdict | None:
         """Kill a fresh run at that point and start it again. Give None if it never got there."""

@@ -1,9 +1,12 @@
 """Notices what a trainer writes to `{dir}` between two steps, and reads it with our own readers."""
 
+import math
 import os
 import re
 import time
 import zipfile
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +20,7 @@ from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.errors import CheckpointError
-from sameloss.suite.check.compare.recording import Save, Saved
+from sameloss.suite.check.compare.recording import Save, Saved, sort_of
 from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 
@@ -41,8 +44,11 @@ class _Stamp(NamedTuple):
 
 
 class Saves:
-    def __init__(self, root: Path) -> None:
-        self._root, self._found = root, list[Save]()
+    """It reads the first `most` files of each sort that are saved at or past each of `stops`."""
+
+    def __init__(self, root: Path, stops: Sequence[int] = (), most: float = math.inf) -> None:
+        self._root, self._stops, self._most, self._found = root, stops, most, list[Save]()
+        self._counts: Counter[tuple[int, str]] = Counter()
         self._stamps: dict[str, _Stamp] = {}
         self._tails: dict[str, bytes] = {}
         self.logs: set[str] = set()  # the files that only grow
@@ -54,11 +60,11 @@ class Saves:
         )
         return tuple(save for save in kept if save.paths)
 
-    def look(self, step: int | None, read: bool = False) -> None:
+    def look(self, step: int | None) -> None:
         """Record what has changed since the last look as saved after `step`, if there is one."""
         stamps, deadline = self._scan(), time.monotonic() + LONGEST_WAIT
         changed = [path for path in stamps if stamps[path] != self._stamps.get(path)]
-        while read and set(changed) - self.logs and time.monotonic() < deadline:
+        while self._wanted(step, changed) and time.monotonic() < deadline:
             time.sleep(QUIET_SECONDS)
             if stamps == (stamps := self._scan()):
                 break
@@ -68,7 +74,14 @@ class Saves:
                 self._note_if_log(path, stamps[path])
         self._stamps = stamps
         if step is not None and (paths := tuple(sorted(set(changed) - self.logs))):
-            self._found.append(Save(step, paths, self._read(paths) if read else {}))
+            wanted = self._wanted(step, paths)
+            self._counts.update(set(wanted.values()))
+            self._found.append(Save(step, paths, self._read(wanted)))
+
+    def _wanted(self, step: int | None, paths: Iterable[str]) -> dict[str, tuple[int, str]]:
+        passed = sum(step is not None and step >= stop for stop in self._stops)
+        sorts = {path: (passed, sort_of(path)) for path in paths if path not in self.logs}
+        return {p: sort for p, sort in sorts.items() if passed and self._counts[sort] < self._most}
 
     def _scan(self) -> dict[str, _Stamp]:
         stamps = {}
@@ -92,7 +105,7 @@ class Saves:
             file.seek(max(0, stamp.size - TAIL))
             self._tails[path] = file.read(TAIL)
 
-    def _read(self, paths: tuple[str, ...]) -> dict[str, dict[str, Saved]]:
+    def _read(self, paths: Iterable[str]) -> dict[str, dict[str, Saved]]:
         files = {}
         for path in dict.fromkeys(_unit(self._root / each) for each in paths):
             # What cannot be read is not compared, and the verdict counts what was.

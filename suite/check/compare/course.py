@@ -1,9 +1,7 @@
 """Whether a resumed run starts and ends at the steps where it should."""
 
-import re
-
 from sameloss.common.assertions import within
-from sameloss.suite.check.compare.recording import Recording
+from sameloss.suite.check.compare.recording import Recording, sort_of
 from sameloss.suite.check.compare.tolerance import CannotTell
 from sameloss.suite.check.probe.log import PROBE
 
@@ -66,14 +64,13 @@ def wrong_end(reference: Recording, run: Recording, is_last: bool) -> str | None
 
 def passed_over(before: Recording, run: Recording) -> str | None:
     """Return a note if the run resumed from an older checkpoint than the newest of its kind."""
-
-    def kinds(paths: tuple[str, ...]) -> set[str]:
-        return {re.sub(r"\d+", "", path) for path in paths}
-
     done = max((number for number in before.numbers if number < run.numbers[0]), default=None)
     used = next((save for save in before.saves if save.step == done), None)
-    newer = [s for s in before.saves if used and s.step > used.step]
-    if not (used and (newer := [s for s in newer if kinds(s.paths) >= kinds(used.paths)])):
+    if not used:
+        return None
+    sorts = set(map(sort_of, used.paths))
+    newer = [s for s in before.saves if s.step > used.step and sorts <= {*map(sort_of, s.paths)}]
+    if not newer:
         return None
     return (
         f"It resumed from an older checkpoint, that of step {used.step}. A newer one was passed "

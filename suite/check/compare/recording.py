@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -128,6 +129,11 @@ class Recording:
             }
             saves.append(replace(save, files=files))
         return replace(self, entries=entries, saves=tuple(saves))
+
+
+def sort_of(path: str) -> str:
+    """What a file's name has in common with that of the same file in other checkpoints."""
+    return re.sub(r"\d+", "", path)
 
 
 def merged(number: int, ranks: Ranks) -> Step:
