@@ -30,6 +30,7 @@ DDP = [*torchrun(3), EXAMPLES / "torch_ddp.py", "{dir}"]
 def check(command, tmp_path, monkeypatch):
     for name, value in (("GLOO_SOCKET_IFNAME", "lo"), ("OMP_NUM_THREADS", "1")):
         monkeypatch.setenv(name, value)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # they come with no bytecode
     for name in ("HF_HOME", "TMPDIR"):
         monkeypatch.setenv(name, str(tmp_path))
 
