@@ -87,6 +87,14 @@ def test_an_archive_from_the_cpu_and_ddp_run_on_a_device(stand_in, command, tmp_
         assert (result.status, result.device) == ("pass", "testdevice")
 
 
+def test_check_reads_the_state_and_the_generator_of_a_device(stand_in, command, tmp_path):
+    stand_in("testdevice")  # its sitecustomize must still run, or there is no device
+    trainer = [sys.executable, Path(__file__).parent / "trainers/on_a_device.py", "{dir}"]
+    status, output, _ = command("check", "--out", tmp_path, "--", *trainer, "rng", "optimizer")
+    assert (status, read_run(tmp_path).results[0].lost) == (1, ("rng", "optimizer")), output
+    assert "testdevice's generator differs at the resume" in output
+
+
 def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, command, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="1")
     names = [f"_cases.test_parity.TestParity.test_{each}" for each in ("one_process", "two_stages")]

@@ -1,4 +1,4 @@
-"""A Torch trainer on the current accelerator, under fp16 autocast with a loss scaler.
+"""A Torch trainer on the current accelerator, with a loss scaler, and on CUDA under autocast.
 
 Arguments: the folder, and what it fails to load: `rng`, `scaler` or `optimizer`.
 """
@@ -28,7 +28,7 @@ if path.exists():
 
 for step in range(done + 1, 30):
     rows = torch.randn(16, 9, generator=torch.Generator().manual_seed(step)).to(device)
-    with torch.autocast(device.type, torch.float16):
+    with torch.autocast(device.type, torch.float16, enabled=device.type == "cuda"):
         loss = (model(rows[:, :8]).float() - rows[:, 8:]).square().mean()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
