@@ -1,7 +1,7 @@
 """How far right ports stay under the bounds of `check --against`, seed by seed.
 
 Paddle has few bf16 kernels for the CPU, so that pair is Torch against Torch, with the attention
-computed in two ways.
+computed in two ways. The mixed pair has Torch in bf16 and Paddle in float32.
 """
 
 import argparse
@@ -15,7 +15,8 @@ PAIRS = {
     "fp32": (PAIR, "torch seed={}", "paddle seed={}"),
     "relu": (PAIR, "torch relu seed={}", "paddle relu seed={}"),
     "bf16": (PAIR, "torch bf16 seed={}", "torch bf16 other_order seed={}"),
-    "encoder": ("examples/ports/torch_encoder.py", "--seed {} --last 9999", "--last 9999"),
+    "mixed": (PAIR, "torch bf16 seed={}", "paddle seed={}"),
+    "encoder": ("examples/ports/{}_encoder.py", "--seed {} --last 9999", "--last 9999"),
 }
 
 
@@ -33,8 +34,6 @@ def main():
         for seed in range(1, options.seeds + 1):
             words = [side.format(seed) for side in sides]
             words = port_checks.arguments(script, *words, "--same-start", "--steps", options.steps)
-            at = words.index("--against") + 1
-            words[at] = words[at].replace("torch_encoder", "paddle_encoder")
             checks[str(seed)] = words
         with tempfile.TemporaryDirectory() as folder:
             results = port_checks.checked(Path(folder), checks)

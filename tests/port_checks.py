@@ -13,16 +13,17 @@ ROOT = Path(__file__).parent.parent
 
 
 def arguments(script, original, port, *options):
-    """`original` and `port` are the script's arguments on each side."""
-    command = [sys.executable, str(ROOT / script)]
-    against = shlex.join([*command, *port.split()])
-    return [*map(str, options), "--against", against, "--", *command, *original.split()]
+    """`original` and `port` are the script's arguments on each side. A `{}` in the script's name
+    stands for Torch in the original, and for Paddle in the port."""
+    ours, theirs = ([sys.executable, str(ROOT / script.format(f))] for f in ("torch", "paddle"))
+    against = shlex.join([*theirs, *port.split()])
+    return [*map(str, options), "--against", against, "--", *ours, *original.split()]
 
 
-def checked(folder, checks):
+def checked(folder, checks, imported="torch._dynamo,paddle"):
     """Return the result of each check, by its name."""
     lists = [["--out", str(folder / name), *words] for name, words in checks.items()]
-    driver = [sys.executable, ROOT / "tests/trainers/warm_check.py", "torch._dynamo,paddle"]
+    driver = [sys.executable, ROOT / "tests/trainers/warm_check.py", imported]
     paths = os.pathsep.join(map(str, (ROOT, ROOT / "examples/ports")))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": paths}
     done = subprocess.run(

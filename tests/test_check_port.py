@@ -132,3 +132,11 @@ def test_a_sketch_keeps_distances_and_misses_no_element():
     moved = values.copy()
     moved[-1, -1] += 1
     assert np.linalg.norm(sketch(moved) - sketch(values)) == pytest.approx(1)
+
+
+def test_a_verdict_on_losses_alone_says_so(command, tmp_path):
+    sides = ("tests/trainers/numpy_only.py", "{dir}", "{dir}", "--out", tmp_path)
+    status, output, _ = command("check", *arguments(*sides))
+    assert (status, "rests on the losses alone" in output) == (0, True), output
+    status, output, _ = command("check", *arguments(*sides, SAME))
+    assert (status, "--same-start cannot copy" in output) == (3, True), output

@@ -50,6 +50,7 @@ def chain(*middle, padding=None):
 
 model = {
     "chain": lambda: chain(nn.Tanh()),
+    "compiled": lambda: chain(nn.Tanh()),
     "renumbered": lambda: chain(nn.Tanh(), nn.Dropout(0.0)),
     "sigmoid": lambda: chain(nn.Sigmoid()),
     "longer": lambda: chain(nn.Tanh(), nn.LayerNorm(8)),
@@ -64,6 +65,8 @@ if is_torch:
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
 else:
     optimizer = paddle.optimizer.Momentum(0.1, 0.9, model.parameters(), weight_decay=0.01)
+if form == "compiled":
+    model = torch.compile(model, backend="aot_eager") if is_torch else paddle.jit.to_static(model)
 for step in range(1, 5):
     output = model(tensor(np.random.RandomState(step).randint(10, size=(6, 6))))
     loss = ((output - tensor(np.arange(8, dtype="float32") / 8)) ** 2).mean()

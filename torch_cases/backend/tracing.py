@@ -64,7 +64,7 @@ def settings(layer: Any) -> Settings:
 
 
 def rules(optimizer: Any) -> dict[int, Settings]:
-    found = {}
+    found: dict[int, Settings] = {}
     for group in optimizer.param_groups:
         rule = {NEUTRAL.get(name, name): group[name] for name in RULES if name in group}
         rule |= dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))

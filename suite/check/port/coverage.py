@@ -10,6 +10,7 @@ from sameloss.suite.check.port.places import TracedStep
 from sameloss.suite.check.port.whole_run import WholeRun
 from sameloss.suite.check.port.wording import SIDES, listed
 
+WIDE = 0.1  # of a value: a pass mentions bounds above it
 COUNTED = {
     places.START: "starting weights",
     places.INPUT: "modules' inputs",
@@ -52,6 +53,10 @@ def covered(
             f"Losses were compared in {span(list(run.losses))}. After that, rounding alone moves "
             "the original's too far."
         )
+    for stage in (places.GRADIENT, places.UPDATE):
+        tight = {p.names for p in judged if p.stage == stage and p.bound <= WIDE * p.size}
+        if wide := {p.names for p in judged if p.stage == stage} - tight:
+            lines.append(f"Rounding leaves {len(wide)} {COUNTED[stage]} a bound above {WIDE:.0%}.")
     told = {(p.stage, p.names) for p in judged}
     noise = (p for p in verdict.agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):

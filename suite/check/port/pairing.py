@@ -76,7 +76,9 @@ def _by_order(
         [tuple(trace.tensors[names[0]].shape) for names in side]
         for trace, side in zip(traces, sides, strict=True)
     ]
-    for a, b, count in SequenceMatcher(None, *shapes, autojunk=False).get_matching_blocks():
+    for a, b, count in SequenceMatcher(
+        None, shapes[0], shapes[1], autojunk=False
+    ).get_matching_blocks():
         for ours, theirs in zip(sides[0][a : a + count], sides[1][b : b + count], strict=True):
             for name in sorted(ours, key=lambda n: _last(n) not in map(_last, theirs)):
                 tensor = original.tensors[name]

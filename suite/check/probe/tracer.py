@@ -16,6 +16,7 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.parts import ProbeModule
+from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.probe import describing, log, trace, weights
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.trace import Event, Tensor, Trace, TracePlan, Value, sketch
@@ -88,7 +89,7 @@ class Tracer:
     def update_starts(self, optimizer: Any) -> None:
         if not self._parts:
             return
-        rules = {}
+        rules: dict[int, Settings] = {}
         for each in self._reader.optimizers(optimizer):
             rules |= self._tracing.rules(each)
         held = {n: rules.get(id(part.entry.tensor)) for n, part in self._parts.items()}
