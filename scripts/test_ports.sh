@@ -11,4 +11,4 @@ cd "$ROOT"
 
 cpu_environment
 environment .venv --editable "$ROOT[dev]"
-"$VENVS/.venv/bin/python" -m pytest tests/ports/on_resnet.py tests/ports/on_resnet_check.py "$@"
+"$VENVS/.venv/bin/python" -m pytest tests/ports/on_resnet.py tests/ports/under_check.py "$@"

@@ -122,7 +122,7 @@ def test_a_fleet_pipeline(tmp_path):
 
 @needs("torch", "paddle")
 @pytest.mark.parametrize(
-    ("port", "status", "told"), [("paddle", 0, "PASS"), ("careless", 1, "step 2")]
+    ("port", "status", "told"), [("paddle", 0, "PASS"), ("careless", 1, "update of `weight`")]
 )
 def test_a_torch_original_against_its_paddle_port(command, tmp_path, port, status, told):
     script = [sys.executable, str(ROOT / "tests/trainers/ported.py")]

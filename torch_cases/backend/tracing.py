@@ -53,7 +53,8 @@ def parts(entry: ModelTensor) -> list[str]:
 
 def is_dense(tensor: Any) -> bool:
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    is_packed = tensor.is_quantized or (tensor.is_floating_point() and tensor.element_size() < 2)
+    return is_plain and not (is_packed or tensor.is_nested or tensor.is_meta)
 
 
 def settings(layer: Any) -> Settings:

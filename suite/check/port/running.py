@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,6 +112,11 @@ def _by_layers(
         strict=False,
     )
     steps = [TracedStep(*each, pairing, rounding) for each in traces]
+    # The gradients are taken after as many backward passes as the first step has.
+    steps[1:] = takewhile(
+        lambda step: (step.original.passes, step.port.passes) == (ours.passes, theirs.passes),
+        steps[1:],
+    )
     recordings = original.recording, port.recording, nudged.recording, shaken.recording
     run = WholeRun(*recordings, (original.rates, port.rates, shaken.rates), rounding, request.rtol)
     verdict = judge_port(steps, run, runs.ignoring)

@@ -29,6 +29,8 @@ def sketch(values: Array) -> Array:
     within a few percent. Sketches are linear: that of an update is the difference of two.
     """
     flat, signs = values.reshape(-1), np.random.RandomState(0)
+    if flat.dtype.kind == "c":
+        flat = np.ascontiguousarray(flat).view(flat.real.dtype)
     sums = np.zeros(min(WIDTH, flat.size))
     for start in range(0, flat.size, WIDTH * ROWS_AT_ONCE):
         piece = flat[start : start + WIDTH * ROWS_AT_ONCE]

@@ -123,7 +123,8 @@ class Tracer:
                     names[id(layer)] = prefix + name
                     self._layers[prefix + name] = layer
             for entry in self._porting.tensors(model):
-                if obstacle := self._porting.obstacle(entry):
+                is_float8 = self._porting.dtype(entry.tensor).startswith("float8")
+                if obstacle := self._porting.obstacle(entry) or "is in float8" * is_float8:
                     self._parts = {}
                     return f"has a tensor that {obstacle} ({entry.name})"
                 parts = self._tracing.parts(entry)

@@ -1,4 +1,4 @@
-"""`check --against` on Transformers' ResNet and paddle.vision's, which share no name.
+"""`check --against` on ResNet-50, whose two sides share no name, and on compiled models.
 
 scripts/test_ports.sh runs this.
 """
@@ -14,3 +14,13 @@ def test_only_the_running_variance_differs(tmp_path):
     print(ignored.explanation)
     assert stock.status == "fail" and "The frameworks differ here: BatchNorm" in stock.message
     assert ignored.status == "pass" and "modules' outputs (159)" in ignored.message
+
+
+def test_a_compiled_model_is_compared_without_its_calls(tmp_path):
+    def against(port):
+        sides = ("tests/trainers/port_forms.py", "torch compiled", f"paddle {port}")
+        return arguments(*sides, "--same-start", "--steps", 3)
+
+    right, wrong = checked(tmp_path, {p: against(p) for p in ("compiled", "sigmoid")}).values()
+    assert right.status == "pass" and "The port is compiled" in right.explanation
+    assert wrong.status == "fail" and "step 1, in the loss" in wrong.message
