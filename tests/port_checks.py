@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,13 @@ from pathlib import Path
 from sameloss.suite.report.reading import read_run
 
 ROOT = Path(__file__).parent.parent
+PAIR = "tests/trainers/port_pair.py"
+MISTAKES = runpy.run_path(str(ROOT / PAIR))["MISTAKES"]
+# These take the same path as another mistake does, and are left to scripts/test_ports.sh.
+FURTHER = (
+    "leaky_slope", "padding_mode", "pool_excludes_padding", "channels_last", "softmax_axis",
+    "residual_after_norm", "label_smoothing", "adam_epsilon",
+)  # fmt: skip
 
 
 def arguments(script, original, port, *options):

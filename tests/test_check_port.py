@@ -1,18 +1,17 @@
 """`check --against` names the place of each porting mistake, and passes right ports."""
 
 import importlib.util
-import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from port_checks import ROOT, arguments, checked
+from port_checks import FURTHER, MISTAKES, PAIR, ROOT, arguments, checked
 
 from sameloss.suite.check.probe.trace import sketch
 
-PAIR, FORMS = "tests/trainers/port_pair.py", "tests/trainers/port_forms.py"
-MISTAKES = runpy.run_path(str(ROOT / PAIR))["MISTAKES"]
+FORMS = "tests/trainers/port_forms.py"
+QUICK = [each for each in MISTAKES if each not in FURTHER]
 SAME = "--same-start"
 
 
@@ -25,7 +24,7 @@ def formed(original, port, *options):
 
 
 CHECKS = {
-    **{m: paired("torch", f"paddle {m}", steps=6 if "late" in m else 2) for m in MISTAKES},
+    **{m: paired("torch", f"paddle {m}", steps=6 if "late" in m else 2) for m in QUICK},
     "right": paired("torch", "paddle probe", steps=11),
     "bf16": paired("torch bf16 micro_batches", "torch bf16 micro_batches other_order", steps=4),
     "variance": paired("torch", "paddle stock_norm"),
@@ -59,7 +58,7 @@ def assert_says(result, status, *texts):
         assert text in result.explanation
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("mistake", QUICK)
 def test_a_mistake_is_caught_at_its_place(results, mistake):
     assert_says(results[mistake], "fail", *MISTAKES[mistake])
 

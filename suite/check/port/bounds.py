@@ -51,7 +51,9 @@ class Rounding:
     def gradient(self, size: float, gaps: Sequence[float], noise: float) -> float:
         """`noise` is the size of the largest gradient, for as many elements. A gradient that is
         zero on paper, as that of a bias before a norm, is what rounding leaves of larger ones."""
-        floor = max(SHAKEN_MULTIPLE * self.shake * size, self.multiple * self.nudge * noise / 16)
+        floor = max(
+            SHAKEN_MULTIPLE * self.shake * size, self.multiple * self.nudge * noise / MULTIPLE
+        )
         return max(floor, SHAKEN_MULTIPLE * max(gaps))
 
     @property
