@@ -80,7 +80,7 @@ class Runs:
             run = pilot.recording(label, halted=status is None or bool(pilot.signalled))
         except UsageError as error:
             raise self.broken(label, str(error)) from None
-        run = run.without(self.ignoring) if request.ignore else run
+        run = run.without(self.ignoring) if request.ignore and not request.against else run
         self.recordings.append(run)
         if run.steps and command not in self._channels:
             self._channels[command] = run.channel
