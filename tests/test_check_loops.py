@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 
 TRAINERS = Path(__file__).parent / "trainers"
 STYLES = ("gan", "two_optimizers", "lbfgs", "recomputed", "noisy", "fsdp", "compiled")
+STYLES += ("encoded", "vmapped", "dry_run")
 LOOPS = [(style, *fault) for style in STYLES for fault in ((), ("forgets",))]
 
 

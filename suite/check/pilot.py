@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.compare.recording import Ranks, Recording
+from sameloss.suite.check.compare.recording import Ranks, Recording, checkpoints
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Source
 from sameloss.suite.check.saves import Saves
@@ -27,6 +27,7 @@ class Course:
 
     halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
     place: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
+    stop: float = math.inf  # the step of a kill that is meant to fall between saves
     detailed: float = 0  # the last step at which a later run may resume
     read_past: Sequence[int] = ()  # the stops, past which saves are read
     most_saves: float = math.inf  # how many are read past each
@@ -150,11 +151,14 @@ class Pilot:
         if self.channel == HOOKS and course.place and has_loss and not self._numbers:
             self._offset = course.place(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
-        self.saves.look(last)
+        threads = any(entry.new_threads for entry in ranks.values())
+        self.saves.look(last, threads, is_last=number >= course.stop)
         self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
         self._numbers.append(number)
 
-        self._halt = course.halt([save.step for save in self.saves.found], self._epochs)
+        self._halt = course.halt(
+            checkpoints([s for s in self.saves.found if s.has_tensors]), self._epochs
+        )
         may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
         if number >= self._halt + PATIENCE * may_call_probe:
             return True

@@ -50,7 +50,7 @@ class Request:
         epoch. While something is still to be found, the last step is the limit."""
         stops = self.stops or (DEFAULT_STOP,)
         limit = stops[-1] + STEP_LIMIT
-        if self.thorough and not self.stops and saves:
+        if self.kills and not self.stops and saves:
             stops = (max(DEFAULT_STOP, saves[0] + 1),)
         later = next((step for step in saves if step >= stops[0]), None)
         needed = [stops[-1] + STEPS_PAST_STOP]
@@ -66,7 +66,7 @@ class Request:
     @property
     def repeat(self) -> str:
         route = self.route()
-        stops = () if self.against else self.stops if self.thorough else route.stops
+        stops = () if self.against else self.stops if self.kills else route.stops
         options: list[tuple[str, object]] = [("--stop-at", stop) for stop in stops]
         options += [
             ("--steps", self.steps if self.kills else route.last),

@@ -10,7 +10,7 @@ from typing import Any
 from sameloss.suite.check.compare.course import StartedOver
 from sameloss.suite.check.compare.coverage import covered
 from sameloss.suite.check.compare.placement import place
-from sameloss.suite.check.compare.recording import Recording
+from sameloss.suite.check.compare.recording import Recording, checkpoints
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell, measure
 from sameloss.suite.check.pilot import Course
@@ -39,7 +39,7 @@ class ResumeCheck:
         course = self._reading(course)
         self._reference = reference = runs.run("uninterrupted", request.command, "first", course)
         runs.require_steps(reference, stops[-1])
-        saves = [save.step for save in reference.saves if save.step < reference.numbers[-1]]
+        saves = checkpoints([save for save in reference.saves if save.step < reference.numbers[-1]])
         route = request.route(saves, reference.epochs)
         last = (
             reference.numbers[-1]
@@ -87,7 +87,7 @@ class ResumeCheck:
         ):
             if chain[1:] and not (chain[-1].halted and chain[-1].steps):
                 break  # it ended early, which the verdict will say
-            course = until(stop, detailed=stop if then else 0)
+            course = until(stop, detailed=stop, stop=stop) if then else until(stop)
             if then and request.signal:
                 halt = max(stop + 1, then - STEPS_AFTER_SIGNAL)
                 course = until(halt, detailed=halt, signal=(request.signal, stop))

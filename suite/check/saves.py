@@ -16,16 +16,20 @@ import numpy as np
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats import dcp, flex
-from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.errors import CheckpointError
 from sameloss.suite.check.compare.recording import Save, Saved, sort_of
+from sameloss.suite.check.compare.tolerance import ROUNDING
 from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 
-LOG = re.compile(r"\.(log|out|err|csv|jsonl)$|tfevents|vdlrecords|workerlog|(^|/)(logs?|wandb)/")
-QUIET_SECONDS, LONGEST_WAIT = 0.01, 60  # for a background save, which goes on while steps wait
+LOG = re.compile(r"\.(log|out|err|csv|jsonl)$|tfevents|vdlrecords|workerlog|(^|/)wandb/")
+# A background save goes on while the steps wait. It is over once `{dir}` is quiet for a moment,
+# or for longer if the trainer has started a thread.
+QUIET_SECONDS, THREAD_SECONDS, LONGEST_WAIT = 0.01, 1.0, 60
+LARGE = 1 << 20  # a file of this size counts as one of tensors, whatever its format
 KINDS = {
     "generators": "rng",
     "optimizer": "optimizer",
@@ -60,12 +64,14 @@ class Saves:
         )
         return tuple(save for save in kept if save.paths)
 
-    def look(self, step: int | None) -> None:
-        """Record what has changed since the last look as saved after `step`, if there is one."""
+    def look(self, step: int | None, threads: bool = False, is_last: bool = False) -> None:
+        """Record what has changed since the last look as saved after `step`, if there is one.
+
+        A save that is to be read, or to be followed by a kill, is first left to end."""
         stamps, deadline = self._scan(), time.monotonic() + LONGEST_WAIT
         changed = [path for path in stamps if stamps[path] != self._stamps.get(path)]
-        while self._wanted(step, changed) and time.monotonic() < deadline:
-            time.sleep(QUIET_SECONDS)
+        while (is_last or self._wanted(step, changed)) and time.monotonic() < deadline:
+            time.sleep(THREAD_SECONDS if threads else QUIET_SECONDS)
             if stamps == (stamps := self._scan()):
                 break
             changed = [path for path in stamps if stamps[path] != self._stamps.get(path)]
@@ -76,7 +82,10 @@ class Saves:
         if step is not None and (paths := tuple(sorted(set(changed) - self.logs))):
             wanted = self._wanted(step, paths)
             self._counts.update(set(wanted.values()))
-            self._found.append(Save(step, paths, self._read(wanted)))
+            files, size = self._read(wanted), sum(stamps[path].size for path in paths)
+            heavy = [p for p in paths if stamps[p].size >= LARGE or _has_tensors(self._root / p)]
+            unread = (p for p in heavy if p in wanted and str(_unit(Path(p))) not in files)
+            self._found.append(Save(step, paths, files, tuple(unread), size, bool(heavy)))
 
     def _wanted(self, step: int | None, paths: Iterable[str]) -> dict[str, tuple[int, str]]:
         passed = sum(step is not None and step >= stop for stop in self._stops)
@@ -120,6 +129,13 @@ def _unit(path: Path) -> Path:
     return path.parent if dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name) else path
 
 
+def _has_tensors(path: Path) -> bool:
+    with suppress(OSError):
+        is_known = _unit(path) != path or formats.recognise(path) not in (None, "index")
+        return is_known or path.suffix.lower() in (".npy", ".npz")
+    return False
+
+
 def _entries(path: Path) -> dict[str, Saved]:
     if path.suffix.lower() in (".npy", ".npz"):
         return _of_numpy(path)
@@ -128,6 +144,8 @@ def _entries(path: Path) -> dict[str, Saved]:
         contents.add(formats.read(path, kind), f"{path.stem}/")
     elif path.suffix.lower() == ".json":
         contents.add(read_json(path), f"{path.stem}/")
+    if any("_load_from_bytes" in str(v) for v in contents.values.values() if isinstance(v, Inert)):
+        return {}  # Torch's tensors in a plain pickle, which no reader takes apart
     found = {}
     for name in (*contents.tensors, *contents.values):
         kind, short = KINDS.get(kinds.kind_of(name, contents) or ""), name[len(path.stem) + 1 :]
@@ -135,12 +153,17 @@ def _entries(path: Path) -> dict[str, Saved]:
             is_generator = (tensor.dtype, tensor.size) in GENERATORS
             found[short or name] = _of_tensor("rng" if is_generator else kind or "extra", tensor)
         elif kind != "rng" and not kinds.GENERATOR.search(name):
-            found[short or name] = Saved("value", digest(repr(contents.values[name]).encode()))
+            value = contents.values[name]
+            # Not a time, nor a private count of calls, nor the 0 that says that nothing was loaded.
+            is_counter = type(value) is int and 0 < value < 10**9 and not re.search(r"\b_", name)
+            mark = digest(repr(value).encode())
+            found[short or name] = Saved("counter" if is_counter else "value", mark)
     return found
 
 
 def _of_tensor(kind: str, tensor: StoredTensor) -> Saved:
     sample: list[float] = []
+    epsilon = ROUNDING.get(tensor.dtype, (0.0,))[0]
     marks = [tensor.dtype, str(tensor.shape)]
     for shard in tensor.shards:
         for index, block in enumerate(shard.array.blocks()):
@@ -149,7 +172,7 @@ def _of_tensor(kind: str, tensor: StoredTensor) -> Saved:
             if not index and numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype:
                 chosen = np.ascontiguousarray(flat[spread(flat.size, SAMPLED_VALUES)])
                 sample += numbers.typed(chosen, tensor.dtype).tolist()
-    return Saved(kind, digest(" ".join(marks).encode()), tuple(sample))
+    return Saved(kind, digest(" ".join(marks).encode()), tuple(sample), epsilon)
 
 
 def _of_numpy(path: Path) -> dict[str, Saved]:

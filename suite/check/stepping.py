@@ -43,15 +43,13 @@ def points(events: Sequence[Event]) -> list[Event]:
     def of(*sorts: str) -> list[Event]:
         return [event for event in events[:-1] if event.what in sorts]
 
-    writes = of(WRITTEN)
-    chosen = {
-        *events[:1],
-        *writes[len(writes) // 2 :][:1],
-        *of(CLOSED)[:1],
-        *of(RENAMED)[:1],
-        *of(DELETED)[:1],
-        *of(CREATED, EMPTIED)[-1:],
-    }
+    def some(*sorts: str) -> list[Event]:
+        """The first, the last, and one in between."""
+        found = of(*sorts)
+        return [found[index] for index in (0, len(found) // 2, -1)] if found else []
+
+    chosen = {*events[:1], *some(WRITTEN)[1:2], *of(CLOSED)[:1], *of(CREATED)[-1:], *events[-2:-1]}
+    chosen |= {*some(EMPTIED), *some(RENAMED), *some(DELETED)}
     return sorted(chosen, key=events.index)
 
 
@@ -121,7 +119,7 @@ class Stepper:
             with suppress(OSError):
                 what = EMPTIED if what == WRITTEN and not path.stat().st_size else what
             name = os.path.relpath(path, self._root)
-            if name not in self._logs and not LOG.search(name + "/" * path.is_dir()):
+            if name not in self._logs and not LOG.search(name):
                 self._counts[what] += 1
                 yield Event(what, self._counts[what], name)
 

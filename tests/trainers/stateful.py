@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 folder, quirks = Path(sys.argv[1]), set(sys.argv[2:])
+if "in_logs" in quirks:
+    (folder := folder / "logs").mkdir(exist_ok=True)
 STEPS, EPOCH, MICRO, SAVE_EVERY = 30, 14, 2, 4
 
 
@@ -63,6 +66,7 @@ def save():
         "noise": augment.noise.bit_generator.state,
         "python": random.getstate(),
         "place": (micro, order, shuffle.get_state(), best),
+        "epochs": epochs,
         "folder": str(folder),
         "time": torch.tensor(os.getpid()),
     }
@@ -72,6 +76,16 @@ def save():
         state |= {"damping": damping}
     if "in_place" in quirks:
         return torch.save(state, folder / "step-0")
+    if "two_renames" in quirks:  # each file is whole, and the pair may not be
+        (folder / "config.new").write_text("{}")
+        torch.save(state.pop("model"), folder / "weights.new")
+        torch.save(state, folder / "draft")
+        for name in ("config", "weights"):
+            (folder / f"{name}.new").rename(folder / name)
+        return (folder / "draft").rename(folder / "step-0")
+    if "background" in quirks:
+        arguments = copy.deepcopy(state), folder / f"step-{step}"
+        return threading.Timer(0.3, torch.save, arguments).start()
     torch.save(state, folder / "draft")
     for old in folder.glob("step-*") if "deletes_first" in quirks else ():
         old.unlink()
@@ -79,14 +93,14 @@ def save():
 
 
 def load(path):
-    global micro, order, shadow, damping, best
+    global micro, order, shadow, damping, best, epochs
     state = torch.load(path)
     micro, order, shuffling, best = state["place"]
-    best = 0 if "best" in quirks else best
+    best, epochs = 0.0 if "best" in quirks else best, state["epochs"] + ("epochs" in quirks)
     damping = state.get("damping", damping)
     for slots in state["optimizer"]["state"].values() if "half_moments" in quirks else ():
         slots["exp_avg"] = slots["exp_avg"].half()
-    model.load_state_dict(state["model"])
+    model.load_state_dict(state.get("model") or torch.load(folder / "weights"))
     model.load = state.get("load", model.load)
     optimizer.load_state_dict(state["optimizer"])
     if "average" not in quirks:
@@ -111,8 +125,8 @@ random.seed(0)
 table, model, augment = torch.randn(EPOCH * MICRO * 4, 6), Router(), Augmentation()
 optimizer = torch.optim.AdamW(model.parameters(), 1e-5 if "slow" in quirks else 0.01)
 average, shadow = copy.deepcopy(model), {"last": model.last.weight.detach().clone()}
-shuffle, micro, order, damping, best = torch.Generator().manual_seed(2), 0, [], 1.0, 0
-warned, resumed = [], False
+shuffle, micro, order, damping, best = torch.Generator().manual_seed(2), 0, [], 1.0, 0.0
+warned, resumed, epochs = [], False, 1
 if "on_term" in quirks:
     signal.signal(signal.SIGTERM, lambda *_: warned.append(True))
 if (saved := list(folder.glob("step-*"))) and ("flag" not in quirks or "resume" in quirks):
@@ -121,7 +135,8 @@ if (saved := list(folder.glob("step-*"))) and ("flag" not in quirks or "resume" 
 
 for batch in rows():
     x, y = augment(batch[:, :5]), batch[:, 5:]
-    loss = nn.functional.mse_loss(model(x), y)
+    with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in quirks):
+        loss = nn.functional.mse_loss(model(x), y)
     if resumed and "other_sums" in quirks:  # the same gradient, but for its rounding
         loss.register_hook(lambda gradient: gradient * (1 + 2**-23))
     loss.backward()
@@ -132,12 +147,16 @@ for batch in rows():
         for parameter in model.parameters() if "damped" in quirks else ():
             parameter.grad *= damping
         optimizer.step()
+        for parameter in model.parameters() if "shrunk" in quirks else ():
+            parameter.data *= 1 - damping / 100
         optimizer.zero_grad()
         with torch.no_grad():
             for kept, parameter in zip(average.parameters(), model.parameters(), strict=True):
                 kept.lerp_(parameter, 0.1)
             shadow["last"].lerp_(model.last.weight, 0.1)
         best += 1
+        if "progress" in quirks:
+            (folder / "progress.json").write_text(str(step))
         random.random()
         if "probe" in quirks:
             from sameloss import probe

@@ -3,6 +3,7 @@
 With `forgets`, the last optimizer is not loaded.
 """
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -23,6 +24,9 @@ path = folder / f"rank-{rank}.pt"
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 4))
 critic = nn.Linear(4, 1)
+encoder = nn.Linear(4, 4).requires_grad_(False)
+if style == "dry_run":
+    copy.deepcopy(model)(torch.ones(2, 4))
 if style == "fsdp":
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
 optimizers = {
@@ -37,6 +41,8 @@ if path.exists():
         part.load_state_dict(state)
 forward = {
     "compiled": lambda: torch.compile(model, backend="aot_eager", fullgraph=True),
+    "encoded": lambda: lambda x: model(encoder(x)),
+    "vmapped": lambda: torch.vmap(model[0]),
     "recomputed": lambda: lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
 }.get(style, lambda: model)()
 
@@ -44,7 +50,7 @@ forward = {
 def learn():
     for optimizer in optimizers:
         optimizer.zero_grad()
-    loss = (forward(x) - x.detach().sin()).square().mean()
+    loss = (forward(x)[:, :4] - x.detach().sin()).square().mean()
     loss.backward()
     if style == "noisy":  # as a GPU's atomic sums are
         model[0].weight.grad *= 1 + 1e-6 * int.from_bytes(os.urandom(2), "big") / 2**16

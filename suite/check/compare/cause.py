@@ -108,16 +108,21 @@ class Evidence:
         # Torch keeps the learning rate in the optimizer.
         if "optimizer" in lost and all(name_of(key) == RATES for key in lost.get("scheduler", ())):
             lost.pop("scheduler", None)
-        if all(state_keys.OTHER_MODEL in key for key in lost.get("mode", ())):
+        # An average is often left in eval mode, and a frozen encoder's mode may be the cause.
+        is_explained = self._same_loss or lost.keys() & {*FORWARD} - {"mode"}
+        if is_explained and all(state_keys.OTHER_MODEL in key for key in lost.get("mode", ())):
             lost.pop("mode", None)
         number, resumed = self._step.number, self._resumed
         feeding = [key for key in lost.get("rng", ()) if resumed.drawn_for_the_batch(key, number)]
         is_own = any(state_keys.OWN in key for key in feeding)
-        if not feeding or "data" not in lost or (not is_own and self._is_another_steps_batch()):
+        is_epoch = number in resumed.reference.epochs
+        if not feeding or "data" not in lost:
+            return ""
+        if not (is_own or is_epoch) and self._is_another_steps_batch():
             return ""
         lost["rng"] = feeding
         # Every loader draws a seed from the global one at an epoch's start, shuffled or not.
-        if is_own or number not in resumed.reference.epochs:
+        if is_own or not is_epoch:
             del lost["data"]
         return f", and the batch of step {number} was drawn with it"
 

@@ -1,7 +1,7 @@
 """Whether a resumed run starts and ends at the steps where it should."""
 
 from sameloss.common.assertions import within
-from sameloss.suite.check.compare.recording import Recording, sort_of
+from sameloss.suite.check.compare.recording import Recording, checkpoints, sort_of
 from sameloss.suite.check.compare.tolerance import CannotTell
 from sameloss.suite.check.probe.log import PROBE
 
@@ -80,7 +80,7 @@ def passed_over(before: Recording, run: Recording) -> str | None:
 
 def _advice(reference: Recording, before: Recording) -> str:
     stop = before.numbers[-1]
-    later = next((save.step + 2 for save in reference.saves if save.step >= stop), None)
+    later = next((step + 2 for step in checkpoints(reference.saves) if step >= stop), None)
     wrote = f" It had written {before.saves[-1].paths[0]}." if before.saves else ""
     return (
         f"If it had not saved yet, try a later stop, such as --stop-at "

@@ -4,6 +4,7 @@ from collections import Counter
 
 from sameloss.common.recording.state import kind_of
 from sameloss.suite.check.compare.cause import FORWARD, UPDATE
+from sameloss.suite.check.compare.recording import checkpoints
 from sameloss.suite.check.compare.resume import ResumeVerdict
 from sameloss.suite.check.compare.tolerance import span
 from sameloss.suite.check.probe import state_keys
@@ -15,7 +16,7 @@ def agreement(verdict: Verdict) -> str:
     if not verdict.closest:
         return f"The same, bit for bit, in {steps}."
     largest = max(max(gaps.gaps) for gaps in verdict.gaps)
-    return f"The same within the bound in {steps}: the largest gap is {largest:.2g}."
+    return f"The same within the bound in {steps}: the largest gap in a loss is {largest:.2g}."
 
 
 def covered(verdict: ResumeVerdict, kills: int, thorough: bool) -> list[str]:
@@ -35,7 +36,7 @@ def covered(verdict: ResumeVerdict, kills: int, thorough: bool) -> list[str]:
         missed.append(f"an epoch's end that a DataLoader shows ({more})")
     if saved.steps:
         crossed.append(f"a later save (step {saved.steps[0]}; tensors compared: {saved.tensors})")
-    elif later := [save.step for each in resumes for save in each.run.saves]:
+    elif later := [step for each in resumes for step in checkpoints(each.run.saves)]:
         crossed.append(f"a later save (step {later[0]}; its files were not compared)")
     else:
         missed.append(f"a later save ({more})")

@@ -8,9 +8,9 @@ from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.compare.cause import Cause, describe_difference
 from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resumed import Resumed
-from sameloss.suite.check.compare.rounding import sample_gap
+from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
 from sameloss.suite.check.compare.saved import Change, SavedDifference, compare_saves
-from sameloss.suite.check.compare.tolerance import NOISE_LIMIT, CannotTell, Tolerance, differing
+from sameloss.suite.check.compare.tolerance import CannotTell, Tolerance, differing
 from sameloss.suite.check.probe import state_keys
 
 
@@ -30,15 +30,17 @@ def review(
     # A layout of other shapes may keep other counters, and use its generators differently.
     if not last.is_whole:
         return found
-    bound = 0.0 if tolerance.tensors else max(NOISE_LIMIT, tolerance.rtol)
+    exact = tolerance.tensors
     _in_memory(found, last, tolerance)
-    if bound:
-        _extra(found, last, twin, bound)
+    if not exact:
+        _extra(found, last, twin)
     for each in resumes:
-        saved = compare_saves(each.run, each.reference, twin, bound, not each.other_command)
+        saved = compare_saves(each.run, each.reference, twin, exact, not each.other_command)
         found.saved.steps += saved.steps
         found.saved.tensors += saved.tensors
         found.saved.changes += saved.changes
+    unread = [path for each in resumes for save in each.run.saves for path in save.unread]
+    found.notes += [f"Not compared, since sameloss cannot read it: {path}." for path in unread[:1]]
     if not found.causes:  # or the files would only repeat it
         _in_files(found, resumes)
     if found.doubts and not found.causes and last.reference.halted and may_doubt:
@@ -79,9 +81,10 @@ def _in_memory(found: Review, resumed: Resumed, tolerance: Tolerance) -> None:
         found.causes.append(Cause("parameters", f"{text}."))
 
 
-def _extra(found: Review, resumed: Resumed, twin: Recording, bound: float) -> None:
+def _extra(found: Review, resumed: Resumed, twin: Recording) -> None:
     """With rounding, the probe's `extra` is compared by its samples, after the first step."""
     number = resumed.number
+    bound = drift_bound(resumed.run, resumed.reference, number)
     groups: dict[str, set[str]] = {}
     for entry in resumed.reference.entries[number].values():
         for key in entry.samples.keys() & entry.fingerprints.keys():
@@ -102,6 +105,8 @@ def _in_files(found: Review, resumes: Sequence[Resumed]) -> None:
     for change in found.saved.changes:
         kinds.setdefault(change.kind, []).append(change)
     generators, values = kinds.pop("rng", []), kinds.pop("value", [])
+    if counters := kinds.pop("counter", []):
+        found.doubts.append(f"a saved counter differs ({_described(counters)})")
     for kind, changes in kinds.items():
         text = _described(changes)
         found.causes.append(Cause(kind, f"The next checkpoint differs: {text}."))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -20,9 +20,10 @@ State = dict[str, str]
 class Saved(NamedTuple):
     """One entry of a file that the trainer saved."""
 
-    kind: str  # as in `lost`, or "value" for a plain value
+    kind: str  # as in `lost`, or else "counter" or "value"
     fingerprint: str
     sample: tuple[float, ...] = ()  # of a tensor of floats
+    epsilon: float = 0.0  # of its type
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ class Save:
     step: int
     paths: tuple[str, ...]
     files: dict[str, dict[str, Saved]] = field(default_factory=dict)  # those that were read
+    unread: tuple[str, ...] = ()  # those that hold tensors, and could not be
+    size: int = 0
+    has_tensors: bool = False
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,13 @@ class Recording:
             }
             saves.append(replace(save, files=files))
         return replace(self, entries=entries, saves=tuple(saves))
+
+
+def checkpoints(saves: Sequence[Save]) -> list[int]:
+    """The steps of the saves that are checkpoints, and not a note of progress or an export."""
+    likely = [save for save in saves if save.has_tensors] or saves
+    largest = max((save.size for save in likely), default=0)
+    return [save.step for save in likely if 2 * save.size >= largest]
 
 
 def sort_of(path: str) -> str:

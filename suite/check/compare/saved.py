@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import Recording, Save, Saved
-from sameloss.suite.check.compare.rounding import sample_gap
+from sameloss.suite.check.compare.recording import Recording, Save, Saved, sort_of
+from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
 
 # A background save may show a step later in one run than in another.
 LATENESS = 1
@@ -27,11 +27,12 @@ class SavedDifference:
 
 
 def compare_saves(
-    run: Recording, reference: Recording, twin: Recording, bound: float, same_names: bool
+    run: Recording, reference: Recording, twin: Recording, exact: bool, same_names: bool
 ) -> SavedDifference:
-    """`bound` is the share by which tensors of floats may differ, or 0 for bit for bit."""
+    """Unless it is `exact`, tensors of floats may differ by rounding."""
     found = SavedDifference()
     for save in run.saves:
+        bound = 0 if exact else drift_bound(run, reference, save.step)
         for path, (ours, *theirs) in _counterparts(save, reference.saves).items():
             repeats = _counterparts(theirs[0].save, twin.saves).get(theirs[0].path)
             if not repeats:
@@ -50,8 +51,9 @@ def compare_saves(
             ]
             changed += _beyond_rounding(floats, ours.entries, right, repeat, bound)
             found.changes += [Change(save.step, right[n].kind, path, n) for n in changed]
-            found.tensors += sum(right[n].kind != "value" for n in {*steady, *floats})
-            found.steps += [save.step] * bool(names and save.step not in found.steps)
+            tensors = sum(right[n].kind not in ("value", "counter") for n in {*steady, *floats})
+            found.tensors += tensors
+            found.steps += [save.step] * bool(tensors and save.step not in found.steps)
     return found
 
 
@@ -77,7 +79,17 @@ def _counterparts(save: Save, others: Sequence[Save]) -> dict[str, list[_File]]:
         if len(ours) == len(theirs):
             for path, other in zip(ours, sorted(theirs), strict=True):
                 found[path].append(_File(near[0], other))
-    return {path: files for path, files in found.items() if files[1:]}
+    # Another step's file can confirm a match. It shows a difference only if its name has the step.
+    return {
+        path: files
+        for path, files in found.items()
+        if files[1:] and (files[1].save.step == save.step or _is_numbered(path, others))
+    }
+
+
+def _is_numbered(path: str, saves: Sequence[Save]) -> bool:
+    same_sort = [each for save in saves for each in save.paths if sort_of(each) == sort_of(path)]
+    return same_sort.count(path) == 1 < len(same_sort)
 
 
 def _beyond_rounding(
@@ -97,5 +109,6 @@ def _beyond_rounding(
             [x for name in group if name in each for x in each[name].sample]
             for each in (ours, right, repeat)
         )
-        if sample_gap(actual, expected) > max(bound, MULTIPLE * sample_gap(repeated, expected)):
+        bounds = (bound, MULTIPLE * sample_gap(repeated, expected))
+        if sample_gap(actual, expected) > max(*bounds, *(right[name].epsilon for name in group)):
             yield from group

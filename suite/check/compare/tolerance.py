@@ -83,7 +83,7 @@ def measure(
             + "\nSeed every generator and the data order, and choose deterministic kernels."
         )
     trained = (key for key in unsteady & moving(reference.steps) if kind_of(key) != "extra")
-    drifting = any(state_keys.is_tensor(key) and state_keys.is_training(key) for key in trained)
+    drifting = sorted(k for k in trained if state_keys.is_tensor(k) and state_keys.is_training(k))
     found = Tolerance(0.0, unsteady, not drifting)
     if spread or drifting:
         # Two losses can round to the same float32 and so hide a spread.
@@ -93,6 +93,8 @@ def measure(
             f"loss. The bound is {bound:.2g} of the loss, {MULTIPLE} times that spread or "
             "float32's epsilon, whichever is more."
         )
+        if not spread:
+            note += f" They differ in {state_keys.described(drifting[0], len(reference.ranks))}."
         found = replace(found, rtol=bound, notes=(note,))
     if rtol is not None:
         note = f"The bound is {rtol:.2g} of the loss, from --rtol."

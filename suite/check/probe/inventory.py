@@ -33,6 +33,7 @@ class Inventory:
         self.generators: dict[str, Any] = {}
         self._models: list[tuple[str, ProbeModule, dict[str, Any]]] = []  # each with its layers
         self._layers: set[int] = set()
+        self._updated: dict[tuple[int, int], bool] = {}
         self._main = 0  # the id of the first layer that was called
         for each in found:
             self.add(*each)
@@ -69,10 +70,26 @@ class Inventory:
         self._add_model(type(layer).__name__, layer)
 
     def models(self) -> Iterator[tuple[str, ProbeModule, dict[str, Any]]]:
-        """Yield the prefix of each model's names, its reader and its layers; the main one first."""
-        ordered = sorted(self._models, key=lambda m: self._main not in map(id, m[2].values()))
+        """Yield the prefix of each model's names, its reader and its layers.
+
+        The main one comes first: of those that an optimizer updates, the first to be called."""
+        ordered = sorted(
+            self._models,
+            key=lambda m: (not self._is_updated(m[2]), self._main not in map(id, m[2].values())),
+        )
         for index, (name, reader, layers) in enumerate(ordered):
             yield f"{name}{OTHER_MODEL}" * bool(index), reader, layers
+
+    def is_stray(self, layer: Any) -> bool:
+        """Whether it could learn, but another model does: it is a copy for a dry run, say."""
+        owner = next((m for m in self._models if id(layer) in map(id, m[2].values())), None)
+        if not any(self._is_updated(layers) for _, _, layers in self._models):
+            return False
+        if owner is None or self._is_updated(owner[2]):
+            return owner is None
+        _, reader, layers = owner
+        tensors = (tensor for each in layers.values() for tensor in reader.tensors(each).values())
+        return any(map(reader.needs_gradient, tensors))
 
     def described(self) -> list[str]:
         names = {id(layers): name for name, _, layers in self._models}
@@ -83,6 +100,15 @@ class Inventory:
         others = [*(each for _, each in self.optimizers), *self.schedulers, *self.scalers]
         words += [type(each).__name__ for each in others]
         return words + [f"the generator `{name}`" for name in self.generators]
+
+    def _is_updated(self, layers: dict[str, Any]) -> bool:
+        key = id(layers[""]), len(self.optimizers)
+        if key not in self._updated:
+            held = {id(p) for r, each in self.optimizers for p in r.optimizer(each).parameters}
+            reader = next(m[1] for m in self._models if m[2] is layers)
+            tensors = (t for layer in layers.values() for t in reader.tensors(layer).values())
+            self._updated[key] = any(id(tensor) in held for tensor in tensors)
+        return self._updated[key]
 
     def _add_model(self, name: str, value: Any) -> bool:
         if id(value) in self._layers:

@@ -68,6 +68,8 @@ class Entry:
     shapes: str = ""  # a digest of the names, types and shapes of the model's tensors
     found: list[str] = field(default_factory=list)  # the objects, in words
     imports_probe: bool = False
+    weight_types: list[str] = field(default_factory=list)
+    new_threads: bool = False  # one of them may be saving in the background
 
 
 class Order(NamedTuple):

@@ -3,8 +3,10 @@
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,7 @@ RANK_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-MAX_UNCLAIMED = 10_000
+MAX_UNCLAIMED, FRESH_SEARCHES = 10_000, 4
 _readers: dict[str, ProbeModule] = {}
 
 
@@ -67,7 +69,9 @@ class Watcher:
         self.values, self._search = Values(self._readers), Search(self._readers)
         self._writers: dict[str, Writer] = {}
         self._channel = plan.channel or HOOKS
-        self._detailed, self._steps, self._loader_started = True, 0, False
+        self._detailed, self._steps, self._calls = True, 0, 0
+        self._loader_started = self._new_loader = False
+        self._threads = 0  # how many there were at the end of the first step
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
         self._tracer = Tracer(Path(plan.trace), plan.folder, _readers) if plan.trace else None
@@ -81,25 +85,32 @@ class Watcher:
         if not training:
             self._loader_started = False  # it was the loader of an evaluation
             return
-        self.entry.new_epoch |= self._loader_started
         self.entry.types += [autocast] if autocast else []
-        self._loader_started = False
+        if not (self._steps or self._learned) and 0 < self._calls < FRESH_SEARCHES:
+            self._objects = None  # the call before may have been a dry run, before the set-up
+            if self._leading is not None and self.objects.is_stray(self._leading):
+                self._leading, self._main = None, lambda: None
+        self._calls += 1
         self._main = weakref.ref(layer) if self._main() is None else self._main
         self.objects.called(layer)
         if self._tracer:
             self._tracer.forward(self.objects, layer, self._rank_and_world()[1])
-        if self._leading is None or self._leading is layer:
+        if self._leading is layer or (self._leading is None and not self.objects.is_stray(layer)):
             self._leading = layer
+            self._new_loader, self._loader_started = self._loader_started, False
             self._micro_batch()
             # What needs a gradient was computed, as by the stage before.
             data = [x for x in leaves(inputs) if not self._needs_gradient(x)]
-            self.entry.micro_batches[-1][state_keys.INPUT] = self.values.fingerprint(data)
-            self.elements += self.values.elements(data) if self.plan.two_commands else 0
+            with suppress(RuntimeError):  # under vmap it has no memory; the verdict says "Not seen"
+                self.entry.micro_batches[-1][state_keys.INPUT] = self.values.fingerprint(data)
+                self.elements += self.values.elements(data) if self.plan.two_commands else 0
 
     def backward(self, loss: Any) -> None:
         """`loss` is None if the pass starts from the gradient of a later stage."""
         if not self.entry.micro_batches:
             self._micro_batch()
+        self.entry.new_epoch |= self._new_loader  # an evaluation's loader leads to no backward pass
+        self._new_loader = False
         seen = Observation(self.objects)
         if self._detailed and self._with_gradients < len(self.entry.micro_batches):
             self.entry.micro_batches[-1] |= seen.gradients()
@@ -177,7 +188,9 @@ class Watcher:
         entry.fingerprints |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
         entry.fingerprints |= seen.optimizers() | seen.schedulers() | seen.scalers()
         entry.samples["parameters"] = seen.sample(gradients=False)
-        entry.types = sorted({*entry.types, *seen.types})
+        entry.types, entry.weight_types = sorted({*entry.types, *seen.types}), sorted(seen.types)
+        self._threads = self._threads or threading.active_count()
+        entry.new_threads = threading.active_count() > self._threads
         entry.shapes = seen.shapes if self.plan.two_commands else ""
         entry.found = [] if self._steps else self.objects.described()
         if channel not in self._writers:

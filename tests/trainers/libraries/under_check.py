@@ -46,7 +46,8 @@ ROWS = {
     "trl": ("", TRL, "pass", [], "an epoch's end (before step 8)"),
     "trl without its generators": ("", [*TRL, "rng"], "fail", ["rng"], "Torch's generator"),
     "deepspeed 2": ("", [*DEEPSPEED, 2], "pass", [], "bit for bit"),
-    "deepspeed 3": ("", [*DEEPSPEED, 3], "pass", [], "bit for bit"),
+    # It pads its shards with whatever was in memory, so later steps may count as noisy.
+    "deepspeed 3": ("", [*DEEPSPEED, 3], "pass", [], "Compared at the resume"),
     "deepspeed without its optimizer": (
         *("", [*DEEPSPEED, 1, "optimizer"]),
         *("fail", ["optimizer"], "at the resume"),
@@ -78,7 +79,7 @@ FINDINGS = {
     "lightning's max_steps": (
         "lightning_trainer",
         {"max_epochs=EPOCHS": "max_steps=STEPS"},
-        *("", ["data", "rng"], "at step 5"),
+        *("", ["rng", "data", "gradients"], "at step 5"),
     ),
     "lightning's generators": (
         "lightning_trainer",
