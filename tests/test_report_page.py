@@ -219,3 +219,13 @@ def test_a_pass_says_what_it_rests_on(visit):
     page = visit(Run({}, [result, FAILURE]), result.id)
     facts = page.locator("#case dl div").all_inner_texts()
     assert facts[1:] == ["workarounds\na_bug", "not proven here\na copy; a send"]
+
+
+def test_a_port_has_a_chart_of_its_layers(visit):
+    layers = (
+        Difference("input of <b>", 1, 0.0, 1e-6, "input"),
+        Difference("output of <b>", 1, 1e-3, 1e-6, "output"),
+    )
+    page = visit(Run({}, [Result("check.against", "fail", gaps=FAILURE.gaps, layers=layers)]))
+    assert figures(page)[0]["lines"][1] == [1e-3]
+    assert "first beyond its bound: output of <b>" in page.locator(".legend").first.inner_text()
