@@ -22,7 +22,6 @@ from sameloss.suite.backend.parts import ProbeModule
 
 MAX_DEPTH, MAX_ITEMS, MAX_OBJECTS = 8, 1000, 200_000
 _PLAIN = (str, bytes, int, float, type(None), type, np.ndarray, np.generic, logging.Logger)
-_OURS = os.path.dirname(__file__)
 _STANDARD = os.path.dirname(random.__file__) + os.sep
 
 Path = tuple[Any, ...]  # a frame's code, one of its variables, and then attributes and keys
@@ -82,7 +81,7 @@ def _variables() -> Iterator[_Node]:
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
-        frames += [frame] * (not frame.f_code.co_filename.startswith(_OURS))
+        frames += [frame] * (not str(frame.f_globals.get("__name__")).startswith("sameloss."))
     for frame in reversed(frames):
         own = frame.f_globals if _is_the_users(frame.f_globals) else {}
         for key, value in {**own, **frame.f_locals}.items():
