@@ -3,11 +3,12 @@
 python benchmarks/check.py [torch] [paddle]
 
 The trainer is a stack of linear layers under AdamW that saves every 4 steps. Its batch is sized for
-steps of just over 100 ms, the worst case for the ratio. Times are wall time, the least of three.
+steps of just over 100 ms, the worst case for the ratio. Times are wall time, the least of two.
 """
 
 import importlib
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-WIDTH, LAYERS, STEP_SECONDS, REPEATS = 512, 16, 0.1, 3
+WIDTH, LAYERS, STEP_SECONDS, REPEATS = 512, 16, 0.1, 2
 STOP = 6
 
 
@@ -56,7 +57,7 @@ def run(*words):
 
 
 def alone(framework, batch, last):
-    """The time of the four runs, and that of the quickest step."""
+    """The time of the four runs, and that of the median step."""
     with tempfile.TemporaryDirectory() as root:
         times, steps = [], []
         for name, end in (("a", last), ("b", last), ("c", STOP), ("c", last)):
@@ -64,7 +65,7 @@ def alone(framework, batch, last):
             seconds, output = run(__file__, "--train", framework, Path(root, name), batch, end)
             times.append(seconds)
             steps += map(float, output.split())
-    return sum(times), min(steps)
+    return sum(times), statistics.median(steps)
 
 
 def checked(framework, batch, last):
@@ -74,14 +75,14 @@ def checked(framework, batch, last):
 
 
 def measure(framework):
-    batch = 64
+    batch = 192
     while True:
         with tempfile.TemporaryDirectory() as folder:
-            output = run(__file__, "--train", framework, folder, batch, 3)[1]
-        if (step := min(map(float, output.split()))) >= STEP_SECONDS:
+            output = run(__file__, "--train", framework, folder, batch, 11)[1]
+        if (step := statistics.median(map(float, output.split()))) >= STEP_SECONDS:
             break
         batch = int(batch * max(1.1, STEP_SECONDS / step))
-    for last in (11, 60):
+    for last in (11, 40):
         rounds = [
             (*alone(framework, batch, last), checked(framework, batch, last))
             for _ in range(REPEATS)

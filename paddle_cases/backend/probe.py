@@ -1,5 +1,6 @@
 """Reads a user's Paddle objects for `sameloss check`, with no collective and no change to them."""
 
+import math
 import re
 import sys
 from collections.abc import Iterator
@@ -47,8 +48,14 @@ def numbers(tensor: Any) -> list[float]:
 
 def sample(tensor: Any, count: int) -> list[float]:
     parts = (part for part in _plain(tensor) if not part.is_complex() and 0 not in part.shape)
-    flat = (part.reshape([-1]) for part in parts)
-    return [x for part in flat for x in numbers(part[spread(part.shape[0], count)])]
+    found: list[float] = []
+    for part in parts:
+        chosen = spread(math.prod(part.shape), count)
+        if part.dtype == paddle.float32 and part.place.is_cpu_place() and part.is_contiguous():
+            found += memory_of(part).view("float32")[chosen].tolist()  # Paddle's slices are slow
+        else:
+            found += numbers(part.reshape([-1])[chosen])
+    return found
 
 
 def local_shapes(tensor: Any) -> list[tuple[int, ...]]:

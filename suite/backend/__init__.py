@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from sameloss.common.checkpoint import huggingface
 from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
@@ -86,6 +85,9 @@ class Backend(ABC):
     def obstacle(self, phase: Phase, device: str) -> str | None:
         """Why the phase cannot run on this kind of device, if it cannot."""
         layout, recipe = phase.layout, phase.recipe
+        # Here, since a trainer under `check` imports this module and needs no reader of files.
+        from sameloss.common.checkpoint import huggingface
+
         if reason := huggingface.obstacle(phase):
             return reason
         schedule = self.schedules.get(layout.schedule)

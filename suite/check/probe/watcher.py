@@ -30,6 +30,7 @@ RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 MAX_UNCLAIMED, FRESH_SEARCHES = 10_000, 4
+WHOLE_SEARCHES = {0, 1, *(8**power for power in range(1, 11))}  # after so many steps
 _readers: dict[str, ProbeModule] = {}
 
 
@@ -174,8 +175,8 @@ class Watcher:
     @property
     def objects(self) -> Inventory:
         if self._objects is None:
-            is_power_of_two = not self._steps & (self._steps - 1)
-            self._objects = Inventory(self._readers, self._search.run(whole=is_power_of_two))
+            is_whole = self._steps in WHOLE_SEARCHES
+            self._objects = Inventory(self._readers, self._search.run(whole=is_whole))
             if (main := self._main()) is not None:
                 self._objects.called(main)
         return self._objects
