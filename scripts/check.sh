@@ -14,6 +14,15 @@ step() {
   "$@"
 }
 
+# Two test devices, so that some ranks have their own and others share.
+on_device() {
+  TESTDEVICE_COUNT=2 step scripts/stand_in.sh testdevice sameloss "$@" \
+    --device testdevice --share-devices --timeout 500
+}
+
+# Thousands of processes import these, and under PYTHONDONTWRITEBYTECODE each would compile them.
+python -m compileall -q sameloss common suite torch_cases paddle_cases
+
 step ruff check
 step ruff format --check
 step mypy
@@ -21,7 +30,9 @@ step lint-imports --no-logo
 step python -m pytest -q -n 2 --dist loadfile
 step sameloss selftest --tier quick --out results-selftest
 step scripts/stand_in.sh cuda-defaults sameloss run --tier quick --out results-cuda-defaults
-# Two devices, so that some ranks have their own and others share. They are far slower than a GPU.
-TESTDEVICE_COUNT=2 SAMELOSS_GPU_SECONDS=2000 step scripts/stand_in.sh testdevice \
-  scripts/test_gpu.sh results-testdevice testdevice
+on_device run --tier quick --out results-testdevice-quick
+on_device run -k bf16 -k fp16 --out results-testdevice-precision
+# The kinds of fault whose path differs on a device. scripts/test_gpu.sh plants every kind there.
+on_device selftest --tier quick -k "random state" -k "partial or async checkpoint" \
+  -k "master weights" -k "loss scaler" --out results-testdevice-selftest
 step sameloss run "$@"
