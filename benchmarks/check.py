@@ -20,6 +20,7 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 WIDTH, LAYERS, STEP_SECONDS, REPEATS = 512, 16, 0.1, 2
 STOP = 6
+MARGIN = 1.1  # or the machine's drift takes the timed steps below 100 ms
 
 
 def train(framework, folder, batch, last):
@@ -79,9 +80,9 @@ def measure(framework):
     while True:
         with tempfile.TemporaryDirectory() as folder:
             output = run(__file__, "--train", framework, folder, batch, 11)[1]
-        if (step := statistics.median(map(float, output.split()))) >= STEP_SECONDS:
+        if (step := statistics.median(map(float, output.split()))) >= MARGIN * STEP_SECONDS:
             break
-        batch = int(batch * max(1.1, STEP_SECONDS / step))
+        batch = int(batch * max(1.1, MARGIN * STEP_SECONDS / step))
     for last in (11, 40):
         rounds = [
             (*alone(framework, batch, last), checked(framework, batch, last))

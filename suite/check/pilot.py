@@ -13,7 +13,7 @@ from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Sourc
 from sameloss.suite.check.saves import Saves
 from sameloss.suite.check.stepping import Event, Stepper
 
-STARTING_POLL, POLL = 0.02, 0.002
+LONGEST_POLL, POLL = 0.02, 0.002
 # How long ranks wait at the end of a step: for one that has never made a step, and for others.
 UNSEEN_SECONDS, LATE_SECONDS = 5, 60
 GRACE_SECONDS = 30  # after a signal, as in Slurm and Kubernetes
@@ -51,6 +51,7 @@ class Pilot:
         self._waiting_since: float | None = None
         self._absent: set[int] = set()  # the ranks that are no longer waited for
         self._halt = math.inf
+        self._released, self._shortest_step = -math.inf, math.inf
 
     def begin(self) -> None:
         self.plan.folder.mkdir(parents=True)
@@ -64,7 +65,7 @@ class Pilot:
             if self.killed_in_save:
                 return True
         else:
-            time.sleep(POLL if self._numbers else STARTING_POLL)
+            time.sleep(self._pause())
         if self.signalled and time.monotonic() > self.signalled + GRACE_SECONDS:
             return True
         self._update()
@@ -115,6 +116,13 @@ class Pilot:
     def _logs(self) -> dict[Source, list[log.Entry]]:
         return self._reader.of(self.channel)
 
+    def _pause(self) -> float:
+        """Looking slows a trainer that shares the cores, so look often only once a step is due."""
+        if not self._numbers:
+            return LONGEST_POLL
+        left = self._released + self._shortest_step - time.monotonic()
+        return min(max(POLL, left / 2), LONGEST_POLL)
+
     def _update(self) -> None:
         self._reader.update()
         if self.channel == HOOKS and self._reader.of(PROBE):
@@ -142,6 +150,7 @@ class Pilot:
 
     def _answer(self, ranks: Ranks, groups: Callable[[], Collection[int]]) -> bool:
         course, first = self._course, next(iter(ranks.values()))
+        self._shortest_step = min(self._shortest_step, time.monotonic() - self._released)
         if self._stepper:
             self._stepper.close(release=True)
             self._stepper = None
@@ -168,6 +177,7 @@ class Pilot:
         if number == course.trace:
             self._stepper = Stepper(self.checkpoint_dir, groups(), course.logs)
         log.append(self.plan.orders(self.channel), Order(number < course.detailed, signal))
+        self._released = time.monotonic()
         return False
 
 

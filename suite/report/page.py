@@ -1,5 +1,6 @@
 """`report.html`: one file that opens offline. Its template, style and scripts are in `assets`."""
 
+import functools
 import json
 from importlib import resources
 from pathlib import Path
@@ -18,7 +19,8 @@ MARKS = {"pass": "✓", "known": "K", "fixed": "F", "skip": "/"}
 MARKS |= {"fail": "✕", "error": "!", "timeout": "T", "crash": "C"}
 
 
-def render(run: Run) -> str:
+@functools.cache
+def _template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ASSETS),
         autoescape=True,
@@ -28,9 +30,13 @@ def render(run: Run) -> str:
         lstrip_blocks=True,
     )
     templates.filters["first_line"] = first_line
+    return templates.get_template("page.html")
+
+
+def render(run: Run) -> str:
     grid, matrices = arrange(run.results)
     cases = json.dumps(_printable(as_json(run.results)), separators=(",", ":"))
-    return templates.get_template("page.html").render(
+    return _template().render(
         run=run,
         sentences=sentences,
         counts={status: run.counts[status] for status in STATUSES if run.counts[status]},
