@@ -6,10 +6,11 @@ from typing import Any
 
 import paddle
 from paddle.amp.auto_cast import _in_amp_guard, _in_pure_fp16_guard
+from paddle.io.dataloader.dataloader_iter import _DataLoaderIterMultiProcess as WorkersIterator
 from paddle.optimizer import Optimizer
 
 from sameloss.suite.backend.parts import Listener
-from sameloss.suite.check.probe.patching import Outermost
+from sameloss.suite.check.probe.patching import Outermost, surround
 
 # Fleet's sharding calls the last one directly.
 UPDATES = ("step", "minimize", "_apply_optimize")
@@ -20,14 +21,11 @@ def install(listener: Callable[[], Listener]) -> None:
     _hook_backward(listener, patch, paddle.Tensor, "grad_tensor")
     _hook_backward(listener, patch, paddle.autograd, "grad_tensors")
     _hook_updates(listener)
-    iterate = paddle.io.DataLoader.__iter__
-
-    @functools.wraps(iterate)
-    def start(loader: Any) -> Any:
-        listener().loader_starts()
-        return iterate(loader)
-
-    paddle.io.DataLoader.__iter__ = start
+    surround(Optimizer, "__init__", lambda: listener().optimizer_is_built())
+    surround(paddle.io.DataLoader, "__iter__", lambda: listener().loader_starts())
+    # Only a loader with workers draws a seed, and it starts them before its sampler shuffles.
+    surround(WorkersIterator, "__init__", lambda: listener().loader_seed_starts())
+    surround(WorkersIterator, "_init_workers", lambda: listener().loader_seed_ends())
 
 
 def _hook_forward(listener: Callable[[], Listener]) -> Outermost:

@@ -131,7 +131,14 @@ class ProbeModule(Protocol):
 class Listener(Protocol):
     """What the hooks in a user's trainer report to."""
 
+    def optimizer_is_built(self) -> None: ...
+
     def loader_starts(self) -> None: ...
+
+    def loader_seed_starts(self) -> None:
+        """A data loader is about to draw the seed of its workers, whether it has any or not."""
+
+    def loader_seed_ends(self) -> None: ...
 
     def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None: ...
 

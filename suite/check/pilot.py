@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.compare.recording import Ranks, Recording, checkpoints
+from sameloss.suite.check.compare.recording import Ranks, Recording
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Source
 from sameloss.suite.check.saves import Saves
@@ -40,7 +40,8 @@ class Course:
 class Pilot:
     def __init__(self, plan: ProbePlan, checkpoint_dir: Path, course: Course) -> None:
         self.plan, self.checkpoint_dir, self._course = plan, checkpoint_dir, course
-        self.saves, self.events = self._new_saves(), list[Event]()
+        self.saves = Saves(checkpoint_dir, course.read_past, course.most_saves)
+        self.events: list[Event] = []
         self.channel = plan.channel or HOOKS
         self.signalled: float | None = None  # when the signal was sent
         self._reader = log.Reader(plan.folder)
@@ -74,6 +75,7 @@ class Pilot:
     def end(self) -> None:
         if self._stepper:
             self._stepper.close(release=False)
+        self.saves.close()
 
     @property
     def killed_in_save(self) -> bool:
@@ -110,7 +112,17 @@ class Pilot:
             steps, halted = {n: each for n, each in steps.items() if n <= self._halt}, True
         world = max((source.world for source in self._logs), default=1)
         saves = tuple(s for s in self.saves.found if not halted or s.step < self._halt)
-        return Recording(label, dict(sorted(steps.items())), halted, world, self.channel, saves)
+        return Recording(
+            label,
+            dict(sorted(steps.items())),
+            halted,
+            world,
+            self.channel,
+            saves,
+            frozenset(self.saves.first_files),
+            self.saves.kept,
+            self._course.signal[1] if self._course.signal else None,
+        )
 
     @property
     def _logs(self) -> dict[Source, list[log.Entry]]:
@@ -128,10 +140,7 @@ class Pilot:
         if self.channel == HOOKS and self._reader.of(PROBE):
             log.append(self.plan.orders(HOOKS), Order(quiet=True))
             self.channel, self._numbers, self._epochs, self._offset = PROBE, [], [], 0
-            self.saves = self._new_saves()
-
-    def _new_saves(self) -> Saves:
-        return Saves(self.checkpoint_dir, self._course.read_past, self._course.most_saves)
+            self.saves.forget()
 
     def _ended_step(self) -> Ranks:
         """The entries of the next step, once every rank has ended it or is given up."""
@@ -161,13 +170,11 @@ class Pilot:
             self._offset = course.place(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
         threads = any(entry.new_threads for entry in ranks.values())
-        self.saves.look(last, threads, is_last=number >= course.stop)
+        self.saves.look(last, threads, is_last=number >= min(course.stop, self._halt))
         self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
         self._numbers.append(number)
 
-        self._halt = course.halt(
-            checkpoints([s for s in self.saves.found if s.has_tensors]), self._epochs
-        )
+        self._halt = course.halt(self.saves.checkpoints, self._epochs)
         may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
         if number >= self._halt + PATIENCE * may_call_probe:
             return True

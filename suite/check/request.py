@@ -1,8 +1,10 @@
 """What the user asked `sameloss check` to do, and the steps at which that stops the trainer."""
 
 import shlex
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from signal import Signals
 from typing import NamedTuple
 
@@ -32,6 +34,9 @@ class Request:
     thorough: bool = False
     ignore: tuple[str, ...] = ()
     same_start: bool = False
+    folder: Path | None = None  # every run's `{dir}`, if the trainer has it in its configuration
+    losses_only: bool = False
+    guard: bool = True
 
     @property
     def name(self) -> str:
@@ -52,24 +57,23 @@ class Request:
         limit = stops[-1] + STEP_LIMIT
         if self.kills and not self.stops and saves:
             stops = (max(DEFAULT_STOP, saves[0] + 1),)
-        later = next((step for step in saves if step >= stops[0]), None)
-        needed = [stops[-1] + STEPS_PAST_STOP]
+        later = _first_from(saves, stops[0])
+        needed = [stops[-1] + STEPS_PAST_STOP, _next_save(saves, stops[0]) + 1]
         if self.kills:
             needed.append(limit if later is None else later + STEPS_PAST_SAVE)
         if self.thorough:
             if later is not None and len(stops) == 1:
                 stops += (later + 1,)
-            past_epoch = (step + STEPS_PAST_SAVE for step in epochs if step > stops[-1])
-            needed += [stops[-1] + STEPS_PAST_STOP, next(past_epoch, limit)]
+            epoch = _first_from(epochs, stops[-1] + 1)
+            needed += [stops[-1] + STEPS_PAST_STOP, epoch + STEPS_PAST_SAVE if epoch else limit]
         return Route(stops, self.steps or max(needed), later)
 
     @property
     def repeat(self) -> str:
-        route = self.route()
-        stops = () if self.against else self.stops if self.kills else route.stops
-        options: list[tuple[str, object]] = [("--stop-at", stop) for stop in stops]
+        options: list[tuple[str, object]] = [("--stop-at", stop) for stop in self.stops]
         options += [
-            ("--steps", self.steps if self.kills else route.last),
+            ("--steps", self.steps),
+            ("--dir", self.folder),
             ("--rtol", self.rtol),
             ("--signal", self.signal and self.signal.name.removeprefix("SIG")),
             *(("--ignore", pattern) for pattern in self.ignore),
@@ -77,6 +81,26 @@ class Request:
             ("--against", shlex.join(self.against) or None),
         ]
         words = [str(word) for option in options if option[1] is not None for word in option]
-        words += ["--kill-during-save"] * self.kill_during_save + ["--thorough"] * self.thorough
-        words += ["--same-start"] * self.same_start
+        flags = {
+            "--kill-during-save": self.kill_during_save,
+            "--thorough": self.thorough,
+            "--same-start": self.same_start,
+            "--losses-only": self.losses_only,
+            "--no-guard": not self.guard,
+        }
+        words += [flag for flag, is_set in flags.items() if is_set]
         return shlex.join(["sameloss", "check", *words, "--", *self.command])
+
+
+def _first_from(steps: Sequence[int], least: int) -> int | None:
+    index = bisect_left(steps, least)
+    return steps[index] if index < len(steps) else None
+
+
+def _next_save(saves: Sequence[int], stop: int) -> int:
+    """The first save from the stop on, or else the step at which it is due. Only a save shows
+    state that is in no model or optimizer."""
+    if (later := _first_from(saves, stop)) is not None:
+        return later
+    before, last = [0, 0, *saves[-2:]][-2:]
+    return 2 * last - before

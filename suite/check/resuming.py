@@ -1,7 +1,6 @@
 """The runs that tell whether a trainer resumes: stops, signals, and kills during a save."""
 
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from sameloss.suite.check.compare.course import StartedOver
 from sameloss.suite.check.compare.coverage import covered
 from sameloss.suite.check.compare.placement import place
 from sameloss.suite.check.compare.recording import Recording, checkpoints
-from sameloss.suite.check.compare.resume import judge_resume
+from sameloss.suite.check.compare.resume import ResumeVerdict, judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell, measure
 from sameloss.suite.check.pilot import Course
 from sameloss.suite.check.request import STEPS_PAST_SAVE
@@ -58,19 +57,18 @@ class ResumeCheck:
     def verdict(self) -> tuple[Verdict, list[str]]:
         """With the lines that a pass says."""
         request, chain = self._request, self._chain()
-        verdict = judge_resume(
-            self._reference, self._twin, chain, request.rtol, bool(request.resume_with)
-        )
+        verdict = self._judge(self._reference, self._twin, chain)
         if request.signal and not any(s.step >= self._route.stops[0] for s in chain[0].saves):
             verdict.notes.append(f"It saved nothing on {request.signal.name}.")
         kills = 0
-        for point in points(self._events) if request.kills and not verdict.problems else ():
-            if (after_kill := self._kill(point, kills + 1)) is None:
+        chosen = points(self._events) if request.kills and not verdict.problems else []
+        for attempt, point in enumerate(chosen, 1):
+            if (after_kill := self._kill(point, attempt, kills + 1)) is None:
                 continue
             if after_kill.problems:
                 return after_kill, []
             kills += 1
-        if request.kill_during_save and not kills and not verdict.problems:
+        if request.kills and not kills and not verdict.problems:
             raise CannotTell(
                 f"It resumes, but no kill could be made in a save. Up to step "
                 f"{self._reference.numbers[-1]}, no process of this machine saved to {{dir}} after "
@@ -78,6 +76,15 @@ class ResumeCheck:
                 "choose an earlier --stop-at, or raise --steps."
             )
         return verdict, [] if verdict.problems else covered(verdict, kills, request.thorough)
+
+    def _judge(
+        self, reference: Recording, twin: Recording, runs: list[Recording], may_doubt: bool = True
+    ) -> ResumeVerdict:
+        request = self._request
+        other_command = bool(request.resume_with)
+        return judge_resume(
+            reference, twin, runs, request.rtol, other_command, may_doubt, request.losses_only
+        )
 
     def _chain(self) -> list[Recording]:
         request, (stops, last, _) = self._request, self._route
@@ -113,23 +120,22 @@ class ResumeCheck:
         most = math.inf if self._request.thorough else SAVES_READ
         return replace(course, read_past=self._request.route().stops, most_saves=most)
 
-    def _kill(self, point: Event, number: int) -> Verdict | None:
+    def _kill(self, point: Event, attempt: int, number: int) -> Verdict | None:
         """Kill a fresh run at that point and start it again. Give None if it never got there."""
         runs, request, save = self._runs, self._request, self._route.save
         assert save is not None
-        shutil.rmtree(runs.dir("killed"), ignore_errors=True)
+        runs.folders.discard(f"killed-{attempt - 1}")
+        name = f"killed-{attempt}"  # a new name, since it may be part of a path on other storage
         course = until(save + 1, detailed=save + 1, trace=save, kill=point, logs=self._logs)
-        killed = runs.run(f"killed {number}", request.command, "killed", course, True)
+        killed = runs.run(f"killed {number}", request.command, name, course, True)
         if not runs.pilots[-1].killed_in_save:
             return None
         heading = f"It was killed during the save after step {save}, {runs.pilots[-1].events[-1]}."
         last = min(save + STEPS_PAST_SAVE, self._route.last)
         reference, twin = (each.up_to(last) for each in (self._reference, self._twin))
         try:
-            run = self._resume(f"restarted {number}", "killed", until(last), [killed], False)
-            verdict: Verdict = judge_resume(
-                reference, twin, [killed, run], request.rtol, bool(request.resume_with), False
-            )
+            run = self._resume(f"restarted {number}", name, until(last), [killed], False)
+            verdict: Verdict = self._judge(reference, twin, [killed, run], may_doubt=False)
         except Broken as broken:
             verdict = Verdict([str(broken)])
         except StartedOver:

@@ -1,5 +1,6 @@
 """Makes the runs of one check, and keeps what they recorded and printed."""
 
+import os
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -9,11 +10,14 @@ from sameloss.suite.check import supervisor
 from sameloss.suite.check.compare.ignoring import Ignoring
 from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import span
+from sameloss.suite.check.file_kinds import FileKind, kind_of_file
+from sameloss.suite.check.folders import Folders
+from sameloss.suite.check.guard.caches import is_cached
+from sameloss.suite.check.guard.watching import Guard, made_files
 from sameloss.suite.check.pilot import Course, Pilot
 from sameloss.suite.check.probe.log import HOOKS, PROBE, ProbePlan
 from sameloss.suite.check.request import Command, Request
 from sameloss.suite.launch import processes
-from sameloss.suite.report import case_folders
 
 NO_STEP = (
     "made no step that the hooks could see (a backward pass and then an optimizer's update, in "
@@ -30,20 +34,26 @@ class Broken(Exception):
         self.status = status
 
 
+class Harmful(Exception):
+    """The command was stopped before it could harm a file. That ends the check."""
+
+
 class Runs:
     """Each run has its own folder for logs. The runs that resume from one another share a
     checkpoint folder, the command's `{dir}`."""
 
-    def __init__(self, request: Request, folder: Path, say: Callable[[str], None]) -> None:
-        self.request, self.folder, self.say = request, folder, say
+    def __init__(self, request: Request, folders: Folders, say: Callable[[str], None]) -> None:
+        self.request, self.folders, self.say = request, folders, say
+        self.folder, self._journal = folders.root.parent, folders.root / "made.json"
         self.recordings: list[Recording] = []
         self.logs: list[Path] = []
         self.pilots: list[Pilot] = []
         self.ignoring = Ignoring(request.ignore)
+        self._width = 21 if request.against else 15  # of the labels
         self._channels: dict[Command, str] = {}
 
     def dir(self, name: str) -> Path:
-        return self.folder.absolute() / case_folders.DIRS / name
+        return self.folders.root / name
 
     def run(
         self,
@@ -59,13 +69,16 @@ class Runs:
         channel = self._channels.get(command)
         if command == request.resume_with and self._channels[request.command] == HOOKS:
             channel = HOOKS  # it must stop at the very step, so it cannot wait for a probe
-        folder = self.folder.absolute() / f"{len(self.logs) + 1}-{label.replace(' ', '-')}"
+        folder = self.folder / f"{len(self.logs) + 1}-{folder_name(label)}"
         plan = ProbePlan(folder, channel, bool(request.resume_with or request.against), trace)
-        self.dir(dir_name).mkdir(parents=True, exist_ok=True)
+        checkpoint_dir = self.folders.use(dir_name)
+        guard = Guard([self.folder, checkpoint_dir], self._journal) if request.guard else None
         self.logs.append(folder / supervisor.LOG)
-        self.pilots.append(pilot := Pilot(plan, self.dir(dir_name), course))
+        self.pilots.append(pilot := Pilot(plan, checkpoint_dir, course))
         try:
-            status = supervisor.run(command, pilot, request.timeout)
+            status = supervisor.run(command, pilot, guard, request.timeout)
+        except supervisor.Refused as refusal:
+            raise Harmful(f"The command ({label}) {refusal}.") from None
         except TimeoutError:
             limit = f"within {request.timeout:g} s (--timeout)"
             if (late := pilot.lagging) is None:
@@ -85,11 +98,20 @@ class Runs:
         if run.steps and command not in self._channels:
             self._channels[command] = run.channel
             if not channel:
-                self.say(f"{'found':<15}{_found(run)}")
-        self.say(
-            f"{label:<15}{span(run.numbers)}{self._ending(pilot, status) * killed * run.halted}"
-        )
+                self.say(f"{'found':<{self._width}}{_found(run)}")
+        ending = self._ending(pilot, status) if killed and run.halted else ""
+        self.say(f"{label:<{self._width}}{span(run.numbers)}{ending}")
         return run
+
+    def strays(self) -> list[Path]:
+        """List the files of tensors that the runs have left outside `{dir}`."""
+        made = made_files(self._journal)
+        return [
+            path
+            for path in made
+            if kind_of_file(path) is FileKind.TENSORS
+            and not is_cached(path, os.environ, Path.cwd())
+        ]
 
     def require_steps(self, run: Recording, stop: int | None = None) -> None:
         if not run.steps:
@@ -112,6 +134,10 @@ class Runs:
                 f", sent {self.request.signal.name}, then {'killed' if status is None else 'ended'}"
             )
         return ", killed"
+
+
+def folder_name(label: str) -> str:
+    return "-".join(label.replace(",", "").split())
 
 
 def _found(run: Recording) -> str:

@@ -4,12 +4,10 @@ inotify is told to send SIGSTOP in place of SIGIO. The kernel sends it from with
 changed the folder, so the writer stands still before it runs another instruction.
 """
 
-import ctypes
 import fcntl
 import os
 import select
 import signal
-import struct
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -17,15 +15,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sameloss.suite.check.saves import LOG
+from sameloss.suite.check import inotify
+from sameloss.suite.check.file_kinds import LOG
 
 CREATED, EMPTIED, WRITTEN, CLOSED = "created", "emptied", "written to", "closed"
 RENAMED, DELETED = "renamed into place", "deleted"
-MASKS = {0x2: WRITTEN, 0x8: CLOSED, 0x80: RENAMED, 0x100: CREATED, 0x200: DELETED}
-HEADER = struct.Struct("iIII")
+MASKS = {
+    inotify.MODIFIED: WRITTEN,
+    inotify.CLOSED: CLOSED,
+    inotify.MOVED_IN: RENAMED,
+    inotify.CREATED: CREATED,
+    inotify.DELETED: DELETED,
+}
 # The signal follows the event, so it can arrive after the order to go on.
 STRANDED_SECONDS = 0.05
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Event(NamedTuple):
@@ -57,15 +60,12 @@ class Stepper:
     """A watch signals only one process group, so each of the command's groups has its own."""
 
     def __init__(self, root: Path, groups: Collection[int], logs: Collection[str]) -> None:
-        self._root, self._groups, self._logs = root, groups, logs
-        self._watches: list[int] = []
-        self._folders: dict[int, Path] = {}
+        self._tree, self._groups, self._logs = inotify.Tree(root), groups, logs
+        self._watches: list[inotify.Watch] = []
         self._counts: Counter[str] = Counter()
         self._released = time.monotonic()
         for group in groups:
-            self._watches.append(
-                watch := _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
-            )
+            self._watches.append(watch := inotify.Watch(sum(MASKS)))
             fcntl.fcntl(watch, fcntl.F_SETSIG, signal.SIGSTOP)
             with suppress(ProcessLookupError):
                 fcntl.fcntl(watch, fcntl.F_SETOWN, -group)
@@ -76,8 +76,8 @@ class Stepper:
         """Return what has happened. The trainer goes on, unless the last is like `target`."""
         ready, events = select.select(self._watches, [], [], seconds)[0], list[Event]()
         for watch in ready:
-            content = os.read(watch, 1 << 16)
-            events += self._parse(content) if watch == self._watches[0] else ()
+            changes = list(watch.read())
+            events += self._events(changes) if watch is self._watches[0] else ()
         for index, event in enumerate(events):
             if target and event[:2] == target[:2]:
                 return events[: index + 1]
@@ -88,7 +88,7 @@ class Stepper:
 
     def close(self, release: bool) -> None:
         while self._watches:
-            os.close(self._watches.pop())
+            self._watches.pop().close()
         if release:
             self._release()
 
@@ -99,32 +99,19 @@ class Stepper:
                 os.killpg(group, signal.SIGCONT)
 
     def _watch(self, top: Path) -> None:
-        for folder, _, _ in os.walk(top):
+        for folder, _ in self._tree.walk(top):
             for watch in reversed(self._watches):
-                with suppress(FileNotFoundError):
-                    added = _libc.inotify_add_watch(watch, os.fsencode(folder), sum(MASKS))
-                    if watch == self._watches[0]:
-                        self._folders[_checked(added)] = Path(folder)
+                watch.add(folder)
 
-    def _parse(self, content: bytes) -> Iterator[Event]:
-        while content:
-            watched, mask, _, length = HEADER.unpack_from(content)
-            name = os.fsdecode(content[HEADER.size :][:length].rstrip(b"\0"))
-            content = content[HEADER.size + length :]
-            if not (what := MASKS.get(mask & sum(MASKS))) or watched not in self._folders:
+    def _events(self, changes: list[tuple[int, Path]]) -> Iterator[Event]:
+        for mask, path in changes:
+            if not (what := MASKS.get(mask)):
                 continue
-            path = self._folders[watched] / name
             if what in (CREATED, RENAMED) and path.is_dir():
                 self._watch(path)
             with suppress(OSError):
                 what = EMPTIED if what == WRITTEN and not path.stat().st_size else what
-            name = os.path.relpath(path, self._root)
+            name = os.path.relpath(path, self._tree.root)
             if name not in self._logs and not LOG.search(name):
                 self._counts[what] += 1
                 yield Event(what, self._counts[what], name)
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "inotify")
-    return result

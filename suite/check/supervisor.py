@@ -16,6 +16,7 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import require
+from sameloss.suite.check.guard.watching import Guard
 from sameloss.suite.check.pilot import Pilot
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import ProbePlan
@@ -23,19 +24,25 @@ from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.leftovers import Leftovers
 from sameloss.suite.launch.signals import ENDINGS
 
-LOG, STATUS = "output.log", "status"
+LOG, STATUS, REFUSAL = "output.log", "status", "refusal"
 SITE = Path(__file__).absolute().parent / "probe/sitecustomize.py"
 NOTE_SECONDS = 0.5  # a launcher may kill its workers before the supervisor does
 _SIGNALS = {*ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
-def run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
-    """Return the exit status, or None if the pilot ended it. Raises TimeoutError or UsageError."""
+class Refused(Exception):
+    """The guard has ended the run. The message says why."""
+
+
+def run(command: Sequence[str], pilot: Pilot, guard: Guard | None, timeout: float) -> int | None:
+    """Run the command. Return its exit status, or None if the pilot ended it.
+
+    Raises Refused, TimeoutError or UsageError."""
     with shortage.named(pilot.plan.folder, Path(tempfile.gettempdir())):
-        return _run(command, pilot, timeout)
+        return _run(command, pilot, guard, timeout)
 
 
-def _run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
+def _run(command: Sequence[str], pilot: Pilot, guard: Guard | None, timeout: float) -> int | None:
     plan, checkpoint_dir = pilot.plan, pilot.checkpoint_dir
     pilot.begin()
     command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]
@@ -47,7 +54,8 @@ def _run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
     }
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
     try:
-        supervisor = processes.fork(partial(_supervise, command, environment, plan), signal.SIGTERM)
+        work = partial(_supervise, command, environment, plan, guard)
+        supervisor = processes.fork(work, signal.SIGTERM)
     except OSError:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         raise
@@ -61,6 +69,8 @@ def _run(command: Sequence[str], pilot: Pilot, timeout: float) -> int | None:
     shortage.raise_for(status)
     how = processes.describe_exit(status)
     require(not status, f"the process that watches the command {how}: see {plan.folder / LOG}")
+    if (plan.folder / REFUSAL).exists():
+        raise Refused(os.fsdecode((plan.folder / REFUSAL).read_bytes()))
     return None if halted else int((plan.folder / STATUS).read_text())
 
 
@@ -81,7 +91,9 @@ def _groups(supervisor: int) -> set[int]:
     return groups - {supervisor}
 
 
-def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePlan) -> None:
+def _supervise(
+    command: list[str], environment: Mapping[str, str], plan: ProbePlan, guard: Guard | None
+) -> None:
     os.setsid()  # Ctrl-C goes to the runner alone
     processes.adopt_orphans()
     with open(os.devnull) as nothing:
@@ -94,9 +106,11 @@ def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePl
         path = os.pathsep.join(filter(None, [library, environment.get("PYTHONPATH")]))
         leftovers = Leftovers()
         try:
-            child = processes.fork(
-                partial(_exec_command, command, {**environment, "PYTHONPATH": path})
-            )
+            start = partial(_exec_command, command, {**environment, "PYTHONPATH": path})
+            if guard:
+                child = guard.fork(start, end_run=partial(os.kill, os.getpid(), signal.SIGTERM))
+            else:
+                child = processes.fork(start)
             signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
             while (received := signal.sigwait(_SIGNALS)) not in ENDINGS:
                 ended, status = os.waitpid(child, os.WNOHANG)
@@ -109,6 +123,8 @@ def _supervise(command: list[str], environment: Mapping[str, str], plan: ProbePl
         finally:
             _end_all(leftovers)
             plan.open.unlink(missing_ok=True)
+            if guard and (refusal := guard.close()):
+                (plan.folder / REFUSAL).write_bytes(os.fsencode(refusal))
 
 
 def _end_all(leftovers: Leftovers) -> None:

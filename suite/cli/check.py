@@ -11,11 +11,13 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
+from sameloss.suite.check import folders
 from sameloss.suite.check.checking import check
 from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
 from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
-from sameloss.suite.report.ownership import PAGE
+from sameloss.suite.report.outputs import DEFAULT_OUT
+from sameloss.suite.report.ownership import JUNIT, PAGE
 from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
@@ -42,7 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stop-at", type=int, action="append", default=[], metavar="N",
         help=f"kill it at step N; may be repeated (default: {DEFAULT_STOP})")  # fmt: skip
     add("--steps", type=int, metavar="N",
-        help=f"end every run at step N (default: the last stop + {STEPS_PAST_STOP})")  # fmt: skip
+        help=f"end every run at step N (default: the last stop + {STEPS_PAST_STOP}, or past the "
+        "next save)")  # fmt: skip
     add("--kill-during-save", action="store_true", help="also kill it at several points of a save")
     add("--signal", metavar="NAME", help="send this first, such as TERM, and let it save")
     add("--thorough", action="store_true",
@@ -53,6 +56,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resume-with", metavar="'COMMAND'", help="resume under this command instead")
     add("--against", metavar="'COMMAND'", help="compare with this port, layer by layer")
     add("--same-start", action="store_true", help="give the port the original's starting weights")
+    add("--dir", type=Path, metavar="PATH",
+        help="the folder that the trainer's configuration names; new or empty")  # fmt: skip
+    add("--losses-only", action="store_true", help="compare no tensor, and pass on equal losses")
+    add("--no-guard", action="store_true",
+        help="do not protect the checkpoints outside {dir}, on a system that cannot")  # fmt: skip
     add("--rtol", type=float, metavar="R", help="let each loss differ by R times its size")
     add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS",
         help=f"for each start of the command (default: {DEFAULT_TIMEOUT:g})")  # fmt: skip
@@ -63,6 +71,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @signals.held()
 def main(arguments: argparse.Namespace) -> int:
     request, terminal = _request(arguments), Terminal(0)
+    if request.folder:
+        folders.require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
     run = Run(environment | {"command": shlex.join(request.command)}, unfinished=[request.id])
     with outputs.claimed(arguments.out, run, [request.id]) as out:
@@ -74,7 +84,7 @@ def main(arguments: argparse.Namespace) -> int:
             if unwritten := outputs.finish(run, out):
                 complain(unwritten)
     if result.status not in VERDICTS:
-        complain(f"{result.message}\nLogs: {result.folder}")
+        complain("\n".join([result.message, *result.notes, f"Logs: {result.folder}"]))
         return 2
     heading, style, status = VERDICTS[result.status]
     terminal.say(f"\n{heading}", style)
@@ -96,6 +106,10 @@ def _request(arguments: argparse.Namespace) -> Request:
         )
     require(
         arguments.against is not None or not arguments.same_start, "--same-start needs --against"
+    )
+    require(
+        not (arguments.same_start and arguments.losses_only),
+        "--same-start works on the tensors, so it cannot go with --losses-only",
     )
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
     least = max(stops, default=DEFAULT_STOP * (arguments.against is None)) + 1
@@ -119,6 +133,9 @@ def _request(arguments: argparse.Namespace) -> Request:
         arguments.thorough,
         tuple(dict.fromkeys(arguments.ignore)),
         arguments.same_start,
+        arguments.dir,
+        arguments.losses_only,
+        not arguments.no_guard,
     )
 
 

@@ -9,7 +9,7 @@ from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
 from sameloss.suite.backend.parts import Listener
-from sameloss.suite.check.probe.patching import Outermost
+from sameloss.suite.check.probe.patching import Outermost, surround
 
 # A compiler that meets a hook runs it as it is.
 untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
@@ -18,9 +18,8 @@ untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dy
 def install(listener: Callable[[], Listener]) -> None:
     _hook_backward(listener, _hook_forward(listener))
     _hook_updates(listener)
-    # A loader with persistent workers makes no new iterator, and torchdata's has its own __iter__.
-    _hook_loader(listener, dataloader.DataLoader, "__iter__")
-    _hook_loader(listener, dataloader._BaseDataLoaderIter, "__init__")
+    _hook_loaders(listener)
+    surround(optimizers.Optimizer, "__init__", lambda: listener().optimizer_is_built())
 
 
 def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
@@ -75,15 +74,14 @@ def _hook_updates(listener: Callable[[], Listener]) -> None:
     optimizers.register_optimizer_step_post_hook(ends)
 
 
-def _hook_loader(listener: Callable[[], Listener], owner: type, name: str) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        listener().loader_starts()
-        return original(*args, **kwargs)
-
-    setattr(owner, name, method)
+def _hook_loaders(listener: Callable[[], Listener]) -> None:
+    iterator = dataloader._BaseDataLoaderIter
+    # A loader with persistent workers makes no new iterator, and torchdata's has its own __iter__.
+    surround(dataloader.DataLoader, "__iter__", lambda: listener().loader_starts())
+    surround(iterator, "__init__", lambda: listener().loader_starts())
+    # A sampler shuffles later, when its first batch is asked for.
+    seed = (lambda: listener().loader_seed_starts(), lambda: listener().loader_seed_ends())
+    surround(iterator, "__init__", *seed)
 
 
 def _loss(tensors: Any, gradients: Any) -> Any:

@@ -22,27 +22,29 @@ HINTS = {
 
 
 def judge_against(
-    reference: Recording, twin: Recording, other: Recording, rtol: float | None = None
+    reference: Recording,
+    twin: Recording,
+    other: Recording,
+    rtol: float | None = None,
+    losses_only: bool = False,
 ) -> Verdict:
     """Only losses decide, since the two may store a batch or learning rate in different forms."""
     tolerance = measure(reference, [twin], rtol)
     if rtol is None:
         tolerance = max(rounding([reference, other]), tolerance, key=lambda each: each.rtol)
-    verdict = Verdict(notes=[*tolerance.notes, *missing_rank_notes([reference, other])])
+    verdict = Verdict(notes=list(tolerance.notes))
     ours_pooled, theirs_pooled = pooled([reference.steps, other.steps])
     shift = reference.numbers[0] - other.numbers[0]
     if shift:
         verdict.notes.append(
-            f"Step {other.numbers[0]} of the other command counts as step {reference.numbers[0]}."
+            f"Step {other.numbers[0]} of the port counts as step {reference.numbers[0]}."
         )
     steps = [replace(step, number=step.number + shift, rate=None) for step in theirs_pooled]
     expected = [replace(step, rate=None) for step in ours_pooled]
-    mismatches = Mismatches(tolerance.standard("the first command", expected), verdict)
+    mismatches = Mismatches(tolerance.standard("original", expected), verdict)
     mismatches.follow_steps(other.label, steps)
     if first := mismatches.first():
-        verdict.problems.append(
-            f"The other command leaves the first at step {first.step}: {first.text}."
-        )
+        verdict.problems.append(f"The port leaves the original at step {first.step}: {first.text}.")
         for name, (kind, plural) in HINTS.items():
             apart = (s.number for s, right in mismatches.pairs if f"{name}@" in differing(s, right))
             if (since := next(apart, None)) is not None and since <= first.step:
@@ -54,6 +56,7 @@ def judge_against(
         return verdict
     if mismatches.compared < 2:
         raise CannotTell("Only one step could be compared, so no update was. Raise --steps.")
+    verdict.notes += missing_rank_notes([reference, other], losses_only)
     return verdict
 
 

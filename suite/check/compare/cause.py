@@ -3,6 +3,7 @@
 Only state that no hook saw is judged after the step, when the step has changed it too.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,15 +13,26 @@ from sameloss.suite.check.compare.resumed import Resumed
 from sameloss.suite.check.compare.tolerance import differing
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.state_keys import COUNTS, RATES, name_of
+from sameloss.suite.results import Difference
 
 # In the order in which a step uses them.
 FORWARD = ("data", "parameters", "mode", "rng")
 UPDATE = ("scaler", "gradients", "optimizer", "scheduler", "extra")
+MOST_ROWS = 50  # of each kind
 
 
 class Cause(NamedTuple):
     kind: str  # empty if too little was seen to name one
     why: str
+    differences: tuple[Difference, ...] = ()
+
+
+def differences(keys: Sequence[str], step: int, ranks: int, when: str) -> tuple[Difference, ...]:
+    """The rows of the report's table. Fingerprints show that state differs, and not by how much."""
+    return tuple(
+        Difference(f"{kind_of(key)}: {state_keys.described(key, ranks)}", step, math.inf, 0, when)
+        for key in keys[:MOST_ROWS]
+    )
 
 
 def surely_lost(resumed: Resumed) -> list[str]:
@@ -149,7 +161,9 @@ class Evidence:
         if resumed.is_whole:
             why = "give the probe `model=`, `optimizer=`, `batch=` and `extra=`"
             return [Cause("", f"Too little was seen to name the cause: {why}.")]
-        return [Cause("", "To learn the cause, check a resume in the same layout first.")]
+        return [
+            Cause("", "To learn the cause, check a resume in the same layout, with its tensors.")
+        ]
 
     def _shifted(self) -> Cause | None:
         """Detect a resume under a wrong number: the whole state is that of another step."""
@@ -177,7 +191,13 @@ class Evidence:
         if kind == "rng" and not remark:
             is_used = self._resumed.drawn(keys[0], self._resumed.number, self._step.number)
             remark = ", and the training drew from it" * is_used
-        return Cause(kind, f"{text.replace('the', 'The', text.startswith('the '))}{remark}.")
+        number, when = (
+            (self._resumed.number, "at the resume")
+            if at_start
+            else (self._step.number, "after the step")
+        )
+        why = f"{text.replace('the', 'The', text.startswith('the '))}{remark}."
+        return Cause(kind, why, differences(keys, number, ranks, when))
 
 
 def describe_difference(

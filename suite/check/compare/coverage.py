@@ -44,8 +44,8 @@ def covered(verdict: ResumeVerdict, kills: int, thorough: bool) -> list[str]:
         crossed.append(f"a kill during a save (points tried: {kills})")
     else:
         missed.append("a kill during a save (--kill-during-save)")
-    if len(resumes) > 1:
-        crossed.append(f"{len(resumes)} resumes in a row")
+    if (in_a_row := len({each.number for each in resumes})) > 1:
+        crossed.append(f"{in_a_row} resumes in a row")
     lines += [f"Covered: {', '.join(crossed)}."] if crossed else []
     return lines + ([f"Not covered: {', '.join(missed)}."] if missed else [])
 
@@ -57,10 +57,7 @@ def _compared(verdict: ResumeVerdict) -> str:
         kinds = {kind_of(key) for key in after}
         counters = [kind for kind in ("optimizer", "scheduler", "scaler") if kind in kinds]
         what = f" and the counters of the {', '.join(counters)}" if counters else ""
-        return (
-            f"Compared: only the losses{what}. The two commands have other ranks or shapes, so no "
-            "tensor was compared."
-        )
+        return f"Compared: only the losses{what}. No tensor was compared."
     keys = {*after, *resumed.starts[0].fingerprints}
     tensors = Counter(kind_of(key) for key in keys if state_keys.is_tensor(key))
     present = {*map(kind_of, keys), *["gradients"] * resumed.saw_start}

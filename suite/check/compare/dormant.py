@@ -1,23 +1,41 @@
 """Reviews state that differs although the training has not: in memory, and in what was saved."""
 
+import math
+import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sameloss.common.recording.state import kind_of
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.cause import Cause, describe_difference
-from sameloss.suite.check.compare.recording import Recording
+from sameloss.suite.check.compare.cause import MOST_ROWS, Cause, describe_difference, differences
+from sameloss.suite.check.compare.recording import WHOLE_FILE, Recording
 from sameloss.suite.check.compare.resumed import Resumed
 from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
 from sameloss.suite.check.compare.saved import Change, SavedDifference, compare_saves
 from sameloss.suite.check.compare.tolerance import CannotTell, Tolerance, differing
+from sameloss.suite.check.compare.written import unmatched_files
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.results import Difference
+
+DOUBTFUL = {
+    "counter": "a saved counter differs",
+    "value": "a saved value differs",
+    "file": "a file that sameloss cannot read differs",
+}
+
+
+class Doubt(NamedTuple):
+    text: str
+    name: str  # for --ignore
+    differences: tuple[Difference, ...]
 
 
 @dataclass
 class Review:
     causes: list[Cause] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     saved: SavedDifference = field(default_factory=SavedDifference)
 
@@ -39,46 +57,84 @@ def review(
         found.saved.steps += saved.steps
         found.saved.tensors += saved.tensors
         found.saved.changes += saved.changes
-    unread = [path for each in resumes for save in each.run.saves for path in save.unread]
-    found.notes += [f"Not compared, since sameloss cannot read it: {path}." for path in unread[:1]]
     if not found.causes:  # or the files would only repeat it
         _in_files(found, resumes)
-    if found.doubts and not found.causes and last.reference.halted and may_doubt:
-        raise CannotTell(
-            f"The training is the same up to step {last.run.numbers[-1]}, but {found.doubts[0]}, "
-            "and that may tell later.\nRestore it, or use --thorough or raise --steps until it "
-            "takes effect. If it is no state, leave it out with --ignore."
+    if not found.causes and may_doubt:
+        _written_by_one(found, resumes, twin, exact)
+    open_doubts = [d for d in found.doubts if last.reference.halted or _is_saved(d)]
+    if open_doubts and not found.causes and may_doubt:
+        doubt = CannotTell(
+            f"The training is the same up to step {last.run.numbers[-1]}, but "
+            f"{open_doubts[0].text}, and that may tell later.\nRestore it, or use --thorough "
+            "or raise --steps until it takes effect. If it is no state, leave it out with "
+            f"--ignore {shlex.quote(open_doubts[0].name)}."
         )
+        doubt.differences = tuple(row for each in open_doubts for row in each.differences)
+        raise doubt
     found.notes[:0] = (
-        f"Without effect up to step {last.run.numbers[-1]}: {d}." for d in found.doubts
+        f"Without effect up to step {last.run.numbers[-1]}: {d.text}." for d in found.doubts
     )
     return found
 
 
+def _is_saved(doubt: Doubt) -> bool:
+    """Files outlast the training, so its end does not settle a doubt about their tensors."""
+    return doubt.differences[0].key.startswith("file")
+
+
 def _in_memory(found: Review, resumed: Resumed, tolerance: Tolerance) -> None:
     step, right = resumed.pairs(tolerance)[-1]
-    ranks, weights = len(resumed.reference.ranks), []
+    ranks, weights, drawn = len(resumed.reference.ranks), [], resumed.reference.drawn()
+
+    def doubt(key: str, text: str, number: int, when: str) -> None:
+        name = state_keys.name_of(key).partition("/(")[0]
+        found.doubts.append(Doubt(text, name, differences([key], number, ranks, when)))
+
     for key in differing(step, right):
         text, kind = describe_difference([key], step, right, ranks), kind_of(key)
-        if kind == "parameters":
-            is_cache = resumed.was_resized(key, step, right) or key not in resumed.moving
-            harmless = state_keys.UNSAVED in key and is_cache
-            weights += [] if harmless else [key]
+        if kind == "parameters" and (state_keys.UNSAVED not in key or key in resumed.moving):
+            if not (harmless := resumed.was_resized(key, step, right)):
+                weights.append(key)
+                continue
+        elif kind == "parameters":
+            harmless = resumed.was_resized(key, step, right)
         elif kind == "rng":
-            # Harmless if its draws have changed nothing, or it is global and never drawn from.
-            is_idle = key not in resumed.moving and state_keys.OWN not in key
-            harmless = is_idle or resumed.drawn(key, resumed.number, step.number)
+            # An object of the user's has a purpose. It has shown that if it gave a loader's seed.
+            is_idle = state_keys.OWN not in key or key in resumed.moving
+            harmless = is_idle and key not in drawn
+            text += ", which the training draws from" if key in drawn else ""
+        elif kind == "mode":
+            harmless = state_keys.FROZEN not in key or state_keys.OTHER_MODEL in key
         else:
-            harmless = kind in ("optimizer", "mode", "data")
+            harmless = kind == "data"
         if harmless:
             found.notes.append(f"Without effect up to step {step.number}: {text}.")
-        elif kind != "parameters":
-            found.doubts.append(text)
+        else:
+            doubt(key, text, step.number, "after the step")
+    for key in resumed.unseeded_and_lost:
+        text = f"{state_keys.described(key, ranks)} has no seed and was not restored"
+        doubt(key, text, resumed.number, "at the resume")
     if weights:
         when = f" at the resume, and still at step {step.number}"
         when = when if weights[0] in resumed.at_start else f" at step {step.number}"
         text = describe_difference(weights, step, right, ranks, when)
-        found.causes.append(Cause("parameters", f"{text}."))
+        rows = differences(weights, step.number, ranks, "after the step")
+        found.causes.append(Cause("parameters", f"{text}.", rows))
+
+
+def _written_by_one(
+    found: Review, resumes: Sequence[Resumed], twin: Recording, exact: bool
+) -> None:
+    for each in resumes:
+        for text, write, is_certain in unmatched_files(
+            each.run, each.reference, twin, each.earlier
+        ):
+            rows = (Difference(f"file: {write.path}", write.step, math.inf, 0, "in one run only"),)
+            if is_certain and exact and not each.other_command:
+                why = f"{text.capitalize()[0]}{text[1:]}. Look for a best score that was not saved."
+                found.causes.append(Cause("extra", why, rows))
+                return
+            found.doubts.append(Doubt(text, re.sub(r"\d+", "*", write.path), rows))
 
 
 def _extra(found: Review, resumed: Resumed, twin: Recording) -> None:
@@ -96,7 +152,10 @@ def _extra(found: Review, resumed: Resumed, twin: Recording) -> None:
         )
         if sample_gap(actual, expected) > max(bound, MULTIPLE * sample_gap(repeated, expected)):
             text = f"{group.partition('/')[2]} differs after step {number}, by more than rounding."
-            found.causes.append(Cause("extra", text))
+            row = Difference(
+                f"extra: {group.partition('/')[2]}", number, math.inf, 0, "after the step"
+            )
+            found.causes.append(Cause("extra", text, (row,)))
             return
 
 
@@ -104,16 +163,15 @@ def _in_files(found: Review, resumes: Sequence[Resumed]) -> None:
     kinds: dict[str, list[Change]] = {}
     for change in found.saved.changes:
         kinds.setdefault(change.kind, []).append(change)
-    generators, values = kinds.pop("rng", []), kinds.pop("value", [])
-    if counters := kinds.pop("counter", []):
-        found.doubts.append(f"a saved counter differs ({_described(counters)})")
+    generators, records = kinds.pop("rng", []), kinds.pop("record", [])
+    for kind, what in DOUBTFUL.items():
+        if changes := kinds.pop(kind, []):
+            found.doubts.append(_doubt(what, changes))
     for kind, changes in kinds.items():
-        text = _described(changes)
-        found.causes.append(Cause(kind, f"The next checkpoint differs: {text}."))
-    if values:
-        found.notes.append(
-            f"Saved values that differ, with no effect so far: {_described(values)}."
-        )
+        text = f"The next checkpoint differs: {_described(changes)}."
+        found.causes.append(Cause(kind, text, _rows(changes)))
+    if records:
+        found.notes.append(f"Saved logs and times that differ: {_described(records)}.")
     # A generator that was seen to differ has had its verdict.
     seen = (
         kind_of(key) == "rng"
@@ -122,7 +180,20 @@ def _in_files(found: Review, resumes: Sequence[Resumed]) -> None:
         for key in differing(*pair)
     )
     if generators and not any(seen):
-        found.doubts.append(f"a saved generator differs ({_described(generators)})")
+        found.doubts.append(_doubt("a saved generator differs", generators))
+
+
+def _doubt(what: str, changes: list[Change]) -> Doubt:
+    first = changes[0]
+    name = re.sub(r"\d+", "*", first.path) if first.name == WHOLE_FILE else first.name
+    return Doubt(f"{what} ({_described(changes)})", name, _rows(changes))
+
+
+def _rows(changes: list[Change]) -> tuple[Difference, ...]:
+    return tuple(
+        Difference(f"{each.kind}: {each.name}", each.step, math.inf, 0, f"in {each.path}")
+        for each in changes[:MOST_ROWS]
+    )
 
 
 def _described(changes: list[Change]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,12 +16,13 @@ from sameloss.suite.check.probe.state_keys import INPUT, at_rank
 
 Ranks = Mapping[int, Entry]  # one step, by rank
 State = dict[str, str]
+WHOLE_FILE = "the bytes"  # the one entry of a file that no reader takes apart
 
 
 class Saved(NamedTuple):
     """One entry of a file that the trainer saved."""
 
-    kind: str  # as in `lost`, or else "counter" or "value"
+    kind: str  # as in `lost`, or else "counter", "value", "record" or "file"
     fingerprint: str
     sample: tuple[float, ...] = ()  # of a tensor of floats
     epsilon: float = 0.0  # of its type
@@ -33,9 +35,8 @@ class Save:
     step: int
     paths: tuple[str, ...]
     files: dict[str, dict[str, Saved]] = field(default_factory=dict)  # those that were read
-    unread: tuple[str, ...] = ()  # those that hold tensors, and could not be
     size: int = 0
-    has_tensors: bool = False
+    with_tensors: tuple[str, ...] = ()  # the paths that hold tensors, or may
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ class Recording:
     world: int = 1
     channel: str = PROBE
     saves: tuple[Save, ...] = ()
+    first_files: frozenset[str] = frozenset()  # of tensors, written before the first step
+    kept: frozenset[str] = frozenset()  # the files of tensors in `{dir}` at the end
+    signalled: int | None = None  # the step after which it got a signal
 
-    @property
+    @cached_property
     def numbers(self) -> list[int]:
         return list(self.entries)
 
@@ -68,6 +72,21 @@ class Recording:
     def epochs(self) -> list[int]:
         """The steps for which a data loader started again."""
         return [n for n in self.numbers[1:] if any(e.new_epoch for e in self.entries[n].values())]
+
+    @property
+    def has_new_threads(self) -> bool:
+        """Whether it may save in the background."""
+        return any(e.new_threads for ranks in self.entries.values() for e in ranks.values())
+
+    def drawn(self, since: float = -math.inf) -> set[str]:
+        """The generators that the training draws from, from that step on."""
+        return {
+            at_rank(name, rank)
+            for number, ranks in self.entries.items()
+            for rank, entry in ranks.items()
+            for name in entry.drawn
+            if number >= since
+        }
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -131,13 +150,15 @@ class Recording:
                 path: {n: each for n, each in saved.items() if not is_left_out(f"{path}: {n}")}
                 for path, saved in save.files.items()
             }
-            saves.append(replace(save, files=files))
-        return replace(self, entries=entries, saves=tuple(saves))
+            with_tensors = tuple(path for path in save.with_tensors if not is_left_out(path))
+            saves.append(replace(save, files=files, with_tensors=with_tensors))
+        first_files = frozenset(path for path in self.first_files if not is_left_out(path))
+        return replace(self, entries=entries, saves=tuple(saves), first_files=first_files)
 
 
 def checkpoints(saves: Sequence[Save]) -> list[int]:
     """The steps of the saves that are checkpoints, and not a note of progress or an export."""
-    likely = [save for save in saves if save.has_tensors] or saves
+    likely = [save for save in saves if save.with_tensors] or saves
     largest = max((save.size for save in likely), default=0)
     return [save.step for save in likely if 2 * save.size >= largest]
 

@@ -43,7 +43,8 @@ class ResumeVerdict(Verdict):
     only_rounding: bool = False  # the state came back bit for bit, and later steps did not
 
     def name(self, causes: Sequence[Cause]) -> None:
-        for kind, why in causes:
+        for kind, why, differences in causes:
+            self.differences += differences
             self.lost += [kind] if kind else []
             said = self.problems[0].lower().endswith(why.lower())
             words = [f"Not restored: {kind}." if kind else "", "" if said else why]
@@ -57,15 +58,16 @@ def judge_resume(
     rtol: float | None = None,
     other_command: bool = False,
     may_doubt: bool = True,
+    losses_only: bool = False,
 ) -> ResumeVerdict:
     """`runs` shared one checkpoint folder, and all but the first resumed. Raises CannotTell.
 
     `may_doubt` is off for a short run, once a longer one has shown what lies dormant."""
     verdict = ResumeVerdict(tolerance=measure(reference, [twin, runs[0]], rtol))
-    _follow_all(verdict, reference, runs, other_command, may_widen=rtol is None)
+    _follow_all(verdict, reference, runs, other_command, losses_only, may_widen=rtol is None)
     if not verdict.problems:
         for resumed in verdict.resumes:
-            _require_enough(resumed)
+            _require_enough(resumed, losses_only)
         if len({each.number for each in verdict.resumes}) < len(verdict.resumes):
             verdict.notes.append(
                 "Two resumes began at the same step: put a save between the stops."
@@ -79,7 +81,8 @@ def judge_resume(
                 "uninterrupted one, but not all its state."
             )
             verdict.name(found.causes)
-    verdict.notes[:0] = [*verdict.tolerance.notes, *missing_rank_notes([reference, *runs])]
+    unseen = missing_rank_notes([reference, *runs], losses_only or bool(verdict.problems))
+    verdict.notes[:0] = [*verdict.tolerance.notes, *unseen]
     return verdict
 
 
@@ -88,6 +91,7 @@ def _follow_all(
     reference: Recording,
     runs: Sequence[Recording],
     other_command: bool,
+    losses_only: bool,
     may_widen: bool,
 ) -> None:
     unsteady, coarse = verdict.tolerance.ignored, rounding([reference, *runs])
@@ -103,7 +107,7 @@ def _follow_all(
                 f"Ranks {list(reference.ranks)} made steps before the stop, and "
                 f"{list(run.ranks)} after it. For another world size, use --resume-with."
             )
-        resumed = Resumed(run, reference, runs[:index], unsteady, other_command)
+        resumed = Resumed(run, reference, runs[:index], unsteady, other_command, losses_only)
         verdict.resumes.append(resumed)
         verdict.notes += filter(None, [course.passed_over(runs[index - 1], run)])
         if (
@@ -122,7 +126,7 @@ def _follow_all(
 def _rounds(resumed: Resumed, tolerance: Tolerance) -> bool:
     """Whether the run may differ from the uninterrupted one by rounding."""
     if not resumed.saw_start:
-        return resumed.other_command
+        return not resumed.is_whole or resumed.other_command
     if surely_lost(resumed) or not (first := _mismatches(resumed, tolerance, Verdict()).first()):
         return False
     # Noise has made the two runs differ before the resume, so its first step cannot tell.
@@ -179,7 +183,7 @@ def _require_a_jump(resumed: Resumed, so_far: Pairs, tolerance: Tolerance) -> No
         )
 
 
-def _require_enough(resumed: Resumed) -> None:
+def _require_enough(resumed: Resumed, losses_only: bool) -> None:
     """A wrong update shows in the parameters at once, but in the loss only a step later."""
     run = resumed.run
     sees_weights = any(kind_of(key) == "parameters" for key in run.steps[0].fingerprints)
@@ -188,3 +192,14 @@ def _require_enough(resumed: Resumed) -> None:
             f"Only {span(run.numbers)} could be compared after a resume, and lost optimizer state "
             "shows a step later.\nLeave two steps or more after each --stop-at."
         )
+    if not resumed.is_whole and not losses_only and _has_tensors(resumed.reference, run):
+        raise CannotTell(
+            f"The losses are the same in {span(run.numbers)}, but no tensor was compared: the two "
+            "commands have other ranks or shapes. Lost moments or a lost average can leave the "
+            "losses as they are.\nCheck a resume in the same layout too. To accept a verdict on "
+            "the losses alone, pass --losses-only."
+        )
+
+
+def _has_tensors(*runs: Recording) -> bool:
+    return any(state_keys.is_tensor(key) for run in runs for key in run.steps[0].fingerprints)

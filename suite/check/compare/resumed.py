@@ -21,10 +21,12 @@ class Resumed:
         earlier: Sequence[Recording],
         unsteady: frozenset[str],
         other_command: bool,
+        losses_only: bool = False,
     ) -> None:
-        self.number, self.other_command = run.numbers[0], other_command
+        self.number, self.other_command, self.earlier = run.numbers[0], other_command, earlier
         shapes = [{r: entry.shapes for r, entry in each.first.items()} for each in (run, reference)]
-        self.is_whole = not other_command or shapes[0] == shapes[1]  # whether tensors line up
+        # Whether tensors are compared.
+        self.is_whole = not losses_only and (not other_command or shapes[0] == shapes[1])
         # With rounding noise, only the run that saved had the very bits that must come back.
         saver = next((each for each in reversed(earlier) if self.number in each.entries), reference)
         self._saver_ended = earlier[-1] if saver is reference else None
@@ -68,6 +70,22 @@ class Resumed:
             Step(self.number, 0, fingerprints=self._steady(actual)),
             Step(self.number, 0, fingerprints=self._steady(expected)),
         )
+
+    @cached_property
+    def unseeded_and_lost(self) -> list[str]:
+        """State that no seed fixes, and that is not as the run that saved it had it."""
+        if not self.is_whole or (self._saver_ended and not self._saver_ended.steps):
+            return []
+        actual, drawn = self.run.start(self.number), self.reference.drawn(self.reference.numbers[1])
+        expected = self._saver.start(self.number)
+        if self._saver_ended:
+            expected = self._saver_ended.steps[-1].fingerprints
+        return [
+            key
+            for key in sorted(self._unsteady & actual.keys() & expected.keys())
+            if actual[key] != expected[key]
+            and (key in drawn or (kind_of(key) == "parameters" and state_keys.UNSAVED not in key))
+        ]
 
     @property
     def saw_start(self) -> bool:

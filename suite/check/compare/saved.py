@@ -1,15 +1,18 @@
 """Compares what the resumed and the uninterrupted run saved after the same step."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import Recording, Save, Saved, sort_of
+from sameloss.suite.check.compare.recording import WHOLE_FILE, Recording, Save, Saved, sort_of
 from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
 
 # A background save may show a step later in one run than in another.
 LATENESS = 1
+NO_TENSORS = ("value", "counter", "record")
 
 
 class Change(NamedTuple):
@@ -31,10 +34,12 @@ def compare_saves(
 ) -> SavedDifference:
     """Unless it is `exact`, tensors of floats may differ by rounding."""
     found = SavedDifference()
-    for save in run.saves:
+    theirs_by_step, repeats_by_step = ({s.step: s for s in e.saves} for e in (reference, twin))
+    numbered = _numbered(reference.saves)
+    for save in filter(attrgetter("files"), run.saves):
         bound = 0 if exact else drift_bound(run, reference, save.step)
-        for path, (ours, *theirs) in _counterparts(save, reference.saves).items():
-            repeats = _counterparts(theirs[0].save, twin.saves).get(theirs[0].path)
+        for path, (ours, *theirs) in _counterparts(save, theirs_by_step, numbered).items():
+            repeats = _counterparts(theirs[0].save, repeats_by_step, numbered).get(theirs[0].path)
             if not repeats:
                 continue
             right, repeat = theirs[0].entries, repeats[1].entries
@@ -49,9 +54,11 @@ def compare_saves(
                 # Paddle numbers its optimizer's names by how many layers a process has built.
                 and (name in ours.entries or right[name].kind != "optimizer")
             ]
+            if WHOLE_FILE in right and ours.entries != right:
+                changed = [WHOLE_FILE]  # it may have a time in it, and yet has not been compared
             changed += _beyond_rounding(floats, ours.entries, right, repeat, bound)
             found.changes += [Change(save.step, right[n].kind, path, n) for n in changed]
-            tensors = sum(right[n].kind not in ("value", "counter") for n in {*steady, *floats})
+            tensors = sum(right[n].kind not in NO_TENSORS for n in {*steady, *floats})
             found.tensors += tensors
             found.steps += [save.step] * bool(tensors and save.step not in found.steps)
     return found
@@ -66,10 +73,12 @@ class _File(NamedTuple):
         return self.save.files[self.path]
 
 
-def _counterparts(save: Save, others: Sequence[Save]) -> dict[str, list[_File]]:
+def _counterparts(
+    save: Save, others: Mapping[int, Save], numbered: set[str]
+) -> dict[str, list[_File]]:
     """For each file that has some: itself, then its versions in the other run, nearest first."""
-    near = [each for each in others if abs(each.step - save.step) <= LATENESS]
-    near.sort(key=lambda each: abs(each.step - save.step))
+    shifts = sorted(range(-LATENESS, LATENESS + 1), key=abs)
+    near = [others[save.step + shift] for shift in shifts if save.step + shift in others]
     found = {
         path: [_File(save, path), *(_File(each, path) for each in near if path in each.files)]
         for path in save.files
@@ -83,13 +92,15 @@ def _counterparts(save: Save, others: Sequence[Save]) -> dict[str, list[_File]]:
     return {
         path: files
         for path, files in found.items()
-        if files[1:] and (files[1].save.step == save.step or _is_numbered(path, others))
+        if files[1:] and (files[1].save.step == save.step or path in numbered)
     }
 
 
-def _is_numbered(path: str, saves: Sequence[Save]) -> bool:
-    same_sort = [each for save in saves for each in save.paths if sort_of(each) == sort_of(path)]
-    return same_sort.count(path) == 1 < len(same_sort)
+def _numbered(saves: Sequence[Save]) -> set[str]:
+    """The paths that were saved once, and that have the number of their step in them."""
+    paths = Counter(path for save in saves for path in save.paths)
+    sorts = Counter(map(sort_of, paths.elements()))
+    return {path for path, count in paths.items() if count == 1 < sorts[sort_of(path)]}
 
 
 def _beyond_rounding(
@@ -104,6 +115,11 @@ def _beyond_rounding(
     for name in names:
         if right[name].kind == "extra":  # the live optimizer was compared at the resume
             groups.setdefault(name.partition(".")[0], []).append(name)
+        elif (
+            right[name].kind == "value"
+            and sample_gap(repeat[name].sample, right[name].sample) <= bound
+        ):
+            groups[f"the value {name}"] = [name]
     for group in groups.values():
         actual, expected, repeated = (
             [x for name in group if name in each for x in each[name].sample]

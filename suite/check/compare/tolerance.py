@@ -14,6 +14,7 @@ from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.log import PROBE
 from sameloss.suite.judge.standards import AnotherRun, Expected
+from sameloss.suite.results import Difference
 
 # Each dtype's epsilon, and by how many epsilons two correct computations may differ. The 16-bit
 # types get few, because their sums are accumulated in float32.
@@ -29,6 +30,8 @@ NOISE_LIMIT = math.sqrt(ROUNDING["float32"][0])
 
 class CannotTell(Exception):
     """The runs allow no verdict. The message says what to do about it."""
+
+    differences: tuple[Difference, ...] = ()  # the state that was seen to differ
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,18 @@ def rounding(runs: Iterable[Recording]) -> Tolerance:
     return Tolerance(multiple * epsilon, tensors=False, notes=(note,))
 
 
-def missing_rank_notes(runs: Sequence[Recording]) -> list[str]:
-    """Return a note if only some ranks of a run were seen."""
-    return [
+def missing_rank_notes(runs: Sequence[Recording], losses_only: bool) -> list[str]:
+    """Return a note if only some ranks of a run were seen. Unless the user has asked for the
+    losses alone, that allows no pass."""
+    notes = [
         f"Only {len(run.ranks)} of {run.world} ranks "
         f"{'called the probe' if run.channel == PROBE else 'made steps'}: the rest went unseen."
         for run in runs
         if 0 < len(run.ranks) < run.world
-    ][:1]
+    ]
+    if notes and not losses_only:
+        raise CannotTell(f"{notes[0]}\nCall the probe on every rank, or pass --losses-only.")
+    return notes[:1]
 
 
 def differing(step: Step, other: Step) -> list[str]:

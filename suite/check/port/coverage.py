@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from sameloss.suite.check.compare.tolerance import span
-from sameloss.suite.check.port import places, wording
+from sameloss.suite.check.compare.tolerance import CannotTell, span
+from sameloss.suite.check.port import places
 from sameloss.suite.check.port.calls import calls_of
 from sameloss.suite.check.port.judging import RATE, PortVerdict
 from sameloss.suite.check.port.places import TracedStep
@@ -61,7 +61,29 @@ def covered(
     noise = (p for p in verdict.agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
         lines.append(f"No larger than their rounding, so not judged: {listed(keys, 2)}.")
-    return lines + _unpaired_calls(steps[0]) + _unfelt(steps[0], is_ignored)
+    return lines + _unpaired_calls(steps[0])
+
+
+def require_evidence(
+    verdict: PortVerdict, steps: Sequence[TracedStep], is_ignored: Callable[[str], bool]
+) -> None:
+    """Raise CannotTell unless all that training changes was compared, and to some purpose."""
+    changed = dict.fromkeys(name for step in steps for name in _changed_and_unpaired(step))
+    if names := [name for name in changed if not is_ignored(name)]:
+        raise CannotTell(
+            "\n".join([
+                f"All that was compared agrees, but training also changes {listed(names)}.",
+                *left_out(steps[0]),
+                "Give such tensors the same names and shapes on both sides, or leave them out with "
+                "--ignore.",
+            ])
+        )  # fmt: skip
+    for stage in (places.GRADIENT, places.UPDATE):
+        if not any(p.stage == stage and p.size > p.bound for p in verdict.agreeing):
+            raise CannotTell(
+                f"All that was compared agrees, but no {stage} is larger than its rounding.\n"
+                "Raise the learning rate, or shorten the warm-up, in both commands."
+            )
 
 
 def left_out(step: TracedStep) -> list[str]:
@@ -101,10 +123,12 @@ def _unpaired_calls(step: TracedStep) -> list[str]:
     return lines
 
 
-def _unfelt(step: TracedStep, is_ignored: Callable[[str], bool]) -> list[str]:
-    """The optimizer's settings that differ, though by too little to show in these steps."""
-    for ours, theirs in step.pairing.tensors:
-        rules = step.original.rules.get(ours, {}), step.port.rules.get(theirs, {})
-        if not is_ignored(ours) and (settings := wording.contrasted(*rules)):
-            return [f"With no effect beyond rounding so far, for `{ours}` {settings[0]}."]
-    return []
+def _changed_and_unpaired(step: TracedStep) -> list[str]:
+    """The tensors that this step changes on either side, and that were not compared."""
+    compared = {place.names for place in (*step.updates(), *step.buffers())}
+    found = []
+    for side, trace in enumerate((step.original, step.port)):
+        seen = {names[side] for names in compared}
+        changed = (n for n, start in trace.before.items() if (start != trace.after[n]).any())
+        found += [name for name in changed if name not in seen]
+    return found

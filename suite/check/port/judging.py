@@ -1,8 +1,9 @@
 """Decides from the traced steps and the whole run where a port first differs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.compare.against import missing_step
 from sameloss.suite.check.compare.tolerance import CannotTell
 from sameloss.suite.check.port import known, wording
@@ -12,6 +13,8 @@ from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.results import Gaps
 
 RATE = "learning rate"
+# Settings of a layer that mean the same in any layer, and that a few steps may not show.
+LAYER_SETTINGS = ("epsilon", "approximate", "negative_slope")
 
 
 @dataclass
@@ -26,7 +29,7 @@ def judge_port(
     losses = {} if is_ignored(LOSS) else run.losses
     if losses:
         rows = ((number, place.gap, place.bound) for number, place in losses.items())
-        label = f"{run.port.label} against the first command"
+        label = "port against original"
         verdict.gaps.append(Gaps(label, *zip(*rows, strict=True)))
     # A difference of the frameworks that training does not read must not hide a later mistake.
     harmless: list[str] = []
@@ -51,10 +54,41 @@ def judge_port(
             verdict.layers = [place.difference(number) for place in places]
         if verdict.problems:
             return verdict
-    verdict.problems = _later(run, losses, is_ignored, verdict) or harmless
+    verdict.problems = (
+        _later(run, losses, is_ignored, verdict) or _unfelt(steps, run, is_ignored) or harmless
+    )
     if not verdict.problems and min(len(run.original.steps), len(run.port.steps)) < 2:
         raise CannotTell("Only one step could be compared. Raise --steps.")
     return verdict
+
+
+def _unfelt(
+    steps: Sequence[TracedStep], run: WholeRun, is_ignored: Callable[[str], bool]
+) -> list[str]:
+    """The first setting that differs, though by too little to show in these steps."""
+    for number, step in enumerate(steps, run.original.numbers[0]):
+        for name, ours, theirs in _settings(step):
+            differing = {k: v for k, v in ours.items() if wording.contrasted({k: v}, theirs)}
+            counted = {k: v for k, v in differing.items() if not is_ignored(k)}
+            if (texts := wording.contrasted(counted, theirs)) and not is_ignored(name):
+                return [
+                    f"The port differs at step {number}, in a setting of `{name}`: {texts[0]}.",
+                    "The effect is within rounding so far, and adds up in a longer run.",
+                ]
+    return []
+
+
+def _settings(step: TracedStep) -> Iterator[tuple[str, Settings, Settings]]:
+    original, port = step.original, step.port
+    for ours, theirs in step.pairing.tensors:
+        if original.gradients.get(ours) is not None:
+            yield ours, original.rules.get(ours, {}), port.rules.get(theirs, {})
+    for pair in step.calls:
+        given = original.layers[pair.original.layer].settings
+        chosen = {name: given[name] for name in LAYER_SETTINGS if given.get(name) is not None}
+        if not pair.is_guess:
+            other = port.layers[pair.port.layer].settings
+            yield pair.original.layer, chosen, {k: v for k, v in other.items() if v is not None}
 
 
 def _names(place: Place) -> list[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sameloss.suite.check.compare.against import judge_against
 from sameloss.suite.check.compare.coverage import agreement
 from sameloss.suite.check.compare.recording import Recording
-from sameloss.suite.check.compare.tolerance import CannotTell, coarsest_type, measure
+from sameloss.suite.check.compare.tolerance import CannotTell, coarsest_type, measure, span
 from sameloss.suite.check.port import coverage
 from sameloss.suite.check.port.bounds import Rounding
 from sameloss.suite.check.port.judging import judge_port
@@ -19,17 +19,16 @@ from sameloss.suite.check.port.pairing import Pairing, pair
 from sameloss.suite.check.port.places import TracedStep
 from sameloss.suite.check.port.whole_run import Rates, WholeRun
 from sameloss.suite.check.port.wording import SIDES, listed
-from sameloss.suite.check.probe import trace
+from sameloss.suite.check.probe import state_keys, trace
 from sameloss.suite.check.probe.trace import Trace, TracePlan
 from sameloss.suite.check.request import Command
 from sameloss.suite.check.resuming import until
-from sameloss.suite.check.runs import Broken, Runs
+from sameloss.suite.check.runs import Broken, Runs, folder_name
 from sameloss.suite.judge.verdict import Verdict
 
 # A warm-up may start at a rate of 0, and momentum and betas first show in the second update.
 TRACED_STEPS = 3
 MAX_ELEMENTS = 500_000_000  # the store takes 12 bytes for each, and 16 with --same-start
-OTHER = "other command"
 
 
 class Traced(NamedTuple):
@@ -41,11 +40,13 @@ class Traced(NamedTuple):
 def check_port(runs: Runs) -> tuple[Verdict, list[str]]:
     """Return the verdict, and the lines that word a pass."""
     request, last = runs.request, runs.request.route().last
-    reference = _run(runs, "uninterrupted", request.command, last, TracePlan())
+    reference = _run(runs, "original", request.command, last, TracePlan())
+    if request.losses_only:
+        return _by_losses(runs, reference.recording, "you asked for that (--losses-only)")
     first = reference.recording.numbers[0]
     surveyed, obstacle = None, _obstacle(reference, SIDES[0])
     if not obstacle:
-        surveyed = _run(runs, "surveyed", request.against, first, TracePlan())
+        surveyed = _run(runs, "port, one step", request.against, first, TracePlan())
         runs.recordings.pop()  # its one loss is no part of the report
         obstacle = _obstacle(surveyed, SIDES[1])
     if surveyed and not obstacle:
@@ -64,11 +65,18 @@ def _by_losses(runs: Runs, reference: Recording, obstacle: str) -> tuple[Verdict
     if request.same_start:
         raise CannotTell(f"--same-start cannot copy the weights: {obstacle}.")
     course = until(request.route().last)
-    twin = runs.run("repeated", request.command, "repeated", course)
+    twin = runs.run("original, repeated", request.command, "repeated", course)
     measure(reference, [twin], request.rtol)  # raises now if no verdict is possible
-    other = runs.run(OTHER, request.against, OTHER.replace(" ", "-"), course)
+    other = runs.run("port", request.against, "port", course)
     runs.require_steps(other)
-    verdict = judge_against(reference, twin, other, request.rtol)
+    verdict = judge_against(reference, twin, other, request.rtol, request.losses_only)
+    keys = (key for run in (reference, other) for key in run.steps[0].fingerprints)
+    if not verdict.problems and not request.losses_only and any(map(state_keys.is_tensor, keys)):
+        raise CannotTell(
+            f"The losses are the same in {span(reference.numbers)}, but no tensor was compared: "
+            f"{obstacle}. Wrong gradients can leave the losses as they are.\nCompare the two on "
+            "one rank each. To accept a verdict on the losses alone, pass --losses-only."
+        )
     verdict.notes.append(f"This verdict rests on the losses alone: {obstacle}.")
     return verdict, [] if verdict.problems else [agreement(verdict)]
 
@@ -90,19 +98,25 @@ def _by_layers(
     _require_room(store, ours, list(slots), TRACED_STEPS + request.same_start)
     plan = TracePlan(TRACED_STEPS, ours.passes, str(store), slots)
     filling = replace(plan, fills_store=True, same_start=request.same_start)
-    original = _run(runs, "repeated", request.command, last, filling)
+    original = _run(runs, "original, repeated", request.command, last, filling)
     measure(reference.recording, [original.recording], request.rtol)  # raises if they differ
 
     rounding = Rounding(coarsest_type([reference.recording, surveyed.recording]))
     nudging = replace(plan, steps=1, nudge=rounding.nudge)
-    nudged = _run(runs, "nudged", request.command, original.recording.numbers[0], nudging)
+    nudged = _run(
+        runs, "original, one step", request.command, original.recording.numbers[0], nudging
+    )
     runs.recordings.pop()
     shaken = _run(
-        runs, "shaken", request.command, last, replace(plan, nudge=rounding.shake, seed=1)
+        runs,
+        "original, perturbed",
+        request.command,
+        last,
+        replace(plan, nudge=rounding.shake, seed=1),
     )
     plan = replace(plan, passes=theirs.passes, same_start=request.same_start, swaps_axes=True)
     plan.slots = {names[1]: slots[names[0]] for names in pairing.tensors}
-    port = _run(runs, OTHER, request.against, last, plan)
+    port = _run(runs, "port", request.against, last, plan)
 
     traces = zip(
         original.steps,
@@ -120,6 +134,8 @@ def _by_layers(
     recordings = original.recording, port.recording, nudged.recording, shaken.recording
     run = WholeRun(*recordings, (original.rates, port.rates, shaken.rates), rounding, request.rtol)
     verdict = judge_port(steps, run, runs.ignoring)
+    if not verdict.problems:
+        coverage.require_evidence(verdict, steps, runs.ignoring)
     verdict.notes += coverage.left_out(steps[0])
     if request.same_start:
         verdict.notes.append("The port was given the original's starting weights (--same-start).")
@@ -130,7 +146,7 @@ def _by_layers(
 
 
 def _run(runs: Runs, label: str, command: Command, last: int, plan: TracePlan) -> Traced:
-    name = label.replace(" ", "-")
+    name = folder_name(label)
     file = runs.dir(f"{name}.json")
     file.parent.mkdir(parents=True, exist_ok=True)
     trace.write(file, plan)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sameloss.common.errors import require
 
-FORMAT = 2
+FORMAT = 3
 VARIABLE = "SAMELOSS_PROBE"
 # What marks the end of a step: the trainer's call of the probe, or else an optimizer's update.
 PROBE, HOOKS = CHANNELS = ("probe", "hooks")
@@ -70,6 +70,7 @@ class Entry:
     imports_probe: bool = False
     weight_types: list[str] = field(default_factory=list)
     new_threads: bool = False  # one of them may be saving in the background
+    drawn: list[str] = field(default_factory=list)  # the generators that the training drew from
 
 
 class Order(NamedTuple):

@@ -1,8 +1,28 @@
-"""What both frameworks' hooks need: a patch that sees only the outermost call."""
+"""The kinds of patch that both frameworks' hooks need."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+
+def surround(
+    owner: type,
+    name: str,
+    before: Callable[[], None] = lambda: None,
+    after: Callable[[], None] = lambda: None,
+) -> None:
+    """Make a method report each of its calls."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = original(*args, **kwargs)
+        after()
+        return result
+
+    setattr(owner, name, method)
 
 
 class Outermost:

@@ -16,6 +16,7 @@ from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe import describing, state_keys
 from sameloss.suite.check.probe.discovery import Search
+from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import HOOKS, PROBE, VARIABLE, Entry, ProbePlan, Writer
 from sameloss.suite.check.probe.observation import Observation
@@ -55,7 +56,7 @@ os.register_at_fork(after_in_child=current.cache_clear)
 
 
 class Watcher:
-    """The hooks call its first six methods. An update ends a step until the probe is called."""
+    """The hooks call it as their `Listener`. An update ends a step until the probe is called."""
 
     # Of the step that is under way.
     _objects: Inventory | None
@@ -76,10 +77,22 @@ class Watcher:
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
         self._tracer = Tracer(Path(plan.trace), plan.folder, _readers) if plan.trace else None
+        self._draws, self._own_generators = Draws(), dict[str, Any]()
         self._begin()
+
+    def optimizer_is_built(self) -> None:
+        if not self._calls:  # the model has been initialised by now
+            self._draws = Draws()
+            self._draws.skip(self._generators())
 
     def loader_starts(self) -> None:
         self._loader_started = True
+
+    def loader_seed_starts(self) -> None:
+        self._draws.count(self._generators())
+
+    def loader_seed_ends(self) -> None:
+        self._draws.skip(self._generators())
 
     def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None:
         """A layer with parameters is called, and not by another layer."""
@@ -188,6 +201,8 @@ class Watcher:
         entry.step, entry.rate = number, max(seen.rates, default=None)
         entry.fingerprints |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
         entry.fingerprints |= seen.optimizers() | seen.schedulers() | seen.scalers()
+        self._draws.count({k: v for k, v in entry.fingerprints.items() if k.startswith("rng/")})
+        entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
         entry.samples["parameters"] = seen.sample(gradients=False)
         entry.types, entry.weight_types = sorted({*entry.types, *seen.types}), sorted(seen.types)
         self._threads = self._threads or threading.active_count()
@@ -217,10 +232,16 @@ class Watcher:
 
     def _micro_batch(self) -> None:
         seen = Observation(self.objects)
-        state = seen.generators()
+        self._draws.count(state := seen.generators())
         if self._detailed:
             state |= seen.buffers() | seen.modes() | seen.scalers()
         self.entry.micro_batches.append(state)
+
+    def _generators(self) -> dict[str, str]:
+        """Between steps, when a search for the objects would come too early."""
+        objects = Inventory(self._readers)
+        objects.generators = self._own_generators
+        return Observation(objects).generators()
 
     def _record_before(self) -> None:
         if self._detailed and not self.entry.before:

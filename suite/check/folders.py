@@ -1,0 +1,81 @@
+"""The folder that each run gets as `{dir}`: a new one under `--out`, or the user's `--dir`."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from sameloss.common.errors import UsageError, require
+from sameloss.common.locking import locking
+
+
+class Folders:
+    """Runs that resume from one another ask for the same name, and so share a folder.
+
+    A `fixed` folder serves one name at a time. What it held then moves to that name's folder."""
+
+    def __init__(self, root: Path, fixed: Path | None = None) -> None:
+        self.root, self.fixed = root, fixed and fixed.absolute()
+        self._current: str | None = None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Hold the fixed folder for this block, and then leave it as it was found."""
+        with ExitStack() as stack:
+            if fixed := self.fixed:
+                for new in reversed([p for p in (fixed, *fixed.parents) if not p.exists()]):
+                    try:
+                        new.mkdir()
+                    except OSError as error:
+                        raise UsageError(f"cannot make --dir {fixed}: {error.strerror}") from None
+                    stack.callback(_remove_if_empty, new)
+                is_ours = stack.enter_context(locking(fixed))
+                require(is_ours, f"another check is using --dir {fixed}")
+                stack.callback(self.empty_fixed)
+            yield
+
+    def use(self, name: str) -> Path:
+        """Return the `{dir}` of a run."""
+        (self.root / name).mkdir(parents=True, exist_ok=True)
+        if name != self._current:
+            self.empty_fixed()
+        self._current = name
+        return self.fixed or self.root / name
+
+    def discard(self, name: str) -> None:
+        """Free the room of runs that are no longer needed."""
+        self.empty_fixed()
+        shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def empty_fixed(self) -> None:
+        """Move what the last runs left in the fixed folder to their own."""
+        if self.fixed and self._current:
+            self.fixed.mkdir(parents=True, exist_ok=True)  # the trainer may have removed it
+            for path in list(self.fixed.iterdir()):
+                shutil.move(path, self.root / self._current / path.name)
+        self._current = None
+
+
+def require_usable(fixed: Path, out: Path, reserved: Iterable[str]) -> None:
+    """Refuse a `--dir` that holds anything, or that meets the `reserved` names in `out`."""
+    real, results = (Path(os.path.realpath(each)) for each in (fixed, out))
+    require(not results.is_relative_to(real), f"--out {out} must lie outside --dir {fixed}")
+    require(
+        not any(real.is_relative_to(results / name) for name in reserved),
+        f"--dir {fixed} is where the results go: choose another",
+    )
+    try:
+        inside = sorted(os.listdir(fixed)) if os.path.lexists(fixed) else []
+    except OSError as error:
+        raise UsageError(f"cannot use --dir {fixed}: {error.strerror}") from None
+    if inside:
+        raise UsageError(
+            f"--dir {fixed} must be new or empty, and it holds {inside[0]}: move that away, or "
+            "give the trainer another folder"
+        )
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

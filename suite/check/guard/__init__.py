@@ -1,0 +1,1 @@
+"""Keeps the command from harming the user's checkpoints, which lie outside `{dir}`."""
