@@ -8,12 +8,12 @@ import pytest
 from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import Step
 from sameloss.suite.check.compare.against import judge_against
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resume import judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.pilot import Course, Pilot
 from sameloss.suite.check.probe.log import PROBE, Entry, ProbePlan, Writer
 from sameloss.suite.check.probe.state_keys import name_of
+from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.runner.controller import Controller, Schedule
 
 WEIGHT, MOMENT, COUNT = "parameters/w@0", "optimizer/w/exp_avg@0", "optimizer/step count@0"
 BATCH, ELEMENTS, RATE = "data/batch@0", "data/elements@0", "scheduler/rate@0"
@@ -28,6 +28,7 @@ def recording(steps, ranks=(0,), types=(), shapes="", **fields):
     for step in steps:
         state = {name_of(key): value for key, value in step.fingerprints.items()}
         entry = Entry(step.number, [step.loss], step.rate, list(types), state, shapes=shapes)
+        entry.drawn = [name_of(DRAWN), *[name_of(SELDOM)] * (step.number == 3)]
         entries[step.number] = dict.fromkeys(ranks, entry)
     return Recording("a run", entries, **fields)
 
@@ -242,7 +243,9 @@ def write(folder, rank, losses):
 
 
 def read(folder):
-    return Pilot(ProbePlan(folder, PROBE), folder, Course(lambda *_: 9)).recording("a run", True)
+    return Controller(ProbePlan(folder, PROBE), folder, Schedule(lambda *_: 9)).recording(
+        "a run", True
+    )
 
 
 def test_a_steps_loss_is_the_mean_over_the_ranks_that_have_one(tmp_path):

@@ -9,13 +9,15 @@ from pathlib import Path
 
 from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import History, Loading
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.folders import Folders
 from sameloss.suite.check.port.running import check_port
+from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resuming import ResumeCheck
-from sameloss.suite.check.runs import Broken, Harmful, Runs
+from sameloss.suite.check.runner.command import HarmPrevented
+from sameloss.suite.check.runner.folders import Folders
+from sameloss.suite.check.runner.launcher import CommandError, Launcher
+from sameloss.suite.check.runs import Runs
 from sameloss.suite.launch import processes, signals
 from sameloss.suite.report import case_folders
 from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Curve, Result
@@ -24,20 +26,49 @@ FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
 
 
 def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
-    """No verdict gives a `skip`. The folders are kept unless it passes."""
+    """Check the command, with its files under `out`. They are kept unless it passes."""
     started, folder = time.monotonic(), out / request.id
     case_folders.clear(folder)  # an old checkpoint in it would be resumed from
-    result = Result(
-        request.id, "pass", repeat=request.repeat, family="check", scenario=request.name
-    )
     folders = Folders(folder.absolute() / case_folders.DIRS, request.folder)
-    runs = Runs(request, folders, say)
+    launcher = Launcher(request, folders)
     try:
         with folders.borrowed(), signals.allowed():
-            verdict, lines = check_port(runs) if request.against else ResumeCheck(runs).verdict()
+            result = judged(Runs(request, launcher.launch, folders.root, say))
+    except (OSError, ValueError):  # such as from a file that a full disk left empty
+        if not _is_full(out):
+            raise
+        result = _result(request, "error")
+    finally:
+        with suppress(OSError):
+            case_folders.record(folder)
+    passed, notes = result.status == "pass", result.notes
+    if not passed and _is_full(out):  # then neither the command nor the probe could write
+        full = f"No space is left on the device of {folder}: choose another --out."
+        result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
+    elif strays := launcher.strays():
+        more = f" and {len(strays) - 1} more" if strays[1:] else ""
+        notes += (f"The command has left tensors outside {{dir}}: {strays[0]}{more}.",)
+    count = LOG_LINES_GREEN if passed else LOG_LINES_RED
+    logs = {f"{log.parent.name}/{log.name}": processes.tail(log, count) for log in launcher.logs}
+    if passed:
+        with suppress(UsageError):
+            case_folders.clear(folder)
+    return replace(
+        result,
+        seconds=round(time.monotonic() - started, 2),
+        notes=notes,
+        logs={name: text for name, text in logs.items() if text},
+        folder="" if passed else str(folder),
+    )
+
+
+def judged(runs: Runs) -> Result:
+    """Make the runs that the request needs, and give their verdict. "Cannot tell" is a `skip`."""
+    request = runs.request
+    try:
+        verdict, lines = check_port(runs) if request.against else ResumeCheck(runs).verdict()
         result = replace(
-            result,
-            status="fail" if verdict.problems else "pass",
+            _result(request, "fail" if verdict.problems else "pass"),
             message="\n".join(verdict.problems or lines),
             lost=tuple(verdict.lost),
             notes=tuple(verdict.notes),
@@ -47,40 +78,26 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
             differences=tuple(verdict.differences),
         )
     except CannotTell as doubt:
-        result = replace(result, status="skip", message=str(doubt), differences=doubt.differences)
-    except Broken as broken:
-        result = replace(result, status=broken.status, message=str(broken))
-    except Harmful as harmful:
-        result = replace(result, status="error", message=str(harmful))
-    except (OSError, ValueError):  # such as from a file that a full disk left empty
-        if not _is_full(out):
-            raise
-        result = replace(result, status="error")
-    finally:
-        with suppress(OSError):
-            case_folders.record(folder)
-    passed = result.status == "pass"
-    if not passed and _is_full(out):  # then neither the command nor the probe could write
-        full = f"No space is left on the device of {folder}: choose another --out."
-        result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
-    count = LOG_LINES_GREEN if passed else LOG_LINES_RED
-    logs = {f"{log.parent.name}/{log.name}": processes.tail(log, count) for log in runs.logs}
-    notes = [*result.notes, *(runs.ignoring.notes() if runs.recordings else ())]
-    if strays := runs.strays():
-        more = f" and {len(strays) - 1} more" if strays[1:] else ""
-        notes.append(
-            f"The command has written tensors outside {{dir}}, which stay: {strays[0]}{more}."
-        )
-    if passed:
-        with suppress(UsageError):
-            case_folders.clear(folder)
+        result = replace(_result(request, "skip", str(doubt)), differences=doubt.differences)
+    except CommandError as error:
+        result = _result(request, error.status, str(error))
+    except HarmPrevented as reason:
+        result = _result(request, "error", str(reason))
     return replace(
         result,
-        seconds=round(time.monotonic() - started, 2),
-        notes=tuple(notes),
+        notes=(*result.notes, *(runs.ignoring.notes() if runs.recordings else ())),
         curves=tuple(_curve(run, runs.recordings[0]) for run in runs.recordings if run.steps),
-        logs={name: text for name, text in logs.items() if text},
-        folder="" if passed else str(folder),
+    )
+
+
+def _result(request: Request, status: str, message: str = "") -> Result:
+    return Result(
+        request.id,
+        status,
+        message=message,
+        repeat=request.repeat,
+        family="check",
+        scenario=request.name,
     )
 
 

@@ -4,26 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from sameloss.suite.check.compare.course import StartedOver
 from sameloss.suite.check.compare.coverage import covered
 from sameloss.suite.check.compare.placement import place
-from sameloss.suite.check.compare.recording import Recording, checkpoints
 from sameloss.suite.check.compare.resume import ResumeVerdict, judge_resume
 from sameloss.suite.check.compare.tolerance import CannotTell, measure
-from sameloss.suite.check.pilot import Course
+from sameloss.suite.check.recording import FileEvent, Recording, checkpoints
 from sameloss.suite.check.request import STEPS_PAST_SAVE
-from sameloss.suite.check.runs import Broken, Runs
-from sameloss.suite.check.stepping import Event, points
+from sameloss.suite.check.runner.controller import Schedule
+from sameloss.suite.check.runner.folders import KILLED
+from sameloss.suite.check.runner.launcher import CommandError, Job
+from sameloss.suite.check.runner.stepping import points
+from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.judge.verdict import Verdict
 
 SAVES_READ = 2  # past each stop, since reading a save takes longer than writing it
 STEPS_AFTER_SIGNAL = 2  # those that are left to compare, if the trainer does not end on a signal
-
-
-def until(step: int, **fields: Any) -> Course:
-    return Course(lambda *_: step, **fields)
 
 
 class ResumeCheck:
@@ -31,13 +28,15 @@ class ResumeCheck:
         self._runs, request = runs, runs.request
         self._request, stops = request, request.route().stops
         searching = request.kills or request.signal
-        course = Course(
+        schedule = Schedule(
             lambda saves, epochs: request.route(saves, epochs).last,
             detailed=math.inf if searching else stops[-1] + 1,
         )
-        course = self._reading(course)
-        self._reference = reference = runs.run("uninterrupted", request.command, "first", course)
-        runs.require_steps(reference, stops[-1])
+        schedule = self._reading(schedule)
+        self._reference = reference = runs.run(
+            Job("uninterrupted", request.command, "first", schedule)
+        )
+        require_steps(reference, stops[-1])
         saves = checkpoints([save for save in reference.saves if save.step < reference.numbers[-1]])
         route = request.route(saves, reference.epochs)
         last = (
@@ -47,11 +46,11 @@ class ResumeCheck:
         )
         own = [stop for stop in route.stops if stop < reference.numbers[-1]]
         self._route = route._replace(stops=request.stops or tuple(own) or stops, last=last)
-        self._logs = runs.pilots[0].saves.logs
+        self._logs = reference.logs
         trace = route.save if request.kills else None
-        course = self._reading(until(last, trace=trace, logs=self._logs))
-        self._twin = runs.run("repeated", request.command, "second", course)
-        self._events = runs.pilots[1].events
+        schedule = self._reading(Schedule.until(last, trace=trace, logs=self._logs))
+        self._twin = runs.run(Job("repeated", request.command, "second", schedule))
+        self._events = self._twin.events
         measure(reference, [self._twin], request.rtol)  # raises now if no verdict is possible
 
     def verdict(self) -> tuple[Verdict, list[str]]:
@@ -94,50 +93,53 @@ class ResumeCheck:
         ):
             if chain[1:] and not (chain[-1].halted and chain[-1].steps):
                 break  # it ended early, which the verdict will say
-            course = until(stop, detailed=stop, stop=stop) if then else until(stop)
+            schedule = (
+                Schedule.until(stop, detailed=stop, stop=stop) if then else Schedule.until(stop)
+            )
             if then and request.signal:
                 halt = max(stop + 1, then - STEPS_AFTER_SIGNAL)
-                course = until(halt, detailed=halt, signal=(request.signal, stop))
+                schedule = Schedule.until(halt, detailed=halt, signal=(request.signal, stop))
             if index:
                 label = f"resumed {index}" if stops[1:] else "resumed"
-                chain.append(self._resume(label, "resumed", course, chain, killed=bool(then)))
+                chain.append(self._resume(label, "resumed", schedule, chain))
             else:
                 chain.append(
-                    self._runs.run("interrupted", request.command, "resumed", course, True)
+                    self._runs.run(Job("interrupted", request.command, "resumed", schedule))
                 )
-                self._runs.require_steps(chain[0])
+                require_steps(chain[0])
         return chain
 
     def _resume(
-        self, label: str, name: str, course: Course, chain: Sequence[Recording], killed: bool
+        self, label: str, name: str, schedule: Schedule, chain: Sequence[Recording]
     ) -> Recording:
         placing = partial(place, reference=self._reference, earlier=list(chain))
-        course = replace(self._reading(course), place=placing)
+        schedule = replace(self._reading(schedule), place=placing)
         command = self._request.resume_with or self._request.command
-        return self._runs.run(label, command, name, course, killed)
+        return self._runs.run(Job(label, command, name, schedule))
 
-    def _reading(self, course: Course) -> Course:
+    def _reading(self, schedule: Schedule) -> Schedule:
         most = math.inf if self._request.thorough else SAVES_READ
-        return replace(course, read_past=self._request.route().stops, most_saves=most)
+        return replace(schedule, read_past=self._request.route().stops, most_saves=most)
 
-    def _kill(self, point: Event, attempt: int, number: int) -> Verdict | None:
+    def _kill(self, point: FileEvent, attempt: int, number: int) -> Verdict | None:
         """Kill a fresh run at that point and start it again. Give None if it never got there."""
         runs, request, save = self._runs, self._request, self._route.save
         assert save is not None
-        runs.folders.discard(f"killed-{attempt - 1}")
-        name = f"killed-{attempt}"  # a new name, since it may be part of a path on other storage
-        course = until(save + 1, detailed=save + 1, trace=save, kill=point, logs=self._logs)
-        killed = runs.run(f"killed {number}", request.command, name, course, True)
-        if not runs.pilots[-1].killed_in_save:
+        name = f"{KILLED}-{attempt}"  # a new name, since it may be part of a path on other storage
+        schedule = Schedule.until(
+            save + 1, detailed=save + 1, trace=save, kill=point, logs=self._logs
+        )
+        killed = runs.run(Job(f"killed {number}", request.command, name, schedule))
+        if not killed.killed_at:
             return None
-        heading = f"It was killed during the save after step {save}, {runs.pilots[-1].events[-1]}."
+        heading = f"It was killed during the save after step {save}, {killed.killed_at}."
         last = min(save + STEPS_PAST_SAVE, self._route.last)
         reference, twin = (each.up_to(last) for each in (self._reference, self._twin))
         try:
-            run = self._resume(f"restarted {number}", name, until(last), [killed], False)
+            run = self._resume(f"restarted {number}", name, Schedule.until(last), [killed])
             verdict: Verdict = self._judge(reference, twin, [killed, run], may_doubt=False)
-        except Broken as broken:
-            verdict = Verdict([str(broken)])
+        except CommandError as error:
+            verdict = Verdict([str(error)])
         except StartedOver:
             verdict = Verdict(["The restart started over: it went on from no earlier checkpoint."])
         if verdict.problems:

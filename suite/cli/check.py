@@ -11,9 +11,9 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check import folders
 from sameloss.suite.check.checking import check
 from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
+from sameloss.suite.check.runner import folders
 from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.outputs import DEFAULT_OUT
@@ -70,7 +70,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @signals.held()
 def main(arguments: argparse.Namespace) -> int:
-    request, terminal = _request(arguments), Terminal(0)
+    request, terminal = request_of(arguments), Terminal(0)
     if request.folder:
         folders.require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
@@ -93,7 +93,8 @@ def main(arguments: argparse.Namespace) -> int:
     return status or 2 * bool(unwritten)
 
 
-def _request(arguments: argparse.Namespace) -> Request:
+def request_of(arguments: argparse.Namespace) -> Request:
+    """Turn the options into a request. Raises UsageError for those that do not fit."""
     words = arguments.command[arguments.command[:1] == ["--"] :]
     require(words, "give the command after --, as in: sameloss check -- python train.py {dir}")
     stops, steps = sorted(set(arguments.stop_at)), arguments.steps

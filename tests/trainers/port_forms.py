@@ -44,6 +44,11 @@ class Encoder(base):
         return self.block(x.transpose(0, 1)).transpose(0, 1) if is_torch else self.block(x)
 
 
+class Scaled(base):
+    def forward(self, x):
+        return x * 1000
+
+
 def chain(*middle, padding=None):
     return nn.Sequential(nn.Embedding(10, 8, padding), nn.Linear(8, 8), *middle, nn.Linear(8, 8))
 
@@ -55,16 +60,24 @@ model = {
     "sigmoid": lambda: chain(nn.Sigmoid()),
     "longer": lambda: chain(nn.Tanh(), nn.LayerNorm(8)),
     "padded": lambda: chain(nn.Tanh(), padding=0),
+    "fine_tuned": lambda: chain(nn.Tanh()),
+    "decayed": lambda: chain(nn.Tanh()),
+    "standing": lambda: chain(nn.Tanh()),
+    "normed": lambda: nn.Sequential(nn.Embedding(10, 8), Scaled(), nn.LayerNorm(8, 1e-5)),
+    "other_epsilon": lambda: nn.Sequential(nn.Embedding(10, 8), Scaled(), nn.LayerNorm(8, 1e-6)),
+    "sparse": lambda: nn.Sequential(nn.Embedding(10, 8, sparse=True), nn.Linear(8, 8)),
     "named": Named,
     "encoder": lambda: Encoder(0.0),
     "attention_dropout": lambda: Encoder(0.1),
 }[form]()
+rate = {"fine_tuned": 1e-5, "decayed": 1e-5, "standing": 0.0}.get(form, 0.1)
+decay = {"fine_tuned": 0.0, "decayed": 1e-4, "sparse": 0.0}.get(form, 0.01)
 if is_torch:
     if form == "padded":  # as a loaded checkpoint may have it
         nn.init.normal_(model[0].weight)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
+    optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=decay)
 else:
-    optimizer = paddle.optimizer.Momentum(0.1, 0.9, model.parameters(), weight_decay=0.01)
+    optimizer = paddle.optimizer.Momentum(rate, 0.9, model.parameters(), weight_decay=decay)
 if form == "compiled":
     model = torch.compile(model, backend="aot_eager") if is_torch else paddle.jit.to_static(model)
 for step in range(1, 5):

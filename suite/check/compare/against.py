@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from sameloss.suite.check.compare.pooling import pooled
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import (
     CannotTell,
     differing,
@@ -12,6 +11,7 @@ from sameloss.suite.check.compare.tolerance import (
     rounding,
 )
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import Recording
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.verdict import Verdict
 

@@ -1,9 +1,9 @@
 """Whether a resumed run starts and ends at the steps where it should."""
 
 from sameloss.common.assertions import within
-from sameloss.suite.check.compare.recording import Recording, checkpoints, sort_of
 from sameloss.suite.check.compare.tolerance import CannotTell
 from sameloss.suite.check.probe.log import PROBE
+from sameloss.suite.check.recording import Recording, checkpoints, sort_of
 
 
 class StartedOver(CannotTell):

@@ -4,10 +4,10 @@ from collections import Counter
 
 from sameloss.common.recording.state import kind_of
 from sameloss.suite.check.compare.cause import FORWARD, UPDATE
-from sameloss.suite.check.compare.recording import checkpoints
 from sameloss.suite.check.compare.resume import ResumeVerdict
 from sameloss.suite.check.compare.tolerance import span
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import checkpoints
 from sameloss.suite.judge.verdict import Verdict
 
 
@@ -71,4 +71,4 @@ def _compared(verdict: ResumeVerdict) -> str:
         when = f"at the resume and {when}" if tolerance.tensors else "at the resume"
     unseen = [kind for kind in ("data", "parameters", "optimizer") if kind not in present]
     lacking = f" Not seen: {', '.join(unseen)}." if unseen else ""
-    return f"Compared {when}: {', '.join(names)}.{lacking}"
+    return f"Compared {when}: {', '.join(names or ['the loss'])}.{lacking}"

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from sameloss.common.recording.state import kind_of
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.compare.cause import MOST_ROWS, Cause, describe_difference, differences
-from sameloss.suite.check.compare.recording import WHOLE_FILE, Recording
 from sameloss.suite.check.compare.resumed import Resumed
 from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
 from sameloss.suite.check.compare.saved import Change, SavedDifference, compare_saves
 from sameloss.suite.check.compare.tolerance import CannotTell, Tolerance, differing
 from sameloss.suite.check.compare.written import unmatched_files
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import WHOLE_FILE, Recording
 from sameloss.suite.results import Difference
 
 DOUBTFUL = {

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from sameloss.common.recording.state import kind_of
-from sameloss.suite.check.compare.recording import Ranks, Recording, State, merged, start_of
 from sameloss.suite.check.compare.tolerance import NOISE_LIMIT
 from sameloss.suite.check.probe.state_keys import INPUT, at_rank
+from sameloss.suite.check.recording import Ranks, Recording, State, merged, start_of
 
 # Batches and generators can repeat or run ahead. Weights are those of one step only.
 WEIGHTS = {"parameters": 3.0, "optimizer": 2.0}

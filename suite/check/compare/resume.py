@@ -9,7 +9,6 @@ from sameloss.common.recording.state import kind_of
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.compare import course, dormant
 from sameloss.suite.check.compare.cause import Cause, Evidence, describe_difference, surely_lost
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resumed import Resumed
 from sameloss.suite.check.compare.rounding import is_rounding
 from sameloss.suite.check.compare.saved import SavedDifference
@@ -25,6 +24,7 @@ from sameloss.suite.check.compare.tolerance import (
     span,
 )
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import Recording
 from sameloss.suite.judge.mismatches import Mismatch, Mismatches
 from sameloss.suite.judge.verdict import Verdict
 

@@ -6,9 +6,9 @@ from functools import cached_property
 from sameloss.common.recording.history import Step
 from sameloss.common.recording.state import kind_of
 from sameloss.suite.check.compare.pooling import pooled
-from sameloss.suite.check.compare.recording import Recording, State
 from sameloss.suite.check.compare.tolerance import Tolerance, differing, moving
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import Recording, State
 
 
 class Resumed:

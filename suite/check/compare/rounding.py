@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from sameloss.common.recording.state import kind_of
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.resumed import Resumed
 from sameloss.suite.check.compare.tolerance import (
     NOISE_LIMIT,
@@ -20,6 +19,7 @@ from sameloss.suite.check.compare.tolerance import (
     relative_gap,
 )
 from sameloss.suite.check.probe import state_keys
+from sameloss.suite.check.recording import Recording
 
 
 def is_rounding(resumed: Resumed, number: int) -> bool:

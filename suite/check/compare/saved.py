@@ -7,8 +7,8 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import WHOLE_FILE, Recording, Save, Saved, sort_of
 from sameloss.suite.check.compare.rounding import drift_bound, sample_gap
+from sameloss.suite.check.recording import WHOLE_FILE, Recording, Save, Saved, sort_of
 
 # A background save may show a step later in one run than in another.
 LATENESS = 1

@@ -10,9 +10,9 @@ from itertools import pairwise
 from sameloss.common.recording.history import History, Step
 from sameloss.common.recording.state import SCALE, kind_of
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.log import PROBE
+from sameloss.suite.check.recording import Recording
 from sameloss.suite.judge.standards import AnotherRun, Expected
 from sameloss.suite.results import Difference
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sameloss.suite.check.compare.recording import Recording, Save, sort_of
 from sameloss.suite.check.compare.saved import LATENESS
+from sameloss.suite.check.recording import Recording, Save, sort_of
 
 
 class Write(NamedTuple):

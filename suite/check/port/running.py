@@ -1,6 +1,5 @@
 """Makes the runs of `check --against`, and gives its verdict."""
 
-import json
 import math
 import shutil
 from dataclasses import replace
@@ -10,7 +9,6 @@ from typing import NamedTuple
 
 from sameloss.suite.check.compare.against import judge_against
 from sameloss.suite.check.compare.coverage import agreement
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import CannotTell, coarsest_type, measure, span
 from sameloss.suite.check.port import coverage
 from sameloss.suite.check.port.bounds import Rounding
@@ -19,11 +17,13 @@ from sameloss.suite.check.port.pairing import Pairing, pair
 from sameloss.suite.check.port.places import TracedStep
 from sameloss.suite.check.port.whole_run import Rates, WholeRun
 from sameloss.suite.check.port.wording import SIDES, listed
-from sameloss.suite.check.probe import state_keys, trace
+from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.trace import Trace, TracePlan
+from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command
-from sameloss.suite.check.resuming import until
-from sameloss.suite.check.runs import Broken, Runs, folder_name
+from sameloss.suite.check.runner.controller import Schedule
+from sameloss.suite.check.runner.launcher import CommandError, Job
+from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.judge.verdict import Verdict
 
 # A warm-up may start at a rate of 0, and momentum and betas first show in the second update.
@@ -55,7 +55,7 @@ def check_port(runs: Runs) -> tuple[Verdict, list[str]]:
             try:
                 return _by_layers(runs, reference, surveyed, pairing)
             finally:
-                shutil.rmtree(runs.dir("store"), ignore_errors=True)
+                shutil.rmtree(runs.scratch / "store", ignore_errors=True)
         obstacle = "no tensor of the port has the name or the shape of one of the original"
     return _by_losses(runs, reference.recording, obstacle)
 
@@ -64,11 +64,10 @@ def _by_losses(runs: Runs, reference: Recording, obstacle: str) -> tuple[Verdict
     request = runs.request
     if request.same_start:
         raise CannotTell(f"--same-start cannot copy the weights: {obstacle}.")
-    course = until(request.route().last)
-    twin = runs.run("original, repeated", request.command, "repeated", course)
+    last = request.route().last
+    twin = _run(runs, "original, repeated", request.command, last, None).recording
     measure(reference, [twin], request.rtol)  # raises now if no verdict is possible
-    other = runs.run("port", request.against, "port", course)
-    runs.require_steps(other)
+    other = _run(runs, "port", request.against, last, None).recording
     verdict = judge_against(reference, twin, other, request.rtol, request.losses_only)
     keys = (key for run in (reference, other) for key in run.steps[0].fingerprints)
     if not verdict.problems and not request.losses_only and any(map(state_keys.is_tensor, keys)):
@@ -92,8 +91,8 @@ def _by_layers(
             f"--same-start finds no tensor of the original for {listed(lacking)}.\nGive them the "
             "original's names and shapes, or load the weights with `load_portable` and a mapping."
         )
-    store = runs.dir("store")
-    store.mkdir()
+    store = runs.scratch / "store"
+    store.mkdir(parents=True)
     slots = {names[0]: index for index, names in enumerate(pairing.tensors)}
     _require_room(store, ours, list(slots), TRACED_STEPS + request.same_start)
     plan = TracePlan(TRACED_STEPS, ours.passes, str(store), slots)
@@ -145,22 +144,11 @@ def _by_layers(
     return verdict, [] if verdict.problems else coverage.covered(verdict, steps, run, runs.ignoring)
 
 
-def _run(runs: Runs, label: str, command: Command, last: int, plan: TracePlan) -> Traced:
-    name = folder_name(label)
-    file = runs.dir(f"{name}.json")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    trace.write(file, plan)
-    recording = runs.run(label, command, name, until(last), trace=str(file))
-    runs.require_steps(recording)
-    folder = runs.pilots[-1].plan.folder
-    files = [trace.step_file(folder, index) for index in range(plan.steps)]
-    steps = [trace.read(each) for each in files if each.exists()]
-    rates: dict[int, list[float]] = {}
-    if (folder / trace.RATES).exists():
-        for line in (folder / trace.RATES).read_text().split("\n")[:-1]:
-            index, used = json.loads(line)
-            rates.setdefault(index, used)  # the run may end before a second optimizer's update
-    return Traced(recording, steps, rates)
+def _run(runs: Runs, label: str, command: Command, last: int, plan: TracePlan | None) -> Traced:
+    folder = label.replace(",", "").replace(" ", "-")
+    recording = runs.run(Job(label, command, folder, Schedule.until(last), trace=plan))
+    require_steps(recording)
+    return Traced(recording, list(recording.traces), recording.rates)
 
 
 def _obstacle(run: Traced, side: str) -> str:
@@ -184,7 +172,7 @@ def _require_room(store: Path, step: Trace, names: list[str], copies: int) -> No
     needed = 4 * copies * (_elements(step, names) + _elements(step, doubles))
     disk = shutil.disk_usage(store)
     if disk.total and needed > disk.free:  # some file systems report no sizes
-        raise Broken(
+        raise CommandError(
             f"The original's gradients need {needed / 1e9:.2g} GB in {store}, which has "
             f"{disk.free / 1e9:.2g} GB free: choose another --out."
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.recording import Recording
 from sameloss.suite.check.compare.tolerance import ROUNDING
 from sameloss.suite.check.port.bounds import Rounding, epsilon
 from sameloss.suite.check.port.places import LOSS, Place
 from sameloss.suite.check.port.wording import SETTING_ROUNDING
 from sameloss.suite.check.probe.state_keys import ELEMENTS
+from sameloss.suite.check.recording import Recording
 
 Rates = Mapping[int, Sequence[float]]  # the distinct learning rates of each update, from 0
 

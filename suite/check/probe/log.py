@@ -30,7 +30,7 @@ class ProbePlan:
     folder: Path
     channel: str | None = None  # None until it is known whether the command calls the probe
     two_commands: bool = False
-    trace: str = ""  # the file of a plan for tracing its layers
+    is_traced: bool = False  # whether the folder has a plan for tracing the layers
 
     @property
     def open(self) -> Path:

@@ -19,7 +19,7 @@ from sameloss.suite.backend.tracing import Settings
 WIDTH = 509  # of a sketch: a prime, so that its rows do not line up with those of a tensor
 ROWS_AT_ONCE = 2048
 MASKED = 1e30  # anything as large stands for "masked out", and would drown the other values
-RATES = "rates.jsonl"
+PLAN, RATES = "plan.json", "rates.jsonl"
 
 
 def sketch(values: Array) -> Array:

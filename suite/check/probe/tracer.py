@@ -29,9 +29,9 @@ MAX_VALUES = 4  # of one call's inputs, and of its outputs
 class Tracer:
     """Its steps start with a forward pass, and end with an update or a call of the probe."""
 
-    def __init__(self, plan: Path, folder: Path, readers: Mapping[str, ProbeModule]) -> None:
+    def __init__(self, folder: Path, readers: Mapping[str, ProbeModule]) -> None:
         self._readers = readers
-        self._plan: TracePlan = trace.read(plan)
+        self._plan: TracePlan = trace.read(folder / trace.PLAN)
         self._folder, self._index, self._ended = folder, -1, True
         self._trace: Trace | None = None  # of the step that is under way, if it is traced
         self._layers: dict[str, Any] = {}

@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sameloss.common.recording.state import SCALE
@@ -42,7 +41,7 @@ def install() -> None:
         if name not in _readers and hasattr(module, "nn") and VARIABLE in os.environ:
             _readers[name] = backend_for(name).probe_module()
             backend_for(name).hooks_module().install(current)
-            if ProbePlan.parse(os.environ[VARIABLE]).trace:
+            if ProbePlan.parse(os.environ[VARIABLE]).is_traced:
                 describing.note_sites(backend_for(name).tracing_module().base_class(), name)
             current.cache_clear()
 
@@ -76,7 +75,7 @@ class Watcher:
         self._threads = 0  # how many there were at the end of the first step
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
-        self._tracer = Tracer(Path(plan.trace), plan.folder, _readers) if plan.trace else None
+        self._tracer = Tracer(plan.folder, _readers) if plan.is_traced else None
         self._draws, self._own_generators = Draws(), dict[str, Any]()
         self._begin()
 

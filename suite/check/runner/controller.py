@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.compare.recording import Ranks, Recording
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Source
-from sameloss.suite.check.saves import Saves
-from sameloss.suite.check.stepping import Event, Stepper
+from sameloss.suite.check.recording import FileEvent, Ranks, Recording
+from sameloss.suite.check.runner.saves import Saves
+from sameloss.suite.check.runner.stepping import Stepper
 
 LONGEST_POLL, POLL = 0.02, 0.002
 # How long ranks wait at the end of a step: for one that has never made a step, and for others.
@@ -22,7 +23,7 @@ PATIENCE = 100
 
 
 @dataclass(frozen=True)
-class Course:
+class Schedule:
     """What to do in one run."""
 
     halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
@@ -33,15 +34,24 @@ class Course:
     most_saves: float = math.inf  # how many are read past each
     signal: tuple[int, int] | None = None  # a signal, and the step after which to send it
     trace: int | None = None  # the step whose save is followed change by change
-    kill: Event | None = None  # the change of that save at which to kill
+    kill: FileEvent | None = None  # the change of that save at which to kill
     logs: Collection[str] = ()  # files in `{dir}` that are no part of a save
 
+    @staticmethod
+    def until(step: int, **fields: Any) -> "Schedule":
+        return Schedule(lambda *_: step, **fields)
 
-class Pilot:
-    def __init__(self, plan: ProbePlan, checkpoint_dir: Path, course: Course) -> None:
-        self.plan, self.checkpoint_dir, self._course = plan, checkpoint_dir, course
-        self.saves = Saves(checkpoint_dir, course.read_past, course.most_saves)
-        self.events: list[Event] = []
+    @property
+    def is_a_stop(self) -> bool:
+        """Whether the run is meant to end before the last step."""
+        return bool(self.stop < math.inf or self.signal or self.kill)
+
+
+class Controller:
+    def __init__(self, plan: ProbePlan, checkpoint_dir: Path, schedule: Schedule) -> None:
+        self.plan, self.checkpoint_dir, self._schedule = plan, checkpoint_dir, schedule
+        self.saves = Saves(checkpoint_dir, schedule.read_past, schedule.most_saves)
+        self.events: list[FileEvent] = []
         self.channel = plan.channel or HOOKS
         self.signalled: float | None = None  # when the signal was sent
         self._reader = log.Reader(plan.folder)
@@ -55,14 +65,13 @@ class Pilot:
         self._released, self._shortest_step = -math.inf, math.inf
 
     def begin(self) -> None:
-        self.plan.folder.mkdir(parents=True)
         for path in (self.plan.open, *map(self.plan.orders, log.CHANNELS)):
             path.touch()
 
     def poll(self, groups: Callable[[], Collection[int]]) -> bool:
         """Wait for a moment. Return whether to kill the command, whose process groups are given."""
         if self._stepper:
-            self.events += self._stepper.wait(POLL, self._course.kill)
+            self.events += self._stepper.wait(POLL, self._schedule.kill)
             if self.killed_in_save:
                 return True
         else:
@@ -79,7 +88,7 @@ class Pilot:
 
     @property
     def killed_in_save(self) -> bool:
-        kill = self._course.kill
+        kill = self._schedule.kill
         return bool(kill and self.events and self.events[-1][:2] == kill[:2])
 
     @property
@@ -88,9 +97,10 @@ class Pilot:
         counts = {source.rank: len(entries) for source, entries in self._logs.items()}
         return [r for r in counts if counts[r] < max(counts.values())] if counts else None
 
-    def recording(self, label: str, halted: bool) -> Recording:
+    def recording(self, label: str, was_killed: bool) -> Recording:
         """Merge the ranks' logs, once the run is over."""
         self._update()
+        halted = was_killed or bool(self.signalled)
         logs = {source.rank: entries for source, entries in self._logs.items()}
         require(len(logs) == len(self._logs), "had several processes make steps as the same rank")
         if self.signalled or self.killed_in_save:  # it ended in the middle of a step
@@ -121,7 +131,10 @@ class Pilot:
             saves,
             frozenset(self.saves.first_files),
             self.saves.kept,
-            self._course.signal[1] if self._course.signal else None,
+            self._schedule.signal[1] if self._schedule.signal and self.signalled else None,
+            frozenset(self.saves.logs),
+            tuple(self.events),
+            self.events[-1] if self.killed_in_save else None,
         )
 
     @property
@@ -158,7 +171,7 @@ class Pilot:
         return ready
 
     def _answer(self, ranks: Ranks, groups: Callable[[], Collection[int]]) -> bool:
-        course, first = self._course, next(iter(ranks.values()))
+        schedule, first = self._schedule, next(iter(ranks.values()))
         self._shortest_step = min(self._shortest_step, time.monotonic() - self._released)
         if self._stepper:
             self._stepper.close(release=True)
@@ -166,24 +179,24 @@ class Pilot:
         has_loss = any(entry.losses for entry in ranks.values())
         if not has_loss and not first.imports_probe:
             return True  # `recording` says so
-        if self.channel == HOOKS and course.place and has_loss and not self._numbers:
-            self._offset = course.place(ranks) - first.step
+        if self.channel == HOOKS and schedule.place and has_loss and not self._numbers:
+            self._offset = schedule.place(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
         threads = any(entry.new_threads for entry in ranks.values())
-        self.saves.look(last, threads, is_last=number >= min(course.stop, self._halt))
+        self.saves.look(last, threads, is_last=number >= min(schedule.stop, self._halt))
         self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
         self._numbers.append(number)
 
-        self._halt = course.halt(self.saves.checkpoints, self._epochs)
+        self._halt = schedule.halt(self.saves.checkpoints, self._epochs)
         may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
         if number >= self._halt + PATIENCE * may_call_probe:
             return True
         signal = 0
-        if course.signal and number >= course.signal[1] and not self.signalled:
-            signal, self.signalled = course.signal[0], time.monotonic()
-        if number == course.trace:
-            self._stepper = Stepper(self.checkpoint_dir, groups(), course.logs)
-        log.append(self.plan.orders(self.channel), Order(number < course.detailed, signal))
+        if schedule.signal and number >= schedule.signal[1] and not self.signalled:
+            signal, self.signalled = schedule.signal[0], time.monotonic()
+        if number == schedule.trace:
+            self._stepper = Stepper(self.checkpoint_dir, groups(), schedule.logs)
+        log.append(self.plan.orders(self.channel), Order(number < schedule.detailed, signal))
         self._released = time.monotonic()
         return False
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sameloss.suite.check.file_kinds import FileKind, kind_of_file
-from sameloss.suite.check.guard.operations import Delete, File, Link, Open, Operation, Rename
+from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
+from sameloss.suite.check.runner.guard.operations import Delete, File, Link, Open, Operation, Rename
 
 # Libraries write these before the tensors, and a checkpoint does not load without them.
 SIDE_FILE = re.compile(r".*(config|\.index|_state|manifest)\.json")

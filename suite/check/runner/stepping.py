@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from sameloss.suite.check import inotify
-from sameloss.suite.check.file_kinds import LOG
+from sameloss.suite.check.recording import FileEvent
+from sameloss.suite.check.runner import inotify
+from sameloss.suite.check.runner.file_kinds import LOG
 
 CREATED, EMPTIED, WRITTEN, CLOSED = "created", "emptied", "written to", "closed"
 RENAMED, DELETED = "renamed into place", "deleted"
@@ -31,22 +31,13 @@ MASKS = {
 STRANDED_SECONDS = 0.05
 
 
-class Event(NamedTuple):
-    what: str
-    number: int  # among those of its sort, from 1
-    path: str
-
-    def __str__(self) -> str:
-        return f"just after {self.path} was {self.what}"
-
-
-def points(events: Sequence[Event]) -> list[Event]:
+def points(events: Sequence[FileEvent]) -> list[FileEvent]:
     """Choose where to kill: wherever the folder could first be neither the old nor the new one."""
 
-    def of(*sorts: str) -> list[Event]:
+    def of(*sorts: str) -> list[FileEvent]:
         return [event for event in events[:-1] if event.what in sorts]
 
-    def some(*sorts: str) -> list[Event]:
+    def some(*sorts: str) -> list[FileEvent]:
         """The first, the last, and one in between."""
         found = of(*sorts)
         return [found[index] for index in (0, len(found) // 2, -1)] if found else []
@@ -72,9 +63,9 @@ class Stepper:
             fcntl.fcntl(watch, fcntl.F_SETFL, os.O_NONBLOCK | os.O_ASYNC)
         self._watch(root)
 
-    def wait(self, seconds: float, target: Event | None) -> list[Event]:
+    def wait(self, seconds: float, target: FileEvent | None) -> list[FileEvent]:
         """Return what has happened. The trainer goes on, unless the last is like `target`."""
-        ready, events = select.select(self._watches, [], [], seconds)[0], list[Event]()
+        ready, events = select.select(self._watches, [], [], seconds)[0], list[FileEvent]()
         for watch in ready:
             changes = list(watch.read())
             events += self._events(changes) if watch is self._watches[0] else ()
@@ -103,7 +94,7 @@ class Stepper:
             for watch in reversed(self._watches):
                 watch.add(folder)
 
-    def _events(self, changes: list[tuple[int, Path]]) -> Iterator[Event]:
+    def _events(self, changes: list[tuple[int, Path]]) -> Iterator[FileEvent]:
         for mask, path in changes:
             if not (what := MASKS.get(mask)):
                 continue
@@ -114,4 +105,4 @@ class Stepper:
             name = os.path.relpath(path, self._tree.root)
             if name not in self._logs and not LOG.search(name):
                 self._counts[what] += 1
-                yield Event(what, self._counts[what], name)
+                yield FileEvent(what, self._counts[what], name)

@@ -13,6 +13,7 @@ from sameloss.common.recording.history import Step
 from sameloss.suite.check.probe.hashing import digest
 from sameloss.suite.check.probe.log import PROBE, Entry
 from sameloss.suite.check.probe.state_keys import INPUT, at_rank
+from sameloss.suite.check.probe.trace import Trace
 
 Ranks = Mapping[int, Entry]  # one step, by rank
 State = dict[str, str]
@@ -26,6 +27,17 @@ class Saved(NamedTuple):
     fingerprint: str
     sample: tuple[float, ...] = ()  # of a tensor of floats
     epsilon: float = 0.0  # of its type
+
+
+class FileEvent(NamedTuple):
+    """One change in `{dir}` during a save."""
+
+    what: str
+    number: int  # among those of its sort, from 1
+    path: str
+
+    def __str__(self) -> str:
+        return f"just after {self.path} was {self.what}"
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,12 @@ class Recording:
     first_files: frozenset[str] = frozenset()  # of tensors, written before the first step
     kept: frozenset[str] = frozenset()  # the files of tensors in `{dir}` at the end
     signalled: int | None = None  # the step after which it got a signal
+    logs: frozenset[str] = frozenset()  # the files in `{dir}` that only grow
+    events: tuple[FileEvent, ...] = ()  # of the save that was followed change by change
+    killed_at: FileEvent | None = None
+    traces: tuple[Trace, ...] = ()  # its first steps, layer by layer
+    rates: Mapping[int, list[float]] = field(default_factory=dict)  # of each traced update, from 0
+    output: str = ""  # the last lines that it printed
 
     @cached_property
     def numbers(self) -> list[int]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from sameloss.common.errors import UsageError, require
 from sameloss.common.locking import locking
 
+KILLED = "killed"  # starts the names of folders of which only the last is kept, to save room
+
 
 class Folders:
     """Runs that resume from one another ask for the same name, and so share a folder.
@@ -32,29 +34,25 @@ class Folders:
                     stack.callback(_remove_if_empty, new)
                 is_ours = stack.enter_context(locking(fixed))
                 require(is_ours, f"another check is using --dir {fixed}")
-                stack.callback(self.empty_fixed)
+                stack.callback(self._empty_fixed)
             yield
 
     def use(self, name: str) -> Path:
         """Return the `{dir}` of a run."""
-        (self.root / name).mkdir(parents=True, exist_ok=True)
         if name != self._current:
-            self.empty_fixed()
+            self._empty_fixed()
+            if self._current and self._current.startswith(KILLED):
+                shutil.rmtree(self.root / self._current, ignore_errors=True)
+        (self.root / name).mkdir(parents=True, exist_ok=True)
         self._current = name
         return self.fixed or self.root / name
 
-    def discard(self, name: str) -> None:
-        """Free the room of runs that are no longer needed."""
-        self.empty_fixed()
-        shutil.rmtree(self.root / name, ignore_errors=True)
-
-    def empty_fixed(self) -> None:
+    def _empty_fixed(self) -> None:
         """Move what the last runs left in the fixed folder to their own."""
         if self.fixed and self._current:
             self.fixed.mkdir(parents=True, exist_ok=True)  # the trainer may have removed it
             for path in list(self.fixed.iterdir()):
                 shutil.move(path, self.root / self._current / path.name)
-        self._current = None
 
 
 def require_usable(fixed: Path, out: Path, reserved: Iterable[str]) -> None:

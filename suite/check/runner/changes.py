@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sameloss.suite.check import inotify
-from sameloss.suite.check.file_kinds import LOG
+from sameloss.suite.check.runner import inotify
+from sameloss.suite.check.runner.file_kinds import LOG
 
 FILES_PER_LOOK = 32  # how many files a look may list, on average
 _MASK = inotify.MODIFIED | inotify.CLOSED | inotify.MOVED_IN | inotify.CREATED

@@ -20,12 +20,12 @@ from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredT
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.errors import CheckpointError
-from sameloss.suite.check.changes import Changes, Stamp
-from sameloss.suite.check.compare.recording import WHOLE_FILE, Save, Saved, sort_of
 from sameloss.suite.check.compare.tolerance import ROUNDING
-from sameloss.suite.check.file_kinds import FileKind, is_shard, kind_of_file
 from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
+from sameloss.suite.check.recording import WHOLE_FILE, Save, Saved, sort_of
+from sameloss.suite.check.runner.changes import Changes, Stamp
+from sameloss.suite.check.runner.file_kinds import FileKind, is_shard, kind_of_file
 
 # A background save goes on while the steps wait. It is over once `{dir}` is quiet for a moment,
 # or for longer if the trainer has started a thread.

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from sameloss.suite.check.guard.seccomp import WRITING, Call
+from sameloss.suite.check.runner.guard.seccomp import WRITING, Call
 
 _WORKING_FOLDER, _LONGEST_PATH = -100, 4096
 _FOLLOW_LINK, _EXCHANGE = 0x400, 2  # flags of `linkat` and `renameat2`

@@ -1,4 +1,4 @@
-"""Runs the user's command until its pilot ends it, and then kills all that it started.
+"""Runs the user's command until its controller ends it, and then kills all that it started.
 
 A supervisor process stands between the runner and the command. It adopts every orphan, so workers
 in their own process groups cannot escape, and it kills them all however the runner dies. Then it
@@ -16,35 +16,39 @@ from pathlib import Path
 
 import sameloss
 from sameloss.common.errors import require
-from sameloss.suite.check.guard.watching import Guard
-from sameloss.suite.check.pilot import Pilot
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import ProbePlan
+from sameloss.suite.check.runner.controller import Controller
+from sameloss.suite.check.runner.guard.watching import Guard
 from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.leftovers import Leftovers
 from sameloss.suite.launch.signals import ENDINGS
 
 LOG, STATUS, REFUSAL = "output.log", "status", "refusal"
-SITE = Path(__file__).absolute().parent / "probe/sitecustomize.py"
+SITE = Path(__file__).absolute().parents[1] / "probe/sitecustomize.py"
 NOTE_SECONDS = 0.5  # a launcher may kill its workers before the supervisor does
 _SIGNALS = {*ENDINGS, signal.SIGCHLD, signal.SIGALRM}
 
 
-class Refused(Exception):
+class HarmPrevented(Exception):
     """The guard has ended the run. The message says why."""
 
 
-def run(command: Sequence[str], pilot: Pilot, guard: Guard | None, timeout: float) -> int | None:
-    """Run the command. Return its exit status, or None if the pilot ended it.
+def run(
+    command: Sequence[str], controller: Controller, guard: Guard | None, timeout: float
+) -> int | None:
+    """Run the command. Return its exit status, or None if the controller ended it.
 
-    Raises Refused, TimeoutError or UsageError."""
-    with shortage.named(pilot.plan.folder, Path(tempfile.gettempdir())):
-        return _run(command, pilot, guard, timeout)
+    Raises HarmPrevented, TimeoutError or UsageError."""
+    with shortage.named(controller.plan.folder, Path(tempfile.gettempdir())):
+        return _run(command, controller, guard, timeout)
 
 
-def _run(command: Sequence[str], pilot: Pilot, guard: Guard | None, timeout: float) -> int | None:
-    plan, checkpoint_dir = pilot.plan, pilot.checkpoint_dir
-    pilot.begin()
+def _run(
+    command: Sequence[str], controller: Controller, guard: Guard | None, timeout: float
+) -> int | None:
+    plan, checkpoint_dir = controller.plan, controller.checkpoint_dir
+    controller.begin()
     command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]
     environment = {
         **os.environ,
@@ -61,22 +65,22 @@ def _run(command: Sequence[str], pilot: Pilot, guard: Guard | None, timeout: flo
         raise
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        halted = _watch(supervisor, pilot, time.monotonic() + timeout)
+        halted = _watch(supervisor, controller, time.monotonic() + timeout)
     finally:
-        pilot.end()
+        controller.end()
         os.kill(supervisor, signal.SIGTERM)
         status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
     shortage.raise_for(status)
     how = processes.describe_exit(status)
     require(not status, f"the process that watches the command {how}: see {plan.folder / LOG}")
     if (plan.folder / REFUSAL).exists():
-        raise Refused(os.fsdecode((plan.folder / REFUSAL).read_bytes()))
+        raise HarmPrevented(os.fsdecode((plan.folder / REFUSAL).read_bytes()))
     return None if halted else int((plan.folder / STATUS).read_text())
 
 
-def _watch(supervisor: int, pilot: Pilot, deadline: float) -> bool:
+def _watch(supervisor: int, controller: Controller, deadline: float) -> bool:
     while not os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-        if pilot.poll(partial(_groups, supervisor)):
+        if controller.poll(partial(_groups, supervisor)):
             return True
         if time.monotonic() > deadline:
             raise TimeoutError

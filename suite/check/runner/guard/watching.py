@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 
 from sameloss.common.errors import UsageError
-from sameloss.suite.check.guard import caches, seccomp
-from sameloss.suite.check.guard.operations import operation_of
-from sameloss.suite.check.guard.rules import Rules
+from sameloss.suite.check.runner.guard import caches, seccomp
+from sameloss.suite.check.runner.guard.operations import operation_of
+from sameloss.suite.check.runner.guard.rules import Rules
 from sameloss.suite.launch import processes
 
 HARM = (

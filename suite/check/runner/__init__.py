@@ -1,0 +1,1 @@
+"""Starts the command, steers it step by step, and records what it does."""

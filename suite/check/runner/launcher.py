@@ -1,0 +1,124 @@
+"""Makes one run of the command, and turns what it did into a recording."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from sameloss.common.errors import UsageError
+from sameloss.suite.check.probe import trace
+from sameloss.suite.check.probe.log import ProbePlan
+from sameloss.suite.check.probe.trace import TracePlan
+from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.request import Command, Request
+from sameloss.suite.check.runner import command
+from sameloss.suite.check.runner.controller import Controller, Schedule
+from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
+from sameloss.suite.check.runner.folders import Folders
+from sameloss.suite.check.runner.guard.caches import is_cached
+from sameloss.suite.check.runner.guard.watching import Guard, made_files
+from sameloss.suite.launch import processes
+
+OUTPUT_LINES = 30
+NO_STEP = (
+    "made no step that the hooks could see (a backward pass and then an optimizer's update, in "
+    "Torch or Paddle), and never called the probe: add `probe.step(step, loss=loss)` after each "
+    "update"
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One start of a command."""
+
+    label: str
+    command: Command
+    folder: str  # jobs with the same name share a `{dir}`
+    schedule: Schedule
+    channel: str | None = None  # None until it is known whether the command calls the probe
+    trace: TracePlan | None = None
+
+
+Launch = Callable[[Job], Recording]
+
+
+class CommandError(Exception):
+    """The command failed, timed out or did not call the probe correctly."""
+
+    def __init__(self, message: str, status: str = "error") -> None:
+        super().__init__(message)
+        self.status = status
+
+    @staticmethod
+    def of(label: str, problem: str, output: str, status: str = "error") -> "CommandError":
+        lines = "".join(f"\n  {line}".rstrip(" ") for line in output.splitlines())
+        ending = f" Its last output:{lines}" if output else ""
+        return CommandError(f"The command ({label}) {problem}.{ending}", status)
+
+
+class Launcher:
+    """Gives each run a folder for its logs, a `{dir}` and a guard."""
+
+    def __init__(self, request: Request, folders: Folders) -> None:
+        self._request, self._folders = request, folders
+        self._journal = folders.root / "made.json"
+        self.logs: list[Path] = []
+
+    def launch(self, job: Job) -> Recording:
+        """Run the job. Raises CommandError, or HarmPrevented if the guard has stopped it."""
+        request, top = self._request, self._folders.root.parent
+        folder = top / f"{len(self.logs) + 1}-{'-'.join(job.label.replace(',', '').split())}"
+        checkpoint_dir = self._folders.use(job.folder)
+        folder.mkdir(parents=True)
+        self.logs.append(folder / command.LOG)
+        if job.trace:
+            trace.write(folder / trace.PLAN, job.trace)
+        two_commands = bool(request.resume_with or request.against)
+        plan = ProbePlan(folder, job.channel, two_commands, is_traced=bool(job.trace))
+        controller = Controller(plan, checkpoint_dir, job.schedule)
+        guard = Guard([top, checkpoint_dir], self._journal) if request.guard else None
+        try:
+            status = command.run(job.command, controller, guard, request.timeout)
+        except command.HarmPrevented as reason:
+            raise command.HarmPrevented(f"The command ({job.label}) {reason}.") from None
+        except TimeoutError:
+            raise self._error(job, self._lateness(controller.lagging), "timeout") from None
+        if status and not controller.signalled:
+            raise self._error(job, processes.describe_exit(status))
+        try:
+            run = controller.recording(job.label, was_killed=status is None)
+        except UsageError as error:
+            raise self._error(job, str(error)) from None
+        if job.trace:
+            files = (trace.step_file(folder, index) for index in range(job.trace.steps))
+            traces = tuple(trace.read(each) for each in files if each.exists())
+            run = replace(run, traces=traces, rates=_rates(folder / trace.RATES))
+        return replace(run, output=processes.tail(self.logs[-1], OUTPUT_LINES))
+
+    def strays(self) -> list[Path]:
+        """List the files of tensors that the runs have left outside `{dir}`."""
+        return [
+            path
+            for path in made_files(self._journal)
+            if kind_of_file(path) is FileKind.TENSORS
+            and not is_cached(path, os.environ, Path.cwd())
+        ]
+
+    def _lateness(self, lagging: list[int] | None) -> str:
+        limit = f"within {self._request.timeout:g} s (--timeout)"
+        if lagging is None:
+            return f"{NO_STEP}. It had none {limit}"
+        return f"did not reach its last step{f' on ranks {lagging}' if lagging else ''} {limit}"
+
+    def _error(self, job: Job, problem: str, status: str = "error") -> CommandError:
+        output = processes.tail(self.logs[-1], OUTPUT_LINES)
+        return CommandError.of(job.label, problem, output, status)
+
+
+def _rates(file: Path) -> dict[int, list[float]]:
+    rates: dict[int, list[float]] = {}
+    for line in file.read_text().split("\n")[:-1] if file.exists() else ():
+        index, used = json.loads(line)
+        rates.setdefault(index, used)  # the run may end before a second optimizer's update
+    return rates
