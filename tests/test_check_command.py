@@ -81,7 +81,7 @@ def test_a_failure_keeps_its_folders_and_the_next_check_does_not_resume_from_the
     assert check("--", *TRAINER, "no_velocity") == 1
     result = check.run["results"][0]
     assert "at step 5: loss" in result["message"]
-    assert result["repeat"].startswith("sameloss check --stop-at 6 --steps 11 -- ")
+    assert result["repeat"].startswith("sameloss check -- ")
     assert (Path(result["folder"]) / "dirs/resumed/checkpoint.json").exists()
     assert check("--", *TRAINER, "first=0", "steps=9") == 0, check.output
 
@@ -122,13 +122,18 @@ def test_a_command_that_does_not_do_its_part_is_status_2(check, quirks, said):
 
 
 def test_a_stop_does_not_wait_for_ever_for_a_rank_that_never_calls_the_probe(check):
-    assert check("--", "env", "RANK=0", "WORLD_SIZE=2", *TRAINER, "steps=9") == 0
+    assert check("--", "env", "RANK=0", "WORLD_SIZE=2", *TRAINER, "steps=9") == 3
     assert "Only 1 of 2 ranks" in check.output
 
 
 def test_a_save_of_one_small_write_is_caught_half_done(check):
     assert check("--kill-during-save", "--", *TRAINER) == 1
     assert "after step 7, just after checkpoint.json was emptied" in check.output
+
+
+def test_a_save_behind_a_link_is_caught_half_done(check, tmp_path):
+    assert check("--thorough", "--steps", "14", "--", *TRAINER, f"link={tmp_path}") == 1
+    assert "just after scratch/checkpoint.json was emptied" in check.output
 
 
 def test_a_log_in_the_folder_is_no_save(check):
@@ -158,6 +163,9 @@ def test_nothing_outlives_a_check_that_is_ended(check, tmp_path, ending):
 def test_two_trainers_are_compared_whichever_number_they_start_from(check):
     assert check("--against", shlex.join([*TRAINER, "first=0"]), "--", *TRAINER) == 0
     assert "128 times float32's epsilon" in check.output
+    assert "rests on the losses alone" in check.output
+    assert check("--same-start", "--against", shlex.join(TRAINER), "--", *TRAINER) == 3
+    assert "--same-start cannot copy" in check.output
     other = shlex.join([*TRAINER, "rate=0.1001"])
     assert check("--against", other, "--", *TRAINER) == 1
     assert "at step 2" in check.output
@@ -182,6 +190,7 @@ def test_the_other_command_is_the_one_that_resumes(check):
         (["--resume-with", "", "--", "true"], "needs a command"),
         (["--signal", "KILL", "--", "true"], "--signal must be one of TERM"),
         (["--ignore", "*", "--", "true"], "--ignore needs a name"),
+        (["--against", "true", "--same-start", "--losses-only", "--", "true"], "cannot go with"),
         (["--against", "true", "--thorough", "--", "true"], "stops neither"),
         (["--against", "true", "--stop-at", "3", "--", "true"], "stops neither"),
     ],

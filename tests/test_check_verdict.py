@@ -143,18 +143,19 @@ def test_a_rank_that_is_missing_after_the_resume_is_no_pass():
         judge(life(5, world=2), life(ranks=(0, 1), world=2))
 
 
-def test_ranks_that_never_call_the_probe_are_mentioned():
-    assert "Only 1 of 2 ranks" in judge(life(5, world=2), life(world=2)).notes[0]
+def test_ranks_that_never_call_the_probe_allow_only_a_verdict_on_the_losses():
+    with pytest.raises(CannotTell, match="Only 1 of 2 ranks"):
+        judge(life(5, world=2), life(world=2))
+    assert "Only 1 of 2" in judge(life(5, world=2), life(world=2), losses_only=True).notes[-1]
 
 
-@pytest.mark.parametrize("key", [IDLE, DRAWN])
-def test_a_generator_without_effect_is_no_failure(key):
-    verdict = judge(spoilt(life(5), key))
+def test_a_generator_that_nothing_draws_from_is_no_failure():
+    verdict = judge(spoilt(life(5), IDLE))
     assert not verdict.problems
     assert "Without effect" in verdict.notes[0]
 
 
-@pytest.mark.parametrize("key", [EPOCH, GROWTH, SELDOM])
+@pytest.mark.parametrize("key", [EPOCH, GROWTH, SELDOM, DRAWN])
 def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
     with pytest.raises(CannotTell, match="may tell later"):
         judge(spoilt(life(5), key))
@@ -214,6 +215,9 @@ def test_another_command_is_judged_within_its_types_rounding(kind, gap):
     reference, resumed = (only(life(n, types=types, shapes=n), *MOVING) for n in (1, 5))
     near, far = (spoilt(resumed, WEIGHT, BATCH, gap=each) for each in (gap, 10 * gap))
     options = {"reference": reference, "other_command": True}
+    with pytest.raises(CannotTell, match="no tensor was compared"):
+        judge(near, **options)
+    options["losses_only"] = True
     verdict = judge(near, **options)
     assert not verdict.problems
     assert f"{kind}'s epsilon" in verdict.notes[0]

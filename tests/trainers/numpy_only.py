@@ -16,6 +16,12 @@ from sameloss import probe
 
 quirks = dict(word.partition("=")[::2] for word in sys.argv[1:])
 checkpoint = Path(quirks.get("--dir") or os.environ["SAMELOSS_DIR"]) / "checkpoint.json"
+if "link" in quirks:  # it saves to other storage
+    storage, link = Path(quirks["link"], checkpoint.parent.name), checkpoint.with_name("scratch")
+    storage.mkdir(exist_ok=True)
+    if not link.exists():
+        link.symlink_to(storage)
+    checkpoint = link / checkpoint.name
 first = int(quirks.get("first", 1))
 
 if "pids" in quirks:

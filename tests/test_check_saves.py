@@ -1,0 +1,78 @@
+"""How `check` follows the files in `{dir}`."""
+
+import os
+
+import numpy as np
+
+from sameloss.suite.check.request import Request
+from sameloss.suite.check.runner import inotify
+from sameloss.suite.check.runner.changes import Changes
+from sameloss.suite.check.runner.saves import Saves
+
+
+def files_looked_at(folder, saves, monkeypatch):
+    calls, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda *a, **k: calls.append(a) or stat(*a, **k))
+    watching = Saves(folder)
+    for step in range(1, saves + 1):
+        (folder / f"step-{step}").mkdir()
+        np.save(folder / f"step-{step}/weights.npy", [step])
+        watching.look(step)
+    watching.close()
+    assert [save.paths for save in watching.found] == [
+        (f"step-{step}/weights.npy",) for step in watching.checkpoints
+    ]
+    assert len(watching.checkpoints) == saves
+    return len(calls)
+
+
+def test_the_cost_is_linear_in_the_checkpoints_that_are_kept(tmp_path_factory, monkeypatch):
+    few, many = (files_looked_at(tmp_path_factory.mktemp("d"), n, monkeypatch) for n in (100, 400))
+    assert many < 5 * few
+
+
+def test_an_old_file_among_many_is_seen_to_change(tmp_path):
+    changes = Changes(tmp_path)
+    changes.look()
+    for number in range(200):
+        (tmp_path / str(number)).write_text("a")
+    assert len(changes.look()) == 200
+    (tmp_path / "0").write_text("ab")
+    assert (list(changes.look()), changes.look()) == (["0"], {})
+    changes.close()
+
+
+def test_writes_that_the_kernel_does_not_report_are_seen_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(inotify.Watch, "read", lambda _: ())  # as with another host's
+    changes = Changes(tmp_path)
+    changes.look()
+    for number in range(100):
+        (tmp_path / str(number)).write_text("a")
+        assert list(changes.look()) == [str(number)]
+
+
+def test_links_lead_to_other_storage_but_not_to_a_dataset_or_round_in_circles(tmp_path):
+    names = ("root", "root/real", "scratch", "data")
+    root, real, scratch, data = (tmp_path / name for name in names)
+    for folder in (root, real, scratch, data):
+        folder.mkdir()
+        (folder / "file").touch()
+    for number in range(inotify.MOST_LINKED_FILES):
+        (data / str(number)).touch()
+    for name, target in {"a": scratch, "b": data, "c": real, "d": tmp_path}.items():
+        (root / name).symlink_to(target)
+    (scratch / "back").symlink_to(root)
+    changes = Changes(root)
+    assert sorted(changes.look()) == ["a/file", "file", "real/file"]
+    changes.close()
+
+
+def test_the_runs_go_on_to_the_save_that_is_due_next():
+    request = Request(("train",), stops=(51,))
+    assert [request.route(saves).last for saves in ([], [50], [25, 50], [50, 60])] == [
+        56,
+        101,
+        76,
+        61,
+    ]
+    assert Request(("train",), stops=(51,), steps=56).route([50]).last == 56
