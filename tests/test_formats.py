@@ -4,8 +4,11 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 from writers.checking import check_all, write
+
+from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,29 @@ def test_a_lost_file_is_named(written, command, tmp_path, name, lost, told):
     assert (status, told in error) == (2, True)
 
 
+def test_one_ranks_dtensors_and_sharded_tensors_show_as_tensors(written, command):
+    path = written("torch") / "by-rank/model-1.pt"
+    status, output, _ = command("inspect", path)
+    assert (status, "one rank's part of a tensor" in output) == (0, True)
+    contents = open_checkpoint(path).contents
+    table = open_checkpoint(written("torch") / "dcp").contents.tensors["float32"].read()
+    right = {"copied": table, "columns": table[:, 3:], "sharded.at[2, 0]": np.full((2, 3), 2)}
+    np.testing.assert_equal({name: each.read() for name, each in contents.tensors.items()}, right)
+    assert [contents.values[f"{n}.part_of"] for n in ("columns", "sharded")] == [[7, 5], [4, 3]]
+
+
+def test_paddles_tensors_in_a_plain_pickle_are_those_of_its_own_save(written, command):
+    folder = written("paddle")
+    assert command("diff", folder / "model.pdparams", folder / "dumped.pkl")[0] == 0
+
+
+def test_a_shard_that_the_metadata_leaves_out_is_named(written, command, tmp_path):
+    copy = shutil.copytree(written("torch") / "dcp", tmp_path / "dcp")
+    shutil.copy(copy / "__1_0.distcp", copy / "__2_0.distcp")
+    status, output, _ = command("inspect", copy)
+    assert (status, "__2_0.distcp, which .metadata leaves out" in output) == (0, True)
+
+
 def test_a_shard_of_zeros_is_damage(written, command, tmp_path):
     shard = shutil.copytree(written("torch") / "dcp", tmp_path / "dcp") / "__1_0.distcp"
     shard.write_bytes(bytes(shard.stat().st_size))
@@ -69,7 +95,7 @@ def test_a_runs_folder_is_listed_in_numeric_order(written, command, tmp_path):
     assert [name for name, _ in rows] == [f"checkpoint-{step}" for step in (2, 4, 6, 8, 10)]
     assert [text.startswith("whole") for _, text in rows] == [True] * 4 + [False]
     assert (status, "checkpoint-10/trainer_state.json is missing" in error) == (2, True)
-    assert "name one" in command("diff", run, run)[2]
+    assert "name one" in command("diff", run, run / "checkpoint-2")[2]
     listed = json.loads(command("inspect", written("trainers") / "lightning", "--json")[1])
     assert [each["step"] for each in listed["checkpoints"]] == list(range(2, 23, 2))
 

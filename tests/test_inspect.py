@@ -155,9 +155,7 @@ def test_paddles_slices_of_a_large_tensor_are_joined(command, tmp_path):
     assert command("diff", tmp_path / "cut", tmp_path / "whole")[0] == 0
 
 
-@pytest.mark.parametrize(
-    ("content", "told"), [(b"", "is empty"), (b"version https://git-lfs", "no format that")]
-)
+@pytest.mark.parametrize(("content", "told"), [(b"", "is empty"), (b"<html>", "no format that")])
 def test_a_file_that_is_not_what_its_name_says_spoils_its_folder(saved, command, content, told):
     folder = saved({"w": torch.ones(1)}, "model.pt").parent
     (folder / "notes.txt").write_bytes(content)

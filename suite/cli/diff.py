@@ -5,8 +5,10 @@ import math
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.inspection.folders import CHECKPOINT
-from sameloss.common.checkpoint.inspection.opening import is_ours, members_of
+from sameloss.common.checkpoint.inspection.folders import holds_checkpoint
+from sameloss.common.checkpoint.inspection.names import CHECKPOINT
+from sameloss.common.checkpoint.inspection.opening import is_ours
+from sameloss.common.checkpoint.inspection.runs import open_run
 from sameloss.common.errors import require
 
 RESULTS = "results.json"
@@ -46,5 +48,4 @@ def _is_checkpoint(path: Path) -> bool:
         return bool(CHECKPOINT.fullmatch(path.name))
     if (path / RESULTS).exists() and b'"format"' in (path / RESULTS).read_bytes():
         return False
-    inside = (*path.glob("*"), *path.glob("*/*"))
-    return bool(members_of(path)) or any(CHECKPOINT.fullmatch(each.name) for each in inside)
+    return holds_checkpoint(path) or open_run(path) is not None

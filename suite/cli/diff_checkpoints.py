@@ -1,17 +1,16 @@
-"""What `sameloss diff` does with two checkpoints."""
+"""What `sameloss diff` does with two checkpoints, or with two runs' folders of them."""
 
 from collections import Counter
 from pathlib import Path
 
 from sameloss.common.checkpoint.inspection import difference
 from sameloss.common.checkpoint.inspection.difference import Difference
-from sameloss.common.checkpoint.inspection.opening import (
-    Checkpoint,
-    latest_of,
-    members_of,
-    open_checkpoint,
-)
+from sameloss.common.checkpoint.inspection.findings import Start
+from sameloss.common.checkpoint.inspection.opening import open_checkpoint
+from sameloss.common.checkpoint.inspection.run_difference import compare_runs, latest_alone
+from sameloss.common.checkpoint.inspection.runs import open_run
 from sameloss.common.errors import CheckpointError
+from sameloss.suite.report import streams
 from sameloss.suite.report.checkpoint_text import progress, say, say_rows
 from sameloss.suite.report.text import counted, one_line
 
@@ -21,12 +20,11 @@ ROWS = 20
 def main(old_path: Path, new_path: Path, rtol: float) -> int:
     try:
         with progress() as start:
-            old, new = _open(old_path), _open(new_path)
-            found = difference.compare(old, new, rtol, start(old.size + new.size))
+            found, titles = _compare(old_path, new_path, rtol, start)
     except CheckpointError as error:  # it may quote a file's own text
         raise CheckpointError(one_line(str(error))) from None
-    for label, each in (("Old", old), ("New", new)):
-        say(f"{label}: {each.path}, {each.format}")
+    for label, title in zip(("Old", "New"), titles, strict=True):
+        say(f"{label}: {title}")
     for kind in difference.KINDS:
         changes = sorted((c for c in found.changes if c.kind == kind), key=lambda c: -c.relative)
         if changes:
@@ -41,18 +39,26 @@ def main(old_path: Path, new_path: Path, rtol: float) -> int:
         say(f"Suspect: {suspect}, in {first}" + f" and {count - 1:,} more" * (count > 1) + ".")
     if names := found.with_nan:
         say(f"Both have NaN in the same places, in {counted(len(names), 'tensor')}: {names[0]}.")
-    for note in found.notes:
+    for note in dict.fromkeys(found.notes):
         say(note)
     say(_verdict(found))
-    return int(bool(found.changes))
+    for line in dict.fromkeys(found.refused):
+        streams.complain(one_line(line))
+    return 2 if found.refused else int(bool(found.changes))
 
 
-def _open(path: Path) -> Checkpoint:
-    if members := members_of(path):
-        if not (latest := latest_of(path)):
-            raise CheckpointError(f"{path} holds several checkpoints: name one, as {members[-1]}")
-        path = latest
-    return open_checkpoint(path)
+def _compare(
+    old_path: Path, new_path: Path, rtol: float, start: Start
+) -> tuple[Difference, list[str]]:
+    """What differs, and a title for each side."""
+    old_run, new_run = open_run(old_path), open_run(new_path)
+    if old_run and new_run:
+        titles = [f"{r.path}, {counted(len(r.members), 'checkpoint')}" for r in (old_run, new_run)]
+        return compare_runs(old_run, new_run, rtol, start), titles
+    old = latest_alone(old_run) if old_run else open_checkpoint(old_path)
+    new = latest_alone(new_run) if new_run else open_checkpoint(new_path)
+    titles = [f"{each.path}, {each.format}" for each in (old, new)]
+    return difference.compare(old, new, rtol, start(old.size + new.size)), titles
 
 
 def _verdict(found: Difference) -> str:
@@ -60,6 +66,8 @@ def _verdict(found: Difference) -> str:
     if found.tolerated:
         gap, name = max(found.tolerated)
         compared += f"; {len(found.tolerated):,} within --rtol, the farthest {name} at {gap:.2g}"
+    if found.refused:
+        return f"Cannot tell, with {counted(len(set(found.refused)), 'file')} not read: {compared}"
     if found.changes and all(each.kind == difference.RENAMED for each in found.changes):
         return f"Different in names only: {compared}"
     if found.changes:

@@ -4,35 +4,73 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sameloss.common.checkpoint.inspection.difference import describe
-from sameloss.common.checkpoint.inspection.findings import Findings
+from sameloss.common.checkpoint.inspection.findings import Findings, RunFindings
+from sameloss.common.checkpoint.inspection.names import CHECKPOINT
 from sameloss.suite.report.checkpoint_text import say, say_rows
 from sameloss.suite.report.text import counted
 
 IN_JSON = ", which --json lists"
 SHORT = 12  # rows, in the lists that matter less
+LABELS = {
+    "whole": "whole",
+    "nan": "has NaN",
+    "unusable": "UNUSABLE",
+    "refused": "NOT READ",
+    "damaged": "DAMAGED or unfinished",
+}
 
 
-def say_run(path: Path, listed: list[Findings], latest: Path | None) -> None:
-    whole = sum(not each.status for each in listed)
+def say_run(found: RunFindings) -> None:
+    path, listed = found.run.path, found.listed
+    if not listed:
+        return
+    whole = sum(each.verdict == "whole" for each in listed.values())
     say(f"{path}: {counted(len(listed), 'checkpoint')}, of which {whole} whole")
-    rows = []
-    for each in listed:
-        parts = [("whole", "has NaN", "DAMAGED or unfinished")[each.status]]
-        if each.summary and each.summary.step is not None:
-            parts.append(f"step {each.summary.step}")
-        if each.summary and (lacks := [k for k, names in each.summary.kinds.items() if not names]):
-            parts.append(f"no {', '.join(lacks)}")
-        if nan := next((name for name, health in each.health.items() if health.nan), None):
-            parts.append(f"first in {nan}, in {_names(each.health[nan].files, each.path)}")
-        parts += ["latest"] * (each.path == latest)
-        rows.append(("." if each.path == path else each.path.name, "; ".join(parts)))
-    say_rows(rows, len(rows))
-    if any(each.unchecked for each in listed):
+    say_rows([(name, _row(each, found.run.latest)) for name, each in listed.items()], len(listed))
+    for each in listed.values():
+        if each is not found.loaded:
+            _say_unusable(each)
+    _say_not_read(found.not_read, path)
+    _say_notes(found.notes)
+    if any(each.unchecked for each in listed.values()):
         say("Some of their files have no checksums. Inspect one checkpoint to see which.")
+    if found.loaded:
+        say_checkpoint(found.loaded)
+
+
+def _row(found: Findings, latest: Path | None) -> str:
+    parts, summary = [LABELS[found.verdict]], found.summary
+    if summary and summary.step is not None:
+        parts.append(f"step {summary.step}")
+    if summary and (lacks := [kind for kind, names in summary.kinds.items() if not names]):
+        parts.append(f"no {', '.join(lacks)}")
+    if nan := next((name for name, health in found.health.items() if health.nan), None):
+        parts.append(f"first in {nan}, in {_names(found.health[nan].files, found.path)}")
+    if found.path == latest:
+        parts.append("latest")
+    return "; ".join(parts)
+
+
+def _say_unusable(found: Findings) -> None:
+    for reason in found.checkpoint.unusable:
+        say(f"Unusable: {reason}.")
+
+
+def _say_notes(notes: list[str]) -> None:
+    for note in notes[:SHORT]:
+        say(note)
+    if left := len(notes[SHORT:]):
+        say(f"… and {counted(left, 'other note')}{IN_JSON}")
+
+
+def _say_not_read(paths: Iterable[Path], root: Path) -> None:
+    """The list is cut short, so a file that may hold tensors comes first."""
+    if ordered := sorted(paths, key=lambda each: not CHECKPOINT.fullmatch(each.name)):
+        say(f"Not read: {_names(ordered, root)}.")
 
 
 def say_checkpoint(found: Findings) -> None:
-    if not (found.checkpoint and found.summary):
+    if not found.summary:
         return
     checkpoint, summary, contents = found.checkpoint, found.summary, found.checkpoint.contents
     elements = sum(each.size for each in contents.tensors.values())
@@ -55,10 +93,10 @@ def say_checkpoint(found: Findings) -> None:
     lacks = [kind for kind in summary.kinds if kind not in has]
     say(f"State: {', '.join(has) or 'none'}." + f" Not found: {', '.join(lacks)}." * bool(lacks))
     say(f"Integrity: {_integrity(found)}")
-    if checkpoint.others and not manifest:
-        say(f"Not read: {_names(checkpoint.others.values(), checkpoint.path)}.")
-    for note in contents.notes:
-        say(note)
+    _say_unusable(found)
+    if not manifest:
+        _say_not_read(checkpoint.others.values(), checkpoint.path)
+    _say_notes(checkpoint.notes)
     health = found.health.items()
     weights_first = dict.fromkeys([*summary.kinds["weights"], *contents.tensors])
     places = {name: _names(each.files, checkpoint.path) for name, each in health if each.files}
@@ -76,11 +114,16 @@ def say_checkpoint(found: Findings) -> None:
 
 
 def _integrity(found: Findings) -> str:
-    assert found.checkpoint
     if found.damage:
         return f"DAMAGED, in {counted(len(found.damage), 'place')}."
+    if found.refused:
+        return f"unknown, with {counted(len(found.refused), 'file')} NOT READ."
+    if found.checkpoint.unusable:
+        return "UNUSABLE as a model, though no file is cut."
     nan = sum(bool(each.nan) for each in found.health.values())
     verdict = f"whole, but with NaN in {counted(nan, 'tensor')}." if nan else "whole."
+    if foreign := found.checkpoint.foreign:
+        verdict += f" That leaves out {counted(len(foreign), 'file')} of other formats."
     if verified := found.checkpoint.verified:
         return f"{verdict} All {verified} files match their checksums."
     if records := found.checkpoint.contents.records:

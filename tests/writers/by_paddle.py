@@ -1,6 +1,7 @@
 """`paddle.save` and the flex checkpoint, in every type that they write."""
 
 import inspect
+import pickle
 
 import numpy as np
 import paddle
@@ -42,6 +43,14 @@ for name, state, protocol, facts in (
 ):
     paddle.save(state, str(OUT / name), protocol)
     note(name, {"": paddle.load(str(OUT / name))}, **facts)
+
+(OUT / "binary").mkdir()
+for dtype, tensor in of_types([*TYPES, "complex64"]).items():
+    paddle.save(tensor, str(OUT / f"binary/{dtype}.pdtensor"), use_binary_format=True)
+note("binary", {f"{dtype}/": {"0": t} for dtype, t in of_types([*TYPES, "complex64"]).items()})
+paddle.jit.save(model[0], str(OUT / "jit/model"), [paddle.static.InputSpec([1, 200])])
+note("jit/model.pdiparams", {"": {"0": model[0].bias, "1": model[0].weight}})
+(OUT / "dumped.pkl").write_bytes(pickle.dumps(model.state_dict()))
 
 HAS_SAFETENSORS = "safetensors" in inspect.signature(dist.save_state_dict).parameters
 for name, options in [("flex", {})] + [

@@ -13,9 +13,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from in_torch import load, load_dcp, on_two_ranks
 from loaded import OUT, note
+from torch.distributed._shard import sharded_tensor, sharding_spec
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 COMMON = [
     "float64",
@@ -90,6 +91,11 @@ def distributed(rank):
         OUT / "dcp-safetensors", serialization_format=SerializationFormat.SAFETENSORS
     )
     dcp.save(whole, storage_writer=writer)
+    places = sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"])
+    own = {"copied": distribute_tensor(TABLE, mesh, [Replicate()]), "columns": state["columns"]}
+    own["sharded"] = sharded_tensor.full(places, (4, 3), rank + 1.0)
+    (OUT / "by-rank").mkdir(exist_ok=True)
+    torch.save(own, OUT / f"by-rank/model-{rank}.pt")
     if HAS_RANK_LOCAL:
         dcp.save(whole, checkpoint_id=OUT / "dcp-rank-local", use_collectives=False)
     for name, joins in (("dcp-shards", False), ("dcp-huggingface", True)) if HAS_SHARDS else ():

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from sameloss.common.checkpoint.inspection.names import NEEDED_JSON
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 
 
@@ -54,8 +55,9 @@ def _check_damage(path, facts, command, copy):
     copy.parent.mkdir()
     (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
     assert command("diff", path, copy)[0] == 0, path
-    for file in open_checkpoint(copy).contents.files:
-        if len(content := file.read_bytes()) > 8:
+    for file, kind in open_checkpoint(copy).contents.files.items():
+        is_side_file = kind == "json" and not NEEDED_JSON.search(file.name)
+        if not is_side_file and len(content := file.read_bytes()) > 8:
             os.truncate(file, len(content) - 4)
             for status, _, error in (command("inspect", copy), command("diff", path, copy)):
                 assert (status, file.name in error) == (2, True), (file, error)

@@ -7,7 +7,9 @@ from sameloss.common.checkpoint.formats import (
     dcp,
     fleet,
     flex,
+    foreign,
     indexed,
+    paddle_binary,
     paddle_files,
     paddle_state,
     safetensors,
@@ -38,6 +40,8 @@ FORMATS: dict[str, Format] = {
     "safetensors": safetensors,
     "torch": torch_file,
     "pickle": paddle_files,
+    "paddle binary": paddle_binary,
+    "foreign": foreign,
 }
 # For those that our trainers write: the tensors under canonical keys.
 CANONICAL = {"dcp": dcp.canonical, "flex": paddle_state.canonical, "fleet": paddle_state.canonical}
@@ -48,7 +52,7 @@ def recognise(path: Path) -> str | None:
 
 
 def read(path: Path, kind: str) -> Contents:
-    """List the contents. Raise CheckpointError for a damaged file or a missing shard."""
+    """List the contents. Raise CheckpointError for damage, and RefusedError if it is not read."""
     with reading(path):
         contents = FORMATS[kind].read(path)
         contents.require_complete(path)

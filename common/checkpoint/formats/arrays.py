@@ -13,18 +13,24 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.formats.refusals import RefusedError, UnsupportedError
 from sameloss.common.errors import CheckpointError
 
 BLOCK = 1 << 19  # bytes; two blocks and their difference fit in a core's cache
 MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `expand` makes
+MAX_AXES = 32  # the most that every NumPy takes
 # A rank has no ml_dtypes, so the types that NumPy lacks are read as their bits.
 BITS = {"bfloat16": "u2", "complex32": "u4", "qint8": "i1", "quint8": "u1", "qint32": "i4"}
 BITS |= {f"float8_{each}": "u1" for each in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")}
-BITS |= {"float4_e2m1fn_x2": "u1", "bits8": "u1", "bits16": "u2"}
+BITS |= dict.fromkeys(("float4_e2m1fn_x2", "quint4x2", "quint2x4"), "u1")
+BITS |= dict.fromkeys(("bits1x8", "bits2x4", "bits4x2", "bits8"), "u1") | {"bits16": "u2"}
 
 
 def numpy_type(dtype: str) -> np.dtype:
-    found = np.dtype(BITS.get(dtype, dtype))
+    try:
+        found = np.dtype(BITS.get(dtype, dtype))
+    except TypeError:
+        raise UnsupportedError(f"a tensor has the type {dtype!r:.100}") from None
     if found.kind not in "biufc":
         raise TypeError(f"{dtype} is no type of number")
     return found
@@ -39,6 +45,10 @@ def reading(source: Path) -> Iterator[None]:
         raise
     except FileNotFoundError:
         raise CheckpointError(f"{source} is missing") from None
+    except UnsupportedError as error:
+        raise RefusedError(f"{source} is not read: {error}") from None
+    except RecursionError:
+        raise RefusedError(f"{source} is not read: it nests too deeply") from None
     except Exception as error:
         reason = " ".join(f"{type(error).__name__} {error}".split())[:200]
         raise CheckpointError(f"{source} is truncated or damaged ({reason})") from None
@@ -100,13 +110,15 @@ class View:
 
     def __post_init__(self) -> None:
         numbers = (self.first, *self.shape, *(self.strides or ()))
-        if len(self.shape) > 32 or not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
+        if len(self.shape) > MAX_AXES:
+            raise UnsupportedError(f"a tensor has over {MAX_AXES} axes")
+        if not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
         start, length = self._range
         if length and start + length > self.extent.length:
             raise ValueError("a tensor lies outside its bytes")
         if self.nbytes > max(self.extent.length, MAX_EXPANDED):
-            raise ValueError(f"a tensor expands to over {MAX_EXPANDED >> 20} MiB")
+            raise UnsupportedError(f"a tensor expands to over {MAX_EXPANDED >> 20} MiB")
 
     @property
     def nbytes(self) -> int:

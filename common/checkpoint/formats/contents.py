@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats.arrays import Computed, Extent, View, blocks_of, numpy_type
+from sameloss.common.checkpoint.formats.refusals import RefusedError
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording.shards import Region, Shard, covers, merge
+
+MAX_JSON = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,10 @@ class Inert:
 
     def __repr__(self) -> str:
         return self.text
+
+
+class Placeholder(Inert):
+    """Describes a tensor that was saved without values, such as one on the meta device."""
 
 
 Scalar = bool | int | float | str | None
@@ -84,6 +94,19 @@ class StoredTensor:
             for shard in sorted(shards, key=lambda each: each.start or 0):
                 yield from shard.array.blocks()
 
+    def has_same_bits(self, other: StoredTensor) -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        return _digest(self) == _digest(other)
+
+
+def _digest(tensor: StoredTensor) -> bytes:
+    """Two tensors may come in blocks of different sizes, which a hash does not notice."""
+    summed = hashlib.sha256()
+    for block in tensor.blocks():
+        summed.update(block.view(np.uint8).data)
+    return summed.digest()
+
 
 @dataclass
 class Contents:
@@ -94,6 +117,9 @@ class Contents:
     files: dict[Path, str] = field(default_factory=dict)  # each with the name of its format
     records: list[Extent] = field(default_factory=list)  # all that have a checksum
     notes: list[str] = field(default_factory=list)
+    # These two are about one file or index, so `add` does not pass them on.
+    empty_mappings: list[str] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)  # tensors that two shards disagree on
 
     def free_name(self, name: str) -> str:
         """Two paths into nested data may spell one name, as the keys 3 and "3" do."""
@@ -109,6 +135,12 @@ class Contents:
         self.files |= part.files
         self.records += part.records
         self.notes += part.notes
+
+    def add_shard(self, part: Contents) -> None:
+        """Add one of the files that a state is cut into. Each may repeat the same metadata."""
+        known = self.values
+        new = {n: v for n, v in part.values.items() if n not in known or known[n] != v}
+        self.add(replace(part, values=new))
 
     def require_complete(self, folder: Path) -> None:
         for name, tensor in self.tensors.items():
@@ -131,9 +163,16 @@ def beside(index: Path, name: str) -> Path:
     return index.parent / name
 
 
-def head(path: Path) -> bytes:
+def load_json(path: Path) -> Any:
+    """Parse a file of JSON, unless it is over the limit."""
+    if path.stat().st_size > MAX_JSON:
+        raise RefusedError(f"{path} is not read: it is JSON of over {MAX_JSON >> 20} MiB")
+    return json.loads(path.read_bytes())
+
+
+def head(path: Path, size: int = 64) -> bytes:
     """The first bytes of a file, by which its format is recognised."""
     if not path.is_file():
         return b""
     with path.open("rb") as file:
-        return file.read(64)
+        return file.read(size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from sameloss.common.arrays import Shape
 from sameloss.common.checkpoint.formats import safetensors, torch_file
-from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
+from sameloss.common.checkpoint.formats.arrays import MAX_AXES, Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import (
     Contents,
     StoredShard,
@@ -18,6 +18,7 @@ from sameloss.common.checkpoint.formats.contents import (
     beside,
     scalar,
 )
+from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import read_pickle, text
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
@@ -37,12 +38,19 @@ def recognises(path: Path) -> bool:
 def read(path: Path) -> Contents:
     ranks = {each: m[1] for each in sorted(path.iterdir()) if (m := FILE.fullmatch(each.name))}
     if (path / METADATA).exists() or not any(each.suffix == METADATA for each in ranks):
-        return replace(_Index(path / METADATA).read(), files=dict.fromkeys(ranks, "dcp"))
+        index = _Index(path / METADATA)
+        contents = replace(index.read(), files=dict.fromkeys(ranks, "dcp"))
+        for each in ranks:
+            if each not in index.files and each.stat().st_size:
+                contents.notes.append(f"Not read: {each}, which {METADATA} leaves out.")
+        return contents
     # A save without collectives has metadata for each rank, and none for their number.
     contents = Contents(files=dict.fromkeys(ranks, "dcp (rank-local)"))
     count = 1 + max(map(int, ranks.values()))
+    joined: dict[str, _Joined] = {}
     for rank in range(count):
-        _join(contents, _Index(path / f"__{rank}{METADATA}").read(), rank)
+        _join(contents, joined, _Index(path / f"__{rank}{METADATA}").read(), rank)
+    contents.tensors |= {name: each.tensor() for name, each in joined.items()}
     if all(len(tensor.by_region) < 2 for tensor in contents.tensors.values()):
         contents.notes.append(
             f"It is rank-local, and does not record whether there were more ranks than {count}."
@@ -50,21 +58,36 @@ def read(path: Path) -> Contents:
     return contents
 
 
-def _join(contents: Contents, own: Contents, rank: int) -> None:
+class _Joined:
+    """The shards that the ranks so far have saved of one tensor."""
+
+    def __init__(self, first: StoredTensor) -> None:
+        self.first, self.shards, self.by_region = first, list(first.shards), first.by_region
+
+    def add(self, tensor: StoredTensor) -> None:
+        self.shards += tensor.shards
+        for region, shard in tensor.by_region.items():
+            self.by_region.setdefault(region, shard)
+
+    def tensor(self) -> StoredTensor:
+        return replace(self.first, shards=tuple(self.shards))
+
+
+def _join(contents: Contents, joined: dict[str, _Joined], own: Contents, rank: int) -> None:
     """Add a rank's shards. What it saved differently under a name gets a name of its own."""
     contents.records += own.records
     for name, value in own.values.items():
         if repr(contents.values.setdefault(name, value)) != repr(value):
             contents.values[f"{name}@rank{rank}"] = value
     for name, tensor in own.tensors.items():
-        if not (known := contents.tensors.get(name)):
-            contents.tensors[name] = tensor
+        if not (known := joined.get(name)):
+            contents.tensors[name], joined[name] = tensor, _Joined(tensor)
             continue
         theirs = known.by_region
         copies = ((each, theirs[each.region]) for each in tensor.shards if each.region in theirs)
-        is_alike = (known.dtype, known.shape) == (tensor.dtype, tensor.shape)
+        is_alike = (known.first.dtype, known.first.shape) == (tensor.dtype, tensor.shape)
         if is_alike and all(_are_equal(*pair) for pair in copies):
-            contents.tensors[name] = replace(known, shards=known.shards + tensor.shards)
+            known.add(tensor)
         else:
             added = {each.region: each for each in tensor.shards}
             others = tuple((theirs | added).values()) if is_alike else tensor.shards
@@ -82,7 +105,7 @@ class _Index:
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing: the save is unfinished")
-        self.path, self.contents = path, Contents()
+        self.path, self.contents, self.files = path, Contents(), {path}
         self.safetensors: dict[Path, dict[str, View]] = {}
 
     def read(self) -> Contents:
@@ -98,32 +121,40 @@ class _Index:
                         self._item(name, self._extent(places[name, None])), f"{name}."
                     )
                 else:
-                    self.contents.tensors[text(name)] = self._tensor(name, entry.state, places)
+                    self._add_tensor(text(name), entry.state, places)
         return self.contents
 
-    def _tensor(self, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> StoredTensor:
+    def _add_tensor(self, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> None:
         shape, properties = _size(entry["size"]), entry["properties"].state
         dtype = (properties["dtype"] if isinstance(properties, dict) else properties[0]).name
-        dtype, shards = dtype.removeprefix("torch."), []
+        dtype, shards, is_subclass = dtype.removeprefix("torch."), [], False
         for chunk in entry["chunks"]:
             region = Region(shape, _size(chunk.state["offsets"]), _size(chunk.state["sizes"]))
             if (place := places.get((name, region.offset))) and region.size:
-                view = self._view(name, self._extent(place))
-                if view.dtype != dtype:
-                    raise ValueError(f"{name} is {view.dtype} in its shard, and not {dtype}")
-                shards.append(StoredShard(region, view))
-        return StoredTensor(dtype, shape, tuple(shards))
+                saved = self._shard(name, self._extent(place))
+                if isinstance(saved, Contents):  # its parts cannot be joined with other shards'
+                    where = "" if region.box == shape else f".at{list(region.offset)}"
+                    self.contents.add(saved, f"{name}{where}.")
+                    is_subclass = True
+                elif saved.dtype != dtype:
+                    raise ValueError(f"{name} is {saved.dtype} in its shard, and not {dtype}")
+                else:
+                    shards.append(StoredShard(region, saved))
+        if shards or not is_subclass:
+            self.contents.tensors[name] = StoredTensor(dtype, shape, tuple(shards))
 
     def _extent(self, place: dict[str, Any]) -> Extent:
         if place.get("transform_descriptors"):
-            raise CheckpointError(f"{self.path} has compressed shards, which sameloss cannot read")
+            raise UnsupportedError("its shards are compressed")
         path, end = beside(self.path, place["relative_path"]), place["offset"] + place["length"]
         if (size := path.stat().st_size) < end:
             raise CheckpointError(f"{path} is truncated: {size} bytes, but needs {end}")
+        self.files.add(path)
         return Extent(path, place["offset"], place["length"])
 
-    def _view(self, name: str, extent: Extent) -> View:
-        """In the safetensors form, all of a file's tensors point at its one header."""
+    def _shard(self, name: str, extent: Extent) -> View | Contents:
+        """A plain tensor, or all that a subclass holds."""
+        # In the safetensors form, all of a file's tensors point at its one header.
         if extent.path not in self.safetensors:
             is_one = safetensors.starts_one(extent.read(0, 9).tobytes())
             views = safetensors.read_views(extent.path, extent.offset)[0] if is_one else {}
@@ -131,6 +162,8 @@ class _Index:
         if views := self.safetensors[extent.path]:
             return views[name]
         item = self._item(name, extent)
+        if "" not in item.tensors:
+            return item
         self.contents.records += item.records
         view = item.tensors[""].shards[0].array
         assert isinstance(view, View)
@@ -141,7 +174,7 @@ class _Index:
         try:
             return torch_file.read_part(extent)
         except CheckpointError as error:
-            raise CheckpointError(f"{error}, in {name}") from None
+            raise type(error)(f"{error}, in {name}") from None
 
 
 def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
@@ -161,6 +194,8 @@ def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]
 
 def _size(record: Any) -> Shape:
     sizes = tuple(map(int, record.arguments[0]))
-    if len(sizes) > 32 or not all(0 <= each < 1 << 48 for each in sizes):
+    if len(sizes) > MAX_AXES:
+        raise UnsupportedError(f"a tensor has over {MAX_AXES} axes")
+    if not all(0 <= each < 1 << 48 for each in sizes):
         raise ValueError("a tensor has an impossible shape")
     return sizes

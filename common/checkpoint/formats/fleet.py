@@ -1,11 +1,16 @@
 """Reads the layer files of a Paddle pipeline, by the index that our trainer puts beside them."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.checkpoint.formats.arrays import reading
-from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, beside
+from sameloss.common.checkpoint.formats.contents import (
+    Contents,
+    StoredShard,
+    StoredTensor,
+    beside,
+    load_json,
+)
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
 from sameloss.common.recording.shards import Region
 
@@ -18,9 +23,10 @@ def recognises(path: Path) -> bool:
 def read(path: Path) -> Contents:
     """Auto-numbered names repeat from stage to stage, so each rank's index lists its own files."""
     contents = Contents()
+    shards: dict[str, list[StoredShard]] = {}
     for own in sorted(path.glob("rank-*.index.json")):
         with reading(own):
-            index = json.loads(own.read_bytes())
+            index = load_json(own)
             files = [beside(own, name) for name in index["files"]]
             contents.files |= dict.fromkeys([own, *files], "fleet")
             for name, view in (i for file in files for i in read_arrays(file, True).items()):
@@ -29,7 +35,8 @@ def read(path: Path) -> Contents:
                 region = Region(whole, offset, box)
                 # A token table's padding rows come last.
                 shard = StoredShard(region, replace(view, shape=(region.size,), strides=None))
-                known = contents.tensors.get(entry["key"])
-                shards = (*(known.shards if known else ()), shard)
-                contents.tensors[entry["key"]] = StoredTensor(view.dtype, whole, shards)
+                shards.setdefault(entry["key"], []).append(shard)
+                contents.tensors[entry["key"]] = StoredTensor(view.dtype, whole, ())
+    for key, own_shards in shards.items():
+        contents.tensors[key] = replace(contents.tensors[key], shards=tuple(own_shards))
     return contents

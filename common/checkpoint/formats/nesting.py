@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.arrays import Extent, View, numpy_type
+from sameloss.common.checkpoint.formats.arrays import MAX_AXES, Extent, View, numpy_type
 from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor, Value
+from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import Record
 
 MAX_DEPTH = 100
@@ -19,6 +21,8 @@ MAX_DEPTH = 100
 GROWTH, MAX_TEXT, SPARE_TEXT, SPARE_BYTES = 100, 1 << 29, 1 << 22, 1 << 30
 _NUMPY = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")
 _SETS = ("builtins.set", "builtins.frozenset")
+# What a framework's record stands for: a tensor, a description, or its parts by their keys.
+Found = View | Inert | dict[Any, Any] | None
 
 
 def _is_scalar(value: Any) -> bool:
@@ -40,22 +44,30 @@ def numpy_array(record: Any, source: Extent) -> View | None:
     """The array or scalar that a record stands for, if it is one of numbers."""
     if not (isinstance(record, Record) and (how := _NUMPY.fullmatch(record.name))):
         return None
+    shape: tuple[int, ...]
+    axes: Any = None
     if how[1] == "scalar":
         (kind, raw), shape, by_column = record.arguments, (), False
     elif how[1] == "_frombuffer":
         raw, kind, shape, order = record.arguments[:4]
+        axes = record.arguments[4] if order == "K" else None
         by_column = order == "F"
-        if len(record.arguments) > 4:  # its axes are in some other order
-            raise ValueError("an array is neither in C's order nor in Fortran's")
     else:
         _, shape, kind, by_column, raw = record.state
     if not re.fullmatch(r"[biufc]\d{1,2}", kind.arguments[0]):
         return None
     if not (extent := as_extent(raw, source)):
         raise ValueError("an array has no bytes")
-    strides = tuple(int(np.prod(shape[:n])) for n in range(len(shape[:32]))) if by_column else None
+    if len(shape) > MAX_AXES:
+        raise UnsupportedError(f"an array has over {MAX_AXES} axes")
+    shape, strides = tuple(map(int, shape)), None
+    if by_column:
+        strides = tuple(math.prod(shape[:n]) for n in range(len(shape)))
+    elif axes:  # it is stored in C's order, and then transposed to these
+        strides = tuple(math.prod(shape[n + 1 :]) for n in axes)
+        shape = tuple(shape[n] for n in axes)
     swap = np.ndarray.byteswap if kind.state[1] == ">" else None
-    view = View(extent, np.dtype(kind.arguments[0]).name, tuple(shape), strides, 0, swap)
+    view = View(extent, np.dtype(kind.arguments[0]).name, shape, strides, 0, swap)
     if view.nbytes != extent.length:
         raise ValueError("an array has too many bytes")
     return view
@@ -64,7 +76,7 @@ def numpy_array(record: Any, source: Extent) -> View | None:
 class Flattener:
     """`source` is the saved bytes, and `tensor_of` finds the tensors of their framework."""
 
-    def __init__(self, source: Extent, tensor_of: Callable[[Any], View | None]) -> None:
+    def __init__(self, source: Extent, tensor_of: Callable[[Any], Found]) -> None:
         self.contents, self.source, self.tensor_of = Contents(), source, tensor_of
         self._text = min(SPARE_TEXT + GROWTH * source.length, MAX_TEXT)
         self._bytes = SPARE_BYTES + GROWTH * source.length
@@ -77,7 +89,7 @@ class Flattener:
     def _spend(self, text: int, nbytes: int = 0) -> None:
         self._text, self._bytes = self._text - text - 40, self._bytes - nbytes
         if min(self._text, self._bytes) < 0 or len(self._parents) > MAX_DEPTH:
-            raise ValueError("it nests or repeats its contents too often")
+            raise UnsupportedError("it nests or repeats its contents too often")
 
     def _put(self, name: str, value: Value) -> None:
         parts = value if isinstance(value, list) else [value]
@@ -90,7 +102,11 @@ class Flattener:
             self._put(name, saved)
         elif id(saved) in self._parents:
             self._put(name, Inert("what holds it"))
-        elif view := self.tensor_of(saved) or numpy_array(saved, self.source):
+        elif isinstance(found := self.tensor_of(saved), Inert):
+            self._put(name, found)
+        elif isinstance(saved, Inert):
+            self._put(name, saved)
+        elif isinstance(view := found or numpy_array(saved, self.source), View):
             self._spend(0, view.nbytes)
             if getattr(saved, "name", "").endswith(".scalar") and "complex" not in view.dtype:
                 self._put(name, view.read().view(numpy_type(view.dtype)).item())
@@ -102,7 +118,7 @@ class Flattener:
             self._put(name, Inert(f"{extent.length:,} bytes with SHA-256 {digest}"))
         else:
             self._parents.append(id(saved))
-            for key, child in self._children(name, saved):
+            for key, child in self._children(name, found or saved):
                 text = "" if key is ... else self._key(key)
                 self._visit(f"{name}.{text}" if name and text else name + text, child)
             self._parents.pop()
@@ -123,6 +139,8 @@ class Flattener:
         elif isinstance(saved, set | frozenset):
             saved = sorted(saved, key=self._key)
         if isinstance(saved, dict):
+            if not saved:
+                self.contents.empty_mappings.append(name)
             return list(saved.items())
         if isinstance(saved, list | tuple):
             if not all(map(_is_scalar, saved)):

@@ -1,5 +1,6 @@
 """Reads what `paddle.save` wrote, which is a plain pickle with NumPy arrays in it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,15 +11,21 @@ from sameloss.common.checkpoint.formats import safetensors
 from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, head
 from sameloss.common.checkpoint.formats.nesting import Flattener, numpy_array
-from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle
+from sameloss.common.checkpoint.formats.refusals import foreign_format
+from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
 from sameloss.common.recording.shards import Region
 
 NAME_TABLE = "StructuredToParameterName@@"
 SLICE_TABLE = "UnpackBigParamInfor@@"  # protocols 2 and 3 cut up a tensor of over 1 GiB
+REBUILD = re.compile(r"paddle\..*\._rebuild_tensor")  # how `pickle.dump` saves a tensor
 
 
 def recognises(path: Path) -> bool:
-    return head(path)[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+    """Protocols 0 and 1 have no signature, so there the name must say that it is a pickle."""
+    start = head(path)
+    if path.suffix.lower() in (".pkl", ".pickle") and re.match(rb"[(}\]]|c[\w.]+\n", start):
+        return True
+    return start[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
 def read(path: Path) -> Contents:
@@ -58,7 +65,12 @@ def _entries(saved: dict[str, Any], own_names: dict[str, str]) -> Iterator[tuple
 
 
 def _tensor(source: Extent, saved: Any) -> View | None:
-    """A tensor is an array: alone, after its name, or as the argument of a call of `eval`."""
+    """A tensor is an array: alone, after its name, or as the argument of a call that makes it."""
+    if isinstance(saved, Record) and saved.name == "torch.storage._load_from_bytes":
+        raise foreign_format(source.path, "a plain pickle of Torch's tensors")
+    if isinstance(saved, Record) and REBUILD.fullmatch(saved.name):
+        view = numpy_array(saved.arguments[0], source)
+        return view and replace(view, dtype=text(saved.arguments[1]))
     if isinstance(saved, tuple) and len(saved) == 2 and isinstance(saved[0], str):
         saved = saved[1]
     elif isinstance(saved, Record) and (saved.name, *saved.arguments[:1]) == (

@@ -1,11 +1,13 @@
 """Reads a safetensors file, or one that starts in the middle of a DCP shard."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, head
+from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.errors import CheckpointError
 
 MAX_HEADER = 100_000_000  # the format's own limit
@@ -23,6 +25,8 @@ TYPES = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
+# What a writer puts in the metadata about itself, and not about the state.
+WRITERS_OWN = re.compile(r"format|DCP_\w+")
 
 
 def recognises(path: Path) -> bool:
@@ -30,12 +34,17 @@ def recognises(path: Path) -> bool:
 
 
 def starts_one(start: bytes) -> bool:
-    return start[8:9] == b"{" and int.from_bytes(start[:8], "little") <= MAX_HEADER
+    return start[8:].lstrip().startswith(b"{") and int.from_bytes(start[:8], "little") <= MAX_HEADER
 
 
 def read(path: Path) -> Contents:
-    tensors = {name: StoredTensor.of(view) for name, view in read_views(path)[0].items()}
-    return Contents(tensors, files={path: "safetensors"})
+    views, metadata = read_views(path)
+    contents = Contents(files={path: "safetensors"})
+    contents.tensors = {name: StoredTensor.of(view) for name, view in views.items()}
+    for key, value in sorted(metadata.items()):
+        if not WRITERS_OWN.fullmatch(key):
+            contents.values[contents.free_name(f"__metadata__.{key}")] = str(value)
+    return contents
 
 
 def read_views(path: Path, offset: int = 0) -> tuple[dict[str, View], dict[str, Any]]:
@@ -45,17 +54,29 @@ def read_views(path: Path, offset: int = 0) -> tuple[dict[str, View], dict[str, 
         file.seek(offset)
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(length, size, MAX_HEADER)))
-        metadata, start, end, views = header.pop("__metadata__", None), offset + 8 + length, 0, {}
+        metadata, start, end = header.pop("__metadata__", None), offset + 8 + length, 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            (first, last), shape = entry["data_offsets"], tuple(entry["shape"])
-            if entry["dtype"] == "F4":  # two to a byte
-                shape = (*shape[:-1], shape[-1] // 2)
-            views[name] = View(Extent(path, start + end, last - end), TYPES[entry["dtype"]], shape)
-            if first != end or views[name].nbytes != last - first:
+            first, last = entry["data_offsets"]
+            if first != end or last < first:
                 raise ValueError(f"{name} is not where it should be")
-            end += views[name].nbytes
-            if start + end > size:
+            if start + last > size:
                 raise CheckpointError(f"{path} is truncated, in {name}")
+            end = last
         if start + end != size:
             raise ValueError(f"it has {size} bytes, and its header says {start + end}")
-        return {name: views[name] for name in header}, dict(metadata or {})
+        views = {name: _view(path, start, name, entry) for name, entry in header.items()}
+        return views, dict(metadata or {})
+
+
+def _view(path: Path, start: int, name: str, entry: dict[str, Any]) -> View:
+    (first, last), code, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+    if code not in TYPES:
+        raise UnsupportedError(f"the safetensors type of {name} is {code!r:.100}")
+    if code == "F4":  # two to a byte
+        if shape[-1] % 2:
+            raise UnsupportedError(f"{name} is of the type F4, with rows that end inside a byte")
+        shape = (*shape[:-1], shape[-1] // 2)
+    view = View(Extent(path, start + first, last - first), TYPES[code], shape)
+    if view.nbytes != last - first:
+        raise ValueError(f"{name} has too many bytes")
+    return view

@@ -16,9 +16,11 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 from sameloss.common.checkpoint.formats.arrays import Extent, reading
+from sameloss.common.checkpoint.formats.refusals import UnsupportedError, foreign_format
 from sameloss.common.errors import CheckpointError
 
 MAX_KEY_PARTS = 1000
+GETATTR = "builtins.getattr"
 
 
 class Record:
@@ -47,7 +49,7 @@ class Record:
 
 
 @lru_cache(maxsize=1024)
-def _record_class(name: str) -> type:
+def _record_class(name: str) -> type[Record]:
     return type("Record", (Record,), {"name": name})
 
 
@@ -87,7 +89,7 @@ def _require_plain_keys(keys: Iterable[Any]) -> None:
             if isinstance(each := waiting.pop(), tuple):
                 waiting += each
                 if (parts := parts + len(each)) > MAX_KEY_PARTS:
-                    raise ValueError("a key is too large")
+                    raise UnsupportedError(f"a key has over {MAX_KEY_PARTS:,} parts")
 
 
 def _ordered_dict(pairs: Any = ()) -> dict[Any, Any]:
@@ -109,6 +111,24 @@ def _with_keys(code: bytes, keys: slice) -> Callable[[Any], None]:
     return load
 
 
+def _as_class(saved: Any) -> Any:
+    """A class inside another has been read as a call of `getattr`, and is now needed as a class."""
+    if not (isinstance(saved, Record) and saved.name == GETATTR):
+        return saved
+    owner, name = saved.arguments
+    return _record_class(f"{_as_class(owner).name}.{text(name)}"[:200])
+
+
+def _with_class(code: bytes, place: int) -> Callable[[Any], None]:
+    original = pickle._Unpickler.dispatch[code[0]]
+
+    def load(unpickler: Any) -> None:
+        unpickler.stack[place] = _as_class(unpickler.stack[place])
+        original(unpickler)
+
+    return load
+
+
 class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us override opcodes
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
     read: Callable[[int], bytes]
@@ -125,17 +145,19 @@ class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us overrid
     def find_class(self, module: str, name: str) -> Any:
         dotted = f"{module.replace('__builtin__', 'builtins')}.{name}"[:200]
         known = {"collections.OrderedDict": _ordered_dict, "builtins.tuple": _tuple}
-        if dotted == "builtins.getattr":
+        if dotted == GETATTR:
             return self._member
         if self.allowed and dotted not in known and not self.allowed.fullmatch(dotted):
             raise CheckpointError(f"{self.source} is refused: its pickle calls for {dotted!r}")
+        if dotted == "joblib.numpy_pickle.NumpyArrayWrapper":  # raw bytes follow it
+            raise foreign_format(self.source, "a file of joblib")
         return known.get(dotted) or _record_class(dotted)
 
     def _member(self, owner: Any, name: str) -> Record:
-        """Some Pythons pickle an enum's member as a call of `getattr`."""
+        """A class inside a class is pickled as a call of `getattr`, and so may an enum's member."""
         if self.allowed and not re.fullmatch(r"[A-Z][A-Z0-9_]*", name):
             raise CheckpointError(f"{self.source} is refused: its pickle asks for {name[:200]!r}")
-        return Record(owner, name)
+        return _record_class(GETATTR)(owner, name)
 
     def persistent_load(self, pid: Any) -> Any:
         self.ids.append(pid)
@@ -165,6 +187,8 @@ class _Unpickler(pickle._Unpickler):  # only the pure-Python one lets us overrid
     dispatch[pickle.BINBYTES[0]] = lambda self: self._bytes("<I")
     dispatch[pickle.BINBYTES8[0]] = lambda self: self._bytes("<Q")
     dispatch[pickle.BYTEARRAY8[0]] = lambda self: self._bytes("<Q")
+    dispatch[pickle.NEWOBJ[0]] = _with_class(pickle.NEWOBJ, -2)
+    dispatch[pickle.NEWOBJ_EX[0]] = _with_class(pickle.NEWOBJ_EX, -3)
     dispatch[pickle.SETITEM[0]] = _with_keys(pickle.SETITEM, slice(-2, -1))
     dispatch[pickle.SETITEMS[0]] = _with_keys(pickle.SETITEMS, slice(0, None, 2))
     dispatch[pickle.DICT[0]] = _with_keys(pickle.DICT, slice(0, None, 2))

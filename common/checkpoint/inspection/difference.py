@@ -3,11 +3,12 @@
 import filecmp
 import math
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
 from sameloss.common.checkpoint.inspection import gaps, numbers
-from sameloss.common.checkpoint.inspection.opening import Checkpoint
+from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.renaming import pair_up
 from sameloss.common.checkpoint.inspection.scanning import Advance
 from sameloss.common.errors import CheckpointError
@@ -35,10 +36,29 @@ class Difference:
     values: int = 0
     tolerated: list[tuple[float, str]] = field(default_factory=list)  # gaps within `rtol`
     with_nan: list[str] = field(default_factory=list)  # in the same places on both sides
+    refused: list[str] = field(default_factory=list)  # what could not be compared
+
+    def add(self, part: "Difference", prefix: str) -> None:
+        """Take in what differs in one of a run's checkpoints."""
+        self.changes += [replace(each, name=prefix + each.name) for each in part.changes]
+        self.notes += part.notes
+        self.tensors += part.tensors
+        self.values += part.values
+        self.tolerated += [(gap, prefix + name) for gap, name in part.tolerated]
+        self.with_nan += [prefix + name for name in part.with_nan]
+        self.refused += part.refused
 
 
 def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> Difference:
-    found = Difference(rtol, notes=list(dict.fromkeys(old.contents.notes + new.contents.notes)))
+    """Raise CheckpointError if one is damaged, or if nothing of it could be read."""
+    found = Difference(rtol)
+    for each in (old, new):
+        require_readable(each)
+        found.notes += each.contents.notes + [f"Unusable: {reason}." for reason in each.unusable]
+        found.refused += each.refused
+    if foreign := [*old.foreign, *new.foreign]:
+        first = old.foreign.get(foreign[0]) or new.foreign[foreign[0]]
+        found.notes.append(f"{first}. Such files are compared by their bytes.")
     if _need_translating(old, new):
         old, new = _canonical(old), _canonical(new)
         found.notes.append("Compared under the portable checkpoint's names, without generators.")
@@ -62,11 +82,23 @@ def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> 
     for name in sorted(old.others | new.others):
         if name not in old.others or name not in new.others:
             found.changes.append(Change(ADDED if name in new.others else MISSING, name, "a file"))
-        elif not filecmp.cmp(old.others[name], new.others[name], shallow=False):
+        elif not _are_same_files(old.others[name], new.others[name]):
             found.changes.append(Change(VALUES, name, "a file, with other bytes"))
     for record in old.contents.records + new.contents.records:
         record.verify()
     return found
+
+
+def require_readable(checkpoint: Checkpoint) -> None:
+    if errors := checkpoint.damage or ([] if checkpoint.has_state else checkpoint.refused):
+        raise CheckpointError(errors[0])
+
+
+def _are_same_files(old: Path, new: Path) -> bool:
+    """A side file may be a socket or a link to nothing, which has no bytes to compare."""
+    if not (old.is_file() and new.is_file()):
+        return old.is_file() == new.is_file()
+    return filecmp.cmp(old, new, shallow=False)
 
 
 def describe(entry: StoredTensor | Value) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,42 +11,61 @@ from typing import Any
 
 from sameloss.common.checkpoint.formats.arrays import View
 from sameloss.common.checkpoint.formats.contents import Inert, StoredTensor, Value
-from sameloss.common.checkpoint.inspection.folders import CHECKPOINT, visible
+from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.kinds import Summary, summarise
-from sameloss.common.checkpoint.inspection.opening import Checkpoint, open_checkpoint
+from sameloss.common.checkpoint.inspection.opening import is_ours
+from sameloss.common.checkpoint.inspection.runs import Run
 from sameloss.common.checkpoint.inspection.scanning import Advance, Health, scan
 from sameloss.common.errors import CheckpointError
 
 Start = Callable[[int], Advance]  # is told how many bytes are to be read
-VERDICTS = ("whole", "nan", "damaged")
+# Each verdict with its exit status, from the best to the worst.
+VERDICTS = {"whole": 0, "nan": 1, "unusable": 1, "refused": 2, "damaged": 2}
 
 
 @dataclass
 class Findings:
-    """Damage to the structure leaves nothing else to tell."""
-
-    path: Path
+    checkpoint: Checkpoint
     damage: list[str]
-    checkpoint: Checkpoint | None = None
-    summary: Summary | None = None
+    summary: Summary | None = None  # if anything could be read
     health: dict[str, Health] = field(default_factory=dict)
 
     @property
-    def status(self) -> int:
-        return 2 if self.damage else int(any(each.nan for each in self.health.values()))
+    def path(self) -> Path:
+        return self.checkpoint.path
+
+    @property
+    def refused(self) -> list[str]:
+        return self.checkpoint.refused
+
+    @property
+    def verdict(self) -> str:
+        if self.damage:
+            return "damaged"
+        if self.refused:
+            return "refused"
+        if self.checkpoint.unusable:
+            return "unusable"
+        return "nan" if any(each.nan for each in self.health.values()) else "whole"
 
     @property
     def unchecked(self) -> list[Path]:
         """The files whose bytes no checksum covers."""
-        if not self.checkpoint or self.checkpoint.verified:
+        if self.checkpoint.verified:
             return []
         checked = {each.path for each in self.checkpoint.contents.records}
         files = self.checkpoint.contents.files
         return [path for path in files if path not in checked and path.stat().st_size]
 
     def as_json(self) -> dict[str, Any]:
-        found = {"path": str(self.path), "status": VERDICTS[self.status], "damage": self.damage}
-        if not (self.checkpoint and self.summary):
+        found = {
+            "path": str(self.path),
+            "status": self.verdict,
+            "damage": self.damage,
+            "refused": self.refused,
+            "unusable": self.checkpoint.unusable,
+        }
+        if not self.summary:
             return found
         contents, summary = self.checkpoint.contents, self.summary
         kinds = {name: kind for kind, names in summary.kinds.items() for name in names}
@@ -60,7 +79,7 @@ class Findings:
             "files": {str(path): kind for path, kind in contents.files.items()},
             "without_checksums": list(map(str, self.unchecked)),
             "not_read": list(map(str, self.checkpoint.others.values())),
-            "notes": contents.notes,
+            "notes": self.checkpoint.notes,
             "tensors": {
                 name: {"kind": kinds.get(name), **_tensor(each, self.health.get(name))}
                 for name, each in contents.tensors.items()
@@ -69,28 +88,78 @@ class Findings:
         }
 
 
-def inspect(path: Path, start: Start, without: Collection[Path] = ()) -> Findings:
-    try:
-        checkpoint = open_checkpoint(path, without)
-    except CheckpointError as error:
-        return Findings(path, [str(error)])
+@dataclass
+class RunFindings:
+    run: Run
+    listed: dict[str, Findings]  # by the members' names
+    not_read: list[Path]
+    notes: list[str]
+
+    @property
+    def loaded(self) -> Findings | None:
+        """The checkpoint that our own loader would take, if the run is one of ours."""
+        latest = self.run.latest
+        return self.listed.get(latest.name) if latest and is_ours(latest) else None
+
+    @property
+    def judged(self) -> list[Findings]:
+        """Those that decide the verdict. Where our loader has its latest, older steps do not."""
+        loaded = self.loaded
+        older = {each.path for each in self.run.members if loaded and each.is_numbered}
+        return [each for each in self.listed.values() if each is loaded or each.path not in older]
+
+    @property
+    def damage(self) -> list[str]:
+        return self.run.damage + [line for each in self.judged for line in each.damage]
+
+    @property
+    def refused(self) -> list[str]:
+        return [line for each in self.judged for line in each.refused]
+
+    @property
+    def verdict(self) -> str:
+        return "damaged" if self.run.damage else _worst(each.verdict for each in self.judged)
+
+    def as_json(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"path": str(self.run.path)}
+        if self.loaded:
+            found = self.loaded.as_json()
+        return found | {
+            "status": self.verdict,
+            "damage": self.damage,
+            "refused": self.refused,
+            "unusable": [line for each in self.judged for line in each.checkpoint.unusable],
+            "not_read": found.get("not_read", []) + list(map(str, self.not_read)),
+            "notes": found.get("notes", []) + self.notes,
+            "checkpoints": [each.as_json() for each in self.listed.values()],
+            "latest": self.run.latest and str(self.run.latest),
+        }
+
+
+def inspect(checkpoint: Checkpoint, start: Start) -> Findings:
+    """Read every value of an opened checkpoint."""
     health, damage = scan(checkpoint.contents, start(checkpoint.size))
-    found = Findings(path, damage, checkpoint, None, health)
+    found = Findings(checkpoint, checkpoint.damage + damage, None, health)
     with suppress(CheckpointError):  # the step may be in a tensor, whose damage is known by now
-        found.summary = summarise(checkpoint.contents)
+        found.summary = summarise(checkpoint.contents) if checkpoint.has_state else None
     return found
 
 
-def inspect_run(path: Path, members: list[Path], start: Start) -> list[Findings]:
-    """Each numbered checkpoint, and last what else the folder holds, such as a final model."""
-    rest = [each for each in visible(path) if each not in members]
-    found = [inspect(each, start) for each in members]
-    if any(CHECKPOINT.fullmatch(each.name) for each in rest):
-        found.append(inspect(path, start, [*members, *filter(Path.is_dir, rest)]))
-    for folder in sorted(filter(Path.is_dir, rest)):  # such as `best`
-        if any(CHECKPOINT.fullmatch(each.name) for each in folder.iterdir()):
-            found.append(inspect(folder, start))
+def inspect_run(run: Run, start: Start) -> RunFindings:
+    """Read each checkpoint of a run, and name what else its folder holds."""
+    found = RunFindings(run, {}, list(run.others), list(run.notes))
+    for member in run.members:
+        checkpoint = member.open()
+        if checkpoint.has_state or checkpoint.errors:
+            found.listed[member.name] = inspect(checkpoint, start)
+        found.not_read += checkpoint.others.values() if not checkpoint.manifest else ()
+        found.notes += checkpoint.notes
+    found.notes = list(dict.fromkeys(found.notes))
     return found
+
+
+def _worst(verdicts: Iterable[str]) -> str:
+    return max(verdicts, key=list(VERDICTS).index, default="whole")
 
 
 def _tensor(tensor: StoredTensor, health: Health | None) -> dict[str, Any]:

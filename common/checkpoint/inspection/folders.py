@@ -1,31 +1,28 @@
-"""Reads a folder as the set of its files."""
+"""Reads a folder as the set of its files. One that cannot be read does not stop the others."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.formats import indexed
+from sameloss.common.checkpoint.formats import dcp, flex, foreign, indexed, safetensors_shards
 from sameloss.common.checkpoint.formats.arrays import Extent, reading
-from sameloss.common.checkpoint.formats.contents import Contents
+from sameloss.common.checkpoint.formats.contents import Contents, load_json
 from sameloss.common.checkpoint.formats.nesting import Flattener
+from sameloss.common.checkpoint.formats.refusals import (
+    ForeignFormatError,
+    RefusedError,
+    foreign_format,
+)
+from sameloss.common.checkpoint.inspection import names, usability
+from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.errors import CheckpointError
 
-MAX_DEPTH = 6
-MAX_JSON = 256 << 20
-# The file or folder of the weights. Their names get no prefix, so they match in any format.
-WEIGHTS = re.compile(
-    r"(pytorch_|adapter_)?model(_state)?(\.(safetensors|bin|pdparams|pth?))?(\.index\.json)?", re.I
-)
-# A file with such a name that no reader recognises is damaged. Others are just not ours to read.
-CHECKPOINT = re.compile(
-    r".*\.(pth?|ckpt|safetensors|pdparams|pdopt|pkl|distcp|metadata)"
-    r"|.*(model|optim|sched|args|state|sampler|scaler).*\.bin",
-    re.I,
-)
-TOKENIZER = ("tokenizer.json", "vocab.json")  # too long to list value by value
-PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})(\.\w+)")
+MAX_DEPTH = 32
+HAND_WRITTEN = re.compile(r"//|/\*|#|,?\s*[}\]]")  # where a strict parser stops at such JSON
 
 
 def read_file(path: Path) -> Contents:
@@ -33,86 +30,198 @@ def read_file(path: Path) -> Contents:
         return formats.read(path, kind)
     if not path.stat().st_size:
         raise CheckpointError(f"{path} is empty")
-    raise CheckpointError(f"{path} is damaged, or of no format that sameloss reads")
+    foreign.refuse_if_known(path)
+    raise CheckpointError(f"{path} is damaged, or of no format that sameloss knows")
 
 
-class Folder:
-    """`contents` has each file's entries after its stem, as in `optimizer/state.0.exp_avg`."""
-
-    def __init__(self, root: Path, without: Collection[Path] = ()) -> None:
-        self.root, self.contents = root, Contents()
-        self.others: dict[str, Path] = {}  # the files that hold no state
-        self._prefixes: set[str] = set()
-        self._without, self._seen = set(without), {root.resolve()}
-        self._read(root, 0)
-
-    def _read(self, folder: Path, depth: int) -> None:
-        if kind := formats.recognise(folder):
-            self._add(folder, formats.read(folder, kind))
-        paths = sorted(visible(folder), key=lambda p: (not indexed.recognises(p), p.is_dir(), p))
-        for path in paths:
-            name = path.relative_to(self.root).as_posix()
-            if path in self.contents.files or path in self._without:
-                continue
-            if not path.exists():
-                raise CheckpointError(f"{path} is a link to nothing")
-            if path.is_dir():
-                self._descend(path, depth + 1)
-            elif part := PART.fullmatch(path.name):
-                self._add(folder / f"{part[1]}{part[4]}", _without_index(folder, part))
-            elif formats.recognise(path) or CHECKPOINT.fullmatch(path.name):
-                self._add(path, read_file(path))
-            elif path.is_file() and path.suffix.lower() == ".json" and path.name not in TOKENIZER:
-                self._add(path, read_json(path))
-            elif path.is_file():
-                self.others[name] = path
-
-    def _descend(self, folder: Path, depth: int) -> None:
-        if folder.resolve() in self._seen:  # a link back
-            return
-        if depth > MAX_DEPTH:
-            raise CheckpointError(f"{folder} is over {MAX_DEPTH} folders deep: name one checkpoint")
-        self._seen.add(folder.resolve())
-        is_consolidated = any(each.parent == folder.parent for each in self.contents.files)
-        if folder.name == "sharded" and is_consolidated and formats.recognise(folder) == "shards":
-            self.contents.notes.append(f"Not read: {folder}, from which it was consolidated.")
-        else:
-            self._read(folder, depth)
-
-    def _add(self, path: Path, part: Contents) -> None:
-        name = path.relative_to(self.root).as_posix()
-        stem = re.sub(r"(\.(?!pdopt)[A-Za-z]+)?(\.index\.json)?$", "", name, count=1)
-        is_weights = path == self.root or WEIGHTS.fullmatch(name)
-        choices = [""] * bool(is_weights) + [f"{stem}/", f"{name}/"]
-        prefix = next((each for each in choices if each not in self._prefixes), choices[-1])
-        self._prefixes.add(prefix)
-        self.contents.add(part, prefix)
+def read_json(path: Path) -> Contents:
+    with reading(path):
+        try:
+            saved = load_json(path)
+        except json.JSONDecodeError as error:
+            if error.msg == "Extra data" and error.doc[error.pos] in "{[":
+                raise foreign_format(path, "JSON Lines") from None
+            if HAND_WRITTEN.match(error.doc, error.pos):
+                raise foreign_format(path, "JSON with comments or trailing commas") from None
+            raise
+        contents = Flattener(Extent(path, 0, path.stat().st_size), lambda _: None).flatten(saved)
+    contents.files[path] = "json"
+    return contents
 
 
 def visible(folder: Path) -> Iterator[Path]:
     return (each for each in folder.iterdir() if not each.name.startswith("."))
 
 
-def _without_index(folder: Path, part: re.Match[str]) -> Contents:
-    """Transformers writes the index last, and needs it. DCP's Hugging Face reader does not."""
-    stem, _, count, suffix = part.groups()
-    if int(count) > 1 and (folder / "config.json").exists():
-        index = folder / f"{stem}{suffix}{indexed.SUFFIX}"
-        if index.exists():  # the part is left from an earlier save
-            return Contents(notes=[f"Not read: {folder / part[0]}, which the index leaves out."])
-        raise CheckpointError(f"{index} is missing: the save is unfinished")
-    contents = Contents()
-    for number in range(1, max(int(count), int(part[2])) + 1):
-        with reading(path := folder / f"{stem}-{number:05}-of-{count}{suffix}"):
-            contents.add(read_file(path))
-    return contents
+def hidden_note(folder: Path) -> list[str]:
+    """Name the hidden entries that may hold a checkpoint, such as what a killed save left."""
+    found = sorted(
+        each.name
+        for each in folder.glob(".*")
+        if each.is_dir() or (names.CHECKPOINT.fullmatch(each.name) and each.name != dcp.METADATA)
+    )
+    return [f"Not read, since hidden: {', '.join(found)} in {folder}."] if found else []
 
 
-def read_json(path: Path) -> Contents:
-    if (size := path.stat().st_size) > MAX_JSON:
-        raise CheckpointError(f"{path} is larger than {MAX_JSON >> 20} MiB")
-    with reading(path):
-        saved = json.loads(path.read_bytes())
-        contents = Flattener(Extent(path, 0, size), lambda _: None).flatten(saved)
-    contents.files[path] = "json"
-    return contents
+def is_checkpoint_file(path: Path) -> bool:
+    """Whether it holds tensors or should, by its name or its content."""
+    if names.CHECKPOINT.fullmatch(path.name) or names.PART.fullmatch(path.name):
+        return True
+    if not path.exists():  # a link to nothing
+        return bool(names.CHOSEN.search(path.name) or names.WEIGHTS.fullmatch(path.name))
+    return os.access(path, os.R_OK) and formats.recognise(path) is not None
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    """Whether there is a checkpoint's file anywhere below it."""
+    seen = set()
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        shown = (name for name in files if not name.startswith(".") or name == dcp.METADATA)
+        if any(is_checkpoint_file(Path(parent, name)) for name in shown):
+            return True
+    return False
+
+
+def read_folder(root: Path, without: Collection[Path] = ()) -> Checkpoint:
+    """Each file's entries come after its stem, as in `optimizer/state.0.exp_avg`."""
+    reader = _Reader(root, without)
+    reader.read(root, 0)
+    if not usability.has_flat_weights(reader.found.contents):
+        reader.found.unusable += reader.lacking
+    return reader.found
+
+
+class _Reader:
+    def __init__(self, root: Path, without: Collection[Path]) -> None:
+        self.root, self.found = root, Checkpoint(root)
+        self.lacking: list[str] = []  # the models that have no weights in their own files
+        self._prefixes: set[str] = set()
+        self._indexes: dict[Path, tuple[Path, Contents | None]] = {}  # by their `single_file`
+        self._series: set[tuple[Path, str]] = set()  # parts without an index, by their count
+        self._done, self._seen = set(without), {root.resolve()}
+
+    def read(self, folder: Path, depth: int) -> None:
+        paths = sorted(visible(folder), key=lambda p: (not indexed.recognises(p), p.is_dir(), p))
+        self.found.contents.notes += hidden_note(folder)
+        if kind := formats.recognise(folder):
+            self._done.update(each for each in paths if _is_shard(each, kind))
+            with self._noting_errors(folder):
+                self._add(folder, formats.read(folder, kind))
+        for path in paths:
+            if path not in self.found.contents.files and path not in self._done:
+                with self._noting_errors(path):
+                    if path.is_dir():
+                        self._descend(path, depth + 1)
+                    else:
+                        self._read_file(path)
+
+    @contextmanager
+    def _noting_errors(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except ForeignFormatError as error:
+            self.found.foreign[path] = error
+            self._leave(path)
+        except CheckpointError as error:
+            self.found.errors.append(error)
+        except PermissionError as error:
+            reason = f"{error.filename} is not read: there is no permission to"
+            self.found.errors.append(RefusedError(reason))
+
+    def _descend(self, folder: Path, depth: int) -> None:
+        if (real := folder.resolve()) in self._seen:  # a link back
+            return
+        if depth > MAX_DEPTH:
+            raise RefusedError(f"{folder} is not read: it is over {MAX_DEPTH} folders deep")
+        self._seen.add(real)
+        is_source = folder.name == "sharded" and formats.recognise(folder) == "shards"
+        if is_source and any(folder.parent.glob("*.safetensors")):
+            self._note(f"Not read: {folder}, from which it was consolidated.")
+        elif folder.name != "lost+found":  # only root may list it
+            self.read(folder, depth)
+
+    def _read_file(self, path: Path) -> None:
+        if not is_checkpoint_file(path):
+            self._read_side_file(path)
+        elif not path.exists():
+            raise CheckpointError(f"{path} is a link to nothing")
+        elif indexed.recognises(path):
+            self._read_index(path)
+        elif part := names.PART.fullmatch(path.name):
+            self._read_parts(path, part)
+        else:
+            contents = read_file(path)
+            self._add(path, contents)
+            index, sharded = self._indexes.get(path, (path, None))
+            if sharded:
+                self.found.unusable += usability.stale_beside(index, sharded, path, contents)
+
+    def _read_side_file(self, path: Path) -> None:
+        is_json = path.suffix.lower() == ".json" and path.name not in names.TOKENIZER
+        if not (is_json and path.is_file() and os.access(path, os.R_OK)):
+            self._leave(path)
+            return
+        try:
+            self._add_contents(path, read_json(path))
+        except CheckpointError as error:
+            if names.NEEDED_JSON.search(path.name) and not isinstance(error, RefusedError):
+                raise
+            self._leave(path)
+
+    def _read_index(self, path: Path) -> None:
+        single = indexed.single_file(path)
+        self._indexes[single] = path, None  # its parts are its own, even if it fails
+        contents = formats.read(path, "index")
+        self._indexes[single] = path, contents
+        self._add(path, contents)
+
+    def _read_parts(self, path: Path, part: re.Match[str]) -> None:
+        """Transformers writes the index last, and needs it. DCP's Hugging Face reader does not."""
+        stem, number, count, suffix = part.groups()
+        single = path.with_name(stem + suffix)
+        if single in self._indexes or (single, count) in self._series:
+            self._leave(path)  # it is left from an earlier save, or the others have failed
+            return
+        self._series.add((single, count))
+        if int(count) > 1 and path.with_name("config.json").exists():
+            raise CheckpointError(f"{single}{indexed.SUFFIX} is missing: the save is unfinished")
+        contents, first = Contents(), min(int(number), 1)
+        last = max(int(number), first + int(count) - 1)
+        for each in range(first, last + 1):
+            with reading(file := path.with_name(f"{stem}-{each:05}-of-{count}{suffix}")):
+                contents.add_shard(read_file(file))
+        self._add(single, contents)
+
+    def _add(self, path: Path, part: Contents) -> None:
+        self.found.unusable += usability.conflicts_in(path, part)
+        if reason := usability.lacking_values(path, part):
+            self.lacking.append(reason)
+        self._add_contents(path, part)
+
+    def _add_contents(self, path: Path, part: Contents) -> None:
+        name = path.relative_to(self.root).as_posix()
+        stem = re.sub(r"(\.(?!pdopt)[A-Za-z]+)?(\.index\.json)?$", "", name, count=1)
+        choices = [f"{stem}/", f"{name}/"]
+        if path == self.root or names.WEIGHTS.fullmatch(name):
+            choices.insert(0, "")
+        prefix = next((each for each in choices if each not in self._prefixes), choices[-1])
+        self._prefixes.add(prefix)
+        self.found.contents.add(part, prefix)
+
+    def _leave(self, path: Path) -> None:
+        self.found.others[path.relative_to(self.root).as_posix()] = path
+
+    def _note(self, note: str) -> None:
+        self.found.contents.notes.append(note)
+
+
+def _is_shard(file: Path, kind: str) -> bool:
+    """Whether the file belongs to the sharded checkpoint that its folder is."""
+    if kind == "shards":
+        return file.match(safetensors_shards.FILES)
+    return bool((dcp if kind == "dcp" else flex).FILE.fullmatch(file.name))

@@ -12,9 +12,12 @@ KINDS = ("weights", "optimizer", "scheduler", "generators", "scaler")
 _SCHEDULER = re.compile(r"(^|[./])(last_epoch|last_batch_iteration)(@rank\d+)?$")
 _SCALER = re.compile(r"(^|[./])(_growth_tracker|incr_count|last_overflow_iter|good_steps)$")
 GENERATOR = re.compile(r"(?<![a-z])(rng|random_\w*states?|manual_seed)(?![a-z])", re.I)
+_SLOTS = re.compile(
+    r"(?<![a-z])(exp_avg|momentum_buffer|square_avg|moment[12]|velocity_0|beta[12]_pow)"
+    r"|(^|[./])state\.\d+\."
+)
 _OPTIMIZER = re.compile(
-    r"(?<![a-z])(optim|opt[./]|pdopt|exp_avg|momentum_buffer|square_avg|moment[12]|velocity_0"
-    r"|beta[12]_pow|master_weight|fp32_master)|(^|[./])state\.\d+\."
+    rf"(?<![a-z])(optim|opt[./]|pdopt|master_weight|fp32_master)|{_SLOTS.pattern}"
 )
 _BOOKKEEPING = re.compile(
     r"(^|[./])(callbacks|loops|training_args|train_state|dataloader|scaler|scheduler|lr_schedulers?"
@@ -45,6 +48,11 @@ def summarise(contents: Contents) -> Summary:
 
 def has_weights(contents: Contents) -> bool:
     return any(kind_of(name, contents) == "weights" for name in contents.tensors)
+
+
+def may_be_weight(name: str) -> bool:
+    """Whether a tensor's name leaves that open. `opt.decoder.weight` does, for one."""
+    return not (_SLOTS.search(name) or GENERATOR.search(name) or _SCALER.search(name))
 
 
 def kind_of(name: str, contents: Contents) -> str | None:

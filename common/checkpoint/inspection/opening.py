@@ -1,12 +1,10 @@
-"""Opens whatever is at a path: a file, one checkpoint's folder, or a folder of checkpoints."""
+"""Opens one checkpoint, which is a file or a folder."""
 
 from __future__ import annotations
 
-import json
-import re
+import os
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +12,10 @@ import numpy as np
 from sameloss.common.checkpoint import formats, huggingface, portable, portable_model
 from sameloss.common.checkpoint.formats import dcp, flex
 from sameloss.common.checkpoint.formats.arrays import BLOCK
-from sameloss.common.checkpoint.formats.contents import Contents
-from sameloss.common.checkpoint.inspection import trainers
-from sameloss.common.checkpoint.inspection.folders import Folder, read_file, visible
+from sameloss.common.checkpoint.formats.contents import Contents, head, load_json
+from sameloss.common.checkpoint.inspection import trainers, usability
+from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
+from sameloss.common.checkpoint.inspection.folders import read_file, read_folder
 from sameloss.common.checkpoint.inspection.kinds import has_weights
 from sameloss.common.checkpoint.manifest import (
     HUGGINGFACE,
@@ -25,103 +24,93 @@ from sameloss.common.checkpoint.manifest import (
     PORTABLE_MODEL,
     Manifest,
 )
-from sameloss.common.checkpoint.store import LATEST, Store
 from sameloss.common.errors import CheckpointError
 
-# The name of one of a run's checkpoints. A bare number, as in `optimizer_0`, is more often a rank.
-NUMBERED = re.compile(
-    r"(step|epoch|iter|iteration|update)s?[-_=]?\d|^(tmp-)?(checkpoint|ckpt|save)[-_=]?\d|^\d+$"
-    r"|\.ckpt$",
-    re.I,
-)
+MANIFEST_START = b'{"format":'
 
 
-@dataclass
-class Checkpoint:
-    path: Path
-    contents: Contents
-    writer: str = ""  # the trainer, or the kind in our manifest
-    manifest: Manifest | None = None
-    others: dict[str, Path] = field(default_factory=dict)  # the files that hold no state
-    verified: int = 0  # how many files matched the checksums of our manifest
+def open_checkpoint(
+    path: Path, without: Collection[Path] = (), is_optional: bool = False
+) -> Checkpoint:
+    """List it and check its structure. What is wrong with it is in the result's `errors`.
 
-    @property
-    def format(self) -> str:
-        if self.manifest:
-            return self.manifest.kind
-        kinds = ", ".join(k for k in dict.fromkeys(self.contents.files.values()) if k != "json")
-        return f"{self.writer} ({kinds})" if self.writer else kinds
-
-    @property
-    def size(self) -> int:
-        return sum(each.nbytes for each in self.contents.tensors.values())
-
-
-def open_checkpoint(path: Path, without: Collection[Path] = ()) -> Checkpoint:
-    """List it and check its structure. Only our manifest's checksums are checked at once."""
+    A folder that `is_optional`, such as a run's `export`, need have no weights that we can read.
+    Only our manifest's checksums are checked at once.
+    """
     # Once this is freed, glibc keeps a heap of its size. Otherwise it gives back each block's
     # memory, and faulting that in again takes longer than the reading.
     np.empty(16 * BLOCK, np.uint8)
+    try:
+        return _open(path, without, is_optional)
+    except CheckpointError as error:
+        return Checkpoint(path, errors=[error])
+
+
+def _open(path: Path, without: Collection[Path], is_optional: bool) -> Checkpoint:
     if not path.exists():
         raise CheckpointError(f"{path} does not exist")
     if path.is_file():
         is_part = dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name)
         if is_part and formats.recognise(path.parent):
             return open_checkpoint(path.parent)
-        return Checkpoint(path, read_file(path))
+        return _file(path)
     if not path.is_dir():
         raise CheckpointError(f"{path} is neither a file nor a folder")
     if not any(path.iterdir()):
         raise CheckpointError(f"{path} is empty")
-    if portable_model.recognises(path):
-        return _portable_model(path)
     if is_ours(path):
-        return _ours(path)
-    folder = Folder(path, without)
-    writer = trainers.writer_of(path, folder.contents)
-    if set(folder.contents.files.values()) <= {"json"}:
-        raise CheckpointError(f"{path} holds no checkpoint")
-    if writer and not has_weights(folder.contents):
-        raise CheckpointError(f"{path} has no weights, though {writer} saves them")
-    return Checkpoint(path, folder.contents, writer, None, folder.others)
+        return _portable_model(path) if portable_model.recognises(path) else _ours(path)
+    found = read_folder(path, without)
+    try:
+        found.writer = trainers.writer_of(path, found.contents)
+        if not (found.errors or found.unusable or has_weights(found.contents)):
+            _judge_without_weights(found, is_optional)
+    except CheckpointError as error:
+        found.errors.append(error)
+    return found
 
 
-def members_of(path: Path) -> list[Path]:
-    """The checkpoints in a run's folder, in numeric order. There are none if it is one itself."""
-    if not path.is_dir() or is_ours(path) or formats.recognise(path):
-        return []
-    members = [
-        each
-        for each in visible(path)
-        if (NUMBERED.search(each.name) and (each.is_dir() or _is_saved(each))) or is_ours(each)
-    ]
-    if (path / "trainer_state.json").exists() or (path / "random_states_0.pkl").exists():
-        members = [each for each in members if not each.name.startswith("global_step")]
-    return sorted(members, key=_by_number)
+def _file(path: Path) -> Checkpoint:
+    found = Checkpoint(path, read_file(path))
+    found.unusable += usability.conflicts_in(path, found.contents)
+    reason = usability.lacking_values(path, found.contents)
+    if reason and not usability.has_flat_weights(found.contents):
+        found.unusable.append(reason)
+    return found
 
 
-def latest_of(path: Path) -> Path | None:
-    return Store(path).latest() if (path / LATEST).is_file() else None
-
-
-def _is_saved(file: Path) -> bool:
-    return bool(re.search(r"\.(pth?|ckpt|safetensors|pdparams|pdopt|bin|tar)$", file.name, re.I))
-
-
-def _by_number(path: Path) -> list[tuple[int, int | str]]:
-    parts = re.split(r"(\d+)", path.name.lower())
-    return [(0, int(each)) if each.isdecimal() else (1, each) for each in parts]
+def _judge_without_weights(found: Checkpoint, is_optional: bool) -> None:
+    if found.foreign:  # the weights may be in these
+        if not is_optional:
+            found.errors += found.foreign.values()
+    elif not found.has_state:
+        if not is_optional:
+            raise CheckpointError(f"{found.path} holds no checkpoint")
+    elif found.writer:
+        raise CheckpointError(f"{found.path} has no weights, though {found.writer} saves them")
+    elif usability.describes_a_model(found.contents) and not is_optional:
+        found.unusable.append(f"{found.path} has a model's configuration, but no weights")
 
 
 def is_ours(folder: Path) -> bool:
-    """Tell our manifest from another trainer's. Invalid JSON counts as ours, and as damaged."""
-    if not (folder / NAME).is_file():
+    """Tell our manifest from another trainer's. One that is cut is known by how it starts."""
+    if not os.path.isfile(path := folder / NAME):  # which does not raise for a closed folder
         return False
     with suppress(ValueError, TypeError, RecursionError):
-        content = json.loads((folder / NAME).read_bytes())
+        content = load_json(path)
         has_recipe = any(key in content for key in ("recipe", "consumed_samples"))
         return has_recipe or portable_model.recognises(folder)
-    return True
+    return MANIFEST_START.startswith(b"".join(head(path).split())[: len(MANIFEST_START)])
+
+
+def _with_unlisted(found: Checkpoint, listed: Collection[str]) -> Checkpoint:
+    """Name the files that someone has put into a checkpoint of ours."""
+    files = {p.relative_to(found.path).as_posix(): p for p in sorted(found.path.rglob("[!.]*"))}
+    for name, path in files.items():
+        if name != NAME and name not in listed and path.is_file():
+            found.others[name] = path
+            found.contents.notes.append(f"Not read: {path}, which the manifest leaves out.")
+    return found
 
 
 def _portable_model(folder: Path) -> Checkpoint:
@@ -129,7 +118,8 @@ def _portable_model(folder: Path) -> Checkpoint:
     contents.notes.append(f"Saved by {about.framework}, with {about.optimizer or 'no optimizer'}.")
     if about.optimizer:
         contents.values["manifest/optimizer"] = about.optimizer
-    return Checkpoint(folder, contents, PORTABLE_MODEL, verified=len(about.files))
+    found = Checkpoint(folder, contents, PORTABLE_MODEL, verified=len(about.files))
+    return _with_unlisted(found, about.files)
 
 
 def _ours(folder: Path) -> Checkpoint:
@@ -165,4 +155,5 @@ def _ours(folder: Path) -> Checkpoint:
     counts |= {"scheduler.last_epoch": manifest.schedule["step"]} if manifest.schedule else {}
     scaler = {f"scaler.{key}": value for key, value in (manifest.scaler or {}).items()}
     contents.add(Contents(values={**counts, **scaler}), "manifest/")
-    return Checkpoint(folder, contents, manifest.kind, manifest, others, len(manifest.files))
+    found = Checkpoint(folder, contents, manifest.kind, manifest, others, len(manifest.files))
+    return _with_unlisted(found, manifest.files)

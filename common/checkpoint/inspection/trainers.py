@@ -59,12 +59,12 @@ def _check_deepspeed(root: Path, contents: Contents) -> bool:
     for path in contents.files:
         if (part := re.search(r"(mp_rank_\d+)_optim_states\.pt$", path.name)) and not models:
             _require(path.with_name(f"{part[1]}_model_states.pt"))
+    kind = "bf16_" if any(each.name.startswith("bf16_") for each in contents.files) else ""
     for path, match in models.items():
         prefix = f"{path.relative_to(root).with_suffix('').as_posix()}/"
         ranks = contents.values.get(f"{prefix}dp_world_size")
         if not contents.values.get(f"{prefix}ds_config.zero_optimization.stage"):
             continue
-        kind = "bf16_" * any(each.name.startswith("bf16_") for each in contents.files)
         for rank in range(ranks) if isinstance(ranks, int) else ():
             _require(path.with_name(f"{kind}zero_pp_rank_{rank}_{match[2]}_optim_states.pt"))
             if match[1]:  # in stage 3, each rank saves its model too

@@ -1,0 +1,81 @@
+"""Finds the models that are whole as files, but that a load would fail on or get wrong."""
+
+import re
+from pathlib import Path
+
+from sameloss.common.checkpoint.formats.contents import Contents, Placeholder
+from sameloss.common.checkpoint.inspection import kinds, names
+
+MATRIX = re.compile(r"(^|[._/])weight(_[ih]h\w*)?$|\.w_\d+$")
+MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
+MODEL_SUFFIXES = (".safetensors", ".pdparams", ".ckpt")
+# Where DeepSpeed's stage 3 and FSDP keep the values of the parameters that they have emptied.
+FLAT = re.compile(r"fp32_flat_groups|flat_param")
+MODEL_SETTINGS = ("config/architectures", "config/model_type", "adapter_config/peft_type")
+
+
+def lacking_values(path: Path, contents: Contents) -> str | None:
+    """Why the model in one file, index or sharded folder has no usable weights, if it has none."""
+    is_one_ranks = names.RANK_FILE.search(path.name) or names.RANK_FOLDER.fullmatch(
+        path.absolute().parent.name
+    )
+    if is_one_ranks or names.OPTIMIZER.search(path.name):
+        return None
+    values = contents.values.items()
+    placeholders = [n for n, v in values if isinstance(v, Placeholder) and kinds.may_be_weight(n)]
+    if placeholders:
+        first = contents.values[placeholders[0]]
+        return f"{path} has no values for {_some(placeholders)}: {first}"
+    shapes = {n: t.shape for n, t in contents.tensors.items() if kinds.may_be_weight(n)}
+    if not shapes:
+        return f"{path} holds no weights" if _claims_a_model(path, contents) else None
+    emptied = [name for name, shape in shapes.items() if shape == (0,)]
+    if any(len(shape) > 1 for shape in shapes.values()) or not _claims_a_model(path, contents):
+        emptied = list(filter(MATRIX.search, emptied))
+    if emptied:
+        return f"{path} has the shape [0] for {_some(emptied)}: it was saved without gathering"
+    return None
+
+
+def has_flat_weights(contents: Contents) -> bool:
+    """Whether something here holds the values that the model's own file lacks."""
+    return any(FLAT.search(name) and each.size for name, each in contents.tensors.items())
+
+
+def describes_a_model(contents: Contents) -> bool:
+    return any(name in contents.values for name in MODEL_SETTINGS)
+
+
+def conflicts_in(index: Path, contents: Contents) -> list[str]:
+    """A loader takes whichever copy of a tensor it reads last."""
+    if not contents.conflicts or names.OPTIMIZER.search(index.name):
+        return []
+    more = f", and {len(contents.conflicts) - 1:,} more" if contents.conflicts[1:] else ""
+    return [f"the shards of {index} disagree: {contents.conflicts[0]}{more}"]
+
+
+def stale_beside(index: Path, sharded: Contents, single: Path, whole: Contents) -> list[str]:
+    """Transformers loads the single file, and does not look at the index then."""
+    is_copy = sharded.tensors.keys() == whole.tensors.keys() and all(
+        each.has_same_bits(whole.tensors[name]) for name, each in sharded.tensors.items()
+    )
+    if is_copy or names.OPTIMIZER.search(index.name):
+        return []
+    return [f"{single} and {index.name} hold different weights, so one of them is stale"]
+
+
+def _claims_a_model(path: Path, contents: Contents) -> bool:
+    if any(key in MODEL_KEYS for key in contents.empty_mappings):
+        return True
+    if names.OTHER_STATE.search(path.name):
+        return False
+    if names.MODEL.search(path.name):
+        return True
+    # Such a name fits an optimizer's file too, but not a file with nothing in it.
+    is_saved_state = path.suffix.lower() in MODEL_SUFFIXES or names.CHOSEN.search(path.name)
+    has_values = any(not name.startswith("__metadata__.") for name in contents.values)
+    return bool(is_saved_state) and not (contents.tensors or has_values)
+
+
+def _some(items: list[str]) -> str:
+    return items[0] if len(items) == 1 else f"{items[0]} and {len(items) - 1:,} more"
