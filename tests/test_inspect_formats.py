@@ -106,18 +106,19 @@ def test_a_refused_file_leaves_the_verdict_open_and_the_rest_is_read(command, tm
     assert (status, "Cannot tell, with 1 file not read: 1 tensor" in output) == (2, True)
 
 
-@pytest.mark.parametrize(
-    ("saved", "plain"),
-    [
-        (torch._neg_view(Z.conj()), -Z.conj().resolve_conj()),
-        (torch._neg_view(X.bfloat16()), -X.bfloat16()),
-        (Z.chalf().conj(), Z.conj().resolve_conj().chalf()),
-        (torch._neg_view(Z.chalf()), (-Z).chalf()),
-        (TURNED, TURNED.copy()),
-    ],
-    ids=["conj and neg", "bf16 neg", "complex32 conj", "complex32 neg", "turned array"],
-)
-def test_what_is_saved_with_a_flag_or_an_order_has_its_true_values(command, tmp_path, saved, plain):
+# Each gives a view, and a plain tensor with the same values.
+VIEWS = {
+    "conj and neg": lambda: (torch._neg_view(Z.conj()), -Z.conj().resolve_conj()),
+    "bf16 neg": lambda: (torch._neg_view(X.bfloat16()), -X.bfloat16()),
+    "complex32 conj": lambda: (Z.chalf().conj(), Z.conj().resolve_conj().chalf()),
+    "complex32 neg": lambda: (torch._neg_view(Z.chalf()), (-Z).chalf()),
+    "turned array": lambda: (TURNED, TURNED.copy()),
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_what_is_saved_with_a_flag_or_an_order_has_its_true_values(command, tmp_path, name):
+    saved, plain = VIEWS[name]()
     torch.save({"w": saved}, tmp_path / "saved.pt", pickle_protocol=5)
     torch.save({"w": plain}, tmp_path / "plain.pt")
     status, output, _ = command("diff", tmp_path / "saved.pt", tmp_path / "plain.pt")
