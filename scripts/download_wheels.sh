@@ -21,6 +21,11 @@ environment() {
     pip setuptools "${wanted[@]}" || fail "the download for $1 failed"
 }
 
+# The wheels are for PYTHON, whatever environments this checkout has.
+python_of() {
+  echo "$ACTIVE"
+}
+
 case "$2" in
 runner) runner_environment ;;
 cpu) cpu_environment ;;

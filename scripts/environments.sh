@@ -1,6 +1,7 @@
 # Sourced by the other scripts: the pinned versions, and the virtual environments with them.
 TORCH="torch==2.13.0"
 PADDLE_VERSION="3.3.1"
+PADDLE_NEWEST_PYTHON="3.13" # that this version has wheels for
 NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
 # It takes any Torch, so it keeps the pinned one if both are in one request.
@@ -78,9 +79,28 @@ runner_environment() {
   environment .venv-runner --editable "$ROOT"
 }
 
+# python_of NAME: an environment that exists keeps the Python that made it.
+python_of() {
+  if [[ -x "$VENVS/$1/bin/python" ]]; then echo "$VENVS/$1/bin/python"; else echo "$ACTIVE"; fi
+}
+
+# takes_paddle NAME: whether Paddle has a wheel for that environment. If not, it says so.
+# pip is not asked, since it gives the same answer when the index cannot be reached.
+takes_paddle() {
+  local version
+  version="$("$(python_of "$1")" -I -c 'import sysconfig as s; print(s.get_config_var("LDVERSION"))')"
+  # A free-threaded build is called 3.13t.
+  [[ "$version" =~ ^3\.([0-9]+)$ ]] && ((BASH_REMATCH[1] <= ${PADDLE_NEWEST_PYTHON#3.})) && return
+  echo "sameloss: Paddle $PADDLE_VERSION has no wheel for Python $version, so only Torch's cases" \
+    "run. For both, set PYTHON to Python $PADDLE_NEWEST_PYTHON or older, and remove $VENVS/$1" \
+    "if it exists." >&2
+  return 1
+}
+
 cpu_environment() {
-  environment .venv "$TORCH" "paddlepaddle==$PADDLE_VERSION" "$NUMPY" "$TRANSFORMERS" \
-    "$TORCHDATA" --editable "$ROOT"
+  local frameworks=("$TORCH")
+  if takes_paddle .venv; then frameworks+=("paddlepaddle==$PADDLE_VERSION"); fi
+  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" --editable "$ROOT"
 }
 
 # Other libraries' trainers. Most come without their requirements, which would replace a framework.
@@ -97,13 +117,17 @@ library_environments() {
 }
 
 # gpu_environments BUILD. The frameworks pin different versions of NVIDIA's libraries, so each gets
-# its own Python.
+# its own Python, which is then named to sameloss.
 gpu_environments() {
   runner_environment
   environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" \
     --extra-index-url "https://download.pytorch.org/whl/$1"
-  environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "$NUMPY" setuptools \
-    --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/$1/"
+  export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
+  if takes_paddle .venv-paddle; then
+    environment .venv-paddle "paddlepaddle-gpu==$PADDLE_VERSION" "$NUMPY" setuptools \
+      --extra-index-url "https://www.paddlepaddle.org.cn/packages/stable/$1/"
+    export SAMELOSS_PADDLE_PYTHON="$VENVS/.venv-paddle/bin/python"
+  fi
 }
 
 # The newest CUDA that the driver can run, as in 126. Fails where no NVIDIA GPU is visible.
@@ -152,8 +176,6 @@ set_up() {
   elif driver_cuda >/dev/null; then
     build="$(cuda_build)"
     gpu_environments "$build"
-    export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
-    export SAMELOSS_PADDLE_PYTHON="$VENVS/.venv-paddle/bin/python"
   else
     cpu_environment
     RUNNER="$VENVS/.venv/bin/python"

@@ -56,6 +56,35 @@ def test_wheels_suit_both_the_driver_and_the_gpus(tmp_path, cuda, capabilities, 
         assert f"no pinned build suits a driver for CUDA {cuda} " in done.stderr
 
 
+def python_of_version(path, version):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\ncase "$*" in *LDVERSION*) echo {version};; esac\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize("driver", ["false", "echo 130"], ids=["cpu", "gpu"])
+@pytest.mark.parametrize(("version", "has_wheel"), [("3.13", 1), ("3.14", 0), ("3.13t", 0)])
+def test_a_python_that_has_no_paddle_gets_torch_alone(tmp_path, driver, version, has_wheel):
+    script = (
+        f"has_module() {{ false; }}; driver_cuda() {{ {driver}; }}; cuda_build() {{ echo cu130; }};"
+        'environment() { echo "$@"; }; set_up; echo "named: ${SAMELOSS_PADDLE_PYTHON:-none}"'
+    )
+    done = shell(script, tmp_path, PYTHON=python_of_version(tmp_path / "python", version))
+    assert (done.returncode, " torch==" in done.stdout) == (0, True)
+    assert ("paddlepaddle" in done.stdout) == has_wheel
+    assert (f"no wheel for Python {version}, so only Torch's" in done.stderr) != has_wheel
+    assert has_wheel or done.stdout.endswith("named: none\n")
+
+
+def test_an_environment_that_exists_is_judged_by_its_own_python(tmp_path):
+    python_of_version(tmp_path / ".venv/bin/python", "3.14")
+    older = python_of_version(tmp_path / "python", "3.13")
+    done = shell('environment() { echo "$@"; }; cpu_environment', tmp_path, PYTHON=older)
+    assert "paddlepaddle" not in done.stdout
+    assert f"remove {tmp_path}/.venv " in done.stderr
+
+
 def test_an_environment_comes_from_a_folder_of_wheels_alone(tmp_path):
     wheels = tmp_path / "my wheels"
     subprocess.run(
