@@ -17,10 +17,10 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - name: Lint, types, tests and cases
@@ -29,9 +29,10 @@ jobs:
       - name: Summary
         if: ${{ !cancelled() && hashFiles('results/results.json') != '' }}
         run: .venv/bin/sameloss report results --out results
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: results
           path: results*/
+          include-hidden-files: true # such as the .metadata of a red case's DCP checkpoint
           if-no-files-found: ignore
