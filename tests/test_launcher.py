@@ -15,6 +15,8 @@ from sameloss import Layout, Load, Phase, Save, Scenario, Train
 from sameloss.common.recording.journal import read_history
 from sameloss.common.spec.phase import Call, Kill
 from sameloss.common.spec.scenario import Case, Holds, Identical
+from sameloss.suite.backend.context import RankContext
+from sameloss.suite.launch import node
 from sameloss.suite.launch.warm_handle import RANK_ENVIRONMENT
 from sameloss.suite.report.reading import read_run
 from sameloss.suite.run.catalogue import select
@@ -246,3 +248,15 @@ def test_a_kill_in_a_background_save_leaves_no_shared_memory(runner):
     assert runner.result(case).status == "pass"
     # Another run on this machine may have some for a moment.
     eventually(lambda: not any("paddle_" in name for name in set(os.listdir("/dev/shm")) - before))
+
+
+@pytest.mark.parametrize(("own", "told"), [({}, "=lo"), ({"NCCL_SOCKET_IFNAME": "ib"}, "ib")])
+def test_across_hosts_nccl_gets_gloos_interface_unless_the_user_chose(
+    monkeypatch, tmp_path, own, told
+):
+    variables = {"SLURM_STEP_NUM_NODES": "2", "SLURM_LAUNCH_NODE_IPADDR": "127.0.0.1", **own}
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr(node, "is_loopback", lambda _: False)
+    (tmp_path / "rendezvous").mkdir()
+    node.locate(RankContext(0, Layout(), tmp_path))
+    assert (variables["GLOO_SOCKET_IFNAME"], variables["NCCL_SOCKET_IFNAME"]) == ("lo", told)

@@ -51,7 +51,7 @@ def run_with_heartbeat(
 
 
 def locate(context: RankContext) -> RankContext:
-    """Return the context with an address that other nodes can reach, and make gloo use it.
+    """Return the context with an address that other nodes can reach, and make gloo and NCCL use it.
 
     A host's own name often resolves to loopback, so it does not help. But each node knows the
     address that `srun` called from, and the route to that address uses the cluster's network.
@@ -66,7 +66,9 @@ def locate(context: RankContext) -> RankContext:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((caller, 9))  # this chooses a route, and sends nothing
         address = probe.getsockname()[0]
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interfaces(probe)[address])
+        interface = _interfaces(probe)[address]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without =, eth1 means eth10 too
     return replace(context, address=address)
 
 
