@@ -76,6 +76,13 @@ def test_it_reads_a_frameworks_objects_and_changes_none(framework, tmp_path):
     python(script, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_the_hooks_read_nothing_while_a_cuda_graph_is_captured(framework):
+    if not importlib.util.find_spec(framework):
+        pytest.skip(f"{framework} is not installed")
+    python(ROOT / "tests/trainers/capturing.py", framework, CUDA_VISIBLE_DEVICES="")
+
+
 @settings(deadline=None)
 @given(st.integers(1, 50_000), st.sampled_from(["u1", "f2", "f4", "f8"]), st.data())
 def test_one_flipped_bit_changes_a_fingerprint(size, dtype, data):

@@ -8,6 +8,8 @@ import paddle
 from paddle.amp.auto_cast import _in_amp_guard, _in_pure_fp16_guard
 from paddle.optimizer import Optimizer
 
+from sameloss.paddle_cases.backend.probe import is_capturing
+from sameloss.suite.backend.capture import unless_capturing
 from sameloss.suite.backend.parts import Listener
 from sameloss.suite.check.probe.patching import Outermost
 
@@ -16,6 +18,7 @@ UPDATES = ("step", "minimize", "_apply_optimize")
 
 
 def install(listener: Callable[[], Listener]) -> None:
+    listener = unless_capturing(listener, is_capturing)
     patch = _hook_forward(listener)
     _hook_backward(listener, patch, paddle.Tensor, "grad_tensor")
     _hook_backward(listener, patch, paddle.autograd, "grad_tensors")

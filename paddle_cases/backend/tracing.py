@@ -8,6 +8,7 @@ from paddle import nn
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sameloss.paddle_cases.backend.porting import BATCH_NORM
+from sameloss.paddle_cases.backend.probe import is_capturing
 from sameloss.suite.backend.porting import ModelTensor
 from sameloss.suite.backend.tracing import Settings
 
@@ -33,11 +34,11 @@ def is_compiled(model: Any) -> bool:
 
 def watch(layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]) -> list[Any]:
     def before(_: Any, args: Any, kwargs: Any) -> None:
-        if paddle.in_dynamic_mode():
+        if paddle.in_dynamic_mode() and not is_capturing():
             enters([*args, *kwargs.values()])
 
     def after(_: Any, __: Any, output: Any) -> None:
-        if paddle.in_dynamic_mode():
+        if paddle.in_dynamic_mode() and not is_capturing():
             leaves(output)
 
     return [

@@ -151,6 +151,7 @@ PYBIND11_MODULE(_testdevice, module) {
   module.attr("NAME") = kName;
   module.def("device_count", Count);
   module.def("memory", Bytes);
+  module.def("reserved", [](int index) { return reserved.at(index).load(); });
   module.def("current_device", [] { return int(current_device); });
   module.def("set_device", [](int index) { current_device = index; });
   module.def("generator", GeneratorOf);

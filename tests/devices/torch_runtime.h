@@ -17,6 +17,9 @@
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
+#include <array>
+#include <atomic>
+
 #include "driver.h"
 
 namespace testdevice {
@@ -32,9 +35,13 @@ inline Tensor GeneratorOf(int index) {
   return generators.try_emplace(index, at::zeros({2}, at::kLong)).first->second;
 }
 
+// As by a caching allocator, memory stays reserved once it has been asked for.
+inline std::array<std::atomic<size_t>, 128> reserved;
+
 struct Allocator : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     TORCH_CHECK(DriverWorks(), "The test device's driver was started before a fork");
+    reserved[current_device] += bytes;
     void* data = bytes ? std::malloc(bytes) : nullptr;
     return {data, data, std::free, {kDevice, current_device}};
   }
@@ -143,7 +150,8 @@ inline Tensor Copy(const Tensor& from, const Tensor& to, bool = false) {
 }
 
 // As on CUDA, an operation's tensors are on one device. Only scalars and indices may be on the host.
-inline void RequireOneDevice(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+inline std::optional<at::Device> OneDevice(const c10::OperatorHandle& op,
+                                           c10::ArrayRef<c10::IValue> arguments) {
   std::optional<at::Device> device;
   auto check = [&](const Tensor& tensor) {
     if (!tensor.defined() || (tensor.is_cpu() && tensor.dim() == 0)) return;
@@ -156,11 +164,13 @@ inline void RequireOneDevice(const c10::OperatorHandle& op, c10::ArrayRef<c10::I
     if (!argument.isTensorList()) continue;
     for (const Tensor& tensor : argument.toTensorVector()) check(tensor);
   }
+  return device;
 }
 
 // Torch's CPU kernels do the arithmetic. Random ones draw from the device's own generator.
 inline void Compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  RequireOneDevice(op, torch::jit::last(stack, op.schema().arguments().size()));
+  const auto device = OneDevice(op, torch::jit::last(stack, op.schema().arguments().size()));
+  c10::OptionalDeviceGuard guard(device);
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) {
     return at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
   }

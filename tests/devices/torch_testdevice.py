@@ -1,7 +1,7 @@
 """`torch.testdevice`, the test device's module. Torch loads it by its entry point."""
 
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import _testdevice
@@ -10,6 +10,7 @@ import torch
 device_count, current_device = _testdevice.device_count, _testdevice.current_device
 # Without this, recomputation does not restore the device's generator.
 _initialized = True
+_capturing = False
 
 
 def register():
@@ -53,7 +54,28 @@ def get_amp_supported_dtype():
     return [torch.float16, torch.bfloat16]
 
 
+def memory_reserved(device=None):
+    return _testdevice.reserved(_index(device))
+
+
+@contextmanager
+def capture():
+    """Refuses a read of a generator, as a CUDA graph's capture does. The kernels still run."""
+    global _capturing
+    _capturing = True
+    try:
+        yield
+    finally:
+        _capturing = False
+
+
+def is_current_stream_capturing():
+    return _capturing
+
+
 def get_rng_state(device=None):
+    if _capturing:
+        raise RuntimeError("A generator cannot be read during a capture")
     return _testdevice.generator(_index(device)).clone().view(torch.uint8)
 
 

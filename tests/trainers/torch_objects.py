@@ -52,6 +52,15 @@ def tensors():
     )
 
 
+def cuda_generators():
+    """On a made-up box of three GPUs, of which the trainer has used only the second."""
+    torch.cuda.is_initialized, torch.cuda.device_count = lambda: True, lambda: 3
+    torch._C._cuda_hasPrimaryContext = lambda index: index == 1
+    torch.cuda.get_rng_state = lambda index=0: torch.tensor([index], dtype=torch.uint8)
+    found = probe.generators()
+    assert (list(found), found["CUDA:1"]) == (["Torch", "CUDA:1"], bytes([1]))
+
+
 def train(kind, watched):
     """Only rank 0 is watched, so a collective in the probe would put the two out of step."""
     torch.manual_seed(0)
@@ -101,4 +110,5 @@ dist.destroy_process_group()
 if child:
     assert os.waitpid(child, 0)[1] == 0
     tensors()
+    cuda_generators()
     assert "paddle" not in sys.modules

@@ -8,14 +8,17 @@ import torch
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
+from sameloss.suite.backend.capture import unless_capturing
 from sameloss.suite.backend.parts import Listener
 from sameloss.suite.check.probe.patching import Outermost
+from sameloss.torch_cases.backend.probe import is_capturing
 
 # A compiler that meets a hook runs it as it is.
 untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
 
 
 def install(listener: Callable[[], Listener]) -> None:
+    listener = unless_capturing(listener, is_capturing)
     _hook_backward(listener, _hook_forward(listener))
     _hook_updates(listener)
     # A loader with persistent workers makes no new iterator, and torchdata's has its own __iter__.

@@ -8,6 +8,7 @@ from torch import nn
 
 from sameloss.suite.backend.porting import ModelTensor
 from sameloss.suite.backend.tracing import Settings
+from sameloss.torch_cases.backend.probe import is_capturing
 
 NEUTRAL = {"eps": "epsilon", "variance_epsilon": "epsilon", "dim": "axis", "lr": "learning rate"}
 RULES = ("lr", "eps", "momentum", "dampening", "nesterov", "amsgrad", "maximize")
@@ -28,11 +29,11 @@ def is_compiled(model: Any) -> bool:
 
 def watch(layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]) -> list[Any]:
     def before(_: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or is_capturing()):
             enters([*args, *kwargs.values()])
 
     def after(_: Any, __: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or is_capturing()):
             leaves(output)
 
     return [

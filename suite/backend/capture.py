@@ -1,0 +1,24 @@
+"""Keeps `check`'s hooks out of the capture of a CUDA graph.
+
+A capture only records kernels, so there is nothing to read yet. And a copy to the host, or a read
+of the device's generator, would end it with an error.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from sameloss.suite.backend.parts import Listener
+
+
+def unless_capturing(
+    listener: Callable[[], Listener], is_capturing: Callable[[], bool]
+) -> Callable[[], Listener]:
+    """Return a source of listeners that drops every report during a capture."""
+    return lambda: _Dropping() if is_capturing() else listener()
+
+
+class _Dropping:
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    loader_starts = forward = backward = backward_ends = update_starts = update_ends = _drop
