@@ -11,6 +11,7 @@ script = partial(reproduction, "sameloss.paddle_cases.repros")
 # A script cannot skip itself, so these first skip its case on a device that lacks the feature.
 v2 = partial(script, first=(Call("sameloss.paddle_cases.backend.stage1_v2:require_buffers"),))
 auto = partial(script, first=(Call("sameloss.paddle_cases.backend.auto_parallel.parallel:start"),))
+LINEAR_V2 = "paddle._C_ops.linear_v2"
 
 
 class TestKnown(ScenarioTest):
@@ -75,5 +76,6 @@ class TestKnown(ScenarioTest):
         auto("reading_sharded_state_takes_no_step", Layout(dp=2, auto=True)),
         auto("distributed_tensor_describes_its_shard", Layout(tp=2, auto=True)),
         auto("stage2_shards_a_tied_gradient", Layout(dp=2, auto=True), (GRADIENT_SHARDING,)),
+        auto("linear_leaves_gradients_partial", Layout(dp=2, auto=True), (LINEAR_V2,)),
         auto("one_process_loads_a_distributed_tensor", Layout(auto=True)),
     )

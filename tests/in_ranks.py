@@ -145,6 +145,41 @@ def leave_reduce_avg_on(phase):
     fleet.init = averaging
 
 
+def refuse_linear_v2(phase):
+    import paddle
+
+    del paddle._C_ops.linear_v2
+
+
+def leave_fused_buffers_shared(phase):
+    from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+    from sameloss.paddle_cases.backend.cpu_bridge import device_stubs
+
+    device_stubs._stub_fusion = lambda: None
+    tensor_fusion_helper.get_current_device_type = lambda: "gpu"
+
+
+def sum_for_an_average(phase):
+    import paddle_testdevice
+
+    paddle_testdevice.averaged = lambda _result, _ranks, task: task
+
+
+def refuse_cinn(phase):
+    """`to_static` then finds CINN, as on a GPU, and raises if it chooses it."""
+    from paddle.jit import api
+    from paddle.jit.dy2static import utils
+
+    utils.cinn_is_available, chooses = lambda: True, api.infer_use_cinn_backend
+
+    def refusing(*arguments):
+        assert not chooses(*arguments), "to_static chose CINN"
+        return False
+
+    api.infer_use_cinn_backend = refusing
+
+
 def note_where(context, folder):
     """Leaves the rank's process, the device of a new tensor, and what NCCL would be told."""
     if "torch" in sys.modules:

@@ -196,3 +196,9 @@ def test_a_result_lists_a_workaround_only_where_it_was_needed(runner):
         for name in ("foreach", "loop")
     }
     assert listed == {"foreach": ("foreach_takes_plain_and_distributed_tensors",), "loop": ()}
+
+
+def test_to_static_keeps_its_backend_where_there_is_cinn(runner):
+    result = runner.result(replace(case("test_eager_to_compiled"), plant="in_ranks:refuse_cinn"))
+    assert result.status == "pass", result.message
+    assert any("CINN" in each for each in result.unproven)

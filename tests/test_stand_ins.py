@@ -92,7 +92,31 @@ def test_check_reads_the_state_and_the_generator_of_a_device(stand_in, command, 
     trainer = [sys.executable, Path(__file__).parent / "trainers/on_a_device.py", "{dir}"]
     status, output, _ = command("check", "--out", tmp_path, "--", *trainer, "rng", "optimizer")
     assert (status, read_run(tmp_path).results[0].lost) == (1, ("rng", "optimizer")), output
-    assert "testdevice's generator differs at the resume" in output
+    assert "testdevice:1's generator differs at the resume" in output
+
+
+@pytest.mark.parametrize(
+    ("lost", "name"), [("global", "Paddle testdevice:1"), ("tracker", "fleet's heads:1")]
+)
+def test_check_reads_paddles_generators_on_the_device_in_use(
+    stand_in, command, tmp_path, lost, name
+):
+    stand_in("testdevice")
+    trainer = [sys.executable, Path(__file__).parent / "trainers/paddle_on_a_device.py", "{dir}"]
+    status, output, _ = command("check", "--out", tmp_path, "--", *trainer, lost)
+    assert (status, read_run(tmp_path).results[0].lost) == (1, ("rng",)), output
+    assert f"{name}'s generator differs at the resume" in output
+
+
+def test_the_generator_of_an_idle_device_is_not_read(stand_in, python):
+    stand_in("testdevice")
+    for framework, use, names in (
+        ("torch", "torch.ones(1).to('testdevice:2')", "Torch, testdevice:2"),
+        ("paddle", "paddle.to_tensor([1], place='testdevice:2')", "Paddle, Paddle testdevice:2"),
+    ):
+        imports = f"import {framework}; from sameloss.{framework}_cases.backend import probe"
+        done = python("-c", f"{imports}; kept = {use}; print(*probe.generators(), sep=', ')")
+        assert done.stdout == f"{names}\n", done.stderr
 
 
 def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, command, tmp_path):
@@ -129,18 +153,51 @@ def test_bf16_skips_on_a_plug_in_that_paddle_does_not_list(stand_in, monkeypatch
     assert "paddle.amp allows no bf16 on testdevice" in result.message
 
 
-@pytest.mark.parametrize(
-    ("pattern", "plant", "complaint"),
-    [
-        ("torch*TestParity.test_tensor_parallel", "keep_groups_mixed", "got mixed"),
-        ("paddle*TestSharded.test_stage1", "leave_reduce_avg_on", "(?i)reduce"),
-    ],
-)
-def test_cudas_defaults_break_only_a_trainer_that_ignores_them(stand_in, pattern, plant, complaint):
-    stand_in("cuda-defaults")
+def assert_red(runner, case, plant, complaint):
+    planted = runner.result(replace(case, plant=f"in_ranks:{plant}"))
+    assert planted.red
+    assert re.search(complaint, planted.message), planted.message
+
+
+def assert_green_until(runner, pattern, plant, complaint):
     (case,) = select([pattern])
-    with Runner(Settings(device="cpu"), case.frameworks, None) as runner:
-        assert runner.result(case).status == "pass"
-        careless = runner.result(replace(case, plant=f"in_ranks:{plant}"))
-    assert careless.red
-    assert re.search(complaint, careless.message), careless.message
+    result = runner.result(case)
+    assert result.status == "pass", result.explanation
+    assert_red(runner, case, plant, complaint)
+    return result
+
+
+def quick(pattern):
+    """`scripts/check.sh` shows that the quick tier is green under each stand-in."""
+    (case,) = select([pattern], "quick", "paddle")
+    return case
+
+
+def test_cudas_defaults_break_only_a_torch_trainer_that_ignores_them(stand_in):
+    stand_in("cuda-defaults")
+    with Runner(Settings(device="cpu"), ["torch"], None) as runner:
+        assert_green_until(
+            runner, "torch*Parity.test_tensor_parallel", "keep_groups_mixed", "got mixed"
+        )
+        name, pattern = "ring_attention_takes_any_length", "torch*Sequence.test_context_parallel"
+        result = assert_green_until(runner, pattern, f"leave_off {name}", r"of tensor . \(32\)")
+        assert name in result.workarounds
+
+
+def test_cudas_defaults_break_only_a_paddle_trainer_that_ignores_them(stand_in):
+    stand_in("cuda-defaults")
+    with Runner(Settings(device="cpu"), ["paddle"], None) as runner:
+        assert_green_until(
+            runner, "paddle*Sharded.test_stage1", "leave_reduce_avg_on", "(?i)reduce"
+        )
+        name, pattern = "linear_leaves_gradients_partial", "paddle*AutoParallel.test_stage2"
+        result = assert_green_until(runner, pattern, f"leave_off {name}", "gradients over no axis")
+        assert name in result.workarounds
+        assert_red(runner, quick("test_one_process"), "refuse_linear_v2", "linear_v2")
+        assert_red(runner, quick("expert_parallel"), "leave_fused_buffers_shared", "_share_cuda")
+
+
+def test_fleet_averages_in_the_test_devices_collectives(stand_in):
+    stand_in("testdevice", TESTDEVICE_COUNT="2")
+    with Runner(Settings(device="testdevice"), ["paddle"], None) as runner:
+        assert_red(runner, quick("expert_parallel"), "sum_for_an_average", "in the gradient")

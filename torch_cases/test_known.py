@@ -7,6 +7,7 @@ from sameloss.suite.testcase import ScenarioTest
 script = partial(reproduction, "sameloss.torch_cases.repros")
 
 CONSOLIDATION = ("torch.distributed.checkpoint._consolidate_hf_safetensors", "safetensors")
+RING = ("torch.distributed.tensor.experimental._context_parallel._attention",)
 TORCHDATA = ("torchdata.stateful_dataloader",)
 DIVIDES = ("torch.distributed.fsdp.FSDPModule.set_force_sum_reduction_for_comms",)
 
@@ -40,6 +41,7 @@ class TestKnown(ScenarioTest):
         script("partial_gradient_divides_in_place", Layout(tp=2)),
         script("shards_draw_different_masks", Layout(tp=2)),
         script("context_parallel_runs_on_cpu", Layout(cp=2)),
+        script("ring_attention_takes_any_length", Layout(cp=2), RING),
         script("consolidation_keeps_a_scalar", needs=CONSOLIDATION),
         script("consolidation_takes_integers", needs=CONSOLIDATION),
         script("resumed_loader_draws_nothing", needs=TORCHDATA),

@@ -34,6 +34,7 @@ from sameloss.paddle_cases.backend.parallel import Parallel
 from sameloss.paddle_cases.backend.router import Routers
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped
+from sameloss.suite.worker.workarounds import unproven
 
 
 class Training:
@@ -88,9 +89,10 @@ class Training:
 
     def _compile(self) -> None:
         """With `full_graph`, what cannot be compiled is an error and does not run eagerly."""
+        unproven("CINN's kernels, since the blocks are compiled by to_static with backend=None")
         for block in self.parallel.layers.sublayers():
             if isinstance(block, model.Block):
-                block.body = paddle.jit.to_static(block.body, full_graph=True)
+                block.body = paddle.jit.to_static(block.body, backend=None, full_graph=True)
 
         def note_mode(*_: object) -> None:
             eager = paddle.in_dynamic_mode()

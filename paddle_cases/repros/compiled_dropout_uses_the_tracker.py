@@ -13,7 +13,8 @@ def drop(x):
         return paddle.nn.functional.dropout(x, 0.5)
 
 
-for what, run in (("eager", drop), ("compiled", paddle.jit.to_static(drop, full_graph=True))):
+compiled = paddle.jit.to_static(drop, backend=None, full_graph=True)
+for what, run in (("eager", drop), ("compiled", compiled)):
     masks = []
     for global_seed in (1, 2):
         get_rng_state_tracker().reset()

@@ -15,7 +15,7 @@ for how in ("eager", "compiled"):
     one = nn.initializer.Constant(1.0)
     layers = nn.Sequential(nn.Linear(1, 1, one, False), nn.Linear(1, 1, one, False))
     if how == "compiled":
-        paddle.jit.to_static(layers[1], full_graph=True)
+        paddle.jit.to_static(layers[1], backend=None, full_graph=True)
     sgd = paddle.optimizer.SGD(1.0, layers.parameters())
     model, sgd, _ = group_sharded_parallel(layers, sgd, "os_g")
     for _ in range(2):

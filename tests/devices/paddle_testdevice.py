@@ -1,4 +1,7 @@
-"""What Paddle itself needs changed for a new plug-in, as a vendor would by a pull request."""
+"""What Paddle itself needs changed for a new plug-in, as a vendor would by a pull request.
+
+The device also averages in its collectives, so that fleet takes the path that it takes with NCCL.
+"""
 
 import inspect
 import textwrap
@@ -42,3 +45,50 @@ def send_before_receiving(module):
     module.batch_send_recv_on_calc_stream = lambda batch: run(
         sorted(batch, key=lambda each: each.op is module._recv_on_calc_stream)
     )
+
+
+@after_import("paddle.distributed.communication.reduce")
+def claim_to_average(module):
+    module.is_avg_reduce_op_supported = lambda: True
+    module.paddle.base.core.nccl_version = lambda: 21000  # the first that averages
+
+
+def averaged(result, ranks, task):
+    """Paddle passes no AVG on to a plug-in. So the device sums, and this divides the result."""
+    task.wait()
+    result.detach().scale_(1 / ranks)
+    return task
+
+
+@after_import("paddle.distributed.communication.stream.reduce")
+def average_in_reduce(module):
+    run, ops = module._reduce_in_dygraph, module.ReduceOp
+
+    def reduce(tensor, root, op, group, *options):
+        task = run(tensor, root, ops.SUM if op == ops.AVG else op, group, *options)
+        is_averaged = op == ops.AVG and group.rank == root  # the others keep what they sent
+        return averaged(tensor, group.nranks, task) if is_averaged else task
+
+    module._reduce_in_dygraph = reduce
+
+
+@after_import("paddle.distributed.communication.stream.reduce_scatter")
+def average_in_reduce_scatter(module):
+    run, ops = module._reduce_scatter_tensor_in_dygraph, module.ReduceOp
+
+    def reduce_scatter(part, whole, op, group, *options):
+        task = run(part, whole, ops.SUM if op == ops.AVG else op, group, *options)
+        return averaged(part, group.nranks, task) if op == ops.AVG else task
+
+    module._reduce_scatter_tensor_in_dygraph = reduce_scatter
+
+
+@after_import("paddle.distributed.communication.stream.all_reduce")
+def average_in_all_reduce(module):
+    run, ops = module._all_reduce_in_dygraph, module.ReduceOp
+
+    def all_reduce(tensor, op, group, *options):
+        task = run(tensor, ops.SUM if op == ops.AVG else op, group, *options)
+        return averaged(tensor, group.nranks, task) if op == ops.AVG else task
+
+    module._all_reduce_in_dygraph = all_reduce

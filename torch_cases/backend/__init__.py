@@ -62,6 +62,7 @@ class Torch(Backend):
         "rank_without_a_shard_loads",
         "reading_state_takes_no_step",
         "resumed_loader_draws_nothing",
+        "ring_attention_takes_any_length",
         "shape_inference_draws_nothing",
         "stage_may_return_a_slice",
         "v_schedule_starts_over_gloo",

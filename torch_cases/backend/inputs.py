@@ -43,6 +43,7 @@ class Feed:
         self.ends = parallel.models[0].is_first, parallel.models[-1].is_last
         if self.mesh:
             workarounds.teach_ring_attention_the_cpu_kernel(self.mesh)
+            workarounds.hide_padding_from_ring_attention()
 
     @contextmanager
     def inputs(self, batch: Batch) -> Iterator[Inputs]:

@@ -6,6 +6,7 @@ A fixed bug is worked around only in releases before the fix, so that a regressi
 import importlib
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,15 @@ from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.experimental import _attention
+from torch.nn import functional
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from sameloss.common.spec.recipe import Optimizer
 from sameloss.suite.worker.workarounds import use
 from sameloss.torch_cases.backend import SPLIT_BACKWARD
+
+LOGSUMEXP_ALIGNMENT = 32  # queries, in the memory-efficient attention kernel
 
 
 def _before(release: str) -> bool:
@@ -166,6 +171,38 @@ def teach_ring_attention_the_cpu_kernel(mesh: DeviceMesh) -> None:
         )
 
     ring.custom_ops |= dict.fromkeys((forward, backward), around_the_ring)
+
+
+def hide_padding_from_ring_attention() -> None:
+    """CUDA's kernel for fp32 pads its log-sum-exp, and the ring takes the padding for queries.
+
+    So it is cut off after each forward kernel, and put back before each backward one.
+    """
+    # The ring has moved to another module, along with this function.
+    ring: Any = importlib.import_module(_attention.context_parallel_unshard.__module__)
+    forward, backward = ring._templated_ring_attention, ring._templated_ring_attention_backward
+    pads = False
+
+    def trimming(kernel: Any, query: Tensor, *args: Any, **options: Any) -> tuple[Any, ...]:
+        nonlocal pads
+        output, logsumexp, *rest = kernel(query, *args, **options)
+        if logsumexp.size(2) > query.size(2) and use("ring_attention_takes_any_length"):
+            pads, logsumexp = True, logsumexp[:, :, : query.size(2)]
+        return output, logsumexp, *rest
+
+    def padding(kernel: Any, *, logsumexp: Tensor, **options: Any) -> Any:
+        if pads:
+            missing = -logsumexp.size(2) % LOGSUMEXP_ALIGNMENT
+            logsumexp = functional.pad(logsumexp, (0, missing), value=torch.inf)
+        return kernel(logsumexp=logsumexp, **options)
+
+    def with_kernel_in(wrapper: Any, run: Any) -> Any:
+        return lambda group, dim, kernel, *args, **options: run(
+            group, dim, partial(wrapper, kernel), *args, **options
+        )
+
+    ring._templated_ring_attention = with_kernel_in(trimming, forward)
+    ring._templated_ring_attention_backward = with_kernel_in(padding, backward)
 
 
 def generator_for_a_loader() -> torch.Generator | None:

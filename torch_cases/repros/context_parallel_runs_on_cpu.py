@@ -17,10 +17,10 @@ if not dist.is_initialized():
     dist.init_process_group("gloo")
 
 torch.manual_seed(0)
-x = torch.randn(1, 1, 8, 8).to(device)
+x = torch.randn(1, 1, 128, 8).to(device)  # on CUDA, each rank needs a multiple of 64 tokens
 whole = functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum()
 with context_parallel(init_device_mesh(device.type, (2,)), buffers=[x], buffer_seq_dims=[2]):
     total = functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum()
 dist.all_reduce(total)
-got, right = round(total.item(), 3), round(whole.item(), 3)
-assert got == right, f"Sum of the attention's outputs: {got}, expected {right}."
+got, right = total.item(), whole.item()
+assert abs(got - right) < 1e-3, f"Sum of the attention's outputs: {got}, expected {right}."

@@ -5,6 +5,7 @@ from sameloss.common.spec.phase import Generate, Phase, Save
 
 WORKAROUNDS = (
     "auto_parallel_takes_an_uneven_split",
+    "linear_leaves_gradients_partial",
     "reading_sharded_state_takes_no_step",
     "one_process_loads_a_distributed_tensor",
 )

@@ -11,7 +11,7 @@ from sameloss.common.recording import state
 from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import device, model, optimizer
-from sameloss.paddle_cases.backend.auto_parallel import LACKS, parallel
+from sameloss.paddle_cases.backend.auto_parallel import LACKS, parallel, workarounds
 from sameloss.paddle_cases.backend.auto_parallel.local_shards import DistributedShards, summed
 from sameloss.paddle_cases.backend.auto_parallel.splits import Splits
 from sameloss.suite.backend.context import RankContext
@@ -24,6 +24,7 @@ class AutoTraining:
     def __init__(self, context: RankContext, recipe: Recipe, random_seed: int) -> None:
         self.context, self.recipe = context, recipe
         parallel.start(context)
+        workarounds.keep_linear_gradients_partial(context.layout.sharding)
         self.mesh = parallel.build_mesh(context.layout)
         self.model = parallel.build_model(recipe, self.mesh)
         self.local_shards = DistributedShards(self.model, context, recipe)

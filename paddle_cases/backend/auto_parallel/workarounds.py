@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import paddle
 from paddle import Tensor
 
 from sameloss.suite.worker.workarounds import use
@@ -10,6 +11,18 @@ from sameloss.suite.worker.workarounds import use
 def avoids_splitting(rows: int, parts: int) -> bool:
     """A matmul's backward pass raises if its weight's shards differ in size."""
     return rows % parts != 0 and use("auto_parallel_takes_an_uneven_split")
+
+
+def keep_linear_gradients_partial(sharding: str | None) -> None:
+    """A CUDA build's `linear_v2` replicates its gradients, and stage 2 then shards none of them."""
+    if sharding == "stage2" and _calls_linear_v2() and use("linear_leaves_gradients_partial"):
+        paddle.set_flags({"FLAGS_use_legacy_linear": True})
+
+
+def _calls_linear_v2() -> bool:
+    """That depends on the version, the build and a flag, and not on the device. So try it."""
+    one = paddle.to_tensor([[1.0]], stop_gradient=False)
+    return "LinearV2" in paddle.nn.functional.linear(one, one, paddle.ones([1])).grad_fn.name()
 
 
 def make_state_before_it_is_read(allocate: Callable[[], None]) -> None:

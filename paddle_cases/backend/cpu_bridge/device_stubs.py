@@ -82,8 +82,14 @@ def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any
 
 
 def _stub_fusion() -> None:
-    """Let fleet's fused buffers be aligned as on a GPU. It has no figure for a CPU."""
-    patch(f"{FLEET}.utils.tensor_fusion_helper:get_current_device_type", lambda _: lambda: "gpu")
+    """Let fleet's fused buffers live on the host.
+
+    It has no alignment for a CPU. A CUDA build also asks each buffer for a handle by which other
+    processes could share it, and that raises unless the buffer is on a GPU.
+    """
+    module = f"{FLEET}.utils.tensor_fusion_helper"
+    patch(f"{module}:get_current_device_type", lambda _: lambda: "gpu")
+    patch(f"{module}:core", lambda real: ModuleProxy(real, is_compiled_with_cuda=lambda: False))
 
 
 def _stub_streams() -> None:
