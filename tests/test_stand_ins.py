@@ -108,6 +108,13 @@ def test_check_reads_paddles_generators_on_the_device_in_use(
     assert f"{name}'s generator differs at the resume" in output
 
 
+def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
+    stand_in("testdevice")
+    trainer = [sys.executable, Path(__file__).parent / "trainers/replayed.py", "{dir}"]
+    status, output, _ = command("check", "--out", tmp_path, "--", *trainer)
+    assert status == 0, output
+
+
 def test_the_generator_of_an_idle_device_is_not_read(stand_in, python):
     stand_in("testdevice")
     for framework, use, names in (

@@ -13,12 +13,18 @@ from sameloss.suite.backend.parts import Listener
 def unless_capturing(
     listener: Callable[[], Listener], is_capturing: Callable[[], bool]
 ) -> Callable[[], Listener]:
-    """Return a source of listeners that drops every report during a capture."""
-    return lambda: _Dropping() if is_capturing() else listener()
+    """Return a source of listeners that read nothing during a capture."""
+    return lambda: _DuringCapture(listener()) if is_capturing() else listener()
 
 
-class _Dropping:
+class _DuringCapture:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def backward(self, loss: Any) -> None:
+        self._listener.warm_up_ends()
+
     def _drop(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    loader_starts = forward = backward = backward_ends = update_starts = update_ends = _drop
+    loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop

@@ -143,6 +143,9 @@ class Listener(Protocol):
 
     def update_ends(self) -> None: ...
 
+    def warm_up_ends(self) -> None:
+        """A backward pass is captured in a graph. The passes before it only prepared for that."""
+
 
 class HooksModule(Protocol):
     def install(self, listener: Callable[[], Listener]) -> None:

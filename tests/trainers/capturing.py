@@ -1,4 +1,4 @@
-"""Asserts that `check`'s hooks report nothing while a framework says that it captures a graph.
+"""Asserts that `check`'s hooks read nothing while a framework says that it captures a graph.
 
 Argument: the framework. Only its answer to that question is made up.
 """
@@ -32,6 +32,6 @@ def reports_of_a_step(is_captured):
     return " ".join(name for name, _, _ in listener.mock_calls)
 
 
-assert reports_of_a_step(is_captured=True) == ""
+assert reports_of_a_step(is_captured=True) == "warm_up_ends"
 reports = reports_of_a_step(is_captured=False)
 assert reports == "forward enters leaves backward backward_ends update_starts update_ends", reports

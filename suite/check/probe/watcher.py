@@ -55,7 +55,7 @@ os.register_at_fork(after_in_child=current.cache_clear)
 
 
 class Watcher:
-    """The hooks call its first six methods. An update ends a step until the probe is called."""
+    """The hooks call its first seven methods. An update ends a step until the probe is called."""
 
     # Of the step that is under way.
     _objects: Inventory | None
@@ -161,6 +161,11 @@ class Watcher:
             if self.plan.two_commands:
                 self.entry.fingerprints[state_keys.ELEMENTS] = str(self.elements % 2**64)
             self.end_step(HOOKS, self._steps + 1)
+
+    def warm_up_ends(self) -> None:
+        """No hook sees a graph's replay, so the warm-up must not count as the probe's step."""
+        self._unclaimed = None
+        self._begin()
 
     def probe_is_called(self) -> bool:
         """Return whether it was called before."""
