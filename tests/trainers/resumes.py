@@ -66,7 +66,7 @@ STATE = [
     ("", "--kill-during-save --steps 8", "skip", [], "no kill could be made in a save"),
     ("", "--thorough --steps 8", "skip", [], "no kill could be made in a save"),
     ("average", "--losses-only", "pass", [], "No tensor was compared"),
-    ("noise", "--losses-only", "fail", [], "at step 5: loss"),
+    ("noise", "--losses-only", "fail", ["rng"], "at step 5: loss"),
     ("on_term", "--signal TERM", "pass", [], "in steps 7 to 11"),
     ("on_term half_moments", "--signal sigterm", "fail", ["optimizer"], "Resumed at step 7"),
     ("on_term", "", "skip", [], "started over"),
@@ -163,7 +163,7 @@ def mistakes(framework):
     yield mistaken(framework, "weights_only", "probe", "fail", [*scaler, "optimizer", "scheduler"])
     for mistake, lost in WITHOUT_PROBE.items():
         lost = [*scaler, *lost] if mistake == "weights_only" else lost
-        said = "Resumed at step 5" if lost else "in steps 5 to 10"
+        said = f"Resumed at step {9 if 'second' in mistake else 5}" if lost else "in steps 5 to 10"
         yield mistaken(framework, mistake, "hooks", "fail" if lost else "pass", lost, said)
     for channel in ("probe", "hooks") if scaler else ():
         yield mistaken(framework, "no_scaler", channel, "fail", scaler)

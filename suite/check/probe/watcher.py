@@ -174,6 +174,11 @@ class Watcher:
                 self.entry.fingerprints[state_keys.ELEMENTS] = str(self.elements % 2**64)
             self.end_step(HOOKS, self._steps + 1)
 
+    def warm_up_ends(self) -> None:
+        """No hook sees a graph's replay, so the warm-up must not count as the probe's step."""
+        self._unclaimed = None
+        self._begin()
+
     def probe_is_called(self) -> bool:
         """Return whether it was called before."""
         if PROBE in self._writers:

@@ -14,10 +14,9 @@ from sameloss.common.errors import CheckpointError
 LOG = re.compile(
     r"\.(log|out|err|csv|jsonl)(\.\d+)?(\.gz)?$|tfevents|vdlrecords|workerlog|(^|/)wandb/"
 )
-# Other formats of tensors: NumPy's, HDF5 and GGUF by their first bytes, and more by their names.
-MAGIC = (b"\x93NUMPY", b"\x89HDF", b"GGUF")
+# Files with these names hold tensors, even if they are damaged or cannot be read.
 SUFFIXES = {
-    ".ckpt", ".pt", ".pt2", ".pth", ".safetensors", ".npz", ".onnx", ".nemo", ".keras", ".msgpack",
+    ".ckpt", ".pt", ".pt2", ".pth", ".safetensors", ".npy", ".npz", ".nemo",
     ".pdparams", ".pdopt", ".pdiparams", ".pdema", ".pdstates", ".pdtensor",
 }  # fmt: skip
 # Binary files that hold no state of a training: programs, databases of metrics, profiles, media.
@@ -43,7 +42,7 @@ def kind_of_file(path: Path) -> FileKind:
         stored = formats.recognise(path)
     except OSError:
         return FileKind.TENSORS if path.suffix.lower() in SUFFIXES else FileKind.OTHER
-    if is_shard(path) or start.startswith(MAGIC) or path.suffix.lower() in SUFFIXES:
+    if is_shard(path) or path.suffix.lower() in SUFFIXES:
         return FileKind.TENSORS
     if stored not in (None, "index"):
         return FileKind.OTHER if stored == "pickle" and _is_plain(path) else FileKind.TENSORS

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.errors import CheckpointError
@@ -174,8 +174,6 @@ def _entries(path: Path) -> dict[str, Saved]:
         contents.add(formats.read(path, kind), f"{path.stem}/")
     elif path.suffix.lower() == ".json":
         contents.add(read_json(path), f"{path.stem}/")
-    if any("_load_from_bytes" in str(v) for v in contents.values.values() if isinstance(v, Inert)):
-        return {}  # Torch's tensors in a plain pickle, which no reader takes apart
     found = {}
     for name in (*contents.tensors, *contents.values):
         kind, short = KINDS.get(kinds.kind_of(name, contents) or ""), name[len(path.stem) + 1 :]
