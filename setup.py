@@ -35,6 +35,7 @@ setup(
         "rich>=13.8",
         "tomli>=2; python_version < '3.11'",
         "unittest-xml-reporting>=3.2",
+        "webencodings>=0.5",
     ],
     extras_require={
         "torch": ["torch>=2.8"],

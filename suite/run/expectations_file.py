@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import importlib.resources
 import re
@@ -12,6 +11,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import webencodings
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from sameloss.common.errors import UsageError, require, require_choice
@@ -102,8 +102,8 @@ def _text_of(path: Path) -> str:
         with path.expanduser().open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         require(len(raw) <= MAX_BYTES, f"{path} is over the limit of {MAX_BYTES >> 20} MiB")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return re.sub(r"\r+\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
+        text, _ = webencodings.decode(raw, "utf-8", errors="strict")  # honours a byte order mark
+        return re.sub(r"\r+\n?", "\n", text)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
