@@ -2,7 +2,6 @@
 
 import argparse
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from sameloss.suite.archive.entry import Entry
 from sameloss.suite.cli import options
 from sameloss.suite.cli.run import execute
 from sameloss.suite.launch.pool import Archived
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.text import one_line
 
 QUICK = ("one_rank", "pipeline")
@@ -46,7 +46,7 @@ def _case(entry: Entry, folder: Path) -> Case:
     release = "_".join([framework, *re.findall(r"[0-9]{1,9}", entry.version)[:3]])
     own = entry.name.removeprefix(f"{framework}_")
     name, tier = f"replay.{release}.{kind}_{own}", "quick" if own in QUICK else "full"
-    repeat = shlex.join(["sameloss", "replay", str(folder), "-k", f"*{name}"])
+    repeat = command_line(["sameloss", "replay", str(folder), "-k", f"*{name}"])
     note = one_line(f"Saved by {framework} {entry.version} on {entry.device}.")
     scenario = replace(entry.scenario, tier=tier)
     return Case(name, scenario, repeat=repeat, family="replay", notes=(note,))

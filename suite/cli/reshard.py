@@ -1,7 +1,6 @@
 """`sameloss reshard` saves in one framework and layout, and resumes in another."""
 
 import argparse
-import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.run import execute
 from sameloss.suite.launch import memory
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on
 
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")
@@ -67,7 +67,7 @@ def main(arguments: argparse.Namespace) -> int:
     words = [
         f"--{key.replace('_', '-')}={value}" for key, value in {**given, "steps": steps}.items()
     ]
-    repeat = shlex.join(["sameloss", "reshard", f"{giver}:{first}", f"{taker}:{second}", *words])
+    repeat = command_line(["sameloss", "reshard", f"{giver}:{first}", f"{taker}:{second}", *words])
     case = Case(f"reshard.{name}", scenario, repeat=repeat, family="reshard")
     return execute([case], options.settings_from(arguments), keep_all=arguments.keep, asked=True)
 

@@ -1,7 +1,6 @@
 """`sameloss run` runs the selected cases."""
 
 import argparse
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +9,7 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.cli import bisection, options
 from sameloss.suite.cli.execution import execute_cases
 from sameloss.suite.launch.pool import Archived
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
 from sameloss.suite.run import catalogue
@@ -66,4 +66,4 @@ def repeated_options(settings: Settings) -> str:
     for name in (*names, "torch_python", "paddle_python"):
         if (value := getattr(settings, name)) != getattr(Settings, name):
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    return "".join(f" {shlex.quote(word)}" for word in words)
+    return f" {command_line(words)}" if words else ""

@@ -11,7 +11,7 @@ from xmlrunner import XMLTestRunner
 from xmlrunner.result import _TestInfo, _XMLTestResult
 
 from sameloss.suite.report.ownership import SIGNATURE
-from sameloss.suite.report.text import first_line, one_line, printable
+from sameloss.suite.report.text import first_line, one_line, printable, unbroken
 from sameloss.suite.results import Result, Run
 
 DECLARATION = b"<?xml version='1.0' encoding='UTF-8'?>\n"
@@ -30,7 +30,7 @@ def file_names(run: Run) -> list[str]:
 def render(run: Run) -> dict[str, bytes]:
     """Return the contents of the XML files, by file name."""
     suite: Any = unittest.TestSuite(map(_Replay, _cases(run)))
-    suite.properties = {one_line(key): one_line(value) for key, value in run.environment.items()}
+    suite.properties = {one_line(key): unbroken(value) for key, value in run.environment.items()}
     xml = io.BytesIO()
     resultclass = partial(_XMLTestResult, infoclass=_Recorded)
     XMLTestRunner(xml, "", stream=io.StringIO(), resultclass=resultclass).run(suite)

@@ -21,6 +21,11 @@ def one_line(text: str) -> str:
     return " ".join(printable(text).split())
 
 
+def unbroken(text: str) -> str:
+    """As `one_line`, but with every space kept, since those in a quoted argument count."""
+    return printable(text).replace("\n", " ")
+
+
 def first_line(text: str) -> str:
     return one_line(printable(text).strip().partition("\n")[0])
 

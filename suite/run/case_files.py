@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import shlex
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from sameloss.common.errors import BuildError, UsageError, require
 from sameloss.common.spec.scenario import Case
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.text import one_line
 
 
@@ -32,7 +32,7 @@ def _cases_in(file: Path, given: Path) -> list[Case]:
     cases = [case for case in cases if isinstance(case, Case)]
     require(cases, f"{given} has no case: subclass ScenarioTest, and set framework and scenarios")
     return [
-        replace(case, repeat=shlex.join(["sameloss", "run", str(given), "-k", f"*{case.id}"]))
+        replace(case, repeat=command_line(["sameloss", "run", str(given), "-k", f"*{case.id}"]))
         for case in cases
     ]
 
