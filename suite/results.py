@@ -23,6 +23,11 @@ RED = ("fail", "error", "timeout", "crash")
 STATUSES = (*GREEN, "skip", *RED)
 
 
+def known_case(framework: str, workaround: str) -> str:
+    """The id of the case that shows the bug which a workaround is for."""
+    return f"{framework}_cases.test_known.TestKnown.test_{workaround}"
+
+
 @dataclass(frozen=True)
 class Curve:
     """The losses of one phase, and the steps after which it saved and loaded."""
@@ -53,7 +58,8 @@ class Gaps:
 
 @dataclass(frozen=True)
 class Difference:
-    """The element of a value whose gap is largest relative to its bound."""
+    """The element of a value whose gap is largest relative to its bound. A gap that is not
+    finite, with a bound of 0, says only that the value differs."""
 
     key: str
     step: int
@@ -94,6 +100,8 @@ class Result:
     framework: str = ""  # or BOTH
     layouts: tuple[str, ...] = ()  # in the order in which its phases use them
     layers: tuple[Difference, ...] = ()  # of `check --against`: one step's places, in their order
+    # For each workaround, the upstream address of the framework's bug.
+    workaround_links: dict[str, str] = field(default_factory=dict)
 
     @staticmethod
     def of(case: Case, status: str, **fields: Any) -> Result:

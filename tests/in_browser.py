@@ -74,7 +74,8 @@ def visit(browser, tmp_path):
 
 def figures(page):
     page.locator(".chart .scatterlayer .trace").locator("nth=0").wait_for(state="attached")
-    page.wait_for_function("() => [...document.querySelectorAll('.chart')].every((c) => c.data)")
+    drawn = "(chart) => chart.querySelector('.tooltip')"
+    page.wait_for_function(f"() => [...document.querySelectorAll('.chart')].every({drawn})")
     return page.locator(".chart").evaluate_all(
         """(charts) => charts.map(({ data, layout }) => ({
           scale: layout.yaxis.type, ticks: layout.yaxis.ticktext,
@@ -91,3 +92,15 @@ def wait_until_at_its_end(box):
     box.wait_for()
     at_end = "(it) => it.scrollTop + it.clientHeight >= it.scrollHeight - 1"
     box.page.wait_for_function(at_end, arg=box.element_handle())
+
+
+def drag(page, start, end):
+    page.mouse.move(*start)
+    page.mouse.down()
+    page.mouse.move(*end, steps=4)
+    page.mouse.up()
+
+
+def point(control, across=0.5, down=0.5):
+    box = control.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]

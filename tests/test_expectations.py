@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 
 from sameloss.common.errors import UsageError
+from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.results import Result
 from sameloss.suite.run import expectations_file
 from sameloss.suite.run.catalogue import all_cases
-from sameloss.suite.run.expectations import reconcile
+from sameloss.suite.run.expectations import reconcile, workaround_links
 
 ROOT = Path(__file__).parents[1]
 CASES = all_cases()
@@ -127,6 +128,7 @@ def test_a_glob_with_versions_leaves_the_other_framework_alone(path):
     [
         (FILE, "utf-8-sig"),
         (FILE, "utf-16"),
+        (f"\ufeff{FILE}", "utf-16-be"),
         (FILE.replace("\n", "\r\n"), "utf-8"),
         (FILE.replace('"cpu"', '"CPU"').replace('"fail"', '"Fail "'), "utf-8"),
         (FILE.replace('"torch_cases', '"sameloss.torch_cases'), "utf-8"),
@@ -135,7 +137,7 @@ def test_a_glob_with_versions_leaves_the_other_framework_alone(path):
             "utf-8",
         ),
     ],
-    ids=["bom", "utf16", "crlf", "letter_case", "unittest_id", "dotted_key"],
+    ids=["bom", "utf16", "utf16_be", "crlf", "letter_case", "unittest_id", "dotted_key"],
 )
 def test_files_as_people_save_them(path, text, encoding):
     assert read(path, text, encoding) == read(path)
@@ -189,6 +191,20 @@ def test_a_mistake_gets_its_place(path, right, wrong, line, words):
 def test_a_broken_file_is_refused(path, text, encoding, words):
     with pytest.raises(UsageError, match=f"^{re.escape(str(path))}.*{words}"):
         read(path, text, encoding)
+
+
+def test_a_workaround_links_to_the_bug_in_this_version():
+    name, built_in = "fsdp2_divides_over_gloo", expectations_file.load()
+    result = Result("a", "pass", device="cpu", workarounds=(name,))
+    for version in ("2.8.0", "2.13.0"):
+        assert f"/v{version}/" in workaround_links(built_in, result, {"torch": version})[name]
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_every_workaround_has_a_link(framework):
+    result = Result("a", "pass", workarounds=tuple(backend_for(framework).workarounds))
+    links = workaround_links(expectations_file.load(), result, {framework: "1"})
+    assert tuple(links) == result.workarounds
 
 
 def test_a_missing_file_is_refused(path):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import in_browser
 import pytest
-from in_browser import FAILURE, LINK, RUN, figures, shown, wait_until_at_its_end
+from in_browser import FAILURE, LINK, RUN, drag, figures, point, shown, wait_until_at_its_end
 
-from sameloss.suite.results import Result, Run
+from sameloss.suite.results import STATUSES, Result, Run, known_case
 
 browser, visit = in_browser.browser, in_browser.visit
 
@@ -52,18 +52,6 @@ def wait_for_overview(page):
 
 def is_open(page):
     return page.evaluate("() => document.querySelector('dialog').open")
-
-
-def drag(page, start, end):
-    page.mouse.move(*start)
-    page.mouse.down()
-    page.mouse.move(*end, steps=4)
-    page.mouse.up()
-
-
-def point(control, across=0.5, down=0.5):
-    box = control.bounding_box()
-    return box["x"] + across * box["width"], box["y"] + down * box["height"]
 
 
 def test_no_kind_of_control_is_left_out_of_these_tests(visit):
@@ -168,17 +156,67 @@ def test_filters_by_status_and_by_text(visit):
     assert (shown(page), page.inner_text("output")) == ([], "0 of 4 cases")
 
 
-def test_words_find_workarounds_and_what_is_not_proven(visit, operate):
+def test_words_find_each_fact_of_a_case(visit, operate):
     results = [
         Result("one", "pass", workarounds=("tied_weights",)),
         Result("two", "pass", unproven=("a copied send",)),
+        Result("three", "pass", device="gpu", transport="nccl"),
     ]
     page = visit(Run({}, results))
     operate(page.locator("[type=search]"))
-    for words, found in (("tied", "one"), ("copied send", "two")):
+    searches = {"tied": "one", "copied send": "two", "GPU": "three", "nccl": "three"}
+    for words, found in searches.items():
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.type(f"{words}\n")
         assert shown(page) == [f"pass: {found}"]
+
+
+# Whether anything else is on top of a corner of the control.
+IS_COVERED = """(it) => {
+  const { left, right, top, bottom } = it.getBoundingClientRect();
+  const corners = [left + 3, right - 3].flatMap((x) => [[x, top + 3], [x, bottom - 3]]);
+  return corners.some((corner) => !it.contains(document.elementFromPoint(...corner)));
+}"""
+
+
+@pytest.mark.parametrize("width", [1280, 660], ids=["one row", "two rows"])
+def test_the_filter_bar_never_hides_the_focused_case(visit, width):
+    results = [Result(f"case_{number}", STATUSES[number % 8]) for number in range(24)]
+    page = visit(Run({}, results), viewport={"width": width, "height": 400})
+    links = page.locator("[data-case]")
+    links.last.focus()
+    for _ in range(links.count() - 1):
+        page.keyboard.press("Shift+Tab")
+        assert not page.locator("[data-case]:focus").evaluate(IS_COVERED)
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_close_covers_no_control_wherever_the_case_is_scrolled_to(visit, width):
+    page = visit(FULL, LONG.id, viewport={"width": width, "height": 300})
+    figures(page)
+    page.click("#case summary >> nth=0")
+    for control in page.locator("#case :is(.command button, summary)").all():
+        control.evaluate("(it) => it.scrollIntoView({ block: 'start' })")
+        assert not control.evaluate(IS_COVERED)
+        assert not button(page, "Close").evaluate(IS_COVERED)
+
+
+def test_a_workaround_leads_to_its_finding(visit, operate):
+    finding = Result(known_case("torch", "a_bug"), "known", notes=("The reason.",))
+    links = {"a_bug": f"{LINK}0", "elsewhere": LINK, "odd": "javascript:alert(1)"}
+    names = (*links, "unlinked")
+    green = Result("green", "pass", device="cpu", workarounds=names, workaround_links=links)
+    page = visit(Run({}, [green, finding]), green.id)
+    for place in ("#case dd a", "footer a"):
+        found = page.locator(place).evaluate_all("(all) => all.map((a) => [a.text, a.href])")
+        assert found == [
+            ["a_bug", page.url.replace("#green", f"#{finding.id}")],
+            ["elsewhere", LINK],
+        ]
+    operate(page.locator("#case dd a").first)
+    page.locator("#case").get_by_text("The reason.").wait_for()
+    operate(button(page, "Close"))
+    wait_for_overview(page)
 
 
 def test_the_filters_apply_after_back(visit):
@@ -310,6 +348,6 @@ def test_pointing_at_a_step_gives_its_losses(visit):
     page = visit(RUN, FAILURE.id)
     figures(page)
     page.mouse.move(*point(page.locator(".chart .trace .point").nth(2)))
-    values = page.locator(".hoverlayer .legendtext")
+    values = page.locator(".tooltip span")
     values.first.wait_for()
-    assert [float(text) for text in values.all_text_contents()] == [3.0, 3.25]
+    assert [float(text[1:]) for text in values.all_text_contents()] == [3.0, 3.25]

@@ -1,5 +1,6 @@
 """What `report.html` shows, in headless Chromium."""
 
+import math
 from dataclasses import replace
 
 import in_browser
@@ -10,8 +11,8 @@ from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call, Phase
 from sameloss.common.spec.scenario import Case, Holds, Scenario
 from sameloss.suite.report.overview import arrange
-from sameloss.suite.report.page import MARKS
-from sameloss.suite.report.reading import with_fields_from_id
+from sameloss.suite.report.page import MARKS, render
+from sameloss.suite.report.reading import read_run, with_fields_from_id
 from sameloss.suite.results import STATUSES, Curve, Difference, Gaps, Result, Run
 from sameloss.suite.run import catalogue
 from sameloss.suite.run.judging import role
@@ -94,13 +95,14 @@ def test_names_and_logs_stay_text(visit):
 def test_a_single_result_is_shown_at_once(visit):
     page = visit(Run({}, [Result("check", "skip", message="Cannot tell: seed it.")]))
     assert page.inner_text("h1") == "No verdict"
-    assert "Cannot tell: seed it." in page.inner_text("#case")
+    assert page.inner_text("#case").count("Cannot tell: seed it.") == 1
+    assert "Scripts are blocked" not in page.inner_text("main")
 
 
 def test_it_follows_the_colour_scheme_and_fits_a_phone(visit):
     page = visit(RUN, FAILURE.id, viewport={"width": 360, "height": 700}, color_scheme="light")
     figures(page)
-    for selector in ("html", "dialog"):
+    for selector in ("html", "dialog", "dialog article"):
         assert page.eval_on_selector(selector, "(it) => it.scrollWidth <= it.clientWidth")
     paper = "document.querySelector('.chart').layout?.paper_bgcolor"
     light = page.evaluate(f"() => {paper}")
@@ -146,6 +148,7 @@ Stage 1, rank 1:
         ("timeout", HANG, ["2-resumed/rank-1.log"]),
         ("error", "Phase 2 (torch): The stock launcher exited", ["2-resumed/launcher.log"]),
         ("error", "The command (resumed 2) exited with status 1.", ["5-resumed-2/output.log"]),
+        ("error", "The command (original, repeated) died.", ["3-original-repeated/output.log"]),
         ("error", "Phase 2 (torch): On stage 0, rank 7: it wrote no log", []),
         ("fail", "It leaves at step 3 (stage 1, rank 1).", []),
     ],
@@ -153,7 +156,7 @@ Stage 1, rank 1:
 def test_the_log_that_the_message_names_is_in_view_at_its_end(visit, status, message, opened):
     files = ("launcher.log", "rank-0.log", "rank-1.log", "rank-10.log")
     names = [f"{phase}/{file}" for phase in ("1-first", "2-resumed") for file in files]
-    names += ["4-resumed-1/output.log", "5-resumed-2/output.log"]
+    names += ["3-original-repeated/output.log", "4-resumed-1/output.log", "5-resumed-2/output.log"]
     logs = dict.fromkeys(names, "line\n" * 200)
     result = Result("red", status, 1, message, differences=FAILURE.differences * 50, logs=logs)
     page = visit(Run({}, [result, Result("green", "pass")]), result.id)
@@ -185,6 +188,15 @@ def test_a_known_failure_says_its_sentence_once(visit, runner):
     text = visit(Run({}, [result, FAILURE]), result.id).inner_text("#case")
     assert text.count(sentence.partition("Error: ")[2]) == 1
     assert result.notes[-1].removeprefix(sentence).strip() in text
+
+
+def test_a_real_workaround_links_upstream(visit, runner):
+    result = runner.result(
+        case_of_the_suite("torch_cases.test_optimizers.TestImplementations.test_foreach")
+    )
+    page = visit(Run({}, [replace(result, curves=(), gaps=())]))
+    link = page.locator("#case dd a", has_text="foreach_takes_plain_and_distributed_tensors")
+    assert link.get_attribute("href") == "https://github.com/pytorch/pytorch/issues/183207"
 
 
 def test_the_legend_tells_apart_runs_with_the_same_label(visit, runner):
@@ -221,11 +233,48 @@ def test_a_pass_says_what_it_rests_on(visit):
     assert facts[1:] == ["workarounds\na_bug", "not proven here\na copy; a send"]
 
 
-def test_a_port_has_a_chart_of_its_layers(visit):
-    layers = (
-        Difference("input of <b>", 1, 0.0, 1e-6, "input"),
-        Difference("output of <b>", 1, 1e-3, 1e-6, "output"),
-    )
-    page = visit(Run({}, [Result("check.against", "fail", gaps=FAILURE.gaps, layers=layers)]))
-    assert figures(page)[0]["lines"][1] == [1e-3]
-    assert "first beyond its bound: output of <b>" in page.locator(".legend").first.inner_text()
+def table_of(page):
+    rows = page.locator(".tensors tr").all()
+    return [row.locator("th, td").all_inner_texts() for row in rows]
+
+
+def test_a_check_lists_the_state_that_differs_with_no_figures(visit, tmp_path):
+    moment = Difference("optimizer: 0.weight exp_avg", 4, math.inf, 0.0, "at the resume")
+    generator = Difference("rng: Python's generator", 5, math.inf, 0.0, "rank 1")
+    measured = Difference("parameters: 0.weight", 5, 0.5, 0.25)
+    results = [
+        Result("check.resume", "skip", differences=(moment, generator)),
+        Result("mixed", "fail", differences=(replace(moment, where=""), measured)),
+    ]
+    Run({}, results).write(tmp_path)
+    run = read_run(tmp_path)
+    page = visit(run, "check.resume")
+    assert page.inner_text("#case h3") == "State that differs (2)"
+    assert table_of(page) == [
+        ["state", "step", "where"],
+        [moment.key, "4", "at the resume"],
+        [generator.key, "5", "rank 1"],
+    ]
+    assert table_of(visit(run, "mixed")) == [
+        ["state", "step", "gap", "bound"],
+        [moment.key, "4", "differs", "must be 0"],
+        [measured.key, "5", "5.0e-1 (2\u00d7 the bound)", "2.5e-1"],
+    ]
+
+
+@pytest.mark.parametrize("results", [RUN.results, [FAILURE]], ids=["several", "one"])
+@pytest.mark.parametrize("by", ["browser", "server"])
+def test_blocked_scripts_are_named_as_the_cause(browser, results, by):
+    page = browser.new_page(offline=True, java_script_enabled=by == "server")
+    # A server's policy, unlike the browser's setting, does not bring <noscript> into view.
+    headers = {"Content-Security-Policy": "default-src 'none'"} if by == "server" else {}
+    html = render(Run({}, [replace(each, curves=(), gaps=()) for each in results]))
+    page.route(LINK, lambda to: to.fulfill(body=html, content_type="text/html", headers=headers))
+    page.goto(LINK)
+    assert "Scripts are blocked here" in page.inner_text("main")
+    assert "leaves at step 3" in page.inner_text("main")
+    assert not page.locator("#filter").is_visible()
+    for link in page.locator("[data-case]").all()[:1]:
+        link.click()
+        assert "cases do not open" in page.inner_text(":target")
+    page.context.close()

@@ -5,6 +5,7 @@ import json
 from importlib import resources
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
@@ -12,7 +13,7 @@ from markupsafe import Markup
 from sameloss.suite.report import sentences
 from sameloss.suite.report.overview import arrange
 from sameloss.suite.report.text import first_line, printable
-from sameloss.suite.results import RED, STATUSES, Run, as_json
+from sameloss.suite.results import RED, STATUSES, Run, as_json, known_case
 
 ASSETS = Path(__file__).with_name("assets")
 MARKS = {"pass": "✓", "known": "K", "fixed": "F", "skip": "/"}
@@ -44,10 +45,30 @@ def render(run: Run) -> str:
         red=RED,
         grid=grid,
         matrices=matrices,
+        findings=_findings(run),
         # With no "<" in it, no text can end the element that holds it.
         cases=Markup(cases.replace("<", "\\u003c")),
-        plotly=Markup(_plotly() if any(r.curves or r.gaps for r in run.results) else ""),
+        plotly=Markup(
+            _plotly() if any(r.curves or r.gaps or r.layers for r in run.results) else ""
+        ),
     )
+
+
+def _findings(run: Run) -> dict[str, str]:
+    """Where each workaround links to: its known case if the run has that, or else upstream."""
+    links = {
+        name: link
+        for result in run.results
+        for name, link in result.workaround_links.items()
+        if link.startswith(("https://", "http://"))  # a results file may hold any text
+    }
+    names = {name for result in run.results for name in result.workarounds}
+    for result in run.results:
+        name = result.scenario
+        is_its_case = name in names and result.id == known_case(result.framework, name)
+        if is_its_case and result.status == "known":
+            links[name] = f"#{quote(result.id)}"
+    return links
 
 
 def _plotly() -> str:

@@ -7,6 +7,7 @@ from sameloss.suite.report.text import counted
 from sameloss.suite.results import Run
 
 MAX_SHARDS_NAMED = 10
+BEFORE_WORKAROUND = ": the known failure "  # the page makes a link of the name after it
 
 
 def headline(run: Run) -> str:
@@ -49,7 +50,7 @@ def remarks(run: Run) -> list[str]:
         )
     used = Counter(name for result in ran for name in result.workarounds)
     for name, count in sorted(used.items()):
-        lines.append(f"Worked around in {counted(count, 'case')}: the known failure {name}")
+        lines.append(f"Worked around in {counted(count, 'case')}{BEFORE_WORKAROUND}{name}")
     for what, count in sorted(Counter(each for r in ran for each in r.unproven).items()):
         lines.append(f"Not proven in {counted(count, 'case')}: {what}")
     if known := run.counts["known"]:

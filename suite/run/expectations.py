@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import backend_for
-from sameloss.suite.results import Result
+from sameloss.suite.results import Result, known_case
 
 DRAWN = "explore"  # the family of the cases that `sameloss explore` draws
 
@@ -69,12 +69,25 @@ def reconcile(
     return noted(result.status, f"This is not the known failure: {'; '.join(others)}.")
 
 
+def workaround_links(
+    expectations: Sequence[Expectation], result: Result, versions: Mapping[str, str]
+) -> dict[str, str]:
+    """The upstream address of each workaround's bug, by preference the one for this version."""
+    links = {}
+    for name in result.workarounds:
+        cases = {known_case(framework, name) for framework in versions}
+        linked = [e for e in expectations if e.case in cases and e.link]
+        if best := [e for e in linked if e.covers(result.device, versions)] or linked:
+            links[name] = best[0].link
+    return links
+
+
 def _spare_workarounds(case: Case) -> list[str]:
     return [
         f"Its workaround can go for this version: see {framework}_cases/backend/workarounds.py."
         for framework in case.frameworks
         for name in backend_for(framework).workarounds
-        if case.id == f"{framework}_cases.test_known.TestKnown.test_{name}"
+        if case.id == known_case(framework, name)
     ]
 
 

@@ -26,7 +26,7 @@ from sameloss.suite.report.text import counted
 from sameloss.suite.results import Result, Run
 from sameloss.suite.run import expectations_file
 from sameloss.suite.run.artifacts import keep, with_logs
-from sameloss.suite.run.expectations import reconcile
+from sameloss.suite.run.expectations import reconcile, workaround_links
 from sameloss.suite.run.judging import result_of
 from sameloss.suite.run.placement import Placement, place
 from sameloss.suite.settings import Settings
@@ -230,6 +230,8 @@ class Runner:
         if result.status == "skip" and self.settings.fail_on_skip and not case.plant:
             result = replace(failed_skip(result), repeat=case.repeat)
         versions = {name: self.installations[name].findings.version for name in case.frameworks}
+        links = workaround_links(self._expectations, result, versions)
+        result = replace(result, workaround_links=links)
         return reconcile(self._expectations, case, result, versions)
 
     def _kept(self, result: Result, runs: list[PhaseResult]) -> Result:

@@ -3,6 +3,7 @@
 const TERMS = [
   ["referee", /\breferee\b/, "the same training, computed in NumPy in float64, with no framework"],
   ["portable", /\bportable\b/, "resumed from sameloss's own checkpoint of whole tensors, converted from the framework's"],
+  ["perturbed", /\bperturbed\b/, "run again with slightly changed weights, which gives the bounds"],
   ["layout", /\b\d+_\d+_\d+(_(ep\d+|cp\d+|sp))*\b/, "the three numbers are the sizes of tensor, pipeline and data parallelism (TP_PP_DP); ep, cp and sp are expert, context and sequence parallelism"],
 ];
 
@@ -37,6 +38,14 @@ function linked(text) {
   );
 }
 
+// Each name links to its finding, where the report knows of one.
+function workarounds(names) {
+  const named = names.map((name) =>
+    FINDINGS.has(name) ? Object.assign(element("a", "", name), { href: FINDINGS.get(name), rel: "noreferrer" }) : name,
+  );
+  return names.length && element("span", "", ...named.flatMap((each) => [", ", each]).slice(1));
+}
+
 function facts(result) {
   const { closest } = result;
   const near = closest && result.status === "pass" && share(closest);
@@ -46,7 +55,7 @@ function facts(result) {
     ["time", result.seconds ? `${result.seconds.toFixed(1)} s` : ""],
     ["device", result.device],
     ["transport", result.transport],
-    ["workarounds", result.workarounds.join(", ")],
+    ["workarounds", workarounds(result.workarounds)],
     ["not proven here", result.unproven.join("; ")],
     ["nearest to its bound", near && `${near}: ${closest.key}, step ${closest.step}`],
   ].filter(([, value]) => value);
@@ -70,11 +79,7 @@ function diagnosis({ status, message, notes }) {
 
 function chart(title, figure) {
   const target = element("div", "chart");
-  const keys = figure.parts.flatMap((part) => part.key ?? []).map(({ sign, colour, label }) => {
-    const swatch = element("i", "", sign);
-    swatch.style.color = colour;
-    return element("span", "", swatch, label);
-  });
+  const keys = figure.parts.flatMap((part) => part.key ?? []).map((key) => keyed(key, key.label));
   const hint = element("span", "", "Drag to zoom");
   const reset = Object.assign(element("button", "", "Reset zoom"), { hidden: true });
   const onZoom = (zoomed) => ([hint.hidden, reset.hidden] = [zoomed, !zoomed]);
@@ -121,14 +126,23 @@ function glossary({ curves, gaps }) {
   return lines.length && element("div", "terms", ...lines);
 }
 
+// `check` compares fingerprints, which tell that a value differs and not by how much.
+const isMeasured = ({ gap, bound }) => gap !== null || bound !== 0;
+
+function gapCell(difference) {
+  const times = share(difference) && ` (${share(difference)} the bound)`;
+  return isMeasured(difference) ? brief(difference.gap) + times : "differs";
+}
+
 function tensors(differences) {
+  const columns = [["state", ({ key }) => key], ["step", ({ step }) => step]];
+  if (differences.some(isMeasured)) {
+    columns.push(["gap", gapCell], ["bound", ({ bound }) => (bound === 0 ? "must be 0" : brief(bound))]);
+  }
+  if (differences.some(({ where }) => where)) columns.push(["where", ({ where }) => where]);
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
-  const rows = differences.map((each) => {
-    const times = share(each) && ` (${share(each)} the bound)`;
-    const bound = each.bound === 0 ? "must be 0" : brief(each.bound);
-    return row("td", [each.key, each.step, brief(each.gap) + times, bound, each.where]);
-  });
-  const head = element("thead", "", row("th", ["state", "step", "gap", "bound", "where"]));
+  const rows = differences.map((each) => row("td", columns.map(([, cell]) => cell(each))));
+  const head = element("thead", "", row("th", columns.map(([name]) => name)));
   const table = element("table", "", head, element("tbody", "", ...rows));
   return rows.length && section(`State that differs (${rows.length})`, scrollable(element("div", "tensors", table)));
 }
@@ -146,8 +160,9 @@ function command(title, text) {
 // The name of the log that the message points to, if the result has that log.
 function blamedLog({ message, logs }) {
   const names = Object.keys(logs);
-  const run = message.match(/^The command \((.+?)\)/)?.[1].replaceAll(" ", "-");
-  if (run) return names.find((name) => name.replace(/^\d+-/, "").startsWith(`${run}/`));
+  const run = message.match(/^The command \((.+?)\)/)?.[1];
+  const words = (text) => text.replace(/\W+/g, " ");
+  if (run) return names.find((name) => words(name.replace(/^\d+-|\/.*/g, "")) === words(run));
   const [, phase, line = ""] = message.match(/Phase (\d+) \(.*?\): (.*)/) ?? [];
   // A timeout lists every rank, and the first that had not finished is taken.
   const rank = line.match(/stage \d+, rank (\d+)/) ?? message.match(/^Stage \d+, rank (\d+):\n(?! +had finished)/m);
@@ -166,22 +181,22 @@ function logs(title, entries, open) {
   return each.length && section(title, ...each);
 }
 
-function showCase(article, result) {
+function showCase(heading, article, result) {
+  heading.replaceChildren(element("span", `mark ${result.status}`, MARKS[result.status]), result.id);
   article.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.purge(plot));
   const known = result.status === "known"; // its reason says more than its traceback
   const blamed = !known && blamedLog(result);
   const others = Object.entries(result.logs).filter(([name]) => name !== blamed);
   const alone = others.length === 1 && !blamed && !known && result.status !== "pass";
   const parts = [
-    element("h2", "", element("span", `mark ${result.status}`, MARKS[result.status]), result.id),
     facts(result),
     diagnosis(result),
     blamed && logs("Where it failed", [[blamed, result.logs[blamed]]], true),
     layerChart(result),
     charts(result),
     glossary(result),
-    command("Repeat it", result.repeat),
     tensors(result.differences),
+    command("Repeat it", result.repeat),
     command("Its logs, histories and checkpoints", result.folder),
     logs(blamed ? "The end of each other log" : "The end of each log", others, alone),
   ];

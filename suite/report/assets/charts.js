@@ -1,27 +1,37 @@
 // The charts of a case, as figures for plotly.js. A null is a number that was not finite.
+// Each part of a figure may have a `trace`, a `key` for the legend, and `tips`: the tooltip's text
+// at each x. Plotly would read tags in a label, so users' text goes only into the last two.
 
 // Curves that agree lie on one another, so each has a shape of its own as well as a colour.
+// The events' shapes are not among these. With six colours, no pair of the two repeats before 78.
 const SHAPES = [
-  ["circle-open", "○"], ["diamond", "◆"], ["square-open", "□"],
-  ["x", "✖"], ["star-open", "☆"], ["cross", "✚"],
+  ["circle-open", "○"], ["diamond", "◆"], ["square-open", "□"], ["cross", "✚"], ["star-open", "☆"],
+  ["circle", "●"], ["diamond-open", "◇"], ["square", "■"], ["triangle-left-open", "◁"], ["star", "★"],
+  ["triangle-right-open", "▷"], ["triangle-left", "◀"], ["hexagon-open", "⬡"],
 ];
 const MAX_MARKERS = 60;
 
 const token = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 
-function series(number, label, steps, values) {
+function seriesColour(number) {
   const colours = token("series").split(/\s+/);
-  const colour = colours[number % colours.length];
+  return colours[number % colours.length];
+}
+
+function series(number, label, steps, values, colour = seriesColour(number)) {
   const [symbol, sign] = SHAPES[number % SHAPES.length];
+  const isOpen = symbol.endsWith("-open");
   const trace = {
     ...broken(steps, values),
-    // Plotly would read tags in a label, so labels go only in our own legend.
-    hovertemplate: "%{y:.9g}<extra></extra>",
-    mode: steps.length > MAX_MARKERS ? "lines" : "lines+markers",
+    mode: "lines+markers",
     line: { color: colour, width: number ? 1.6 : 2.4, dash: number ? "6px,5px" : "solid" },
-    marker: { symbol, size: number % 2 ? 7 : 10 + (number % SHAPES.length), line: { width: number % 2 ? 0 : 1.6 } },
+    marker: {
+      symbol, color: colour, size: isOpen ? 10 + (number % 6) : 7, line: { width: isOpen ? 1.6 : 0 },
+      maxdisplayed: steps.length > MAX_MARKERS ? MAX_MARKERS / 4 : 0,
+    },
   };
-  return { trace, key: { sign, colour, label } };
+  const tips = steps.map((step, at) => [step, values[at]?.toPrecision(9) ?? "not finite"]);
+  return { trace, key: { sign, colour, label }, tips };
 }
 
 // A load can take a run back to an earlier step, and no line should join the two.
@@ -40,14 +50,15 @@ function events(steps, height, symbol, sign, label, colour) {
   const x = [...new Set(steps)];
   const trace = {
     x, y: x.map(() => height), yaxis: "y2", name: label, mode: "markers", cliponaxis: false,
-    marker: { symbol, size: 10, color: colour }, hovertemplate: `${label}<extra></extra>`,
+    marker: { symbol, size: 10, color: colour },
   };
-  return [{ trace, key: { sign, colour, label } }];
+  return [{ trace, key: { sign, colour, label }, tips: x.map((step) => [step, label]) }];
 }
 
 function notFinite(lines, name) {
   const steps = lines.flatMap((line) => line.steps.filter((_, at) => line[name][at] === null));
-  return events(steps, 0.95, "x", "✖", "not finite", token("red"));
+  // The tooltip has a row for each of these values already.
+  return events(steps, 0.92, "x", "✖", "not finite", token("red")).map((part) => ({ ...part, tips: [] }));
 }
 
 function lossFigure(curves) {
@@ -94,105 +105,97 @@ function distinctBounds(comparisons) {
 }
 
 // A log scale has no zero, so zero gets a line of its own below the smallest value.
-function gapFigure(comparisons, curves) {
-  const styles = stylesOf(comparisons, curves);
-  const all = comparisons.flatMap((each) => [...each.gaps, ...each.bounds]);
-  const powers = all.filter((value) => value > 0).map(Math.log10);
+function logScale(values) {
+  const powers = values.filter((value) => value > 0).map(Math.log10);
   const low = Math.floor(powers.length ? powers.reduce((a, b) => Math.min(a, b)) : -8);
   const high = Math.floor(powers.length ? powers.reduce((a, b) => Math.max(a, b)) : -8) + 1;
   const stride = Math.ceil((high - low) / 6);
-  const zero = 10 ** (low - stride);
-  const lifted = (values) => values.map((value) => (value === 0 ? zero : value));
-  const told = (steps, values) => ({
-    text: broken(steps, values.map(brief)).y,
-    hovertemplate: "%{text}<extra></extra>",
-  });
-
-  const parts = distinctBounds(comparisons).map(({ steps, bounds }) => ({
-    trace: {
-      ...broken(steps, lifted(bounds)), ...told(steps, bounds),
-      name: "bound", mode: steps.length > 1 ? "lines" : "markers",
-      line: { color: token("ink"), width: 1.6, dash: "dot" },
-      marker: { symbol: "line-ew-open", size: 40 },
-    },
-  }));
-  comparisons.forEach(({ label, steps, gaps }, number) => {
-    parts.push(series(styles[number], label, steps, lifted(gaps)));
-    Object.assign(parts.at(-1).trace, told(steps, gaps));
-  });
-  const exact = comparisons.every((each) => each.bounds.every((bound) => bound === 0));
-  parts.push({ key: { sign: "┈┈", colour: token("ink"), label: exact ? "bound: must be 0" : "bound" } });
-  parts.push(...notFinite(comparisons, "gaps"));
-
-  const hasZero = all.includes(0);
-  const ticks = hasZero ? [[zero, "0"]] : [];
-  for (let power = low; power <= high; power += stride) {
-    ticks.push([10 ** power, power ? `1e${power}` : "1"]);
-  }
-  const yaxis = {
-    type: "log",
-    range: [low - stride * (hasZero ? 1.4 : 0.3), high + stride * 0.3],
-    tickvals: ticks.map(([value]) => value),
-    ticktext: ticks.map(([, text]) => text),
-  };
-  return { parts, yaxis };
+  const zero = values.includes(0) ? low - stride : null;
+  const range = [low - stride * (zero === null ? 0.3 : 1.4), high + stride * 0.3];
+  return { zero, yaxis: { type: "log", range }, lift: (value) => (value === 0 ? 10 ** zero : value) };
 }
 
-// One step of a port, place by place. It is the chart of gaps, with places in the place of steps.
+const isBeyond = (gap, bound) => gap === null || (bound !== null && gap > bound);
+
+function gapTip(gap, bound) {
+  const text = `gap ${brief(gap)}, ${bound === 0 ? "must be 0" : `bound ${brief(bound)}`}`;
+  return isBeyond(gap, bound) ? `${text}: beyond it` : text;
+}
+
+// One comparison's gaps. Those beyond their bound are red.
+function gapSeries(number, { label, steps, gaps, bounds }, lift, colour) {
+  const part = series(number, label, steps, gaps.map(lift), colour);
+  const colours = gaps.map((gap, at) => (isBeyond(gap, bounds[at]) ? token("red") : part.key.colour));
+  part.trace.marker.color = broken(steps, colours).y;
+  part.tips = steps.map((step, at) => [step, gapTip(gaps[at], bounds[at])]);
+  return part;
+}
+
+// A stem from each bound up to the gap that exceeds it, so that colour is not the only sign.
+function stems(comparisons, lift) {
+  const [x, y] = [[], []];
+  for (const { steps, gaps, bounds } of comparisons) {
+    steps.forEach((step, at) => {
+      if (gaps[at] === null || !isBeyond(gaps[at], bounds[at])) return;
+      x.push(step, step, null), y.push(lift(bounds[at]), lift(gaps[at]), null);
+    });
+  }
+  const [label, colour] = ["beyond its bound", token("red")];
+  const trace = { x, y, name: label, mode: "lines", line: { color: colour, width: 1.4 }, hoverinfo: "skip" };
+  return x.length ? [{ trace, key: { sign: "┃", colour, label } }] : [];
+}
+
+function gapFigure(comparisons, curves) {
+  const styles = stylesOf(comparisons, curves);
+  const { zero, yaxis, lift } = logScale(comparisons.flatMap((each) => [...each.gaps, ...each.bounds]));
+  const exact = comparisons.every((each) => each.bounds.every((bound) => bound === 0));
+  const parts = [
+    ...distinctBounds(comparisons).map(({ steps, bounds }) => ({
+      trace: {
+        ...broken(steps, bounds.map(lift)), name: "bound", mode: steps.length > 1 ? "lines" : "markers",
+        line: { color: token("ink"), width: 1.6, dash: "dot" },
+        marker: { symbol: "line-ew-open", size: 40 },
+      },
+    })),
+    ...comparisons.map((each, number) => gapSeries(styles[number], each, lift)),
+    { key: { sign: "┈┈", colour: token("ink"), label: exact ? "bound: must be 0" : "bound" } },
+    ...stems(comparisons, lift),
+    ...notFinite(comparisons, "gaps"),
+  ];
+  return { parts, yaxis, zero };
+}
+
+// One step of a port, place by place. The shape is the kind of place, and the colour its verdict.
 function layerFigure(places) {
   const kinds = new Map(places.map(({ where }) => [where, []]));
   places.forEach(({ where }, at) => kinds.get(where).push(at));
   const comparisons = [...kinds].map(([label, steps]) => ({
     label, steps, gaps: steps.map((at) => places[at].gap), bounds: steps.map((at) => places[at].bound),
   }));
-  const { parts, yaxis } = gapFigure(comparisons, []);
-  const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
-  for (const { trace } of parts.filter((part) => part.trace?.text)) {
-    if (trace.name === "bound") {
-      Object.assign(trace, { mode: "markers", hovertemplate: "bound %{text}<extra></extra>" });
-      trace.marker = { symbol: "line-ew-open", size: 8, color: token("ink") };
-    } else {
-      Object.assign(trace, { mode: "markers", text: trace.x.map((at, n) => `${plain(places[at].key)}: ${trace.text[n]}`) });
-      Object.assign(trace.marker, { color: trace.line.color, size: 7 });
-    }
-  }
-  const first = places.findIndex(({ gap, bound }) => gap === null || (bound !== null && gap > bound));
-  const line = { color: token("red"), width: 1.6 };
-  const shapes = first < 0 ? [] : [{ type: "line", x0: first, x1: first, yref: "paper", y0: 0, y1: 1, layer: "below", line }];
-  if (first >= 0) parts.push({ key: { sign: "│", colour: line.color, label: `first beyond its bound: ${places[first].key}` } });
-  const title = { text: "in the order of the step", standoff: 6, font: { size: 12 } };
-  return { parts, shapes, yaxis, xaxis: { title, showticklabels: false } };
-}
-
-// `onZoom` hears whether the chart shows anything but its first view.
-async function draw(target, figure, onZoom) {
-  const { parts, shapes, xaxis, yaxis } = structuredClone(figure); // Plotly writes each zoom into it
-  if (!window.Plotly) {
-    const script = document.createElement("script");
-    script.text = document.getElementById("plotly").text;
-    document.head.append(script);
-  }
-  const traces = parts.flatMap((part) => part.trace ?? []);
-  const last = traces.flatMap((trace) => trace.x).reduce((a, b) => Math.max(a, b), 0);
-  const axis = { gridcolor: token("line"), zeroline: false, automargin: true };
-  const layout = {
-    shapes,
-    xaxis: { ...axis, title: { text: "step", standoff: 6, font: { size: 12 } }, showgrid: false, dtick: last <= 14 ? 1 : null, ...xaxis },
-    yaxis: { ...axis, ticksuffix: " ", ...yaxis },
-    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    margin: { l: 40, r: 8, t: 8, b: 36 },
-    font: { family: "system-ui, sans-serif", size: 11.5, color: token("soft") },
-    paper_bgcolor: token("card"),
-    plot_bgcolor: token("card"),
-    showlegend: false,
-    hovermode: "x unified",
-    hoverlabel: { bordercolor: token("line"), font: { color: token("ink") } },
+  const { zero, yaxis, lift } = logScale(places.flatMap(({ gap, bound }) => [gap, bound]));
+  const points = comparisons.map((each, number) => {
+    const part = gapSeries(number, each, lift, token("blue"));
+    part.trace.mode = "markers";
+    Object.assign(part.trace.marker, { size: 7, maxdisplayed: 0 });
+    return part;
+  });
+  const bounds = {
+    x: [...places.keys()], y: places.map(({ bound }) => lift(bound)), name: "bound", mode: "markers",
+    marker: { symbol: "line-ew-open", size: 8, color: token("ink") },
   };
-  // Plotly's own tip on how to zoom out would show behind the panel.
-  const config = { responsive: true, displayModeBar: false, showTips: false, doubleClick: "reset" };
-  await Plotly.newPlot(target, traces, layout, config);
-  const view = () => [target.layout.xaxis, target.layout.yaxis].map((each) => each.autorange || each.range).join();
-  const whole = view();
-  target.on("plotly_relayout", () => onZoom(view() !== whole));
-  onZoom(false);
+  const first = places.findIndex(({ gap, bound }) => isBeyond(gap, bound));
+  const parts = [
+    ...points,
+    { trace: bounds, key: { sign: "—", colour: token("ink"), label: "bound" } },
+    ...stems(comparisons, lift),
+    ...notFinite(comparisons, "gaps"),
+  ];
+  if (first >= 0) {
+    const label = "first beyond its bound";
+    const [mark] = events([first], 1, "triangle-down", "▼", label, token("red"));
+    mark.key.label = `${label}: ${places[first].key}`;
+    parts.push(mark);
+  }
+  const title = { text: "in the order of the step", standoff: 6, font: { size: 12 } };
+  return { parts, yaxis, zero, xaxis: { title, showticklabels: false }, places: places.map(({ key }) => key) };
 }

@@ -1,24 +1,29 @@
 // Filtering, and opening the case that the address names.
 
 const results = JSON.parse(document.getElementById("cases").text);
-const [article, dialog, filter, notice] = ["#case", "dialog", "#filter", "#notice"].map((s) => document.querySelector(s));
+const [heading, article, dialog, filter, notice] = ["#case h2", "#case article", "dialog", "#filter", "#notice"].map(
+  (selector) => document.querySelector(selector),
+);
 const links = [...document.querySelectorAll("[data-case]")];
+const SEARCHED = ["id", "status", "message", "notes", "lost", "device", "transport", "workarounds", "unproven"];
 let opened = -1;
 
 function openCase(number) {
   opened = number;
   if (number < 0) return dialog.close();
-  showCase(article, results[number]);
-  if (dialog && !dialog.open) dialog.showModal();
-  dialog?.scrollTo(0, 0);
+  showCase(heading, article, results[number]);
+  if (!dialog) return;
+  if (!dialog.open) dialog.showModal();
+  article.scrollTo(0, 0);
+  article.focus(); // the link that led here may have been in the case before
 }
 
 function applyFilter() {
   const statuses = [...filter.querySelectorAll(":checked")].map((box) => box.value);
   const words = filter.querySelector("[type=search]").value.toLowerCase().split(/\s+/);
-  const shown = results.map(({ id, status, message, notes, lost, workarounds, unproven }) => {
-    const text = [id, status, message, ...notes, ...lost, ...workarounds, ...unproven].join("\n").toLowerCase();
-    return (!statuses.length || statuses.includes(status)) && words.every((word) => text.includes(word));
+  const shown = results.map((result) => {
+    const text = SEARCHED.flatMap((name) => result[name]).join("\n").toLowerCase();
+    return (!statuses.length || statuses.includes(result.status)) && words.every((word) => text.includes(word));
   });
   for (const link of links) link.hidden = !shown[link.dataset.case];
   const holders = "main > section:not(#absent), section > div > .card, .grid tbody tr";
@@ -59,7 +64,7 @@ function leaveCase() {
   else history.replaceState(history.state, "", location.href.split("#")[0]);
 }
 
-// A drag that ends on the backdrop is a click on the dialog too, and so is one on its scroll bar.
+// A drag that ends on the backdrop is a click on the dialog too.
 function closeOnBackdrop() {
   const outside = (event) => event.target === dialog && event.clientX < dialog.getBoundingClientRect().left;
   let pressedOutside = false;
@@ -74,7 +79,17 @@ function ignoreSecondClick(event) {
   if (event.detail > 1 && event.target.closest("a, dialog form")) event.preventDefault();
 }
 
+// The browser scrolls a focused control into view, but knows nothing of the bar that sticks there.
+function keepBelowFilter({ target }) {
+  if (!target.matches("#filter ~ :not(dialog) :focus-visible")) return;
+  target.scrollIntoView({ block: "nearest" });
+  const covered = filter.getBoundingClientRect().bottom - target.getBoundingClientRect().top;
+  if (covered > 0) scrollBy(0, -covered - 4);
+}
+
 if (dialog) {
+  filter.hidden = false;
+  addEventListener("focusin", keepBelowFilter);
   for (const link of links) link.href = `#${encodeURIComponent(results[link.dataset.case].id)}`;
   closeOnBackdrop();
   dialog.addEventListener("close", leaveCase);
