@@ -58,6 +58,7 @@ setup(
             "torchdata",
             "transformers",
             "types-psutil",
+            "types-webencodings",
         ],
     },
 )
