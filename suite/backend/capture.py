@@ -28,3 +28,4 @@ class _DuringCapture:
         pass
 
     loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop
+    optimizer_is_built = loader_seed_starts = loader_seed_ends = _drop
