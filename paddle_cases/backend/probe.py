@@ -10,9 +10,9 @@ import paddle
 from paddle.base import core
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.keys import Role
 from sameloss.paddle_cases.backend import optimizer_state
 from sameloss.suite.backend.parts import OptimizerState
-from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.hashing import memory_of, pieces, spread
 
 ROLES = {
@@ -84,16 +84,16 @@ def has_tensors(model: Any) -> bool:
     return any(tensors(layer) for layer in model.sublayers(include_self=True))
 
 
-def tensors(layer: Any) -> dict[str, Any]:
+def tensors(layer: Any) -> list[tuple[str, Role, Any]]:
     # Paddle keeps a batch norm's statistics as parameters.
-    found = {
-        name + state_keys.BUFFER * (name in ("_mean", "_variance")): parameter
+    found = [
+        (name, Role.BUFFER if name in ("_mean", "_variance") else Role.PARAMETER, parameter)
         for name, parameter in layer._parameters.items()
-    }
+    ]
     unsaved = layer._non_persistable_buffer_names_set
     for name, buffer in layer._buffers.items():
-        found[name + (state_keys.UNSAVED if name in unsaved else state_keys.BUFFER)] = buffer
-    return {name: tensor for name, tensor in found.items() if tensor is not None}
+        found.append((name, Role.UNSAVED_BUFFER if name in unsaved else Role.BUFFER, buffer))
+    return [each for each in found if each[2] is not None]
 
 
 def optimizers(given: Any) -> list[Any]:
@@ -109,7 +109,7 @@ def optimizer(optimizer: Any) -> OptimizerState:
             accumulators = accumulators or loaded.get(owner, {})
         slots += [(parameter, name, tensor) for name, tensor in accumulators.items()]
     powers = {f"{tensor.item():.5g}" for _, name, tensor in slots if name == "beta2_pow_acc"}
-    return OptimizerState(parameters, slots, [optimizer.get_lr()], {state_keys.BETA_POWER: powers})
+    return OptimizerState(parameters, slots, [optimizer.get_lr()], {"beta2 power": powers})
 
 
 def _loaded(optimizer: Any) -> dict[str, dict[str, Any]]:

@@ -11,6 +11,7 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.data import Batch
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.keys import Role
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Trainer
 
@@ -81,7 +82,7 @@ class OptimizerState:
     parameters: list[Any]
     slots: list[tuple[Any, str, Any]]  # each is a parameter, the slot's name and its value
     rates: list[float]  # the learning rates
-    counts: dict[str, set[str]]  # the values that count its updates
+    counts: dict[str, set[str]]  # the values that count its updates, by their name
     settings: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -112,8 +113,8 @@ class ProbeModule(Protocol):
 
     def has_tensors(self, model: Any) -> bool: ...
 
-    def tensors(self, layer: Any) -> dict[str, Any]:
-        """Return its own parameters and buffers. A buffer's name has a suffix from `state_keys`."""
+    def tensors(self, layer: Any) -> list[tuple[str, Role, Any]]:
+        """List its own parameters and buffers, each with its name."""
 
     def optimizers(self, given: Any) -> list[Any]:
         """Return the framework's own optimizers inside any wrapper or container."""

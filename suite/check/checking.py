@@ -8,12 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
-from sameloss.common.recording.history import History, Loading
-from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.port.running import check_port
+from sameloss.suite.check.against.running import check_port
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.resuming import ResumeCheck
+from sameloss.suite.check.resume.running import check_resume
 from sameloss.suite.check.runner.command import HarmPrevented
 from sameloss.suite.check.runner.folders import Folders
 from sameloss.suite.check.runner.launcher import CommandError, Launcher
@@ -66,10 +64,9 @@ def judged(runs: Runs) -> Result:
     """Make the runs that the request needs, and give their verdict. "Cannot tell" is a `skip`."""
     request = runs.request
     try:
-        verdict, lines = check_port(runs) if request.against else ResumeCheck(runs).verdict()
+        verdict = check_port(runs) if request.against else check_resume(runs)
         result = replace(
-            _result(request, "fail" if verdict.problems else "pass"),
-            message="\n".join(verdict.problems or lines),
+            _result(request, verdict.outcome.value, "\n".join(verdict.lines)),
             lost=tuple(verdict.lost),
             notes=tuple(verdict.notes),
             closest=verdict.closest,
@@ -77,8 +74,6 @@ def judged(runs: Runs) -> Result:
             layers=tuple(verdict.layers),
             differences=tuple(verdict.differences),
         )
-    except CannotTell as doubt:
-        result = replace(_result(request, "skip", str(doubt)), differences=doubt.differences)
     except CommandError as error:
         result = _result(request, error.status, str(error))
     except HarmPrevented as reason:
@@ -102,11 +97,11 @@ def _result(request: Request, status: str, message: str = "") -> Result:
 
 
 def _curve(run: Recording, reference: Recording) -> Curve:
-    history = History(run.steps, saves=[save.step for save in run.saves])
+    loads = []
     if run.label.startswith(("resumed", "restarted")):
-        done = [number for number in reference.numbers if number < run.numbers[0]]
-        history.loads = [Loading("its own", number) for number in done[-1:]]
-    return Curve.of(run.label, history)
+        loads = [number for number in reference.numbers if number < run.numbers[0]][-1:]
+    losses, saves = (step.loss for step in run.steps), (save.step for save in run.saves)
+    return Curve(run.label, tuple(run.numbers), tuple(losses), tuple(saves), tuple(loads))
 
 
 def _is_full(folder: Path) -> bool:

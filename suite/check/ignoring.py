@@ -3,6 +3,11 @@
 import fnmatch
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+
+from sameloss.common.state.keys import Key, Kind
+from sameloss.suite.check.probe.log import State
+from sameloss.suite.check.recording import Recording, Save
 
 BETWEEN = r"[./: ]"
 
@@ -28,7 +33,44 @@ class Ignoring:
             self._known[name] = bool(matching)
         return self._known[name]
 
+    def applied(self, run: Recording) -> Recording:
+        """Return the recording without the state and the files that the patterns name."""
+        left_out: set[Key] = set()
+
+        def cut(state: State) -> State:
+            left_out.update(key for key in state if self(key.path) or self(str(key)))
+            return {key: value for key, value in state.items() if key not in left_out}
+
+        entries = {
+            number: {
+                rank: replace(
+                    entry,
+                    after=cut(entry.after),
+                    before=cut(entry.before),
+                    micro_batches=list(map(cut, entry.micro_batches)),
+                )
+                for rank, entry in ranks.items()
+            }
+            for number, ranks in run.entries.items()
+        }
+        # A file does not say which generator's state it holds.
+        kinds = {key.kind for key in left_out} & {Kind.RNG}
+        saves = tuple(self._cut(save, kinds) for save in run.saves)
+        first_files = frozenset(path for path in run.first_files if not self(path))
+        return replace(run, entries=entries, saves=saves, first_files=first_files)
+
+    def _cut(self, save: Save, kinds: set[Kind]) -> Save:
+        files = {
+            path: {
+                n: e for n, e in saved.items() if not self(f"{path}: {n}") and e.kind not in kinds
+            }
+            for path, saved in save.files.items()
+        }
+        with_tensors = tuple(path for path in save.with_tensors if not self(path))
+        return replace(save, files=files, with_tensors=with_tensors)
+
     def notes(self) -> list[str]:
+        """Say what each pattern has left out."""
         notes = []
         for pattern, names in self._names.items():
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

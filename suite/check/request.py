@@ -8,6 +8,8 @@ from pathlib import Path
 from signal import Signals
 from typing import NamedTuple
 
+from sameloss.suite.report.shell import command_line
+
 Command = tuple[str, ...]
 DEFAULT_STOP, STEPS_PAST_STOP = 6, 5
 STEP_LIMIT = 500  # how far the search for a later save or an epoch's end goes, past the last stop
@@ -89,7 +91,7 @@ class Request:
             "--no-guard": not self.guard,
         }
         words += [flag for flag, is_set in flags.items() if is_set]
-        return shlex.join(["sameloss", "check", *words, "--", *self.command])
+        return command_line(["sameloss", "check", *words, "--", *self.command])
 
 
 def _first_from(steps: Sequence[int], least: int) -> int | None:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from sameloss.suite.check.compare.tolerance import span
 from sameloss.suite.check.ignoring import Ignoring
+from sameloss.suite.check.messages import span
 from sameloss.suite.check.probe.log import HOOKS, PROBE
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command, Request
@@ -30,7 +30,7 @@ class Runs:
         if job.command == request.resume_with and self._channels[request.command] == HOOKS:
             channel = HOOKS  # it must stop at the very step, so it cannot wait for a probe
         run = self._launch(replace(job, channel=channel))
-        run = run.without(self.ignoring) if request.ignore and not request.against else run
+        run = self.ignoring.applied(run) if request.ignore and not request.against else run
         self.recordings.append(run)
         if run.steps and job.command not in self._channels:
             self._channels[job.command] = run.channel

@@ -18,6 +18,7 @@ from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.outputs import DEFAULT_OUT
 from sameloss.suite.report.ownership import JUNIT, PAGE
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
@@ -74,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
     if request.folder:
         folders.require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
-    run = Run(environment | {"command": shlex.join(request.command)}, unfinished=[request.id])
+    run = Run(environment | {"command": command_line(request.command)}, unfinished=[request.id])
     with outputs.claimed(arguments.out, run, [request.id]) as out:
         outputs.begin(run, out)
         try:

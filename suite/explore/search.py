@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import os
-import shlex
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -21,6 +20,7 @@ from sameloss.suite.explore.shrinking import explains, shrink, symptom
 from sameloss.suite.explore.source import source_of
 from sameloss.suite.launch.shortage import HEADING
 from sameloss.suite.report import case_folders
+from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.text import one_line
 from sameloss.suite.results import Result
 from sameloss.suite.run.expectations import DRAWN
@@ -114,7 +114,7 @@ class Search:
             finding.file = self._write(finding.choices, failure)
             label = "The smallest that fails alike" if finding.is_shrunk else "Shrunk only to"
             note = f"{label}: {describe(finding.choices)}."
-        repeat = shlex.join(["sameloss", "run", str(finding.file)]) + self.options
+        repeat = command_line(["sameloss", "run", str(finding.file)]) + self.options
         self.report(replace(result, notes=(*result.notes, note), repeat=repeat))
 
     def _finding_like(self, finding: Finding) -> Finding | None:

@@ -92,8 +92,8 @@ def replay(check, runs):
     def launch(job):
         if isinstance(run := runs[job.label], Failure):
             raise CommandError(run.message, run.status)
-        if job.schedule.place and run.channel == "hooks" and run.steps:
-            assert job.schedule.place(run.first) == run.numbers[0], "it is placed at another step"
+        if job.schedule.first_step and run.channel == "hooks" and run.steps:
+            assert job.schedule.first_step(run.first) == run.numbers[0]
         return run
 
     parser = argparse.ArgumentParser()

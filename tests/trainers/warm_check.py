@@ -37,8 +37,8 @@ def recording(launcher, job, launch=Launcher.launch):
     return run
 
 
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU does not survive a fork
 for name in filter(None, sys.argv[1].split(",")):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU does not survive a fork
     importlib.import_module(name)
     os.execvpe = run_here
 gc.freeze()

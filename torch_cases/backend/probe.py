@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.keys import Role
 from sameloss.suite.backend.parts import OptimizerState
-from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.hashing import memory_of, pieces, spread
 from sameloss.torch_cases.backend import optimizer_state
 
@@ -71,12 +71,12 @@ def has_tensors(model: Any) -> bool:
     return any(tensors(layer) for layer in model.modules())
 
 
-def tensors(layer: Any) -> dict[str, Any]:
-    found = dict(layer._parameters.items())
+def tensors(layer: Any) -> list[tuple[str, Role, Any]]:
+    found = [(name, Role.PARAMETER, tensor) for name, tensor in layer._parameters.items()]
     unsaved = getattr(layer, "_non_persistent_buffers_set", ())
     for name, buffer in layer._buffers.items():
-        found[name + (state_keys.UNSAVED if name in unsaved else state_keys.BUFFER)] = buffer
-    return {name: tensor for name, tensor in found.items() if tensor is not None}
+        found.append((name, Role.UNSAVED_BUFFER if name in unsaved else Role.BUFFER, buffer))
+    return [each for each in found if each[2] is not None]
 
 
 def optimizers(given: Any) -> list[Any]:
@@ -103,7 +103,7 @@ def optimizer(optimizer: Any) -> OptimizerState:
         parameters,
         [slot for slot in slots if slot[1] != "step"],
         [float(group["lr"]) for group in groups if group.get("lr") is not None],
-        {state_keys.STEP_COUNT: {f"{float(step):.0f}" for step in steps}},
+        {"step count": {f"{float(step):.0f}" for step in steps}},
         [{k: v for k, v in g.items() if k != "params" and "lr" not in k} for g in groups],
     )
 

@@ -10,7 +10,6 @@ import numpy as np
 from sameloss.common.errors import UsageError
 from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe.discovery import Found
-from sameloss.suite.check.probe.state_keys import OTHER_MODEL
 
 # What DDP, fleet, compilation and recomputation put in a name. It may change at a resume.
 _WRAPPERS = re.compile(r"^(module\.|_layers?\.)+|(_orig_mod|_checkpoint_wrapped_module)\.")
@@ -70,15 +69,15 @@ class Inventory:
         self._add_model(type(layer).__name__, layer)
 
     def models(self) -> Iterator[tuple[str, ProbeModule, dict[str, Any]]]:
-        """Yield the prefix of each model's names, its reader and its layers.
+        """Yield each model's variable, its reader and its layers. The main one's variable is "".
 
-        The main one comes first: of those that an optimizer updates, the first to be called."""
+        It comes first: of those that an optimizer updates, the first to be called."""
         ordered = sorted(
             self._models,
             key=lambda m: (not self._is_updated(m[2]), self._main not in map(id, m[2].values())),
         )
         for index, (name, reader, layers) in enumerate(ordered):
-            yield f"{name}{OTHER_MODEL}" * bool(index), reader, layers
+            yield name if index else "", reader, layers
 
     def is_stray(self, layer: Any) -> bool:
         """Whether it could learn, but another model does: it is a copy for a dry run, say."""
@@ -88,7 +87,7 @@ class Inventory:
         if owner is None or self._is_updated(owner[2]):
             return owner is None
         _, reader, layers = owner
-        tensors = (tensor for each in layers.values() for tensor in reader.tensors(each).values())
+        tensors = (tensor for each in layers.values() for _, _, tensor in reader.tensors(each))
         return any(map(reader.needs_gradient, tensors))
 
     def described(self) -> list[str]:
@@ -106,7 +105,7 @@ class Inventory:
         if key not in self._updated:
             held = {id(p) for r, each in self.optimizers for p in r.optimizer(each).parameters}
             reader = next(m[1] for m in self._models if m[2] is layers)
-            tensors = (t for layer in layers.values() for t in reader.tensors(layer).values())
+            tensors = (t for layer in layers.values() for _, _, t in reader.tensors(layer))
             self._updated[key] = any(id(tensor) in held for tensor in tensors)
         return self._updated[key]
 

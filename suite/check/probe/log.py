@@ -6,21 +6,30 @@ number. So between two steps nothing runs, and `check` can read `{dir}` or kill 
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import signal
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sameloss.common.errors import require
+from sameloss.common.state.keys import Key, Role
 
 FORMAT = 3
 VARIABLE = "SAMELOSS_PROBE"
 # What marks the end of a step: the trainer's call of the probe, or else an optimizer's update.
 PROBE, HOOKS = CHANNELS = ("probe", "hooks")
 FIRST_PAUSE, LONGEST_PAUSE = 0.0005, 0.05
+
+# A tensor or a generator is recorded as a fingerprint, and a counter as its value.
+State = dict[Key, str]
+BATCH, INPUT, ELEMENTS = (Key(role, role.value) for role in (Role.BATCH, Role.INPUT, Role.ELEMENTS))
+RATES, SCALE = Key(Role.LEARNING_RATE, "rate"), Key(Role.LOSS_SCALE, "scale")
+# The keys of samples that are taken from all over the main model.
+ALL_WEIGHTS, ALL_GRADIENTS = Key(Role.PARAMETER, "*"), Key(Role.GRADIENT, "*")
 
 
 @dataclass(frozen=True)
@@ -58,19 +67,44 @@ class Entry:
 
     step: int = 0  # without the probe, it counts from 1 in each process
     losses: list[float] = field(default_factory=list)  # the probe's, or one for each backward pass
-    rate: float | None = None
-    types: list[str] = field(default_factory=list)
-    fingerprints: dict[str, str] = field(default_factory=dict)  # the state after the step
-    before: dict[str, str] = field(default_factory=dict)  # what only the update changes
-    micro_batches: list[dict[str, str]] = field(default_factory=list)  # what each one starts from
-    samples: dict[str, list[float]] = field(default_factory=dict)  # a few values, by kind or key
+    types: list[str] = field(default_factory=list)  # of the loss, the parameters and any autocast
+    after: State = field(default_factory=dict)
+    before: State = field(default_factory=dict)  # what only the update changes
+    micro_batches: list[State] = field(default_factory=list)  # what each one starts from
+    samples: dict[Key, list[float]] = field(default_factory=dict)  # a few values
+    shapes: dict[Key, list[int]] = field(default_factory=dict)  # of the non-persistent buffers
+    drawn: list[Key] = field(default_factory=list)  # the generators that the training drew from
     new_epoch: bool = False
-    shapes: str = ""  # a digest of the names, types and shapes of the model's tensors
+    layout: str = ""  # a digest of the names, types and shapes of the model's tensors
     found: list[str] = field(default_factory=list)  # the objects, in words
     imports_probe: bool = False
     weight_types: list[str] = field(default_factory=list)
     new_threads: bool = False  # one of them may be saving in the background
-    drawn: list[str] = field(default_factory=list)  # the generators that the training drew from
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON has only text for keys, so each table becomes a list of pairs."""
+        tables = {name: list(getattr(self, name).items()) for name in _TABLES}
+        return (
+            vars(self) | tables | {"micro_batches": [list(s.items()) for s in self.micro_batches]}
+        )
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> Entry:
+        def table(pairs: list[list[Any]]) -> dict[Key, Any]:
+            return {_key(*key): value for key, value in pairs}
+
+        fields |= {name: table(fields[name]) for name in _TABLES}
+        fields["micro_batches"] = list(map(table, fields["micro_batches"]))
+        fields["drawn"] = [_key(*key) for key in fields["drawn"]]
+        return Entry(**fields)
+
+
+_TABLES = ("after", "before", "samples", "shapes")
+
+
+@functools.lru_cache(1 << 17)  # so that all steps share their keys' memory
+def _key(role: str, name: str, slot: str, model: str, rank: int) -> Key:
+    return Key(Role(role), name, slot, model, rank)
 
 
 class Order(NamedTuple):
@@ -96,7 +130,7 @@ class Writer:
         self._path = plan.folder / f"{channel}-{rank}-of-{world}-pid-{os.getpid()}.jsonl"
 
     def write(self, entry: Entry) -> None:
-        append(self._path, vars(entry))
+        append(self._path, entry.to_json())
 
     def wait(self) -> Order:
         pause = FIRST_PAUSE
@@ -136,7 +170,7 @@ class Reader:
             file.seek(self._read.get(source, 0))
             # What follows the last newline is a line that is not whole yet.
             for line in file.read().split(b"\n")[:-1]:
-                self.entries.setdefault(source, []).append(Entry(**json.loads(line)))
+                self.entries.setdefault(source, []).append(Entry.from_json(json.loads(line)))
                 self._read[source] = self._read.get(source, 0) + len(line) + 1
 
 

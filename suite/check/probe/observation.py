@@ -11,30 +11,37 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sameloss.common.errors import UsageError
-from sameloss.common.recording import state
+from sameloss.common.state.keys import Key, Role
 from sameloss.suite.backend.parts import OptimizerState, ProbeModule
-from sameloss.suite.check.probe import state_keys
 from sameloss.suite.check.probe.hashing import digest, spread
 from sameloss.suite.check.probe.inventory import Inventory, plain_name
+from sameloss.suite.check.probe.log import RATES, SCALE, State
 from sameloss.suite.check.probe.values import Values, type_of
 
-Fingerprints = dict[str, str]
 SAMPLED_TENSORS, SAMPLED_VALUES = 64, 8
+_SCALER_KEYS = {
+    "scale": SCALE,
+    **{
+        n: Key(Role.SCALER_COUNTER, n.lstrip("_"))
+        for n in ("_growth_tracker", "incr_count", "decr_count")
+    },
+}
 
 
 class Weight(NamedTuple):
-    name: str
+    """A parameter or a buffer."""
+
+    key: Key
     reader: ProbeModule
     tensor: Any
 
     @property
     def is_buffer(self) -> bool:
-        return self.name.endswith((state_keys.BUFFER, state_keys.UNSAVED))
+        return self.key.role is not Role.PARAMETER
 
     @property
     def is_trained(self) -> bool:
-        is_main = state_keys.OTHER_MODEL not in self.name
-        return is_main and not self.is_buffer and self.reader.needs_gradient(self.tensor)
+        return not self.key.model and not self.is_buffer and self.reader.needs_gradient(self.tensor)
 
 
 class Observation:
@@ -43,104 +50,110 @@ class Observation:
     def __init__(self, objects: Inventory) -> None:
         self._objects, self._values = objects, Values(objects.readers)
 
-    def parameters(self) -> Fingerprints:
+    def parameters(self) -> State:
         return self._fingerprints([each for each in self._weights if not each.is_buffer])
 
-    def buffers(self) -> Fingerprints:
+    def buffers(self) -> State:
         return self._fingerprints([each for each in self._of_models if each.is_buffer])
 
-    def gradients(self) -> Fingerprints:
-        """Those that are being accumulated. Zeros are the same as none."""
+    def cache_shapes(self) -> dict[Key, list[int]]:
+        unsaved = (each for each in self._of_models if each.key.role is Role.UNSAVED_BUFFER)
+        return {each.key: list(each.tensor.shape) for each in unsaved}
+
+    def gradients(self) -> State:
+        """Fingerprint those that are being accumulated. Zeros are the same as none."""
         found = {}
-        for name, reader, tensor in self._of_models:
+        for key, reader, tensor in self._of_models:
             gradient = reader.gradient(tensor)
             if gradient is not None and any(part.any() for part in reader.arrays(gradient)):
-                found[f"gradients/{name}"] = self._values.fingerprint(gradient)
+                found[key._replace(role=Role.GRADIENT)] = self._values.fingerprint(gradient)
         return found
 
-    def stale_gradients(self, updating: Any) -> list[str]:
-        """The keys of those that this update does not use, as that of a GAN's other half."""
+    def stale_gradients(self, updating: Any) -> list[Key]:
+        """List those that this update does not use, as that of a GAN's other half."""
         readers = self._objects.readers
         held = (r.optimizer(each) for r in readers for each in r.optimizers(updating))
         used = {id(parameter) for each in held for parameter in each.parameters}
-        stale = [f"gradients/{w.name}" for w in self._of_models if id(w.tensor) not in used]
+        stale = [
+            w.key._replace(role=Role.GRADIENT) for w in self._of_models if id(w.tensor) not in used
+        ]
         return stale if len(stale) < len(self._of_models) else []  # it updates copies
 
-    def modes(self) -> Fingerprints:
+    def modes(self) -> State:
         found = {}
-        for prefix, reader, layers in self._objects.models():
+        for model, reader, layers in self._objects.models():
             named = {plain_name(name): layer for name, layer in layers.items()}  # no wrappers
             resting = [name or "the top" for name, layer in named.items() if not layer.training]
             mode = "eval" if len(resting) == len(named) else f"eval in {_listed(resting)}"
-            found[f"mode/{prefix}{state_keys.MODE}"] = mode if resting else "train"
+            found[Key(Role.MODE, "mode", model=model)] = mode if resting else "train"
             frozen = [
-                weight.name.removeprefix(prefix)
-                for weight in _weights_of(prefix, reader, layers)
+                weight.key.name
+                for weight in _weights_of(model, reader, layers)
                 if not weight.is_buffer and not reader.needs_gradient(weight.tensor)
             ]
-            found[f"mode/{prefix}{state_keys.FROZEN}"] = _listed(frozen) or "empty"
+            found[Key(Role.FROZEN, "frozen parameters", model=model)] = _listed(frozen) or "empty"
         return found
 
-    def optimizers(self) -> Fingerprints:
-        names = {id(each.tensor): each.name for each in self._weights}
-        found: Fingerprints = {}
+    def optimizers(self) -> State:
+        owners = {id(each.tensor): each.key for each in self._weights}
+        found: State = {}
         counts: dict[str, set[str]] = {}
         for held in self._optimizers:
             for parameter, slot, value in held.slots:
-                key = state.optimizer_key(names[id(parameter)], slot)
+                key = owners[id(parameter)]._replace(role=Role.SLOT, slot=slot)
                 while key in found:  # two optimizers share the parameter
-                    key += "'"
+                    key = key._replace(slot=f"{key.slot}'")
                 if value is not None:
                     found[key] = self._values.fingerprint(value)
-            for key, values in held.counts.items():
-                counts.setdefault(key, set()).update(values)
-        found |= {key: ", ".join(sorted(values)) for key, values in counts.items() if values}
+            for name, values in held.counts.items():
+                counts.setdefault(name, set()).update(values)
+        found |= {Key(Role.UPDATE_COUNT, n): ", ".join(sorted(v)) for n, v in counts.items() if v}
         if settings := [sorted(g.items()) for held in self._optimizers for g in held.settings]:
-            found[state_keys.SETTINGS] = self._values.fingerprint(settings)
+            found[Key(Role.SETTINGS, "configuration")] = self._values.fingerprint(settings)
         return found
 
-    def schedulers(self) -> Fingerprints:
+    def schedulers(self) -> State:
         found = {}
         for index, scheduler in enumerate(self._objects.schedulers):
-            prefix = f"{index}." * bool(index)
+            prefix = f"{index}." if index else ""
             for name, value in dict(scheduler.state_dict()).items():
                 # Skip private counters: they differ in a scheduler that was correctly rebuilt.
                 if _is_number(value) and not name.startswith("_") and "lr" not in name:
-                    found[f"scheduler/{prefix}{name}"] = f"{float(value):.10g}"
-        if self.rates:
-            found[state_keys.RATES] = ", ".join(map(str, dict.fromkeys(self.rates)))
+                    found[Key(Role.SCHEDULER_COUNTER, prefix + name)] = f"{float(value):.10g}"
+        if self._rates:
+            found[RATES] = ", ".join(map(str, dict.fromkeys(self._rates)))
         return found
 
-    def scalers(self) -> Fingerprints:
+    def scalers(self) -> State:
         return {
-            f"scaler/{name.lstrip('_')}": f"{np.ravel(value)[0]:.10g}"
+            _SCALER_KEYS[name]: f"{np.ravel(value)[0]:.10g}"
             for scaler in self._objects.scalers
             for name, value in dict(scaler.state_dict()).items()
-            if name in ("scale", "_growth_tracker", "incr_count", "decr_count")
+            if name in _SCALER_KEYS
         }
 
-    def generators(self) -> Fingerprints:
-        found = {"rng/NumPy": self._values.fingerprint(np.random.get_state(legacy=False))}
-        states = {"Python": repr(random.getstate()).encode()}
+    def generators(self) -> State:
+        marks = {"NumPy": self._values.fingerprint(np.random.get_state(legacy=False))}
+        marks["Python"] = digest(repr(random.getstate()).encode())
         for reader in self._objects.readers:
-            states |= reader.generators()
-        found |= {f"rng/{name}": digest(value) for name, value in states.items()}
+            marks |= {name: digest(state) for name, state in reader.generators().items()}
+        found = {Key(Role.GLOBAL_GENERATOR, name): mark for name, mark in marks.items()}
         for name, generator in self._objects.generators.items():
-            found[f"rng/{name}{state_keys.OWN}"] = str(self._values.generator(generator))
+            found[Key(Role.OWN_GENERATOR, name)] = str(self._values.generator(generator))
         return found
 
-    def extra(self, given: Any) -> tuple[Fingerprints, dict[str, list[float]]]:
-        """The fingerprints of the probe's `extra`, and samples of its values."""
+    def extra(self, given: Any) -> tuple[State, dict[Key, list[float]]]:
+        """Return the fingerprints of the probe's `extra`, and samples of its values."""
         found, samples = {}, {}
         named = given if isinstance(given, Mapping) else {} if given is None else {"extra": given}
         for top, whole in named.items():
             for name, value in self._parts(str(top), whole):
                 if generator := self._values.generator(value):
                     if all(value is not each for each in self._objects.generators.values()):
-                        found[f"rng/{name}{state_keys.OWN}"] = generator
+                        found[Key(Role.OWN_GENERATOR, name)] = generator
                 else:
-                    found[f"extra/{name}"] = self._values.fingerprint(value)
-                    samples[f"extra/{name}"] = self._values.sample(value, SAMPLED_VALUES)
+                    found[key := Key(Role.EXTRA, name)] = self._values.fingerprint(value)
+                    samples[key] = self._values.sample(value, SAMPLED_VALUES)
         return found, samples
 
     def sample(self, gradients: bool) -> list[float]:
@@ -156,16 +169,17 @@ class Observation:
         return {type_of(each.tensor) for each in self._weights if each.is_trained}
 
     @property
-    def shapes(self) -> str:
+    def layout(self) -> str:
+        """A digest that is the same in two commands if their tensors line up."""
         described = [
-            (name, type_of(tensor), reader.local_shapes(tensor))
-            for name, reader, tensor in self._weights
-            if not state_keys.may_be_a_cache(state.parameter_key(name))
+            (key, type_of(tensor), reader.local_shapes(tensor))
+            for key, reader, tensor in self._weights
+            if key.role is not Role.UNSAVED_BUFFER and not key.model
         ]
         return digest(repr(described).encode())
 
     @cached_property
-    def rates(self) -> list[float]:
+    def _rates(self) -> list[float]:
         rates = [rate for held in self._optimizers for rate in held.rates]
         for scheduler in [] if rates else self._objects.schedulers:
             if hasattr(scheduler, "last_lr"):
@@ -194,16 +208,14 @@ class Observation:
         readers = (reader for reader, _ in self._objects.optimizers)
         for number, (reader, held) in enumerate(zip(readers, self._optimizers, strict=True)):
             for index, parameter in enumerate(held.parameters):
-                name = f"parameter {f'{number}.' * bool(number)}{index}"
-                weights.setdefault(id(parameter), Weight(name, reader, parameter))
+                name = f"parameter {number}.{index}" if number else f"parameter {index}"
+                weights.setdefault(
+                    id(parameter), Weight(Key(Role.PARAMETER, name), reader, parameter)
+                )
         return list(weights.values())
 
-    def _fingerprints(self, weights: list[Weight]) -> Fingerprints:
-        found = {}
-        for name, _, tensor in weights:
-            shape = f"{'x'.join(map(str, tensor.shape))} " if state_keys.UNSAVED in name else ""
-            found[state.parameter_key(name)] = shape + self._values.fingerprint(tensor)
-        return found
+    def _fingerprints(self, weights: list[Weight]) -> State:
+        return {key: self._values.fingerprint(tensor) for key, _, tensor in weights}
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
@@ -234,10 +246,10 @@ class Observation:
             )
 
 
-def _weights_of(prefix: str, reader: ProbeModule, layers: dict[str, Any]) -> Iterator[Weight]:
+def _weights_of(model: str, reader: ProbeModule, layers: dict[str, Any]) -> Iterator[Weight]:
     for path, layer in layers.items():
-        for name, tensor in reader.tensors(layer).items():
-            yield Weight(prefix + plain_name(path, name), reader, tensor)
+        for name, role, tensor in reader.tensors(layer):
+            yield Weight(Key(role, plain_name(path, name), model=model), reader, tensor)
 
 
 def _listed(names: list[str]) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.check.probe import state_keys
-from sameloss.suite.check.probe.log import PROBE
+from sameloss.suite.check.probe.log import BATCH, ELEMENTS, PROBE
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import leaves, type_of
 from sameloss.suite.check.probe.watcher import current, install
@@ -24,12 +23,12 @@ def record(
     for role, given in objects.items():
         watcher.objects.give(role, given)
     entry, values = watcher.entry, watcher.values
-    entry.fingerprints, samples = Observation(watcher.objects).extra(extra)
+    entry.after, samples = Observation(watcher.objects).extra(extra)
     entry.samples |= samples
     if batch is not None:
-        entry.fingerprints[state_keys.BATCH] = values.fingerprint(batch)
+        entry.after[BATCH] = values.fingerprint(batch)
         if watcher.plan.two_commands:
-            entry.fingerprints[state_keys.ELEMENTS] = str(values.elements(batch))
+            entry.after[ELEMENTS] = str(values.elements(batch))
     entry.losses = [] if (mean := values.mean(loss)) is None else [mean]
     entry.types += [type_of(leaf) for leaf in leaves(loss) if hasattr(leaf, "dtype")]
     watcher.end_step(PROBE, number)

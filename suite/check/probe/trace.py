@@ -52,7 +52,7 @@ class TracePlan:
     slots: dict[str, int] = field(default_factory=dict)  # each tensor's number in the store
     fills_store: bool = False  # otherwise its updates take their gradients from the store
     same_start: bool = False  # whether the starting weights go through the store too
-    nudge: float = 0.0  # moves each starting weight by this share, rounded up to whole ulps
+    perturbation: float = 0.0  # moves each starting weight by this share, rounded up to whole ulps
     seed: int = 0  # of the directions in which they move
     swaps_axes: bool = False
 

@@ -112,7 +112,11 @@ class Tracer:
         backend = backend_for(next(n for n, r in self._readers.items() if r is self._reader))
         self._porting, self._tracing = backend.porting_module(), backend.tracing_module()
         self._outline.framework = backend.name
-        models = [(p, layers[""]) for p, r, layers in objects.models() if r is self._reader]
+        models = [
+            (f"{n}: " if n else "", layers[""])
+            for n, r, layers in objects.models()
+            if r is self._reader
+        ]
         first_names: dict[tuple[int, int], str] = {}
         for prefix, model in models:
             if self._tracing.is_compiled(model):
@@ -150,8 +154,8 @@ class Tracer:
                 given = self._exchange(name, "start", part.read(tensor))
                 if given is not None:
                     part.write(tensor, given)
-            if plan.nudge and not part.index and not part.entry.is_buffer:
-                weights.nudge(self._porting, tensor, plan.nudge, random)
+            if plan.perturbation and not part.index and not part.entry.is_buffer:
+                weights.perturb(self._porting, tensor, plan.perturbation, random)
         return self._sketches()
 
     def _exchange(self, name: str, what: str, own: Array) -> Array | None:

@@ -10,14 +10,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sameloss.common.recording.state import SCALE
+from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.backend.parts import ProbeModule
-from sameloss.suite.check.probe import describing, state_keys
+from sameloss.suite.check.probe import describing
 from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
-from sameloss.suite.check.probe.log import HOOKS, PROBE, VARIABLE, Entry, ProbePlan, Writer
+from sameloss.suite.check.probe.log import (
+    ALL_GRADIENTS,
+    ALL_WEIGHTS,
+    ELEMENTS,
+    HOOKS,
+    INPUT,
+    PROBE,
+    SCALE,
+    VARIABLE,
+    Entry,
+    ProbePlan,
+    State,
+    Writer,
+)
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.tracer import Tracer
 from sameloss.suite.check.probe.values import Values, leaves, type_of
@@ -115,7 +128,7 @@ class Watcher:
             # What needs a gradient was computed, as by the stage before.
             data = [x for x in leaves(inputs) if not self._needs_gradient(x)]
             with suppress(RuntimeError):  # under vmap it has no memory; the verdict says "Not seen"
-                self.entry.micro_batches[-1][state_keys.INPUT] = self.values.fingerprint(data)
+                self.entry.micro_batches[-1][INPUT] = self.values.fingerprint(data)
                 self.elements += self.values.elements(data) if self.plan.two_commands else 0
 
     def backward(self, loss: Any) -> None:
@@ -160,9 +173,9 @@ class Watcher:
         self._learned = False
         if self._tracer and self._channel != HOOKS:
             self._tracer.step_ends()
-        if "gradients" not in self.entry.samples:
+        if ALL_GRADIENTS not in self.entry.samples:
             seen = Observation(self.objects)
-            self.entry.samples["gradients"] = seen.sample(gradients=True)
+            self.entry.samples[ALL_GRADIENTS] = seen.sample(gradients=True)
             for key in seen.stale_gradients(self._updating) if self._detailed else ():
                 for state in self.entry.micro_batches:
                     state.pop(key, None)
@@ -171,7 +184,7 @@ class Watcher:
                 self._keep_for_the_probe()
             self.entry.imports_probe = "sameloss.probe" in sys.modules  # noqa: TID251
             if self.plan.two_commands:
-                self.entry.fingerprints[state_keys.ELEMENTS] = str(self.elements % 2**64)
+                self.entry.after[ELEMENTS] = str(self.elements % 2**64)
             self.end_step(HOOKS, self._steps + 1)
 
     def warm_up_ends(self) -> None:
@@ -202,16 +215,16 @@ class Watcher:
         if self._tracer:
             self._tracer.step_ends()
         entry, seen = self.entry, Observation(self.objects)
-        entry.step, entry.rate = number, max(seen.rates, default=None)
-        entry.fingerprints |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
-        entry.fingerprints |= seen.optimizers() | seen.schedulers() | seen.scalers()
-        self._draws.count({k: v for k, v in entry.fingerprints.items() if k.startswith("rng/")})
+        entry.step, entry.shapes = number, seen.cache_shapes()
+        entry.after |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
+        entry.after |= seen.optimizers() | seen.schedulers() | seen.scalers()
+        self._draws.count({k: v for k, v in entry.after.items() if k.kind is Kind.RNG})
         entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
-        entry.samples["parameters"] = seen.sample(gradients=False)
+        entry.samples[ALL_WEIGHTS] = seen.sample(gradients=False)
         entry.types, entry.weight_types = sorted({*entry.types, *seen.types}), sorted(seen.types)
         self._threads = self._threads or threading.active_count()
         entry.new_threads = threading.active_count() > self._threads
-        entry.shapes = seen.shapes if self.plan.two_commands else ""
+        entry.layout = seen.layout if self.plan.two_commands else ""
         entry.found = [] if self._steps else self.objects.described()
         if channel not in self._writers:
             self._writers[channel] = Writer(self.plan, channel, *self._rank_and_world())
@@ -241,7 +254,7 @@ class Watcher:
             state |= seen.buffers() | seen.modes() | seen.scalers()
         self.entry.micro_batches.append(state)
 
-    def _generators(self) -> dict[str, str]:
+    def _generators(self) -> State:
         """Between steps, when a search for the objects would come too early."""
         objects = Inventory(self._readers)
         objects.generators = self._own_generators

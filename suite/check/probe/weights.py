@@ -50,7 +50,9 @@ class Part:
         self.porting.assign(tensor, self.entry.from_neutral(values))
 
 
-def nudge(porting: PortingModule, tensor: Any, share: float, random: np.random.RandomState) -> None:
+def perturb(
+    porting: PortingModule, tensor: Any, share: float, random: np.random.RandomState
+) -> None:
     """Move each weight up or down by whole units in its last place. Zeros stay."""
     if (dtype := porting.dtype(tensor)) not in FLOATS:
         return

@@ -27,7 +27,7 @@ class Schedule:
     """What to do in one run."""
 
     halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
-    place: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
+    first_step: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
     stop: float = math.inf  # the step of a kill that is meant to fall between saves
     detailed: float = 0  # the last step at which a later run may resume
     read_past: Sequence[int] = ()  # the stops, past which saves are read
@@ -179,8 +179,8 @@ class Controller:
         has_loss = any(entry.losses for entry in ranks.values())
         if not has_loss and not first.imports_probe:
             return True  # `recording` says so
-        if self.channel == HOOKS and schedule.place and has_loss and not self._numbers:
-            self._offset = schedule.place(ranks) - first.step
+        if self.channel == HOOKS and schedule.first_step and has_loss and not self._numbers:
+            self._offset = schedule.first_step(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
         threads = any(entry.new_threads for entry in ranks.values())
         self.saves.look(last, threads, is_last=number >= min(schedule.stop, self._halt))

@@ -1,48 +1,23 @@
-"""Notices what a trainer writes to `{dir}` between two steps, and reads it with our own readers."""
+"""Notices what a trainer writes to `{dir}` between two steps."""
 
 import bisect
-import hashlib
 import math
-import os
-import re
 import time
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
-from sameloss.common.checkpoint.inspection import kinds, numbers
-from sameloss.common.checkpoint.inspection.folders import read_json
-from sameloss.common.errors import CheckpointError
-from sameloss.suite.check.compare.tolerance import ROUNDING
-from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
-from sameloss.suite.check.probe.observation import SAMPLED_VALUES
-from sameloss.suite.check.recording import WHOLE_FILE, Save, Saved, sort_of
+from sameloss.suite.check.recording import Save, sort_of
 from sameloss.suite.check.runner.changes import Changes, Stamp
-from sameloss.suite.check.runner.file_kinds import FileKind, is_shard, kind_of_file
+from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
+from sameloss.suite.check.runner.reading import read_files
 
 # A background save goes on while the steps wait. It is over once `{dir}` is quiet for a moment,
 # or for longer if the trainer has started a thread.
 QUIET_SECONDS, THREAD_SECONDS, LONGEST_WAIT = 0.01, 1.0, 60
-# What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
-RECORD = re.compile(
-    r"\b_|log_history|total_flos|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration"
-    r"|date|speed|throughput)(?![a-z])"
-)
-KINDS = {
-    "generators": "rng",
-    "optimizer": "optimizer",
-    "scheduler": "scheduler",
-    "scaler": "scaler",
-}
-# The states of Torch's generator and of a Mersenne Twister, which a trainer may give any name.
-GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 624), ("int64", 625)}
 TAIL = 64
 
 
@@ -102,7 +77,10 @@ class Saves:
         elif paths:
             wanted = self._wanted(step, paths)
             self._counts.update(set(wanted.values()))
-            files, size = self._read(wanted, heavy), sum(changed[path].size for path in paths)
+            files, size = (
+                read_files(self._root, wanted, heavy),
+                sum(changed[path].size for path in paths),
+            )
             self._add(Save(step, tuple(paths), files, size, tuple(heavy)))
 
     def close(self) -> None:
@@ -138,82 +116,3 @@ class Saves:
                     self.logs.add(path)
             file.seek(max(0, stamp.size - TAIL))
             self._tails[path] = stamp, file.read(TAIL)
-
-    def _read(self, paths: Iterable[str], heavy: Sequence[str]) -> dict[str, dict[str, Saved]]:
-        """A file of tensors that no reader takes apart is compared by its bytes."""
-        units: dict[Path, list[str]] = {}
-        for path in paths:
-            file = self._root / path
-            units.setdefault(file.parent if is_shard(file) else file, []).append(path)
-        files = {}
-        for unit, parts in units.items():
-            entries = {}
-            with suppress(CheckpointError, OSError, ValueError, EOFError, zipfile.BadZipFile):
-                entries = _entries(unit)
-            if entries:
-                files[os.path.relpath(unit, self._root)] = entries
-            for path in () if entries else sorted(set(parts).intersection(heavy)):
-                with suppress(OSError):
-                    files[path] = {WHOLE_FILE: _of_bytes(self._root / path)}
-        return files
-
-
-def _of_bytes(path: Path) -> Saved:
-    state = hashlib.blake2b(digest_size=8)
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return Saved("file", state.hexdigest())
-
-
-def _entries(path: Path) -> dict[str, Saved]:
-    if path.suffix.lower() in (".npy", ".npz"):
-        return _of_numpy(path)
-    contents = Contents()
-    if (kind := formats.recognise(path)) and kind != "index":  # an index's parts are read singly
-        contents.add(formats.read(path, kind), f"{path.stem}/")
-    elif path.suffix.lower() == ".json":
-        contents.add(read_json(path), f"{path.stem}/")
-    found = {}
-    for name in (*contents.tensors, *contents.values):
-        kind, short = KINDS.get(kinds.kind_of(name, contents) or ""), name[len(path.stem) + 1 :]
-        if tensor := contents.tensors.get(name):
-            is_generator = (tensor.dtype, tensor.size) in GENERATORS
-            found[short or name] = _of_tensor("rng" if is_generator else kind or "extra", tensor)
-        elif kind != "rng" and not kinds.GENERATOR.search(name):
-            found[short or name] = _of_value(name, contents.values[name])
-    return found
-
-
-def _of_value(name: str, value: object) -> Saved:
-    mark = digest(repr(value).encode())
-    # A zero or None in a run that was not resumed may only say that nothing was loaded.
-    if RECORD.search(name) or value in (None, False, ""):
-        return Saved("record", mark)
-    if type(value) is int:
-        return Saved("counter" if value < 10**9 else "record", mark)  # or else a time
-    return Saved("value", mark, (value,) if type(value) is float else ())
-
-
-def _of_tensor(kind: str, tensor: StoredTensor) -> Saved:
-    sample: list[float] = []
-    epsilon = ROUNDING.get(tensor.dtype, (0.0,))[0]
-    marks = [tensor.dtype, str(tensor.shape)]
-    for shard in tensor.shards:
-        for index, block in enumerate(shard.array.blocks()):
-            flat = np.ascontiguousarray(block).reshape(-1)
-            marks.append(fingerprint([flat.view(f"u{min(flat.itemsize, 8)}")]))
-            if not index and numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype:
-                chosen = np.ascontiguousarray(flat[spread(flat.size, SAMPLED_VALUES)])
-                sample += numbers.typed(chosen, tensor.dtype).tolist()
-    return Saved(kind, digest(" ".join(marks).encode()), tuple(sample), epsilon)
-
-
-def _of_numpy(path: Path) -> dict[str, Saved]:
-    loaded = np.load(path, allow_pickle=False)
-    found = {}
-    for name, array in {path.stem: loaded}.items() if path.suffix == ".npy" else loaded.items():
-        kind = "rng" if (array.dtype.name, array.size) in GENERATORS else "extra"
-        sample = array.flat[spread(array.size, SAMPLED_VALUES)] if array.dtype.kind == "f" else ()
-        found[name] = Saved(kind, digest(array.tobytes()), tuple(map(float, sample)))
-    return found

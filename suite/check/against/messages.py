@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from sameloss.suite.backend.tracing import Settings
-from sameloss.suite.check.port import known
-from sameloss.suite.check.port.calls import Call
-from sameloss.suite.check.port.places import (
+from sameloss.suite.check.against import framework_differences
+from sameloss.suite.check.against.calls import Call
+from sameloss.suite.check.against.places import (
     BATCH,
     GRADIENT,
     INPUT,
@@ -51,7 +51,11 @@ def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Pla
     lines += [f"  {'settings:' * (not at):<10}{each}" for at, each in enumerate(settings)]
     facts = _facts(step, place)
     advice = "" if settings or facts else ADVICE.get(place.stage, "")
-    return lines + facts + list(filter(None, [known.explanation(step, place) or advice]))
+    return (
+        lines
+        + facts
+        + list(filter(None, [framework_differences.explanation(step, place) or advice]))
+    )
 
 
 def differing_settings(step: TracedStep, place: Place) -> list[str]:

@@ -1,28 +1,27 @@
 """What is compared at every step, also past the traced ones: loss, batch and learning rates."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.tolerance import ROUNDING
-from sameloss.suite.check.port.bounds import Rounding, epsilon
-from sameloss.suite.check.port.places import LOSS, Place
-from sameloss.suite.check.port.wording import SETTING_ROUNDING
-from sameloss.suite.check.probe.state_keys import ELEMENTS
+from sameloss.suite.check.against.bounds import Rounding, epsilon
+from sameloss.suite.check.against.messages import SETTING_ROUNDING
+from sameloss.suite.check.against.places import LOSS, Place
+from sameloss.suite.check.probe.log import ELEMENTS
 from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.repeatability import ROUNDING
 
-Rates = Mapping[int, Sequence[float]]  # the distinct learning rates of each update, from 0
+RATE = "learning rate"  # as --ignore names it
 
 
 @dataclass(frozen=True)
 class WholeRun:
     original: Recording
     port: Recording
-    nudged: Recording
-    shaken: Recording
-    rates: tuple[Rates, Rates, Rates]  # of the original, the port and the shaken run
+    fine: Recording
+    coarse: Recording
     rounding: Rounding
     rtol: float | None
 
@@ -33,9 +32,9 @@ class WholeRun:
         theirs = {step.number - shift: step.loss for step in self.port.steps}
         floor = epsilon(self.rounding.dtype) * ROUNDING[self.rounding.dtype][1]
         found: dict[int, Place] = {}
-        spread = abs(self.nudged.steps[0].loss - self.original.steps[0].loss)
-        for index, step in enumerate(self.original.steps[: len(self.shaken.steps)]):
-            moved = abs(self.shaken.steps[index].loss - step.loss)
+        spread = abs(self.fine.steps[0].loss - self.original.steps[0].loss)
+        for index, step in enumerate(self.original.steps[: len(self.coarse.steps)]):
+            moved = abs(self.coarse.steps[index].loss - step.loss)
             # The largest so far, since two curves that part also cross.
             spread = max(spread, moved) if index else spread
             bound = max(floor * abs(step.loss), MULTIPLE * spread)
@@ -54,21 +53,21 @@ class WholeRun:
         """The steps whose batches have other elements. None if the first ones do, since the two
         then store a batch in different forms."""
         same = [
-            (number, ours.fingerprints[key] == theirs.fingerprints.get(key))
+            (number, ours.end[key] == theirs.end.get(key))
             for number, ours, theirs in zip(
                 self.original.numbers, self.original.steps, self.port.steps, strict=False
             )
-            for key in ours.fingerprints
-            if key.startswith(ELEMENTS)
+            for key in ours.end
+            if key == ELEMENTS
         ]
         return [number for number, agree in same if not agree] if same and same[0][1] else None
 
     def rates_apart(self) -> Iterator[tuple[int, Sequence[float], Sequence[float]]]:
-        """It stops where the shaken run has other rates too: they then follow the loss."""
-        ours, theirs, shaken = self.rates
+        """It stops where the coarse run has other rates too: they then follow the loss."""
+        ours, theirs, coarse = self.original.rates, self.port.rates, self.coarse.rates
         largest = max((rate for rates in ours.values() for rate in rates), default=0.0)
         for index in sorted(ours.keys() & theirs.keys()):
-            if ours[index] != shaken.get(index):
+            if ours[index] != coarse.get(index):
                 return
             sides = (ours[index], theirs[index]), (theirs[index], ours[index])
             gaps = (min(abs(x - y) for y in b) for a, b in sides if b for x in a)

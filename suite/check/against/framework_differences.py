@@ -2,8 +2,8 @@
 
 import math
 
-from sameloss.suite.check.port.bounds import distance
-from sameloss.suite.check.port.places import BUFFER, OUTPUT, Place, TracedStep
+from sameloss.suite.check.against.bounds import distance
+from sameloss.suite.check.against.places import BUFFER, OUTPUT, Place, TracedStep
 
 VARIANCE = (
     "The frameworks differ here: BatchNorm's running variance takes a batch's variance over n - 1 "

@@ -1,10 +1,10 @@
 """How far rounding may take a right port from the original, as measured on the original.
 
-Two more runs of it start from moved weights. The nudged run moves each by one unit in its last
+Two more runs of it start from perturbed weights. The fine one moves each by one unit in its last
 place, which is the rounding that a port has. That bounds the first forward pass. It does not bound
 a gradient: an input of a ReLU that rounds to the other side of zero changes gradients by far more,
-and may do so in the port alone. The shaken run moves the weights by SHAKE, and so crosses such
-kinks about a thousand times as often as a port does. It bounds gradients and later steps.
+and may do so in the port alone. The coarse one moves the weights by COARSE_SHARE, and so crosses
+such kinks about a thousand times as often as a port does. It bounds gradients and later steps.
 """
 
 import math
@@ -15,12 +15,12 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.compare.tolerance import ROUNDING
+from sameloss.suite.check.repeatability import ROUNDING
 
 EPSILON = ROUNDING["float32"][0]
-SHAKE = 1024 * EPSILON
+COARSE_SHARE = 1024 * EPSILON
 # The multiple for a run that was moved by far more than float32 rounds, whose gaps vary little.
-SHAKEN_MULTIPLE = 4
+COARSE_MULTIPLE = 4
 STORED_ULPS = 4  # a weight is rounded once for its decay and once for its update, on each side
 
 
@@ -29,40 +29,39 @@ class Rounding:
     dtype: str  # the coarsest that either command computes in
 
     @property
-    def nudge(self) -> float:
+    def fine_share(self) -> float:
         return epsilon(self.dtype)
 
     @property
-    def shake(self) -> float:
-        return max(SHAKE, self.nudge)
+    def coarse_share(self) -> float:
+        return max(COARSE_SHARE, self.fine_share)
 
     @property
     def multiple(self) -> int:
-        return SHAKEN_MULTIPLE if self.nudge > SHAKE else MULTIPLE
+        return COARSE_MULTIPLE if self.fine_share > COARSE_SHARE else MULTIPLE
 
-    def smooth(self, size: float, nudged: float | None, shaken: float) -> float:
-        """The bound on a value of a forward pass, given the gaps of the two runs. The nudged run
+    def smooth(self, size: float, fine: float | None, coarse: float) -> float:
+        """The bound on a value of a forward pass, given the gaps of the two runs. The fine run
         makes only the first step."""
-        floor = self.multiple * self.nudge * size
-        if nudged is None:
-            return max(floor, SHAKEN_MULTIPLE * shaken)
-        return max(floor, self.multiple * max(nudged, shaken * self.nudge / self.shake))
+        floor = self.multiple * self.fine_share * size
+        if fine is None:
+            return max(floor, COARSE_MULTIPLE * coarse)
+        return max(floor, self.multiple * max(fine, coarse * self.fine_share / self.coarse_share))
 
     def gradient(self, size: float, gaps: Sequence[float], noise: float) -> float:
         """`noise` is the size of the largest gradient, for as many elements. A gradient that is
         zero on paper, as that of a bias before a norm, is what rounding leaves of larger ones."""
         floor = max(
-            SHAKEN_MULTIPLE * self.shake * size, self.multiple * self.nudge * noise / MULTIPLE
+            COARSE_MULTIPLE * self.coarse_share * size,
+            self.multiple * self.fine_share * noise / MULTIPLE,
         )
-        return max(floor, SHAKEN_MULTIPLE * max(gaps))
+        return max(floor, COARSE_MULTIPLE * max(gaps))
 
     @property
     def origin(self) -> str:
-        ulps = round(self.shake / self.nudge)
         return (
-            f"Bounds, from the original with moved weights: {self.multiple} times the effect of 1 "
-            f"ulp of {self.dtype} for the first forward pass, and {SHAKEN_MULTIPLE} times that of "
-            f"{ulps} for gradients and later passes."
+            "The bounds come from running the original again with slightly changed weights, by the "
+            f"rounding of {self.dtype}."
         )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from sameloss.suite.check.port import bounds
-from sameloss.suite.check.port.bounds import Rounding, distance, size
-from sameloss.suite.check.port.calls import Call, CallPair, calls_of, comparable, paired_calls
-from sameloss.suite.check.port.pairing import Pairing
+from sameloss.suite.check.against import bounds
+from sameloss.suite.check.against.bounds import Rounding, distance, size
+from sameloss.suite.check.against.calls import Call, CallPair, calls_of, comparable, paired_calls
+from sameloss.suite.check.against.pairing import Pairing
 from sameloss.suite.check.probe.trace import Trace, Value
 from sameloss.suite.results import Difference
 
@@ -47,12 +47,12 @@ class Place:
 
 @dataclass(frozen=True)
 class TracedStep:
-    """One step in each run. Only the first has a nudged one."""
+    """One step in each run. Only the first has a fine one."""
 
     original: Trace
     port: Trace
-    nudged: Trace | None
-    shaken: Trace
+    fine: Trace | None
+    coarse: Trace
     pairing: Pairing
     rounding: Rounding
 
@@ -88,9 +88,9 @@ class TracedStep:
             twins = [of(each.get(pair.original.key))[index : index + 1] for each in self._twins]
             if not gaps or not all(each and each[0].shape == ours.shape for each in twins):
                 continue
-            shaken, *nudged = (distance(ours.sketch, each[0].sketch) for each in twins)
+            coarse, *fine = (distance(ours.sketch, each[0].sketch) for each in twins)
             whole = size(ours.sketch)
-            bound = self.rounding.smooth(whole * ours.is_float, next(iter(nudged), None), shaken)
+            bound = self.rounding.smooth(whole * ours.is_float, next(iter(fine), None), coarse)
             names = pair.original.layer, pair.port.layer
             found.append(Place(OUTPUT if leaves else INPUT, names, min(gaps), bound, whole, pair))
         return found
@@ -100,7 +100,7 @@ class TracedStep:
         ours, theirs = self.original.gradients, self.port.gradients
         counts = {name: math.prod(self.original.tensors[name].shape) or 1 for name in ours}
         largest = max((size(ours[n]) / math.sqrt(counts[n]) for n in ours), default=0.0)
-        twins = [each.gradients for each in (self.shaken, self.nudged) if each]
+        twins = [each.gradients for each in (self.coarse, self.fine) if each]
         for names in reversed(self._parameters):
             name = names[0]
             if names[1] not in theirs or not all(name in each for each in (ours, *twins)):
@@ -127,9 +127,9 @@ class TracedStep:
         for names in self._in_order:
             if self.original.tensors[names[0]].is_buffer:
                 ours = self.original.after[names[0]]
-                nudged = distance(ours, self.nudged.after[names[0]]) if self.nudged else None
-                shaken = distance(ours, self.shaken.after[names[0]])
-                bound = self.rounding.smooth(size(ours), nudged, shaken)
+                fine = distance(ours, self.fine.after[names[0]]) if self.fine else None
+                coarse = distance(ours, self.coarse.after[names[0]])
+                bound = self.rounding.smooth(size(ours), fine, coarse)
                 gap = distance(ours, self.port.after[names[1]])
                 yield Place(BUFFER, names, gap, bound, size(ours))
 
@@ -142,7 +142,7 @@ class TracedStep:
 
     @cached_property
     def _twins(self) -> list[dict[tuple[str, int], Call]]:
-        return [{c.key: c for c in calls_of(each)} for each in (self.shaken, self.nudged) if each]
+        return [{c.key: c for c in calls_of(each)} for each in (self.coarse, self.fine) if each]
 
     @cached_property
     def _in_order(self) -> list[tuple[str, str]]:

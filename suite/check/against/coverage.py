@@ -1,14 +1,15 @@
 """Says what the comparison of a port covered, and what it left out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from sameloss.suite.check.compare.tolerance import CannotTell, span
-from sameloss.suite.check.port import places
-from sameloss.suite.check.port.calls import calls_of
-from sameloss.suite.check.port.judging import RATE, PortVerdict
-from sameloss.suite.check.port.places import TracedStep
-from sameloss.suite.check.port.whole_run import WholeRun
-from sameloss.suite.check.port.wording import SIDES, listed
+from sameloss.suite.check.against import places
+from sameloss.suite.check.against.calls import calls_of
+from sameloss.suite.check.against.messages import SIDES, listed
+from sameloss.suite.check.against.places import Place, TracedStep
+from sameloss.suite.check.against.whole_run import RATE, WholeRun
+from sameloss.suite.check.ignoring import Ignoring
+from sameloss.suite.check.messages import span
+from sameloss.suite.results import Difference
 
 WIDE = 0.1  # of a value: a pass mentions bounds above it
 COUNTED = {
@@ -22,27 +23,30 @@ COUNTED = {
 
 
 def covered(
-    verdict: PortVerdict,
+    agreeing: Sequence[Place],
+    closest: Difference | None,
     steps: Sequence[TracedStep],
     run: WholeRun,
-    is_ignored: Callable[[str], bool],
+    is_ignored: Ignoring,
 ) -> list[str]:
-    numbers, judged = run.original.numbers, [p for p in verdict.agreeing if not p.is_noise]
+    """Say what a pass rests on."""
+    numbers, judged = run.original.numbers, [p for p in agreeing if not p.is_noise]
     counts = {text: len({p.names for p in judged if p.stage == s}) for s, text in COUNTED.items()}
     traced = span(range(numbers[0], numbers[0] + len(steps)))
     lines = ["The port agrees with the original."]
-    if closest := verdict.closest:
+    if closest:
         lines[0] += (
             f" Nearest to its bound, at {closest.ratio:.0%} of it, is the {closest.key} in step "
             f"{closest.step}."
         )
     compared = ", ".join(f"{text} ({count})" for text, count in counts.items() if count)
     lines.append(f"Compared in {traced}: {compared}.")
-    has_losses = bool(verdict.gaps)
+    has_losses = bool(run.losses) and not is_ignored(places.LOSS)
     every = {
         "losses": has_losses and max(run.losses) == numbers[-1],
         "batches": run.batches_apart() is not None and not is_ignored(places.BATCH),
-        "learning rates": all(run.rates) and not is_ignored(RATE),
+        "learning rates": all(each.rates for each in (run.original, run.port, run.coarse))
+        and not is_ignored(RATE),
     }
     if names := [name for name, is_compared in every.items() if is_compared]:
         lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
@@ -58,32 +62,32 @@ def covered(
         if wide := {p.names for p in judged if p.stage == stage} - tight:
             lines.append(f"Rounding leaves {len(wide)} {COUNTED[stage]} a bound above {WIDE:.0%}.")
     told = {(p.stage, p.names) for p in judged}
-    noise = (p for p in verdict.agreeing if (p.stage, p.names) not in told)
+    noise = (p for p in agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
         lines.append(f"No larger than their rounding, so not judged: {listed(keys, 2)}.")
     return lines + _unpaired_calls(steps[0])
 
 
-def require_evidence(
-    verdict: PortVerdict, steps: Sequence[TracedStep], is_ignored: Callable[[str], bool]
-) -> None:
-    """Raise CannotTell unless all that training changes was compared, and to some purpose."""
+def doubt(
+    agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring
+) -> list[str]:
+    """Say why the places that agree are too few for a pass, if they are."""
+    if min(len(run.original.steps), len(run.port.steps)) < 2:
+        return ["Only one step could be compared. Raise --steps."]
     changed = dict.fromkeys(name for step in steps for name in _changed_and_unpaired(step))
     if names := [name for name in changed if not is_ignored(name)]:
-        raise CannotTell(
-            "\n".join([
-                f"All that was compared agrees, but training also changes {listed(names)}.",
-                *left_out(steps[0]),
-                "Give such tensors the same names and shapes on both sides, or leave them out with "
-                "--ignore.",
-            ])
-        )  # fmt: skip
+        return [
+            f"All that was compared agrees, but training also changes {listed(names)}.",
+            "Give such tensors the same names and shapes on both sides, or leave them out with "
+            "--ignore.",
+        ]
     for stage in (places.GRADIENT, places.UPDATE):
-        if not any(p.stage == stage and p.size > p.bound for p in verdict.agreeing):
-            raise CannotTell(
-                f"All that was compared agrees, but no {stage} is larger than its rounding.\n"
-                "Raise the learning rate, or shorten the warm-up, in both commands."
-            )
+        if not any(place.stage == stage and place.size > place.bound for place in agreeing):
+            return [
+                f"All that was compared agrees, but no {stage} is larger than its rounding.",
+                "Raise the learning rate, or shorten the warm-up, in both commands.",
+            ]
+    return []
 
 
 def left_out(step: TracedStep) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sameloss.suite.check.port.pairing import Pairing
+from sameloss.suite.check.against.pairing import Pairing
 from sameloss.suite.check.probe.trace import Event, Trace, Value
 
 

@@ -1,0 +1,1 @@
+"""One model of training state, for the suite, `check` and the checkpoint tools."""

@@ -1,1 +1,0 @@
-"""Pure functions from the recorded runs of a user's trainer to a verdict."""

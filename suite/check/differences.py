@@ -1,0 +1,79 @@
+"""What it means for two recorded steps to differ."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from sameloss.common.state.keys import Key, Kind, Role
+from sameloss.suite.check.probe.log import ELEMENTS, RATES, State
+from sameloss.suite.check.recording import Step
+
+ALL_RANKS = -1
+# A difference in these is one of the training itself. Any other may only lead to one.
+_TRAINING = (Role.BATCH, Role.INPUT, Role.LEARNING_RATE, Role.LOSS_SCALE, Role.UPDATE_COUNT)
+# A search finds these objects, and may do so in one run and not in another.
+_FOUND = (Kind.RNG, Kind.SCHEDULER, Kind.SCALER, Kind.MODE)
+_BY_LAYOUT = (Role.BATCH, Role.INPUT, Role.SETTINGS, Role.MODE, Role.FROZEN)
+
+
+def may_be_rebuilt(key: Key) -> bool:
+    """Whether a right trainer may build it anew, so that it differs for a while."""
+    return key.kind is Kind.PARAMETERS and (key.role is Role.UNSAVED_BUFFER or bool(key.model))
+
+
+def is_training(key: Key) -> bool:
+    """Whether a difference here means that the training already differs."""
+    return not may_be_rebuilt(key) if key.is_tensor else key.role in _TRAINING
+
+
+def differing(ours: State, theirs: State) -> list[Key]:
+    """List the keys whose values differ, or that one side lacks although it must have them."""
+    return [
+        key
+        for key in theirs | ours
+        if ours.get(key) != theirs.get(key)
+        and ((key in ours and key in theirs) or not _may_be_unseen(key))
+    ]
+
+
+def changing(steps: Iterable[Step]) -> set[Key]:
+    """Collect the keys whose values change during these steps."""
+    return {key for a, b in pairwise(steps) for key in differing(a.end, b.end)}
+
+
+def relative_gap(step: Step, right: Step) -> float:
+    """Measure the gap between two losses, as a share of the right one."""
+    gap = abs(step.loss - right.loss)
+    return gap and (gap / abs(right.loss) if right.loss and math.isfinite(gap) else math.inf)
+
+
+def pooled(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[list[Step], list[Step]]:
+    """Keep of two runs only what can be compared when their ranks and tensors do not line up."""
+    runs = [[(step, _pool(step.end)) for step in run] for run in (ours, theirs)]
+    first, second = ({key for _, state in run for key in state} for run in runs)
+    shared = first & second
+    a, b = (
+        [step._replace(end={k: v for k, v in state.items() if k in shared}) for step, state in run]
+        for run in runs
+    )
+    return a, b
+
+
+def _may_be_unseen(key: Key) -> bool:
+    is_found = key.kind in _FOUND and key.role is not Role.LEARNING_RATE
+    # No hook sees the input of a CUDA graph's replay.
+    return is_found or may_be_rebuilt(key) or key.role is Role.INPUT
+
+
+def _pool(state: State) -> State:
+    values: dict[Key, set[str]] = {}  # sets, since stages and tensor-parallel ranks repeat others
+    for key, value in state.items():
+        if not key.is_tensor and key.role not in _BY_LAYOUT and key.kind is not Kind.RNG:
+            values.setdefault(key._replace(rank=ALL_RANKS), set()).update(value.split(", "))
+    if (key := ELEMENTS._replace(rank=ALL_RANKS)) in values:
+        values[key] = {str(sum(map(int, values[key])) % 2**64)}
+    # Two commands may group their learning rates differently, and keep them in float32.
+    if (key := RATES._replace(rank=ALL_RANKS)) in values:
+        values[key] = {f"{max(map(float, values[key])):.6g}"}
+    generators = {key: value for key, value in state.items() if key.kind is Kind.RNG}
+    return generators | {key: ", ".join(sorted(each)) for key, each in values.items()}

@@ -1,0 +1,111 @@
+"""Learns from the uninterrupted runs how closely another run must follow them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sameloss.common.assertions import within
+from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.keys import Key, Kind, Role
+from sameloss.suite.check.differences import changing, differing, is_training, relative_gap
+from sameloss.suite.check.recording import Recording, Step
+from sameloss.suite.check.verdict import Finding
+from sameloss.suite.results import Gaps
+
+# Each dtype's epsilon, and by how many epsilons two correct computations may differ. The 16-bit
+# types get few, because their sums are accumulated in float32.
+ROUNDING = {
+    "bfloat16": (2.0**-7, 2),
+    "float16": (2.0**-10, 2),
+    "float32": (2.0**-23, 128),
+    "float64": (2.0**-52, 128),
+}
+# Runs that share fewer than half of float32's digits differ by more than rounding.
+NOISE_LIMIT = math.sqrt(ROUNDING["float32"][0])
+Pair = tuple[Step, Step]  # a step, and the one that it should equal
+
+
+@dataclass(frozen=True)
+class Bound:
+    rtol: float = 0.0  # the share by which each loss may differ
+    is_exact: bool = True  # whether tensors must have the same bits after each step
+    origin: Finding | None = None
+
+    def holds(self, step: Step, right: Step) -> bool:
+        return within(step.loss, right.loss, self.rtol * abs(right.loss))
+
+    def gaps(self, label: str, pairs: Sequence[Pair]) -> Gaps:
+        rows = ((a.number, abs(a.loss - b.loss), self.rtol * abs(b.loss)) for a, b in pairs)
+        return Gaps(label, *zip(*rows, strict=True))
+
+
+def obstacle(
+    reference: Recording, repeats: Sequence[Recording], rtol: float | None
+) -> Finding | None:
+    """Find what keeps the runs from serving as a reference.
+
+    The first of the repeats must be complete, and the others may stop early."""
+    steps = reference.steps
+    if broken := [step for step in steps if not math.isfinite(step.loss)]:
+        return Finding("loss_not_finite", step=broken[0])
+    if len({step.loss for step in steps}) == 1 and not any(k.is_tensor for k in changing(steps)):
+        return Finding("loss_constant", step=steps[0])
+    for index, run in enumerate(repeats):
+        if run.numbers != reference.numbers[: max(len(run.steps), 1) if index else None]:
+            return Finding("not_fresh", reference=reference, run=run)
+        if run.ranks != reference.ranks:
+            return Finding("ranks_vary", reference=reference, run=run)
+    for step, right in _pairs(reference, repeats):
+        if relative_gap(step, right) > max(NOISE_LIMIT, rtol or 0.0):
+            keys = [k for k in differing(step.end, right.end) if k.kind in (Kind.DATA, Kind.RNG)]
+            return Finding("not_repeatable", step=step, right=right, keys=keys)
+    return None
+
+
+def measure(
+    reference: Recording, repeats: Sequence[Recording], rtol: float | None
+) -> tuple[Bound, frozenset[Key]]:
+    """Return the bound on another run, and the keys that differ even between these."""
+    pairs = _pairs(reference, repeats)
+    unsteady = frozenset(key for step, right in pairs for key in differing(step.end, right.end))
+    spread = max(relative_gap(*pair) for pair in pairs)
+    trained = (key for key in unsteady & changing(reference.steps) if key.kind is not Kind.EXTRA)
+    noisy = sorted(key for key in trained if key.is_tensor and is_training(key))
+    if rtol is not None:
+        return Bound(rtol, not noisy and not rtol, Finding("given_bound", bound=rtol)), unsteady
+    if not spread and not noisy:
+        return Bound(), unsteady
+    # Two losses can round to the same float32, and so hide a spread.
+    rtol = MULTIPLE * max(spread, ROUNDING["float32"][0])
+    origin = Finding("noise_bound", bound=rtol, spread=spread, keys=[] if spread else noisy[:1])
+    return Bound(rtol, not noisy, origin), unsteady
+
+
+def coarsest_type(runs: Iterable[Recording]) -> str:
+    """Pick it among those of the parameters, the loss and any autocast. A scaler means float16."""
+    types: set[str] = set()
+    for entries in (run.first.values() for run in runs if run.first):
+        types |= {name for entry in entries for name in entry.types} & ROUNDING.keys() or {
+            "float32"
+        }
+        if any(key.role is Role.LOSS_SCALE for entry in entries for key in entry.after):
+            types.add("float16")
+    return next(name for name in ROUNDING if name in types)
+
+
+def rounding_bound(runs: Iterable[Recording]) -> Bound:
+    """Return the bound for runs that compute the same in another order."""
+    dtype = coarsest_type(runs)
+    epsilon, multiple = ROUNDING[dtype]
+    origin = Finding("rounding_bound", bound=multiple * epsilon, multiple=multiple, dtype=dtype)
+    return Bound(multiple * epsilon, False, origin)
+
+
+def unseen_ranks(runs: Iterable[Recording]) -> Finding | None:
+    """Find a run of which only some ranks were seen."""
+    partial = (Finding("ranks_unseen", run=run) for run in runs if 0 < len(run.ranks) < run.world)
+    return next(partial, None)
+
+
+def _pairs(reference: Recording, repeats: Sequence[Recording]) -> list[Pair]:
+    return [pair for run in repeats for pair in zip(run.steps, reference.steps, strict=False)]

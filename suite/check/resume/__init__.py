@@ -1,0 +1,1 @@
+"""Judges a resume: `facts` are measured, `rules` decide, and `messages` word the verdict."""

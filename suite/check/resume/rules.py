@@ -1,0 +1,122 @@
+"""The table that turns facts into a verdict. docs/check.md has the same rows, in the same order.
+
+Each fact takes the first rule that fits it. The first rule with a fact that is more than a note
+decides. A pass needs evidence: what differs, or was not compared, passes only where a row says why.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from sameloss.common.state.keys import Kind, Role
+from sameloss.suite.check.recording import Form
+from sameloss.suite.check.request import Request
+from sameloss.suite.check.resume.facts import Fact, Facts, StateFacts
+from sameloss.suite.check.resume.saved import Compared
+from sameloss.suite.check.resume.written import LoneFile
+from sameloss.suite.check.verdict import Finding, Outcome
+
+FAIL, CANNOT_TELL, NOTE = Outcome.FAIL, Outcome.CANNOT_TELL, Outcome.PASS
+
+
+class Rule(NamedTuple):
+    name: str  # of its message, and of the finding that it is for
+    outcome: Outcome
+    when: str  # as the manual says it
+    of: type[Fact] = Finding
+    fits: Callable[[Any, Facts], bool] = lambda fact, facts: True
+
+
+def _is_idle_generator(state: StateFacts, _: Facts) -> bool:
+    # An object of the user's has a purpose. It has shown that only if it gave a loader's seed.
+    is_known = state.key.role is Role.GLOBAL_GENERATOR or state.changes
+    return state.key.kind is Kind.RNG and is_known and not state.is_drawn
+
+
+def _is_weight(state: StateFacts, _: Facts) -> bool:
+    is_kept = state.key.role is not Role.UNSAVED_BUFFER or state.changes
+    return state.key.kind is Kind.PARAMETERS and is_kept and not state.is_unseeded
+
+
+def _has_shown_no_effect(state: StateFacts, _: Facts) -> bool:
+    key = state.key
+    return (
+        key.kind is Kind.DATA
+        or key.role is Role.MODE
+        or (key.role is Role.FROZEN and bool(key.model))
+    )
+
+
+# fmt: off
+RULES = (
+    Rule("loss_not_finite", CANNOT_TELL, "the loss is NaN or infinite, with no interruption"),
+    Rule("loss_constant", CANNOT_TELL, "the loss and the weights never change"),
+    Rule("not_fresh", CANNOT_TELL, "two runs on fresh folders make different steps"),
+    Rule("ranks_vary", CANNOT_TELL, "two runs on fresh folders have different ranks"),
+    Rule("not_repeatable", CANNOT_TELL, "two uninterrupted runs differ by more than rounding"),
+    Rule("nothing_follows", CANNOT_TELL, "the training ends at the stop"),
+    Rule("counts_anew", CANNOT_TELL, "the probe's step counts from the resume"),
+    Rule("starts_over", CANNOT_TELL, "after a stop, the trainer starts over"),
+    Rule("other_ranks", CANNOT_TELL, "the same command resumes on other ranks"),
+    Rule("no_checkpoint_left", FAIL, "after a kill in a save, the trainer starts over"),
+    Rule("restart_fails", FAIL, "after a kill in a save, the trainer fails"),
+    Rule("no_step", FAIL, "the resumed run makes no step"),
+    Rule("skips_steps", FAIL, "the resumed run goes on past the stop"),
+    Rule("place_lost", FAIL, "the resumed run loads something, and counts from the first step"),
+    Rule("rounding_grows", CANNOT_TELL, "rounding takes ten steps or more to outgrow its bound"),
+    Rule("diverges", FAIL, "a loss, a batch, a weight, a rate or the optimizer's state differs"),
+    Rule("other_steps", FAIL, "the resumed run leaves out a step, or adds one"),
+    Rule("one_step", CANNOT_TELL, "only one loss follows a resume, and no weight is compared"),
+    Rule("other_layout", CANNOT_TELL, "the losses agree, and the tensors have another layout"),
+
+    Rule("cache", NOTE, "a non-persistent buffer has another shape, as a cache does",
+         StateFacts, lambda state, _: state.is_resized),
+    Rule("idle_generator", NOTE, "a generator differs that gives nothing but a loader's seed",
+         StateFacts, _is_idle_generator),
+    Rule("no_effect", NOTE, "a mode or a batch's form differs, and each step is the same with it",
+         StateFacts, _has_shown_no_effect),
+    Rule("weights", FAIL, "a second model, or a buffer that training changes, differs to the end",
+         StateFacts, _is_weight),
+    Rule("extra", FAIL, "the probe's `extra` differs by more than rounding",
+         StateFacts, lambda state, _: state.key.kind is Kind.EXTRA),
+    Rule("saved_record", NOTE, "a saved log or time differs",
+         Compared, lambda entry, _: entry.saved.form is Form.RECORD),
+    Rule("saved_tensor", FAIL, "a saved tensor differs", Compared,
+         lambda entry, _: entry.saved.form is Form.TENSOR and entry.saved.kind is not Kind.RNG),
+    Rule("lone_file", FAIL, "only one run writes or keeps a file of tensors, such as a best model",
+         LoneFile, lambda file, _: file.is_certain),
+    Rule("lone_file_in_doubt", CANNOT_TELL, "the same, if noise or timing may explain it",
+         LoneFile),
+    Rule("unread_file", CANNOT_TELL, "a saved file that sameloss cannot read has other bytes",
+         Compared, lambda entry, _: entry.saved.form is Form.BYTES),
+    Rule("state_unused", NOTE, "other state differs, and the training has ended",
+         StateFacts, lambda _, facts: not facts.may_go_on),
+    Rule("saved_unused", NOTE, "another saved value differs, and the training has ended",
+         Compared, lambda _, facts: not facts.may_go_on),
+    Rule("state", CANNOT_TELL, "other state differs, such as a generator that training draws from",
+         StateFacts),
+    Rule("saved_value", CANNOT_TELL, "another saved value differs, such as a count or a best score",
+         Compared),
+
+    Rule("ranks_unseen", CANNOT_TELL, "some ranks were not seen"),
+    Rule("no_kill", CANNOT_TELL, "a kill during a save was asked for, and none could be made"),
+    Rule("passed_over", NOTE, "the trainer resumes from an older checkpoint than its newest"),
+    Rule("same_checkpoint", NOTE, "two resumes begin at the same step"),
+    Rule("nothing_on_signal", NOTE, "the trainer saves nothing on the signal"),
+)
+# fmt: on
+ACCEPTED_BY_LOSSES_ONLY = ("other_layout", "ranks_unseen")
+
+
+def apply(request: Request, facts: Facts) -> list[tuple[Rule, list[Fact]]]:
+    """Return each rule that fits some facts, with those, in the table's order."""
+    matched: dict[Rule, list[Fact]] = {rule: [] for rule in RULES}
+    for fact in facts.found:
+        matched[next(rule for rule in RULES if _fits(rule, fact, facts))].append(fact)
+    accepted = ACCEPTED_BY_LOSSES_ONLY if request.losses_only else ()
+    return [(rule, found) for rule, found in matched.items() if found and rule.name not in accepted]
+
+
+def _fits(rule: Rule, fact: Fact, facts: Facts) -> bool:
+    if isinstance(fact, Finding):
+        return fact.name == rule.name
+    return isinstance(fact, rule.of) and rule.fits(fact, facts)

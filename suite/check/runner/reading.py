@@ -1,0 +1,130 @@
+"""Reads the files that a trainer has saved, with our own readers, into fingerprints."""
+
+import hashlib
+import os
+import re
+import zipfile
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from sameloss.common.checkpoint import formats
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.inspection import kinds, numbers
+from sameloss.common.checkpoint.inspection.folders import read_json
+from sameloss.common.errors import CheckpointError
+from sameloss.common.state.keys import Kind
+from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
+from sameloss.suite.check.probe.observation import SAMPLED_VALUES
+from sameloss.suite.check.recording import Form, Saved
+from sameloss.suite.check.repeatability import ROUNDING
+from sameloss.suite.check.runner.file_kinds import is_shard
+
+# What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
+RECORD = re.compile(
+    r"\b_|log_history|total_flos|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration"
+    r"|date|speed|throughput)(?![a-z])"
+)
+KINDS = {
+    "generators": Kind.RNG,
+    "optimizer": Kind.OPTIMIZER,
+    "scheduler": Kind.SCHEDULER,
+    "scaler": Kind.SCALER,
+}
+# The states of Torch's generator and of a Mersenne Twister, which a trainer may give any name.
+GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 624), ("int64", 625)}
+Entries = dict[str, Saved]
+
+
+def read_files(
+    root: Path, paths: Iterable[str], with_tensors: Collection[str]
+) -> dict[str, Entries]:
+    """Read each file's entries. One with tensors that no reader takes apart gives its bytes."""
+    units: dict[Path, list[str]] = {}
+    for path in paths:
+        file = root / path
+        units.setdefault(file.parent if is_shard(file) else file, []).append(path)
+    files = {}
+    for unit, parts in units.items():
+        entries = {}
+        with suppress(CheckpointError, OSError, ValueError, EOFError, zipfile.BadZipFile):
+            entries = _entries(unit)
+        if entries:
+            files[os.path.relpath(unit, root)] = entries
+        for path in () if entries else sorted(set(parts).intersection(with_tensors)):
+            with suppress(OSError):
+                files[path] = {"the bytes": _of_bytes(root / path)}
+    return files
+
+
+def _of_bytes(path: Path) -> Saved:
+    state = hashlib.blake2b(digest_size=8)
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            state.update(block)
+    return Saved(Form.BYTES, state.hexdigest())
+
+
+def _entries(path: Path) -> Entries:
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _of_numpy(path)
+    contents = Contents()
+    if (stored := formats.recognise(path)) and stored != "index":  # its parts are read singly
+        contents.add(formats.read(path, stored), f"{path.stem}/")
+    elif path.suffix.lower() == ".json":
+        contents.add(read_json(path), f"{path.stem}/")
+    found = {}
+    for name in (*contents.tensors, *contents.values):
+        kind = KINDS.get(kinds.kind_of(name, contents) or "", Kind.EXTRA)
+        short = name[len(path.stem) + 1 :] or name
+        if tensor := contents.tensors.get(name):
+            found[short] = _of_tensor(kind, tensor)
+        elif kind is not Kind.RNG and not kinds.GENERATOR.search(name):
+            found[short] = _of_value(name, contents.values[name])
+    # NumPy keeps a generator's position beside its state, in a tuple.
+    tuples = {
+        n.removesuffix(".1") for n, e in found.items() if e.kind is Kind.RNG and n.endswith(".1")
+    }
+    return {
+        n: e._replace(kind=Kind.RNG) if n.rpartition(".")[0] in tuples else e
+        for n, e in found.items()
+    }
+
+
+def _of_value(name: str, value: object) -> Saved:
+    mark = digest(repr(value).encode())
+    if isinstance(value, list) and ("int64", len(value)) in GENERATORS:
+        return Saved(Form.VALUE, mark, Kind.RNG)
+    # A zero or None in a run that was not resumed may only say that nothing was loaded.
+    if RECORD.search(name) or value in (None, False, ""):
+        return Saved(Form.RECORD, mark)
+    if type(value) is int:
+        return Saved(Form.COUNTER if value < 10**9 else Form.RECORD, mark)  # or else a time
+    return Saved(Form.VALUE, mark, sample=(value,) if type(value) is float else ())
+
+
+def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
+    sample: list[float] = []
+    epsilon = ROUNDING.get(tensor.dtype, (0.0,))[0]
+    marks = [tensor.dtype, str(tensor.shape)]
+    for shard in tensor.shards:
+        for index, block in enumerate(shard.array.blocks()):
+            flat = np.ascontiguousarray(block).reshape(-1)
+            marks.append(fingerprint([flat.view(f"u{min(flat.itemsize, 8)}")]))
+            if not index and numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype:
+                chosen = np.ascontiguousarray(flat[spread(flat.size, SAMPLED_VALUES)])
+                sample += numbers.typed(chosen, tensor.dtype).tolist()
+    kind = Kind.RNG if (tensor.dtype, tensor.size) in GENERATORS else kind
+    return Saved(Form.TENSOR, digest(" ".join(marks).encode()), kind, tuple(sample), epsilon)
+
+
+def _of_numpy(path: Path) -> dict[str, Saved]:
+    loaded = np.load(path, allow_pickle=False)
+    found = {}
+    for name, array in {path.stem: loaded}.items() if path.suffix == ".npy" else loaded.items():
+        kind = Kind.RNG if (array.dtype.name, array.size) in GENERATORS else Kind.EXTRA
+        sample = array.flat[spread(array.size, SAMPLED_VALUES)] if array.dtype.kind == "f" else ()
+        found[name] = Saved(Form.TENSOR, digest(array.tobytes()), kind, tuple(map(float, sample)))
+    return found
