@@ -27,16 +27,18 @@ def main():
     parser.add_argument("--steps", type=int, default=11)
     options, alarms = parser.parse_args(), 0
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-    port_checks = importlib.import_module("port_checks")
+    catalogue, live, ports = (
+        importlib.import_module(f"trainers.{n}") for n in ("catalogue", "live", "ports")
+    )
     for name in options.pairs:
         script, *sides = PAIRS[name]
-        checks = {}
-        for seed in range(1, options.seeds + 1):
-            words = [side.format(seed) for side in sides]
-            words = port_checks.arguments(script, *words, "--same-start", "--steps", options.steps)
-            checks[str(seed)] = words
-        with tempfile.TemporaryDirectory() as folder:
-            results = port_checks.checked(Path(folder), checks)
+        results = {}
+        with live.Checker() as checker, tempfile.TemporaryDirectory() as folder:
+            for seed in range(1, options.seeds + 1):
+                words = [side.format(seed) for side in sides]
+                words = ports.arguments(script, *words, "--same-start", "--steps", options.steps)
+                check = catalogue.Check(name, words, "pass", warm=ports.BOTH)
+                results[seed], _ = checker.run(check, Path(folder, str(seed)))
         passed = [each for each in results.values() if each.status == "pass"]
         alarms += len(results) - len(passed)
         for seed, result in results.items():

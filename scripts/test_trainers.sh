@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# `check`, with no probe, on the trainers of libraries that are too heavy for CI.
+# `check` on other libraries' trainers, which need environments of their own.
 #
 #   scripts/test_trainers.sh [options of pytest]
+#   scripts/test_trainers.sh --record [PART_OF_A_NAME...]    stores live checks in tests/recorded
 #
 # Its environments are removed at the end, unless SAMELOSS_VENVS names a folder to keep them in.
 set -euo pipefail
@@ -17,4 +18,9 @@ if [[ -z "${SAMELOSS_VENVS:-}" ]]; then
 fi
 
 library_environments
-LIBRARIES="$VENVS" "$runner" -m pytest tests/trainers/libraries/under_check.py "$@"
+export LIBRARIES="$VENVS"
+if [[ "${1:-}" == --record ]]; then
+  PYTHONPATH=tests "$runner" -m trainers.record "${@:2}"
+else
+  "$runner" -m pytest tests/trainers/test_live.py -m libraries "$@"
+fi

@@ -1,6 +1,5 @@
 """`check` removes what the data loaders that it kills have made, and nothing of anyone else's."""
 
-import json
 import os
 import signal
 import subprocess
@@ -8,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from trainers.catalogue import Check
+from trainers.live import Checker
 
 from sameloss.suite.launch.leftovers import Leftovers
 
@@ -27,14 +28,13 @@ os.unlink(tensor)
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
-def test_a_loaders_files_go_and_the_trainers_own_stay(python, tmp_path_factory, framework):
+def test_a_loaders_files_go_and_the_trainers_own_stay(tmp_path_factory, framework):
     work, temporary = tmp_path_factory.mktemp("w"), tmp_path_factory.mktemp("t")
     (temporary / "staged").write_text("2")
     words = ["--", "python", str(TRAINERS / "with_workers.py"), framework, str(work / "made")]
-    arguments = (TRAINERS / "warm_check.py", framework, json.dumps([words]))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = python(*arguments, cwd=work, TMPDIR=str(temporary), PATH=path)
-    assert "PASS" in done.stdout, done.stdout + done.stderr
+    with Checker(temporary) as checker:
+        check = Check("workers", words, "pass", warm=framework)
+        check.verify(checker.run(check, work)[0])
     made = (work / "made").read_text().splitlines()
     assert any("pymp-" in line for line in made) or framework == "paddle"
     left = [line for line in made if line.startswith("/") and os.path.exists(line)]

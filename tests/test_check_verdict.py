@@ -6,43 +6,52 @@ from dataclasses import replace
 import pytest
 
 from sameloss.common.errors import UsageError
-from sameloss.common.recording.history import Step
-from sameloss.suite.check.compare.against import judge_against
-from sameloss.suite.check.compare.resume import judge_resume
-from sameloss.suite.check.compare.tolerance import CannotTell
-from sameloss.suite.check.probe.log import PROBE, Entry, ProbePlan, Writer
-from sameloss.suite.check.probe.state_keys import name_of
-from sameloss.suite.check.recording import Recording
+from sameloss.common.state.keys import Key, Role
+from sameloss.suite.check.against.losses import judge_losses
+from sameloss.suite.check.probe.log import (
+    BATCH,
+    ELEMENTS,
+    INPUT,
+    PROBE,
+    RATES,
+    SCALE,
+    Entry,
+    ProbePlan,
+    Writer,
+)
+from sameloss.suite.check.recording import Recording, Step
+from sameloss.suite.check.request import Request
+from sameloss.suite.check.resume import judging
+from sameloss.suite.check.resume.facts import gather
 from sameloss.suite.check.runner.controller import Controller, Schedule
+from sameloss.suite.check.verdict import Outcome
 
-WEIGHT, MOMENT, COUNT = "parameters/w@0", "optimizer/w/exp_avg@0", "optimizer/step count@0"
-BATCH, ELEMENTS, RATE = "data/batch@0", "data/elements@0", "scheduler/rate@0"
-EPOCH, DRAWN, IDLE = "scheduler/last_epoch@0", "rng/Torch@0", "rng/NumPy@0"
-SCALE, GROWTH, SELDOM = "scaler/scale@0", "scaler/growth_tracker@0", "rng/Python@0"
-MOVING = (WEIGHT, MOMENT, COUNT, BATCH, ELEMENTS, RATE, EPOCH, DRAWN, GROWTH)
+WEIGHT, MOMENT = Key(Role.PARAMETER, "w"), Key(Role.SLOT, "w", "exp_avg")
+COUNT, EPOCH = Key(Role.UPDATE_COUNT, "step count"), Key(Role.SCHEDULER_COUNTER, "last_epoch")
+DRAWN, IDLE, SELDOM = (Key(Role.GLOBAL_GENERATOR, name) for name in ("Torch", "NumPy", "Python"))
+GROWTH = Key(Role.SCALER_COUNTER, "growth_tracker")
+MOVING = (WEIGHT, MOMENT, COUNT, BATCH, ELEMENTS, RATES, EPOCH, DRAWN, GROWTH)
 
 
-def recording(steps, ranks=(0,), types=(), shapes="", **fields):
+def recording(steps, ranks=(0,), types=(), layout="", **fields):
     """As the probe alone records it, with no hooks to show how a step began."""
     entries = {}
     for step in steps:
-        state = {name_of(key): value for key, value in step.fingerprints.items()}
-        entry = Entry(step.number, [step.loss], step.rate, list(types), state, shapes=shapes)
-        entry.drawn = [name_of(DRAWN), *[name_of(SELDOM)] * (step.number == 3)]
+        drawn = [DRAWN, SELDOM] if step.number == 3 else [DRAWN]
+        entry = Entry(step.number, [step.loss], list(types), step.end, drawn=drawn, layout=layout)
         entries[step.number] = dict.fromkeys(ranks, entry)
     return Recording("a run", entries, **fields)
 
 
 def life(first=1, last=11, **fields):
-    steps = []
-    for n in range(first, last + 1):
-        fingerprints = dict.fromkeys(MOVING, str(n)) | {IDLE: "0", SELDOM: str(n > 2), SCALE: "8"}
-        steps.append(Step(n, 3 - n / 10, 1 / (n + 1), fingerprints=fingerprints))
-    return recording(steps, **fields)
+    def state(n):
+        return dict.fromkeys(MOVING, str(n)) | {IDLE: "0", SELDOM: str(n > 2), SCALE: "8"}
+
+    return recording([Step(n, 3 - n / 10, {}, state(n)) for n in range(first, last + 1)], **fields)
 
 
 def each_step(run, change):
-    kept = {"types": run.types, "shapes": run.first[0].shapes, "halted": run.halted}
+    kept = {"types": run.first[0].types, "layout": run.first[0].layout, "halted": run.halted}
     return recording(map(change, run.steps), **kept)
 
 
@@ -50,48 +59,67 @@ def spoilt(run, *keys, since=0, gap=0.0, lag=0, mark="7777"):
     """These marks differ from step `since` on, and the loss from `lag` steps later."""
 
     def change(step):
-        fingerprints = step.fingerprints | dict.fromkeys(keys if step.number >= since else (), mark)
+        end = step.end | dict.fromkeys(keys if step.number >= since else (), mark)
         off = step.number >= max(since, run.numbers[0]) + lag
-        return replace(step, loss=step.loss + gap if off else step.loss, fingerprints=fingerprints)
+        return step._replace(loss=step.loss + gap if off else step.loss, end=end)
 
     return each_step(run, change)
 
 
 def only(run, *keys):
-    def change(step):
-        rate = step.rate if RATE in keys else None
-        return replace(step, rate=rate, fingerprints={key: step.fingerprints[key] for key in keys})
+    return each_step(run, lambda step: step._replace(end={key: step.end[key] for key in keys}))
 
-    return each_step(run, change)
+
+def judge_chain(reference, twin, runs, **options):
+    request = Request(("train",), **options)
+    return judging.judge(request, gather(request, reference, twin, runs))
 
 
 def judge(resumed, reference=None, twin=None, stop=6, **options):
     reference = reference or life()
     interrupted = replace(reference.up_to(stop), halted=True)
-    return judge_resume(reference, twin or reference, [interrupted, resumed], **options)
+    return judge_chain(reference, twin or reference, [interrupted, resumed], **options)
+
+
+def judge_against(original, twin, port):
+    return judge_losses(Request(("train",)), original, twin, port, "it is a test")
+
+
+def passes(verdict):
+    return verdict.outcome is Outcome.PASS
+
+
+def fails(verdict, said=""):
+    return verdict.outcome is Outcome.FAIL and said in "\n".join(verdict.lines)
+
+
+def cannot_tell(verdict, said):
+    return verdict.outcome is Outcome.CANNOT_TELL and said in "\n".join(verdict.lines)
 
 
 @pytest.mark.parametrize("first", [2, 5, 7])
 def test_any_checkpoint_up_to_the_stop_will_do(first):
     verdict = judge(life(first))
-    assert (verdict.problems, verdict.notes) == ([], [])
+    assert (verdict.outcome, verdict.notes) == (Outcome.PASS, [])
     assert verdict.gaps[0].steps == tuple(range(first, 12))
 
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_starting_over_is_no_pass(first):
-    with pytest.raises(CannotTell, match="started over"):
-        judge(life(first), life(first))
+    assert cannot_tell(judge(life(first), life(first)), "started over")
 
 
 def test_starting_over_on_the_second_resume_is_no_pass():
-    with pytest.raises(CannotTell, match="Killed at step 9"):
-        judge_resume(life(), life(), [life(1, 6), life(5, 9), life()])
+    assert cannot_tell(
+        judge_chain(life(), life(), [life(1, 6), life(5, 9), life()]), "Killed at step 9"
+    )
 
 
 def test_a_step_that_counts_from_the_resume_gets_advice():
-    with pytest.raises(CannotTell, match="has the loss of step 5"):
-        judge(each_step(life(5), lambda step: replace(step, number=step.number - 4)))
+    assert cannot_tell(
+        judge(each_step(life(5), lambda step: step._replace(number=step.number - 4))),
+        "has the loss of step 5",
+    )
 
 
 def test_loading_the_weights_but_not_the_step_fails():
@@ -112,54 +140,52 @@ def test_loading_the_weights_but_not_the_step_fails():
     ],
 )
 def test_these_fail(resumed, said):
-    assert said in judge(resumed).problems[0]
+    assert fails(judge(resumed), said)
 
 
 def test_nothing_left_to_compare_is_no_pass():
-    with pytest.raises(CannotTell, match="Nothing follows step 6"):
-        judge(life(7, 6, halted=False), life(1, 6, halted=False))
+    assert cannot_tell(
+        judge(life(7, 6, halted=False), life(1, 6, halted=False)), "Nothing follows step 6"
+    )
 
 
 def test_one_loss_alone_says_nothing_of_the_update():
-    assert not judge(life(7, 7), life(1, 7)).problems
-    with pytest.raises(CannotTell, match="Only step 7"):
-        judge(only(life(7, 7)), only(life(1, 7)))
+    assert passes(judge(life(7, 7), life(1, 7)))
+    assert cannot_tell(judge(only(life(7, 7)), only(life(1, 7))), "Only step 7")
 
 
 @pytest.mark.parametrize("gap", [math.nan, math.inf])
 def test_losses_that_are_not_finite_are_no_pass(gap):
-    with pytest.raises(CannotTell, match="with no interruption"):
-        judge(spoilt(life(5), since=9, gap=gap), spoilt(life(), since=9, gap=gap))
+    assert cannot_tell(
+        judge(spoilt(life(5), since=9, gap=gap), spoilt(life(), since=9, gap=gap)),
+        "with no interruption",
+    )
 
 
 def test_a_constant_loss_is_no_pass():
-    runs = (each_step(only(life(n)), lambda step: replace(step, loss=0.0)) for n in (5, 1))
-    with pytest.raises(CannotTell, match="at every step"):
-        judge(*runs)
+    runs = (each_step(only(life(n)), lambda step: step._replace(loss=0.0)) for n in (5, 1))
+    assert cannot_tell(judge(*runs), "at every step")
 
 
 def test_a_rank_that_is_missing_after_the_resume_is_no_pass():
-    with pytest.raises(CannotTell, match="--resume-with"):
-        judge(life(5, world=2), life(ranks=(0, 1), world=2))
+    assert cannot_tell(judge(life(5, world=2), life(ranks=(0, 1), world=2)), "--resume-with")
 
 
 def test_ranks_that_never_call_the_probe_allow_only_a_verdict_on_the_losses():
-    with pytest.raises(CannotTell, match="Only 1 of 2 ranks"):
-        judge(life(5, world=2), life(world=2))
-    assert "Only 1 of 2" in judge(life(5, world=2), life(world=2), losses_only=True).notes[-1]
+    assert cannot_tell(judge(life(5, world=2), life(world=2)), "Only 1 of 2 ranks")
+    assert passes(judge(life(5, world=2), life(world=2), losses_only=True))
 
 
 def test_a_generator_that_nothing_draws_from_is_no_failure():
     verdict = judge(spoilt(life(5), IDLE))
-    assert not verdict.problems
+    assert passes(verdict)
     assert "Without effect" in verdict.notes[0]
 
 
 @pytest.mark.parametrize("key", [EPOCH, GROWTH, SELDOM, DRAWN])
 def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
-    with pytest.raises(CannotTell, match="may tell later"):
-        judge(spoilt(life(5), key))
-    assert not judge(spoilt(life(5, halted=False), key), life(halted=False)).problems
+    assert cannot_tell(judge(spoilt(life(5), key)), "may tell later")
+    assert passes(judge(spoilt(life(5, halted=False), key), life(halted=False)))
 
 
 @pytest.mark.parametrize(
@@ -171,8 +197,8 @@ def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
         ((IDLE, MOMENT), 0, ["parameters"]),
         ((MOMENT, COUNT), 0, ["parameters", "optimizer"]),
         ((MOMENT, COUNT, DRAWN), 1, ["optimizer"]),
-        ((MOMENT, RATE), 1, ["optimizer"]),
-        ((RATE, EPOCH), 1, ["scheduler"]),
+        ((MOMENT, RATES), 1, ["optimizer"]),
+        ((RATES, EPOCH), 1, ["scheduler"]),
         ((), 1, []),
         ((SCALE, MOMENT), 1, ["scaler"]),
     ],
@@ -185,21 +211,22 @@ def test_with_no_hooks_the_cause_is_read_from_the_state_after_the_step(keys, lag
 def test_no_cause_is_guessed_from_losses_alone(lag):
     verdict = judge(only(spoilt(life(5), gap=0.1, lag=lag)), only(life()))
     assert verdict.lost == []
-    assert "give the probe" in verdict.problems[-1]
+    assert "give the probe" in verdict.lines[-1]
 
 
 def test_rounding_noise_is_judged_against_its_spread():
     twin = spoilt(life(), WEIGHT, MOMENT, gap=1e-6, mark="twin")
     verdict = judge(spoilt(life(5), WEIGHT, MOMENT, gap=5e-6), twin=twin)
-    assert not verdict.problems
+    assert passes(verdict)
     assert "rounding noise" in verdict.notes[0]
-    assert judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin).problems
+    assert fails(judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin))
     assert judge(spoilt(life(5), COUNT), twin=twin).lost == ["optimizer"]
 
 
 def test_more_than_rounding_noise_allows_no_verdict():
-    with pytest.raises(CannotTell, match="differ in Torch's generator"):
-        judge(life(5), twin=spoilt(life(), DRAWN, gap=0.01))
+    assert cannot_tell(
+        judge(life(5), twin=spoilt(life(), DRAWN, gap=0.01)), "differ in Torch's generator"
+    )
 
 
 def test_an_unseeded_generator_does_not_loosen_the_check():
@@ -212,37 +239,41 @@ def test_an_unseeded_generator_does_not_loosen_the_check():
 )
 def test_another_command_is_judged_within_its_types_rounding(kind, gap):
     types = frozenset([kind, "float64"])
-    reference, resumed = (only(life(n, types=types, shapes=n), *MOVING) for n in (1, 5))
+    reference, resumed = (only(life(n, types=types, layout=n), *MOVING) for n in (1, 5))
     near, far = (spoilt(resumed, WEIGHT, BATCH, gap=each) for each in (gap, 10 * gap))
-    options = {"reference": reference, "other_command": True}
-    with pytest.raises(CannotTell, match="no tensor was compared"):
-        judge(near, **options)
+    options = {"reference": reference, "resume_with": ("other",)}
+    assert cannot_tell(judge(near, **options), "no tensor was compared")
     options["losses_only"] = True
     verdict = judge(near, **options)
-    assert not verdict.problems
+    assert passes(verdict)
     assert f"{kind}'s epsilon" in verdict.notes[0]
-    assert judge(far, **options).problems
-    assert not judge(far, **options, rtol=10 * gap).problems
+    assert fails(judge(far, **options))
+    assert passes(judge(far, **options, rtol=10 * gap))
 
 
 def test_a_loose_bound_does_not_hide_a_lost_optimizer():
-    resumed = spoilt(life(5, shapes="other"), COUNT)
-    assert judge(resumed, other_command=True, rtol=0.5).lost == ["optimizer"]
+    resumed = spoilt(life(5, layout="other"), COUNT)
+    assert judge(resumed, resume_with=("other",), rtol=0.5).lost == ["optimizer"]
+
+
+def test_an_input_that_only_one_run_shows_is_no_difference():
+    """A run that has just started makes eager steps, where the other replays a CUDA graph."""
+    assert passes(judge(spoilt(life(5), INPUT)))
 
 
 def test_against_names_what_parts_the_two():
     verdict = judge_against(life(), life(), spoilt(life(), ELEMENTS, since=4, gap=0.1))
-    assert "at step 4" in verdict.problems[0]
+    assert "at step 4" in verdict.lines[0]
     assert verdict.lost == ["data"]
 
 
 def test_against_fails_a_trainer_that_ends_early():
-    assert "makes step 9" in judge_against(life(), life(), life(1, 8, halted=False)).problems[0]
+    assert "makes step 9" in judge_against(life(), life(), life(1, 8, halted=False)).lines[0]
 
 
 def write(folder, rank, losses):
     for step, loss in enumerate(losses, 1):
-        entry = Entry(step, [] if loss is None else [loss], fingerprints={"rng/Torch": str(rank)})
+        entry = Entry(step, [] if loss is None else [loss], after={DRAWN: str(rank)})
         Writer(ProbePlan(folder), PROBE, rank, 3).write(entry)
 
 
@@ -256,7 +287,7 @@ def test_a_steps_loss_is_the_mean_over_the_ranks_that_have_one(tmp_path):
     for rank, loss in enumerate([None, 1.0, 2.0]):
         write(tmp_path, rank, [loss])
     (step,) = read(tmp_path).steps
-    assert (step.loss, step.fingerprints["rng/Torch@2"]) == (1.5, "2")
+    assert (step.loss, step.end[DRAWN._replace(rank=2)]) == (1.5, "2")
 
 
 def test_a_rank_that_misses_a_step_is_an_error(tmp_path):

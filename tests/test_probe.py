@@ -22,6 +22,7 @@ from sameloss.suite.check.probe.hashing import PIECE
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import PROBE, VARIABLE, Order, ProbePlan, Reader, append
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.trace import sketch
 from sameloss.suite.check.probe.values import Values
 
 ROOT = Path(__file__).parent.parent
@@ -146,9 +147,9 @@ def test_extra_state_is_read_to_its_leaves():
         holder = dataclasses.make_dataclass("Holder", ["best"])(x)
         stateful = SimpleNamespace(state_dict=lambda: {"seen": {x}})
         given = {"a": [holder, stateful], "b": deque([x, 0.5]), "c": np.random.default_rng(x)}
-        return Observation(Inventory([])).extra(given)[0]
+        return {k.path: v for k, v in Observation(Inventory([])).extra(given)[0].items()}
 
-    assert list(marks(1)) == ["extra/a.0.best", "extra/a.1.seen", "extra/b", "rng/c/(own)"]
+    assert list(marks(1)) == ["extra/a.0.best", "extra/a.1.seen", "extra/b", "rng/c"]
     assert marks(1) == marks(1)
     assert not marks(1).items() & marks(2).items()
 
@@ -174,3 +175,11 @@ def test_generators_are_found_wherever_a_trainer_keeps_them():
     assert wanted <= {each.name for each in search.run(whole=True)}
     guarded.parts["noise"][0] = replaced = np.random.default_rng(1)
     assert any(each.value is replaced for each in search.run(whole=False))
+
+
+def test_a_sketch_keeps_distances_and_misses_no_element():
+    values = np.random.RandomState(0).randn(3000, 700).astype("float32")
+    assert np.linalg.norm(sketch(values)) == pytest.approx(np.linalg.norm(values), rel=0.1)
+    moved = values.copy()
+    moved[-1, -1] += 1
+    assert np.linalg.norm(sketch(moved) - sketch(values)) == pytest.approx(1)

@@ -19,8 +19,9 @@ ROOT = Path(__file__).parents[2]
 class Checker(ExitStack):
     """Keeps one process for each set of imports, until the end of its block."""
 
-    def __init__(self):
+    def __init__(self, temporary=None):
         super().__init__()
+        self._temporary = temporary
         self._servers = {}
 
     def run(self, check, out):
@@ -47,7 +48,7 @@ class Checker(ExitStack):
             programs = Path(sys.executable).parent
             if environment:
                 programs = Path(os.environ["LIBRARIES"], environment, "bin")
-            temporary = self.enter_context(tempfile.TemporaryDirectory())
+            temporary = str(self._temporary or self.enter_context(tempfile.TemporaryDirectory()))
             variables = os.environ | {
                 "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
                 "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),

@@ -29,9 +29,10 @@ def marks_of(batch=None, loss=None, **given):
     for role, value in given.items():
         objects.give(role, value)
     seen = Observation(objects)
-    Values([probe]).mean(loss), seen.sample(gradients=True), seen.shapes
+    Values([probe]).mean(loss), seen.sample(gradients=True), seen.layout
     state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
-    return state | seen.optimizers() | {"data/batch": Values([probe]).fingerprint(batch)}
+    marks = {key.path: mark for key, mark in (state | seen.optimizers()).items()}
+    return marks | {"data/batch": Values([probe]).fingerprint(batch)}
 
 
 def tensors():

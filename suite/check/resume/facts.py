@@ -83,7 +83,7 @@ def gather(
         for resume in facts.resumes:
             facts.saved += compare_saves(resume, twin, facts.bound.is_exact)
             facts.found += [] if is_restart else lone_files(resume, twin, facts.bound.is_exact)
-        # A file does not say which generator it holds, so one that was seen in memory speaks for it.
+        # A file does not say which generator it holds, so one seen in memory speaks for it.
         in_memory = (differing(a.end, b.end) for pairs in facts.pairs for a, b in pairs)
         seen = {key.kind for keys in in_memory for key in keys} & {Kind.RNG}
         facts.found += [e for e in facts.saved if e.differs and e.saved.kind not in seen]
