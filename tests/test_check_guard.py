@@ -8,7 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sameloss.suite.check.runner.guard import seccomp
+from sameloss.suite.check.runner.file_kinds import FileKind
+from sameloss.suite.check.runner.guard import rules, seccomp
+from sameloss.suite.check.runner.guard.operations import Delete, File
+from sameloss.suite.check.runner.launcher import Launcher
 
 TRAINER = [sys.executable, Path(__file__).parents[0] / "trainers/harmful.py"]
 CACHED = "hub/models--a--b/blobs/0f"
@@ -21,7 +24,7 @@ def needs(module):
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """A working folder with a real run, logs and caches."""
-    for name in ("run/step-9/weights", CACHED, "compiled/graph", "data/tokens.npy"):
+    for name in ("run/step-9/weights", CACHED, "inductor/graph", "data/tokens.npy"):
         (tmp_path / name).parent.mkdir(parents=True)
         with (tmp_path / name).open("wb") as file:
             np.save(file, np.arange(9.0))
@@ -36,7 +39,8 @@ def home(tmp_path, monkeypatch):
         "train.txt": b"loss 1",
         "config.json": b"{}",
     }
-    for name, content in files.items():
+    (tmp_path / ".git").mkdir()
+    for name, content in (files | {".git/index": bytes(64), "run/step-9/meta.json": b"{}"}).items():
         (tmp_path / name).write_bytes(content)
     (tmp_path / "run/best").symlink_to("step-9")
     monkeypatch.chdir(tmp_path)
@@ -63,6 +67,7 @@ HARMS = [
     ("os.symlink(os.path.abspath('run'), out / 'a'); os.remove(out / 'a/step-9/weights')", WEIGHTS),
     (f"os.link('{WEIGHTS}', out / 'copy'); open(out / 'copy', 'w')", f"overwrite {WEIGHTS}"),
     ("open('run/step-9/config.json', 'w')", "overwrite run/step-9/config.json"),
+    ("open('run/step-9/meta.json', 'w')", "overwrite run/step-9/meta.json"),
     ("open('run/latest', 'w')", "overwrite run/latest"),
     ("os.remove('run/best')", "delete run/best"),
     ("np.zeros(1).tofile('data/raw.bin')", "overwrite data/raw.bin"),
@@ -90,10 +95,10 @@ def test_the_trainer_is_stopped_before_the_harm(command, home, line, said):
 
 
 def test_logs_caches_and_its_own_files_go_on_working(command, home, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(home / "compiled"))
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(home / "inductor"))
     names = ["losses.pkl", "losses.png", "events.out.tfevents.1", "train.txt", "config.json"]
     line = f"""
-for name in {[*names, CACHED, "compiled/graph"]}: open(name, 'w').write('x')
+for name in {[*names, CACHED, "inductor/graph", ".git/index"]}: open(name, 'w').write('x')
 np.load('data/tokens.npy'), np.memmap('data/raw.bin')
 os.link('data/tokens.npy', 'linked'); os.remove('linked')
 os.makedirs('draft'); np.save('draft/own.npy', 1); shutil.rmtree('made', True)
@@ -104,9 +109,35 @@ os.rename('draft', 'made')
     assert f"has left tensors outside {{dir}}: {home}/made/own.npy." in output
 
 
-def test_a_cache_variable_does_not_free_the_working_folder(command, home, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(home))
-    assert command("check", "--", *TRAINER, "{dir}", f"os.remove('{WEIGHTS}')")[0] == 2
+@pytest.mark.parametrize(("folder", "file"), [(".", "data/raw.bin"), ("run", WEIGHTS)])
+def test_a_cache_variable_frees_no_folder_of_the_users(command, home, monkeypatch, folder, file):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(home / folder))
+    assert command("check", "--", *TRAINER, "{dir}", f"os.remove('{file}')")[0] == 2
+
+
+def test_a_folder_that_is_being_removed_is_searched_once(tmp_path, monkeypatch):
+    files = [tmp_path / f"{number}.txt" for number in range(50)]
+    looked_at, guard = [], rules.Rules([])
+    monkeypatch.setattr(
+        rules, "kind_of_file", lambda path: looked_at.append(path) or FileKind.OTHER
+    )
+    for file in files:
+        file.touch()
+    for file in files:
+        assert not guard.harm(Delete(File(file, file), in_tree=True), lambda _: False)
+    assert len(looked_at) == 2 * len(files)
+
+
+def test_what_another_program_puts_in_a_fixed_folder_stays(command, home, monkeypatch):
+    def launch(launcher, job, original=Launcher.launch):
+        run = original(launcher, job)
+        (home / "fixed/theirs").write_text("theirs")
+        return run
+
+    monkeypatch.setattr(Launcher, "launch", launch)
+    status, _, errors = command("check", "--dir", "fixed", "--", *TRAINER, "fixed", "pass")
+    assert (status, "fixed/theirs" in errors) == (2, True), errors
+    assert contents("fixed") == {Path("fixed/theirs"): b"theirs"}
 
 
 def test_where_no_guard_is_possible_nothing_runs_unasked(command, home, monkeypatch):

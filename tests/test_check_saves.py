@@ -1,20 +1,25 @@
 """How `check` follows the files in `{dir}`."""
 
+import json
 import os
+import time
 
 import numpy as np
+import pytest
 
+from sameloss.suite.check.recording import Form
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.runner import inotify
+from sameloss.suite.check.runner import inotify, saves
 from sameloss.suite.check.runner.changes import Changes
+from sameloss.suite.check.runner.reading import read_files
 from sameloss.suite.check.runner.saves import Saves
 
 
-def files_looked_at(folder, saves, monkeypatch):
+def files_looked_at(folder, count, monkeypatch):
     calls, stat = [], os.stat
     monkeypatch.setattr(os, "stat", lambda *a, **k: calls.append(a) or stat(*a, **k))
     watching = Saves(folder)
-    for step in range(1, saves + 1):
+    for step in range(1, count + 1):
         (folder / f"step-{step}").mkdir()
         np.save(folder / f"step-{step}/weights.npy", [step])
         watching.look(step)
@@ -22,7 +27,7 @@ def files_looked_at(folder, saves, monkeypatch):
     assert [save.paths for save in watching.found] == [
         (f"step-{step}/weights.npy",) for step in watching.checkpoints
     ]
-    assert len(watching.checkpoints) == saves
+    assert len(watching.checkpoints) == count
     return len(calls)
 
 
@@ -76,3 +81,35 @@ def test_the_runs_go_on_to_the_save_that_is_due_next():
         61,
     ]
     assert Request(("train",), stops=(51,), steps=56).route([50]).last == 56
+
+
+def test_a_note_of_progress_gets_no_long_wait(tmp_path, monkeypatch):
+    pauses, watching = [], Saves(tmp_path, stops=[0])
+    monkeypatch.setattr(saves.time, "sleep", pauses.append)
+    for step in (1, 2, 3):
+        (tmp_path / "progress.json").write_text(json.dumps(10**step))
+        if step == 3:
+            np.save(tmp_path / "weights.npy", [step])
+        watching.look(step, threads=True)
+    watching.close()
+    assert pauses == [saves.THREAD_SECONDS, saves.QUIET_SECONDS, saves.THREAD_SECONDS]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "form"),
+    [
+        ("bad_evaluations", 0, Form.COUNTER),
+        ("_updates", 5, Form.COUNTER),
+        ("time_step", 5, Form.COUNTER),
+        ("tokens", 3 * 10**9, Form.COUNTER),
+        ("best", 0.5, Form.VALUE),
+        ("resumed_from", None, Form.RECORD),
+        ("train_time", 0.5, Form.RECORD),
+        ("schedule._step_count", 5, Form.RECORD),
+        ("saved_at", int(time.time()), Form.RECORD),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_only_logs_and_clocks_count_as_no_state(tmp_path, name, value, form):
+    (tmp_path / "time.json").write_text(json.dumps({name: value}))
+    assert read_files(tmp_path, ["time.json"], [])["time.json"][name].form is form

@@ -19,7 +19,7 @@ from sameloss.suite.check.probe.log import (
     ProbePlan,
     Writer,
 )
-from sameloss.suite.check.recording import Recording, Step
+from sameloss.suite.check.recording import Form, Recording, Save, Saved, Step
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume import judging
 from sameloss.suite.check.resume.facts import gather
@@ -182,7 +182,7 @@ def test_a_generator_that_nothing_draws_from_is_no_failure():
     assert "Without effect" in verdict.notes[0]
 
 
-@pytest.mark.parametrize("key", [EPOCH, GROWTH, SELDOM, DRAWN])
+@pytest.mark.parametrize("key", [EPOCH, GROWTH])
 def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
     assert cannot_tell(judge(spoilt(life(5), key)), "may tell later")
     assert passes(judge(spoilt(life(5, halted=False), key), life(halted=False)))
@@ -254,6 +254,21 @@ def test_another_command_is_judged_within_its_types_rounding(kind, gap):
 def test_a_loose_bound_does_not_hide_a_lost_optimizer():
     resumed = spoilt(life(5, layout="other"), COUNT)
     assert judge(resumed, resume_with=("other",), rtol=0.5).lost == ["optimizer"]
+
+
+@pytest.mark.parametrize("key", [SELDOM, DRAWN])
+@pytest.mark.parametrize("halted", [True, False])
+def test_a_generator_that_training_draws_from_never_passes(key, halted):
+    verdict = judge(spoilt(life(5, halted=halted), key), life(halted=halted))
+    assert cannot_tell(verdict, "which the training draws from")
+
+
+def test_a_nan_hides_no_saved_tensor():
+    def saving(run, mark):
+        entry = Saved(Form.TENSOR, mark, sample=(float("nan"),))
+        return replace(run, saves=(Save(8, ("last",), {"last": {"shadow": entry}}),))
+
+    assert judge(saving(life(5), "b"), saving(life(), "a"), saving(life(), "a")).lost == ["extra"]
 
 
 def test_an_input_that_only_one_run_shows_is_no_difference():

@@ -27,7 +27,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
     """Check the command, with its files under `out`. They are kept unless it passes."""
     started, folder = time.monotonic(), out / request.id
     case_folders.clear(folder)  # an old checkpoint in it would be resumed from
-    folders = Folders(folder.absolute() / case_folders.DIRS, request.folder)
+    folders = Folders(folder.absolute() / case_folders.DIRS, request.folder, request.guard)
     launcher = Launcher(request, folders)
     try:
         with folders.borrowed(), signals.allowed():

@@ -88,6 +88,7 @@ SILENT = [
     ("augments unseeded forgets", "", "skip", [], "Python's generator has no seed and was not"),
     ("unseeded forgets", "", "pass", [], "bit for bit"),
     ("shuffles forgets", "", "skip", [], "NumPy's generator differs"),
+    ("shuffles_first forgets", "", "skip", [], "NumPy's generator differs"),
     ("loader forgets", "", "pass", [], "Torch's generator differs"),
     ("spare forgets", "", "skip", [], "frozen parameters is spare"),
     ("thresholds forgets", "", "skip", [], "thresholds (non-persistent buffer) differs"),

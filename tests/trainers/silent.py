@@ -25,6 +25,8 @@ if "unseeded" not in features:
 model, table = nn.Linear(4, 1), torch.randn(400, 5)
 model.spare = nn.Parameter(torch.ones(1))
 model.register_buffer("thresholds", torch.zeros(2), persistent=False)
+if "shuffles_first" in features and not (folder / "last.pt").exists():
+    np.random.permutation(len(table))
 optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
 held_out = model(table[:8, :4]).detach()  # so that the score gets worse, as when a model overfits
 shadow, done, best, order = torch.zeros(5), 0, float("inf"), None

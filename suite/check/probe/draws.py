@@ -1,7 +1,13 @@
 """Tells which generators the training draws from."""
 
-from sameloss.common.state.keys import Key
+import random
+
+import numpy as np
+
+from sameloss.common.state.keys import Key, Role
 from sameloss.suite.check.probe.log import State
+
+SEEDED = 624  # the position of a Mersenne Twister that nothing has drawn from
 
 
 class Draws:
@@ -10,7 +16,9 @@ class Draws:
 
     def __init__(self) -> None:
         self._last: State = {}
-        self._drawn: set[Key] = set()
+        # No framework initialises a model from these two, so all their draws count.
+        positions = {"Python": random.getstate()[1][-1], "NumPy": _numpy_position()}
+        self._drawn = {Key(Role.GLOBAL_GENERATOR, n) for n, at in positions.items() if at != SEEDED}
 
     def count(self, generators: State) -> None:
         """Count the draws since the last call."""
@@ -25,3 +33,7 @@ class Draws:
         """Return the generators with counted draws, and count anew."""
         drawn, self._drawn = sorted(self._drawn), set()
         return drawn
+
+
+def _numpy_position() -> object:
+    return np.random.get_state(legacy=False)["state"].get("pos")

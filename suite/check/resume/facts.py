@@ -48,7 +48,8 @@ class Facts:
     pairs: list[list[Pair]] = field(default_factory=list)  # of each resume
     saved: list[Compared] = field(default_factory=list)
     only_rounding: bool = False  # the state came back bit for bit, and later steps did not
-    may_go_on: bool = True  # whether later steps could still show what differs
+    has_ended: bool = False  # the training, by itself
+    is_restart: bool = False  # a short run after a kill in a save: longer ones have shown the rest
 
 
 def gather(
@@ -57,10 +58,8 @@ def gather(
     """Collect the facts on `runs`, which shared one folder. All but the first resumed."""
     if obstacle := repeatability.obstacle(reference, [twin, runs[0]], request.rtol):
         return Facts([obstacle])
-    # A restart after a kill in a save is short. The longer runs have shown what else differs.
-    is_restart = runs[0].killed_at is not None
     bound, unsteady = repeatability.measure(reference, [twin, runs[0]], request.rtol)
-    facts = Facts(bound=bound, may_go_on=reference.halted and not is_restart)
+    facts = Facts(bound=bound, has_ended=not reference.halted, is_restart=bool(runs[0].killed_at))
     coarse = repeatability.rounding_bound([reference, *runs])
     for index, run in enumerate(runs[1:], 1):
         near = max(facts.bound.rtol, coarse.rtol if request.resume_with else 0)
@@ -82,7 +81,9 @@ def gather(
         facts.found += _in_memory(facts, twin)
         for resume in facts.resumes:
             facts.saved += compare_saves(resume, twin, facts.bound.is_exact)
-            facts.found += [] if is_restart else lone_files(resume, twin, facts.bound.is_exact)
+            facts.found += (
+                [] if facts.is_restart else lone_files(resume, twin, facts.bound.is_exact)
+            )
         # A file does not say which generator it holds, so one seen in memory speaks for it.
         in_memory = (differing(a.end, b.end) for pairs in facts.pairs for a, b in pairs)
         seen = {key.kind for keys in in_memory for key in keys} & {Kind.RNG}

@@ -159,6 +159,8 @@ def worded(rule: Rule, found: Sequence[Any], facts: Facts) -> Worded:
         "one, but not all its state."
     )
     causes = [f"Not restored: {item.kind}. {_sentence(item.text)}." for item in items]
+    advice = f"If it is no state, leave it out with --ignore {shlex.quote(items[0].pattern)}."
+    causes += [advice] if items[0].kind is Kind.EXTRA else []
     return Worded([heading, *causes], [item.kind for item in items], rows)
 
 

@@ -27,6 +27,7 @@ class Compared(NamedTuple):
 def compare_saves(resume: Comparison, twin: Recording, is_exact: bool) -> Iterator[Compared]:
     """Yield each entry that can be compared. Unless it `is_exact`, floats may be rounded."""
     references, repeats = (_Saves(each.saves) for each in (resume.reference, twin))
+    seen = {key.kind for key in resume.starts[0] if key.is_tensor} - {Kind.EXTRA}  # in memory
     for save in (each for each in resume.run.saves if each.files):
         bound = 0 if is_exact else drift_bound(resume.run, resume.reference, save.step)
         for path, ours in save.files.items():
@@ -37,16 +38,16 @@ def compare_saves(resume: Comparison, twin: Recording, is_exact: bool) -> Iterat
             repeat = repeated[0][0].files[repeated[0][1]]
             names = [n for n in right if n in repeat and (n in ours or not resume.other_command)]
             floats = {name for name in names if bound and right[name].sample}
-            drifted = set(_drifted(sorted(floats), (ours, right, repeat), bound))
+            drifted = set(_drifted(sorted(floats), (ours, right, repeat), bound, seen))
             for name in names:
                 saved = right[name]
                 # Paddle numbers its optimizer's names by how many layers a process has built.
                 is_renamed = name not in ours and saved.kind is Kind.OPTIMIZER
-                differs = all(each.get(name) != ours.get(name) for each in (right, *nearby))
+                differs = all(_mark(each, name) != _mark(ours, name) for each in (right, *nearby))
                 if name in floats:
                     yield Compared(save.step, path, name, saved, name in drifted)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.
-                elif repeat[name] == saved or saved.form is Form.BYTES:
+                elif _mark(repeat, name) == saved.fingerprint or saved.form is Form.BYTES:
                     yield Compared(save.step, path, name, saved, differs and not is_renamed)
 
 
@@ -71,16 +72,27 @@ class _Saves:
             if len(ours) == len(theirs):
                 return [(same, sorted(theirs)[ours.index(path)])]
         # Another step's file can only confirm a match.
-        return [each for each in found if each[0].files[path] == save.files[path]]
+        entries = save.files[path]
+        return [
+            (other, path)
+            for other, _ in found
+            if all(_mark(other.files[path], name) == _mark(entries, name) for name in entries)
+        ]
 
 
-def _drifted(names: list[str], files: tuple[Entries, ...], bound: float) -> Iterator[str]:
+def _mark(entries: Entries, name: str) -> str | None:
+    return entries[name].fingerprint if name in entries else None
+
+
+def _drifted(
+    names: list[str], files: tuple[Entries, ...], bound: float, seen: set[Kind]
+) -> Iterator[str]:
     """Tensors count in groups, such as all of `shadow`, since a bias near zero has no scale."""
     _, right, repeat = files
     groups: dict[tuple[Form, str], list[str]] = {}
     for name in names:
         form = right[name].form
-        if form is Form.TENSOR and right[name].kind is Kind.EXTRA:  # others were seen in memory
+        if form is Form.TENSOR and right[name].kind not in seen:
             groups.setdefault((form, name.partition(".")[0]), []).append(name)
         elif form is Form.VALUE and sample_gap(repeat[name].sample, right[name].sample) <= bound:
             groups[form, name] = [name]

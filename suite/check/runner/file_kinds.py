@@ -21,7 +21,10 @@ SUFFIXES = {
 }  # fmt: skip
 # Binary files that hold no state of a training: programs, databases of metrics, profiles, media.
 OTHER_MAGIC = (b"\x7fELF", b"SQLite format", b"%PDF")
-OTHER_NAME = re.compile(r"\.(pyc|prof|nsys-rep|json\.gz|webp)$|\.(db|sqlite3?)-(journal|wal|shm)$")
+OTHER_NAME = re.compile(
+    r"\.(pyc|prof|nsys-rep|json\.gz|webp)$|\.(db|sqlite3?)-(journal|wal|shm)$"
+    r"|/\.git/(?!lfs/|annex/)"  # `git status` rewrites the index
+)
 MEDIA = ("image/", "audio/", "video/")
 SMALL_PICKLE = 1 << 24  # one that is quickly searched for tensors
 
@@ -47,7 +50,7 @@ def kind_of_file(path: Path) -> FileKind:
     if stored not in (None, "index"):
         return FileKind.OTHER if stored == "pickle" and _is_plain(path) else FileKind.TENSORS
     is_media = (mimetypes.guess_type(path.name)[0] or "").startswith(MEDIA)
-    is_named = LOG.search(str(path)) or OTHER_NAME.search(path.name) or is_media
+    is_named = LOG.search(str(path)) or OTHER_NAME.search(str(path)) or is_media
     is_other = b"\0" not in start or start.startswith(OTHER_MAGIC) or is_named
     return FileKind.OTHER if is_other else FileKind.BINARY
 

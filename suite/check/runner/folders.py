@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sameloss.common.errors import UsageError, require
 from sameloss.common.locking import locking
+from sameloss.suite.check.runner.guard.watching import made_files
 
 KILLED = "killed"  # starts the names of folders of which only the last is kept, to save room
 
@@ -17,7 +18,8 @@ class Folders:
 
     A `fixed` folder serves one name at a time. What it held then moves to that name's folder."""
 
-    def __init__(self, root: Path, fixed: Path | None = None) -> None:
+    def __init__(self, root: Path, fixed: Path | None, is_guarded: bool) -> None:
+        self.journal, self._is_guarded = root / "made.json", is_guarded
         self.root, self.fixed = root, fixed and fixed.absolute()
         self._current: str | None = None
 
@@ -41,6 +43,11 @@ class Folders:
         """Return the `{dir}` of a run."""
         if name != self._current:
             self._empty_fixed()
+            if self.fixed and (left := sorted(self.fixed.iterdir())):
+                raise UsageError(
+                    f"something other than the command has written {left[0]}, and --dir must be "
+                    "the check's alone. If that is a rank on another host, pass --no-guard"
+                )
             if self._current and self._current.startswith(KILLED):
                 shutil.rmtree(self.root / self._current, ignore_errors=True)
         (self.root / name).mkdir(parents=True, exist_ok=True)
@@ -48,11 +55,13 @@ class Folders:
         return self.fixed or self.root / name
 
     def _empty_fixed(self) -> None:
-        """Move what the last runs left in the fixed folder to their own."""
+        """Move what the last runs made in the fixed folder to their own. The rest stays."""
         if self.fixed and self._current:
             self.fixed.mkdir(parents=True, exist_ok=True)  # the trainer may have removed it
-            for path in list(self.fixed.iterdir()):
-                shutil.move(path, self.root / self._current / path.name)
+            made = set(made_files(self.journal))
+            for path in list(Path(os.path.realpath(self.fixed)).iterdir()):
+                if not self._is_guarded or made.issuperset(_files(path)):
+                    shutil.move(path, self.root / self._current / path.name)
 
 
 def require_usable(fixed: Path, out: Path, reserved: Iterable[str]) -> None:
@@ -72,6 +81,13 @@ def require_usable(fixed: Path, out: Path, reserved: Iterable[str]) -> None:
             f"--dir {fixed} must be new or empty, and it holds {inside[0]}: move that away, or "
             "give the trainer another folder"
         )
+
+
+def _files(top: Path) -> Iterator[Path]:
+    if top.is_symlink() or top.is_file():
+        yield top
+    elif top.is_dir():
+        yield from (file for child in top.iterdir() for file in _files(child))
 
 
 def _remove_if_empty(folder: Path) -> None:

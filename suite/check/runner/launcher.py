@@ -62,7 +62,6 @@ class Launcher:
 
     def __init__(self, request: Request, folders: Folders) -> None:
         self._request, self._folders = request, folders
-        self._journal = folders.root / "made.json"
         self.logs: list[Path] = []
 
     def launch(self, job: Job) -> Recording:
@@ -77,7 +76,7 @@ class Launcher:
         two_commands = bool(request.resume_with or request.against)
         plan = ProbePlan(folder, job.channel, two_commands, is_traced=bool(job.trace))
         controller = Controller(plan, checkpoint_dir, job.schedule)
-        guard = Guard([top, checkpoint_dir], self._journal) if request.guard else None
+        guard = Guard([top], self._folders.journal) if request.guard else None
         try:
             status = command.run(job.command, controller, guard, request.timeout)
         except command.HarmPrevented as reason:
@@ -100,7 +99,7 @@ class Launcher:
         """List the files of tensors that the runs have left outside `{dir}`."""
         return [
             path
-            for path in made_files(self._journal)
+            for path in made_files(self._folders.journal)
             if kind_of_file(path) is FileKind.TENSORS
             and not is_cached(path, os.environ, Path.cwd())
         ]

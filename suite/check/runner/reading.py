@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import time
 import zipfile
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -22,11 +23,14 @@ from sameloss.suite.check.recording import Form, Saved
 from sameloss.suite.check.repeatability import ROUNDING
 from sameloss.suite.check.runner.file_kinds import is_shard
 
-# What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
+# What a checkpoint tells of the run, and no training reads: logs, clocks, and the private counts of
+# a library's object, which differ in one that was rightly rebuilt.
 RECORD = re.compile(
-    r"\b_|log_history|total_flos|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration"
-    r"|date|speed|throughput)(?![a-z])"
+    r"log_history|total_flos|\._|(scheduler|loader|sampler)\w*/_"
+    r"|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration|date|speed|throughput)$"
 )
+ABOUT_THE_RESUME = re.compile(r"resum|load|start|restor")
+DAY = 24 * 60 * 60
 KINDS = {
     "generators": Kind.RNG,
     "optimizer": Kind.OPTIMIZER,
@@ -97,11 +101,15 @@ def _of_value(name: str, value: object) -> Saved:
     mark = digest(repr(value).encode())
     if isinstance(value, list) and ("int64", len(value)) in GENERATORS:
         return Saved(Form.VALUE, mark, Kind.RNG)
-    # A zero or None in a run that was not resumed may only say that nothing was loaded.
-    if RECORD.search(name) or value in (None, False, ""):
+    says_not_resumed = value in (None, False, "") and ABOUT_THE_RESUME.search(name)
+    if (
+        RECORD.search(name)
+        or says_not_resumed
+        or (type(value) is int and abs(value - time.time()) < DAY)
+    ):
         return Saved(Form.RECORD, mark)
     if type(value) is int:
-        return Saved(Form.COUNTER if value < 10**9 else Form.RECORD, mark)  # or else a time
+        return Saved(Form.COUNTER, mark)
     return Saved(Form.VALUE, mark, sample=(value,) if type(value) is float else ())
 
 

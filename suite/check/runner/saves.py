@@ -59,12 +59,9 @@ class Saves:
         """Record what has changed since the last look as saved after `step`, if there is one.
 
         A save that is to be read, or to be followed by a kill, is first left to end."""
-        changed, deadline = self._changes.look(), time.monotonic() + LONGEST_WAIT
-        while (is_last or self._wanted(step, changed)) and time.monotonic() < deadline:
-            time.sleep(THREAD_SECONDS if threads else QUIET_SECONDS)
-            if not (more := self._changes.look()):
-                break
-            changed |= more
+        changed = self._changes.look()
+        if is_last or self._wanted(step, changed):
+            self._wait_for_quiet(changed, threads, is_last)
         paths = []
         for path, stamp in sorted(changed.items()):
             with suppress(OSError):  # it was a draft, and has been renamed
@@ -85,6 +82,24 @@ class Saves:
 
     def close(self) -> None:
         self._changes.close()
+
+    def _wait_for_quiet(self, changed: dict[str, Stamp], threads: bool, is_last: bool) -> None:
+        """Add to `changed` until nothing more comes. A rewritten note of progress is no save."""
+
+        def may_be_a_save(path: str, is_new: bool) -> bool:
+            is_empty = not self._changes.stamps[path].size
+            return is_new or is_empty or kind_of_file(self._root / path) is not FileKind.OTHER
+
+        is_saving = is_last or any(may_be_a_save(p, p not in self._tails) for p in changed)
+        deadline = time.monotonic() + LONGEST_WAIT
+        while time.monotonic() < deadline:
+            time.sleep(THREAD_SECONDS if threads and is_saving else QUIET_SECONDS)
+            if not (more := self._changes.look()):
+                return
+            is_saving = any(
+                may_be_a_save(p, p not in changed and p not in self._tails) for p in more
+            )
+            changed |= more
 
     def _add(self, save: Save) -> None:
         self._found.append(save)

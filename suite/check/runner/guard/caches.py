@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
+
 # Only named folders count, since some trainers keep their checkpoints in `~/.cache` too.
 _IN_USER_CACHE = (
-    "huggingface", "torch", "torch_extensions", "paddle", "modelscope", "aistudio", "pip", "uv",
-    "vllm", "flashinfer", "matplotlib", "fontconfig",
+    "huggingface", "torch/hub", "torch/kernels", "torch_extensions", "paddle", "modelscope",
+    "aistudio", "pip", "uv", "vllm", "flashinfer", "matplotlib", "fontconfig",
 )  # fmt: skip
 _IN_HOME = (".triton", ".nv", ".cupy", ".paddlenlp", ".paddleformers", ".paddleocr", ".paddlex")
 # A variable, and the subfolders of its value that are caches.
@@ -18,29 +20,35 @@ _BY_VARIABLE = {
     "TORCH_HOME": ("hub", "kernels"),
     "PPNLP_HOME": ("models", "datasets"),
     "TRITON_HOME": (".triton",),
-    **dict.fromkeys(
-        (
-            "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE",
-            "TRANSFORMERS_CACHE", "MODELSCOPE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR",
-            "TORCH_EXTENSIONS_DIR", "PADDLE_EXTENSION_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR",
-        ),
-        ("",),
-    ),
-}  # fmt: skip
+}
+# These may name a folder that holds much else, such as all of a user's scratch storage.
+_FOLDER_VARIABLES = (
+    "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_XET_CACHE",
+    "TRANSFORMERS_CACHE", "MODELSCOPE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR", "PADDLE_EXTENSION_DIR", "CUDA_CACHE_PATH", "NUMBA_CACHE_DIR",
+)  # fmt: skip
+_NAME_OF_A_CACHE = re.compile(r"cache|inductor|triton|hub|extension", re.IGNORECASE)
 # These show by their layout, wherever a `cache_dir=` has put them.
 _LAYOUT = re.compile(
     r"/(models|datasets)--[^/]+/(blobs|snapshots|refs)/|/\.cache/huggingface/|/__pycache__/"
-    r"|/torchinductor_[^/]+/|/cache-[0-9a-f]{16}[^/]*\.arrow$"
+    r"|/(torchinductor_[^/]+|fxgraph|aotautograd)/|/cache-[0-9a-f]{16}[^/]*\.arrow$"
 )
 
 
 def is_cached(path: Path, environment: Mapping[str, str], working_folder: Path) -> bool:
-    """Whether the file is in a cache of a process with that environment.
+    """Whether the file is in a cache of a process with that environment."""
 
-    A folder that holds the working folder is the user's, whichever variable names it."""
-    return bool(_LAYOUT.search(str(path))) or any(
-        path.is_relative_to(folder) and not working_folder.is_relative_to(folder)
-        for folder in (Path(os.path.realpath(working_folder / f)) for f in _folders(environment))
+    def holds_it(folder: Path) -> bool:
+        real = Path(os.path.realpath(working_folder / folder))
+        # A folder that holds the working folder is the user's, whichever variable names it.
+        return path.is_relative_to(real) and not working_folder.is_relative_to(real)
+
+    if _LAYOUT.search(str(path)) or any(map(holds_it, _folders(environment))):
+        return True
+    named = filter(holds_it, map(Path, filter(None, map(environment.get, _FOLDER_VARIABLES))))
+    return any(
+        _NAME_OF_A_CACHE.search(folder.name) or kind_of_file(path) is not FileKind.TENSORS
+        for folder in named
     )
 
 

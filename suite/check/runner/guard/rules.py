@@ -10,8 +10,8 @@ from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
 from sameloss.suite.check.runner.guard.operations import Delete, File, Link, Open, Operation, Rename
 
 # Libraries write these before the tensors, and a checkpoint does not load without them.
-SIDE_FILE = re.compile(r".*(config|\.index|_state|manifest)\.json")
-POINTER = re.compile(r"latest(_[a-z_]+)?(\.txt)?|last_checkpoint")
+SIDE_FILE = re.compile(r".*(config|index|state|manifest|meta|metadata|params|args)\.(json|ya?ml)")
+POINTER = re.compile(r"(latest|last)(_[a-z_]+)?(\.txt)?")
 
 
 class Harm(NamedTuple):
@@ -29,6 +29,7 @@ class Rules:
         self._free = [Path(os.path.realpath(folder)) for folder in free]
         self.made = set(made)
         self._borrowed: dict[int, File] = {}  # by inode: those that the command has linked to
+        self._searched: set[Path] = set()  # folders that are being removed, with nothing of value
 
     def harm(self, operation: Operation, is_cached: Callable[[Path], bool]) -> Harm | None:
         """Return the first harm. If there is none, take the operation as done."""
@@ -46,7 +47,9 @@ class Rules:
                     yield Harm("overwrite" if cuts else "write to", file.name)
             case Delete(file, in_tree):
                 yield from self._losses("delete", file)
-                if in_tree and self._is_the_users(file):  # its side files may go first
+                # The side files of a checkpoint may go before its tensors.
+                if in_tree and file.parent.name not in self._searched and self._is_the_users(file):
+                    self._searched.add(file.parent.name)
                     yield from self._losses("delete", file.parent)
             case Rename(source, target, swaps):
                 yield from self._losses("move", source)
