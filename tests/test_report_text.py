@@ -3,14 +3,16 @@
 import contextlib
 import os
 import pty
+import re
 import subprocess
 import sys
 
 import pytest
 from markdown_it import MarkdownIt
 
-from sameloss.suite.report import markdown, sentences
+from sameloss.suite.report import markdown, page, sentences
 from sameloss.suite.report.outputs import finish
+from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Result, Run
 
 SHOW = r"""
@@ -100,6 +102,27 @@ def test_cases_are_counted_by_device():
     assert sentences.remarks(Run({}, [*results, Result("b", "skip", device="gpu")])) == [
         "4 cases ran on CPU: 2 over gloo, 1 over mpi, 1 over both",
         "1 case ran on GPU over nccl",
+    ]
+
+
+def test_a_green_run_ends_in_counts_and_the_page_has_the_lists(capsys):
+    a = Result("a", "pass", device="cpu", workarounds=("clip", "<lamb>"), unproven=("streams",))
+    b = Result("b", "pass", device="cpu", workarounds=("clip", "flex"))
+    skipped = Result("c", "skip", device="cpu", workarounds=("unused",), unproven=("copies",))
+    run = Run({}, [a, b, skipped, Result("d", "pass", device="cpu")])
+    ending = [
+        "3 cases ran on CPU",
+        "Worked around: 3 framework bugs in 2 cases (see the report)",
+        "Not proven: 1 framework part in 1 case (see the report)",
+    ]
+    Terminal().sum_up(run)
+    assert capsys.readouterr().out.strip().splitlines() == ending
+    assert "\n".join(ending) in markdown.summary(run)
+    assert re.findall("<li>(.*)</li>", page.render(run).partition("<footer>")[2]) == [
+        "&lt;lamb&gt; (1 case)",
+        "clip (2 cases)",
+        "flex (1 case)",
+        "streams (1 case)",
     ]
 
 

@@ -18,7 +18,8 @@ def summary(run: Run, trouble: str = "") -> str:
     blocks += [f"**{line}**" for line in sentences.absences(run)]
     blocks.append(_fenced(trouble))
     facts = [", ".join(f"{key} {value}" for key, value in run.environment.items())]
-    about = "\n".join(map(unbroken, filter(None, facts + sentences.remarks(run))))
+    facts += sentences.remarks(run) + sentences.caveats(run)
+    about = "\n".join(map(unbroken, filter(None, facts)))
     blocks.append(_fenced(about, spared=len(run.environment.get("command", ""))))
     # Skipped cases are listed only if no case ran.
     listed = ("skip",) if run.exit_status == 2 else ("fixed",)

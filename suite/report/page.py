@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from sameloss.suite.report import sentences
 from sameloss.suite.report.overview import arrange
-from sameloss.suite.report.text import first_line, printable
+from sameloss.suite.report.text import counted, first_line, printable
 from sameloss.suite.results import RED, STATUSES, Run, as_json, known_case
 
 ASSETS = Path(__file__).with_name("assets")
@@ -40,6 +40,7 @@ def render(run: Run) -> str:
     return _template().render(
         run=run,
         sentences=sentences,
+        counted=counted,
         counts={status: run.counts[status] for status in STATUSES if run.counts[status]},
         marks=MARKS,
         red=RED,

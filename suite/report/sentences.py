@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from sameloss.suite.report.text import counted
-from sameloss.suite.results import Run
+from sameloss.suite.results import Result, Run
 
 MAX_SHARDS_NAMED = 10
-BEFORE_WORKAROUND = ": the known failure "  # the page makes a link of the name after it
 
 
 def headline(run: Run) -> str:
@@ -37,7 +36,7 @@ def absences(run: Run) -> list[str]:
 
 def remarks(run: Run) -> list[str]:
     """Where the cases ran, how much room the bounds left, and what "passed" includes."""
-    ran = [result for result in run.results if result.device and result.status != "skip"]
+    ran = _ran(run)
     lines = [
         _ran_on(device, (result.transport for result in ran if result.device == device))
         for device in sorted({result.device for result in ran})
@@ -48,16 +47,37 @@ def remarks(run: Run) -> list[str]:
             f"Nearest to a bound: gap {closest.gap:.2g}, bound {closest.bound:.2g} "
             f"({closest.key}, step {closest.step}, {case})"
         )
-    used = Counter(name for result in ran for name in result.workarounds)
-    for name, count in sorted(used.items()):
-        lines.append(f"Worked around in {counted(count, 'case')}{BEFORE_WORKAROUND}{name}")
-    for what, count in sorted(Counter(each for r in ran for each in r.unproven).items()):
-        lines.append(f"Not proven in {counted(count, 'case')}: {what}")
     if known := run.counts["known"]:
         lines.append(f"Counted as passed: {counted(known, 'known failure')}")
     if fixed := run.counts["fixed"]:
         lines.append(f"Fixed: {counted(fixed, 'case')} passed although listed as known to fail")
     return lines
+
+
+def workarounds(run: Run) -> Counter[str]:
+    """Count the cases that used each workaround, which is named by its known failure."""
+    return Counter(name for result in _ran(run) for name in result.workarounds)
+
+
+def unproven(run: Run) -> Counter[str]:
+    """Count the cases that left each part of a framework unproven."""
+    return Counter(part for result in _ran(run) for part in result.unproven)
+
+
+def caveats(run: Run) -> list[str]:
+    """Sum up the workarounds and the unproven parts, in one line each. The page lists them."""
+    lines = []
+    if bugs := len(workarounds(run)):
+        cases = counted(sum(bool(result.workarounds) for result in _ran(run)), "case")
+        lines.append(f"Worked around: {counted(bugs, 'framework bug')} in {cases} (see the report)")
+    if parts := len(unproven(run)):
+        cases = counted(sum(bool(result.unproven) for result in _ran(run)), "case")
+        lines.append(f"Not proven: {counted(parts, 'framework part')} in {cases} (see the report)")
+    return lines
+
+
+def _ran(run: Run) -> list[Result]:
+    return [result for result in run.results if result.device and result.status != "skip"]
 
 
 def _ran_on(device: str, transports: Iterable[str]) -> str:

@@ -78,7 +78,7 @@ class Terminal:
                 self._print(("\n", ""), *_heading(result))
                 self.say(textwrap.indent(printable(result.explanation), "  "))
         self.say("")
-        for line in sentences.remarks(run):
+        for line in sentences.remarks(run) + sentences.caveats(run):
             self.say(one_line(line))
         for line in sentences.absences(run):
             self.say(line, "red")
