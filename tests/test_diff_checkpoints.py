@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sameloss.common.checkpoint.formats.arrays import Computed
 from sameloss.common.checkpoint.formats.contents import StoredShard, StoredTensor
 from sameloss.common.checkpoint.inspection.gaps import measure
-from sameloss.common.recording.shards import Region
+from sameloss.common.state.regions import Region
 
 W = torch.randn(600, 500, generator=torch.Generator().manual_seed(0))  # several blocks
 SQUARE = W[:50, :50].clone()

@@ -8,9 +8,9 @@ import pytest
 
 from sameloss import Close, Identical, Layout, Load, MatchesReferee, Phase, Save, Scenario, Train
 from sameloss.common.recording.history import History, Loading, Snapshot, Step
-from sameloss.common.recording.shards import Shard
 from sameloss.common.referee.training import Training
 from sameloss.common.spec.scenario import ResumesFrom
+from sameloss.common.state.regions import Shard
 from sameloss.suite.judge.checks import judge
 from sameloss.suite.run.judging import classes_asked_for
 from sameloss.suite.scenarios.patterns import REFEREED

@@ -17,12 +17,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
+from sameloss.common.state.sketches import sketch
 from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.hashing import PIECE
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import PROBE, VARIABLE, Order, ProbePlan, Reader, append
 from sameloss.suite.check.probe.observation import Observation
-from sameloss.suite.check.probe.trace import sketch
 from sameloss.suite.check.probe.values import Values
 
 ROOT = Path(__file__).parent.parent

@@ -10,7 +10,7 @@ from sameloss import Layout, Model
 from sameloss.common.models import family_of, initial_weights, parameter_shapes
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.recording.history import Snapshot
-from sameloss.common.recording.shards import Region, Shard, covers, merge
+from sameloss.common.state.regions import Region, Shard, covers, merge
 
 
 def split(name, values, layout, style):

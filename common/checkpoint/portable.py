@@ -28,8 +28,9 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.locking import locking
 from sameloss.common.recording import state
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.keys import Kind
 
-FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safetensors"}
+FILES = {Kind.PARAMETERS: "parameters.safetensors", Kind.OPTIMIZER: "optimizer.safetensors"}
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def write(
         outline = {
             key: ("float32" if shape else "int64", shape)
             for key, shape in shapes.items()
-            if state.kind_of(key) == kind
+            if state.kind_of(key) is kind
         }
         checksums[name] = tensorfile.write(folder / name, outline, map(tensor, outline))
     for name, source in (extra or {}).items():

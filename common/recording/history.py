@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from sameloss.common.arrays import Array, Tensors
-from sameloss.common.recording.shards import Shard, covers, merge
 from sameloss.common.recording.state import display_name
 from sameloss.common.spec.layout import Layout
+from sameloss.common.state.regions import Shard, covers, merge
 
 
 @dataclass(frozen=True)

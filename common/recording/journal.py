@@ -19,8 +19,8 @@ import numpy as np
 
 from sameloss.common.arrays import Tensors
 from sameloss.common.recording.history import History, Loading, Pass, Snapshot, Step
-from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.layout import Layout
+from sameloss.common.state.regions import Region, Shard
 
 Event = dict[str, Any]
 

@@ -2,8 +2,9 @@
 
 from sameloss.common.arrays import Shape
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.keys import Kind
 
-KINDS = ("parameters", "optimizer", "scheduler", "rng", "data", "scaler")
+_KINDS = {kind.value: kind for kind in Kind} | {"gradient": Kind.GRADIENTS}
 
 SCHEDULER_STEP = "scheduler/step"
 CONSUMED = "data/consumed"
@@ -23,14 +24,15 @@ def gradient_key(name: str) -> str:
     return f"gradient/{name}"
 
 
-def kind_of(key: str) -> str:
-    return key.partition("/")[0]
+def kind_of(key: str) -> Kind | None:
+    """Tell which kind of state a key has. An output, such as `logits`, has none."""
+    return _KINDS.get(key.partition("/")[0])
 
 
 def display_name(key: str) -> str:
     """Word a key for a message: `optimizer/embed.weight/exp_avg` gives `embed.weight exp_avg`."""
-    kind, *rest = key.split("/")
-    return " ".join(rest if kind in ("parameters", "optimizer", "gradient") else [kind, *rest])
+    is_tensor = kind_of(key) in (Kind.PARAMETERS, Kind.OPTIMIZER, Kind.GRADIENTS)
+    return (key.partition("/")[2] if is_tensor else key).replace("/", " ")
 
 
 def tensor_shapes(recipe: Recipe) -> dict[str, Shape]:

@@ -24,9 +24,10 @@ from sameloss.common.referee.network import Network, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
 from sameloss.common.referee.training import Progress, Training
 from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.common.state import dtypes
 
 MULTIPLE = 16
-EPSILONS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+EPSILONS = {name: dtypes.EPSILONS[dtype] for name, dtype in dtypes.PRECISIONS.items()}
 OWN_ROUTES = Routes({})
 
 

@@ -7,8 +7,8 @@ import paddle
 
 from sameloss.common.arrays import Array
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.common.state.regions import Shard
 from sameloss.paddle_cases.backend.local_shards import LocalShard, LocalShards
 
 

@@ -13,9 +13,10 @@ import paddle.distributed as dist
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import require
-from sameloss.common.recording.shards import Region
 from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.regions import Region
+from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS
 from sameloss.paddle_cases.backend import BACKEND, device, model, rank_state, tracker, workarounds
 from sameloss.paddle_cases.backend.freezing import UNCHANGED, Change
 from sameloss.paddle_cases.backend.local_shards import LocalShard
@@ -169,12 +170,12 @@ def load_flex(
 
     if trainer.recipe.has_optimizer_state and not weights_only and not trainer.has_state:
         workarounds.make_state_to_load_into(trainer.allocate_state)
-    accumulators = (*paddle_state.ACCUMULATORS.values(), *paddle_state.POWERS)
-    unsaved = keys(change.thawed, paddle_state.MASTER, *accumulators) | change.recast
+    accumulators = (*ACCUMULATORS.values(), *POWERS)
+    unsaved = keys(change.thawed, MASTER, *accumulators) | change.recast
     if is_stage3 := trainer.context.layout.sharding == "stage3":
         trainer.model.init_slice_param()
     state = flex_state(trainer)
-    wanted = keys(trainer.recipe.parameters, None, paddle_state.MASTER) if weights_only else state
+    wanted = keys(trainer.recipe.parameters, None, MASTER) if weights_only else state
     with workarounds.joining_flat_shards(folder):
         dist.load_state_dict(
             {key: state[key] for key in state if key in wanted and key not in unsaved}, str(folder)
@@ -189,7 +190,7 @@ def _load_recast(trainer: Training, folder: Path, state: dict[str, Any], change:
     """Flex cannot reshard and cast at once, so these parameters are loaded in fp32 first."""
     wide = {}
     for name in sorted(change.recast & state.keys()):
-        key = paddle_state.flex_key(name, None if name in change.thawed else paddle_state.MASTER)
+        key = paddle_state.flex_key(name, None if name in change.thawed else MASTER)
         place = (state[name].local_shape, state[name].global_shape, state[name].global_offset)
         wide[name] = dist.ShardedWeight(key, paddle.zeros(place[0], "float32"), *place)
     dist.load_state_dict({weight.key: weight for weight in wide.values()}, str(folder))
@@ -197,7 +198,7 @@ def _load_recast(trainer: Training, folder: Path, state: dict[str, Any], change:
         values = weight.local_tensor.numpy().ravel()
         LocalShard(Region.all_of(weight.local_shape), state[name].local_tensor).write(values)
         held = trainer.local_shards.accumulators(trainer.inner, name)
-        if master := held.get(paddle_state.MASTER):
+        if master := held.get(MASTER):
             master.write(values[slice(*master.region.flat)] if master.region.flat else values)
 
 

@@ -9,6 +9,7 @@ import paddle
 from paddle.base import core
 
 from sameloss.common.spec.device import Device
+from sameloss.common.state.dtypes import HALVES, PRECISIONS
 from sameloss.paddle_cases.backend import BACKEND
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Unsupported
@@ -20,7 +21,7 @@ WARM_MODULES = (
     "paddle.optimizer.fusion_utils",
     "sameloss.paddle_cases.backend.trainer",
 )
-TYPES = {"bf16": "bfloat16", "fp16": "float16"}
+TYPES = {name: dtype for name, dtype in PRECISIONS.items() if dtype in HALVES}
 
 
 def version() -> str:

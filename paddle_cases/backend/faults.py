@@ -6,9 +6,9 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.spec.phase import Phase
+from sameloss.common.state.slots import ACCUMULATORS, MASTER
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.suite.selftest.shared import step_counts
 
@@ -26,10 +26,10 @@ def _masters(trainer: Any) -> list[tuple[Any, Any]]:
     return [
         (
             local_shards.weight(name),
-            local_shards.accumulators(trainer.inner, name)[paddle_state.MASTER],
+            local_shards.accumulators(trainer.inner, name)[MASTER],
         )
         for name in local_shards.parameters
-        if paddle_state.MASTER in local_shards.accumulators(trainer.inner, name)
+        if MASTER in local_shards.accumulators(trainer.inner, name)
     ]
 
 
@@ -59,7 +59,7 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.context.pp_rank == phase.layout.pp - 1:
             trainer.allocate_state()
-            for slot in map(paddle_state.ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
+            for slot in map(ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
                 trainer.local_shards.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 
     after(LOAD, forget)

@@ -12,11 +12,11 @@ import paddle
 from paddle import Tensor, nn
 
 from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.regions import Region, Shard
+from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS, powers_after, steps_of
 from sameloss.paddle_cases.backend import model, optimizer_state
 from sameloss.suite.backend.context import RankContext
 
@@ -39,8 +39,7 @@ class LocalShard(NamedTuple):
 
 
 def _step_count(held: Mapping[str, LocalShard], betas: tuple[float, float]) -> int:
-    powers = [held[power].tensor.item() for power in paddle_state.POWERS]
-    return paddle_state.steps_of(powers, betas)
+    return steps_of(tuple(held[power].tensor.item() for power in POWERS), betas)
 
 
 class LocalShards:
@@ -87,16 +86,16 @@ class LocalShards:
         weight = self.weight(name)
         if weight.tensor.dtype == paddle.float32:
             return weight
-        return self.accumulators(inner, name).get(paddle_state.MASTER)
+        return self.accumulators(inner, name).get(MASTER)
 
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
         """A parameter's optimizer state, by Paddle's names. It is empty if another rank has it."""
         stepped, found = self._stepped(name), {}
         master, accumulators = optimizer_state.slots(inner, self.parameters[name])
         if master is not None:
-            found[paddle_state.MASTER] = LocalShard(stepped, master)
+            found[MASTER] = LocalShard(stepped, master)
         for accumulator, tensor in accumulators.items():
-            region = Region.all_of([1]) if accumulator in paddle_state.POWERS else stepped
+            region = Region.all_of([1]) if accumulator in POWERS else stepped
             found[accumulator] = LocalShard(region, tensor)
         return found
 
@@ -110,7 +109,7 @@ class LocalShards:
         for name in self.parameters:
             held = self.accumulators(inner, name)
             tensors = {
-                state.optimizer_key(name, s): held.get(paddle_state.ACCUMULATORS[s])
+                state.optimizer_key(name, s): held.get(ACCUMULATORS[s])
                 for s in self.spec.rule.slots(self._table[name])
                 if s != STEP
             }
@@ -120,7 +119,7 @@ class LocalShards:
             )
             # V2 saves no count for a slice that is all padding.
             is_padding = self.ranges and not self._stepped(name).size
-            if paddle_state.POWERS[0] in held and not is_padding:
+            if POWERS[0] in held and not is_padding:
                 steps = _step_count(held, self.spec.betas)
                 yield Shard.whole(state.optimizer_key(name, "step"), steps)
 
@@ -132,37 +131,35 @@ class LocalShards:
         for name in self.parameters:
             held = self.accumulators(inner, name)
             targets = [
-                (state.parameter_key(name), each)
-                for each in (self.weight(name), held.get(paddle_state.MASTER))
+                (state.parameter_key(name), each) for each in (self.weight(name), held.get(MASTER))
             ]
             targets += [
-                (state.optimizer_key(name, s), held.get(a))
-                for s, a in paddle_state.ACCUMULATORS.items()
+                (state.optimizer_key(name, s), held.get(a)) for s, a in ACCUMULATORS.items()
             ]
             for key, target in targets:
                 if target and key in keys:
                     target.write(target.region.cut(saved[key]))
             key = state.optimizer_key(name, "step")
-            if key in keys and paddle_state.POWERS[0] in held:
+            if key in keys and POWERS[0] in held:
                 self._set_step_count(held, int(saved[key]))
 
     def clear_state(self, inner: Any, name: str) -> None:
         """Put a parameter's optimizer state back to where it is before the first step."""
         held = self.accumulators(inner, name)
-        for accumulator in held.keys() & paddle_state.ACCUMULATORS.values():
+        for accumulator in held.keys() & ACCUMULATORS.values():
             held[accumulator].write(np.zeros(0))
-        if paddle_state.POWERS[0] in held:
+        if POWERS[0] in held:
             self._set_step_count(held, 0)
 
     def change_betas(self, inner: Any, old: tuple[float, float]) -> None:
         """Recompute the powers of beta, which encode the step count and were saved with `old`."""
         for name in self.parameters:
-            if paddle_state.POWERS[0] in (held := self.accumulators(inner, name)):
+            if POWERS[0] in (held := self.accumulators(inner, name)):
                 self._set_step_count(held, _step_count(held, old))
 
     def _set_step_count(self, held: Mapping[str, LocalShard], steps: int) -> None:
-        for power, beta in zip(paddle_state.POWERS, self.spec.betas, strict=True):
-            held[power].write(paddle_state.power_after(steps, beta))
+        for name, power in zip(POWERS, powers_after(steps, self.spec.betas), strict=True):
+            held[name].write(np.array([power]))
 
     def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
         for parameter, gradient in pairs:

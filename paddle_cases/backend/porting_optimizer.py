@@ -1,8 +1,6 @@
 """Reads and sets the state of a user's Paddle optimizer, for `save_portable` and its load."""
 
-import math
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,13 +9,13 @@ import paddle
 from paddle.optimizer import SGD, Adam, AdamW, Momentum
 
 from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.errors import UsageError, require
+from sameloss.common.state.dtypes import HALVES
+from sameloss.common.state.slots import ACCUMULATORS, NO_COUNT, POWERS, powers_after, steps_of
 from sameloss.paddle_cases.backend import optimizer_state, porting
 
 KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
-ACCUMULATORS = paddle_state.ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
-HALF = ("float16", "bfloat16")
+NAMES = ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
 # The counts that each optimizer was given. Its powers of beta forget them once they underflow.
 _LOADED_STEPS: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
 
@@ -60,7 +58,7 @@ class Access:
 
     def slot_types(self, parameter: Any) -> dict[str, str]:
         dtype = porting.dtype(parameter)
-        if dtype in HALF and (self._is_adam or self.wants_master(parameter)):
+        if dtype in HALVES and (self._is_adam or self.wants_master(parameter)):
             dtype = "float32"
         if self._is_adam:
             amsgrad = getattr(self.optimizer, "_amsgrad", False)
@@ -69,21 +67,21 @@ class Access:
 
     def slots(self, parameter: Any) -> dict[str, Any]:
         names = self.slot_types(parameter)
-        found = {name: self._accumulator(parameter, ACCUMULATORS[name]) for name in names}
+        found = {name: self._accumulator(parameter, NAMES[name]) for name in names}
         return {name: each for name, each in found.items() if each is not None}
 
     def steps(self, parameter: Any) -> int | None:
-        tensors = [self._accumulator(parameter, name) for name in paddle_state.POWERS]
+        tensors = [self._accumulator(parameter, name) for name in POWERS]
         if tensors[0] is None:
             return None
         powers, betas = tuple(each.item() for each in tensors), self._betas(parameter)
         dtype = porting.dtype(tensors[0])
         loaded = _LOADED_STEPS.get(self.optimizer, {}).get(parameter.name)
-        if loaded is not None and powers == _powers_after(loaded, betas, dtype):
+        if loaded is not None and powers == powers_after(loaded, betas, dtype):
             return loaded
-        steps = _steps_of(powers, betas, dtype)
+        steps = steps_of(powers, betas, dtype)
         require(
-            steps is not None,
+            steps != NO_COUNT,
             f"no step count gives the powers {powers} of the betas {betas}, which the optimizer "
             f"has for {parameter.name}: were the betas changed during training?",
         )
@@ -96,13 +94,13 @@ class Access:
             porting.assign(tensor, slots[name] if slots else np.zeros_like(porting.read(tensor)))
         if self._is_adam and self.slots(parameter):
             dtype = self.slot_types(parameter)["exp_avg"]
-            powers = _powers_after(steps or 0, self._betas(parameter), dtype)
-            for name, power in zip(paddle_state.POWERS, powers, strict=True):
+            powers = powers_after(steps or 0, self._betas(parameter), dtype)
+            for name, power in zip(POWERS, powers, strict=True):
                 porting.assign(self._accumulator(parameter, name), np.array([power], dtype))
             _LOADED_STEPS.setdefault(self.optimizer, {})[parameter.name] = steps or 0
 
     def wants_master(self, parameter: Any) -> bool:
-        return bool(self.optimizer._multi_precision) and porting.dtype(parameter) in HALF
+        return bool(self.optimizer._multi_precision) and porting.dtype(parameter) in HALVES
 
     def master(self, parameter: Any) -> Any:
         return self.optimizer._master_weights.get(parameter.name)
@@ -115,7 +113,7 @@ class Access:
 
     def _allocate(self, parameter: Any) -> None:
         """Create the state as the first step would, but drop what `set_state_dict` left for it."""
-        names = (*ACCUMULATORS.values(), *paddle_state.POWERS)
+        names = (*NAMES.values(), *POWERS)
         replaced = {id(self._accumulator(parameter, name)) for name in names}
         waiting, self.optimizer._accumulators_holder = self.optimizer._accumulators_holder, {}
         block = paddle.base.default_main_program().global_block()
@@ -135,28 +133,3 @@ class Access:
     def _betas(self, parameter: Any) -> tuple[float, ...]:
         settings = self.optimizer._default_dict | self._groups.get(id(parameter), {})
         return tuple(np.asarray(settings[name]).item() for name in ("beta1", "beta2"))
-
-
-def _running_product(beta: float, length: int, dtype: str) -> Array:
-    return np.cumprod(np.full(length, beta, dtype))
-
-
-@lru_cache
-def _powers_after(steps: int, betas: tuple[float, ...], dtype: str) -> tuple[float, ...]:
-    """Adam keeps beta ** (steps + 1), rounded at each step, and no count."""
-    return tuple(float(_running_product(beta, steps + 1, dtype)[-1]) for beta in betas)
-
-
-@lru_cache
-def _steps_of(powers: tuple[float, ...], betas: tuple[float, ...], dtype: str) -> int | None:
-    """The count that gives these powers. After they have underflowed, it is the least such."""
-    limits = np.finfo(dtype)
-    beta, power = max(zip(betas, powers, strict=True))  # the one that underflows later
-    if not 0 <= power < 1:
-        return None
-    exponent = math.log(max(power, float(limits.smallest_subnormal)), beta) if beta else 0
-    steps = int(np.abs(_running_product(beta, 2 * int(exponent) + 2, dtype) - power).argmin())
-    # A device may round each product otherwise than NumPy does, and may flush subnormals to zero.
-    tolerance = {"rel_tol": (steps + 1) * float(limits.eps), "abs_tol": float(limits.tiny)}
-    pairs = zip(powers, _powers_after(steps, betas, dtype), strict=True)
-    return steps if all(math.isclose(a, b, **tolerance) for a, b in pairs) else None

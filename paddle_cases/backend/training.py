@@ -14,8 +14,9 @@ from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
 from sameloss.common.generation import greedy
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import LossScale, Recipe
+from sameloss.common.state.keys import Kind
+from sameloss.common.state.regions import Shard
 from sameloss.paddle_cases.backend import (
     device,
     freezing,
@@ -286,7 +287,7 @@ class Training:
         return device.random_state(self.context) + tracked
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        if any(state.kind_of(key) == "optimizer" for key in saved):
+        if any(state.kind_of(key) is Kind.OPTIMIZER for key in saved):
             self.allocate_state()
         self.local_shards.restore(self.inner, saved)
         self.average.restore(saved)

@@ -18,6 +18,7 @@ from paddle.nn import functional
 
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.spec.layout import Layout
+from sameloss.common.state.slots import POWERS
 from sameloss.paddle_cases.backend import sharding_of
 from sameloss.paddle_cases.backend.local_shards import LocalShard
 from sameloss.suite.worker.workarounds import use
@@ -195,7 +196,7 @@ def describe_state(name: str, held: Mapping[str, LocalShard], weight: Any) -> di
     described = {}
     for accumulator, shard in held.items():
         key = paddle_state.flex_key(name, accumulator)
-        if accumulator in paddle_state.POWERS:
+        if accumulator in POWERS:
             described[key] = dist.ShardedWeight(key, shard.tensor, (1,), (1,), (0,))
         else:
             described |= describe_like(key, shard, weight)

@@ -10,10 +10,11 @@ from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.checkpoint.store import Store
 from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.recording.journal import read_history
-from sameloss.common.recording.shards import Shard
 from sameloss.common.recording.state import kind_of
 from sameloss.common.spec.phase import Load, Phase, Save, Train
 from sameloss.common.spec.scenario import Check, Close, MatchesReferee, ResumesFrom, Scenario
+from sameloss.common.state.keys import Kind
+from sameloss.common.state.regions import Shard
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Entry:
         if self.manifest.recipe.model.dropout:
             unproven.add("the losses under dropout, whose masks may change with the version")
             if device != self.device:
-                state = {key: state[key] for key in state if kind_of(key) != "rng"}
+                state = {key: state[key] for key in state if kind_of(key) is not Kind.RNG}
                 unproven.add("generators that were saved on another kind of device")
         shards = {key: [(0, Shard.whole(key, values))] for key, values in state.items()}
         step = self.manifest.step

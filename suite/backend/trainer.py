@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.data import Batch
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.phase import Save
+from sameloss.common.state.regions import Shard
 
 
 class Unsupported(Exception):

@@ -9,8 +9,8 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
+from sameloss.common.state.fingerprints import digest
 from sameloss.common.state.keys import Key, Kind
-from sameloss.suite.check.probe.hashing import digest
 from sameloss.suite.check.probe.log import INPUT, PROBE, Entry, State
 from sameloss.suite.check.probe.trace import Trace
 

@@ -6,22 +6,18 @@ from dataclasses import dataclass
 
 from sameloss.common.assertions import within
 from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import changing, differing, is_training, relative_gap
 from sameloss.suite.check.recording import Recording, Step
 from sameloss.suite.check.verdict import Finding
 from sameloss.suite.results import Gaps
 
-# Each dtype's epsilon, and by how many epsilons two correct computations may differ. The 16-bit
-# types get few, because their sums are accumulated in float32.
-ROUNDING = {
-    "bfloat16": (2.0**-7, 2),
-    "float16": (2.0**-10, 2),
-    "float32": (2.0**-23, 128),
-    "float64": (2.0**-52, 128),
-}
+# By how many epsilons two correct computations may differ. The 16-bit types get few, because their
+# sums are accumulated in float32.
+MULTIPLES = {"bfloat16": 2, "float16": 2, "float32": 128, "float64": 128}
 # Runs that share fewer than half of float32's digits differ by more than rounding.
-NOISE_LIMIT = math.sqrt(ROUNDING["float32"][0])
+NOISE_LIMIT = math.sqrt(EPSILONS["float32"])
 Pair = tuple[Step, Step]  # a step, and the one that it should equal
 
 
@@ -76,7 +72,7 @@ def measure(
     if not spread and not noisy:
         return Bound(), unsteady
     # Two losses can round to the same float32, and so hide a spread.
-    rtol = MULTIPLE * max(spread, ROUNDING["float32"][0])
+    rtol = MULTIPLE * max(spread, EPSILONS["float32"])
     origin = Finding("noise_bound", bound=rtol, spread=spread, keys=[] if spread else noisy[:1])
     return Bound(rtol, not noisy, origin), unsteady
 
@@ -85,18 +81,17 @@ def coarsest_type(runs: Iterable[Recording]) -> str:
     """Pick it among those of the parameters, the loss and any autocast. A scaler means float16."""
     types: set[str] = set()
     for entries in (run.first.values() for run in runs if run.first):
-        types |= {name for entry in entries for name in entry.types} & ROUNDING.keys() or {
-            "float32"
-        }
+        floats = {name for entry in entries for name in entry.types if name in EPSILONS}
+        types |= floats or {"float32"}
         if any(key.role is Role.LOSS_SCALE for entry in entries for key in entry.after):
             types.add("float16")
-    return next(name for name in ROUNDING if name in types)
+    return next(name for name in EPSILONS if name in types)
 
 
 def rounding_bound(runs: Iterable[Recording]) -> Bound:
     """Return the bound for runs that compute the same in another order."""
     dtype = coarsest_type(runs)
-    epsilon, multiple = ROUNDING[dtype]
+    epsilon, multiple = EPSILONS[dtype], MULTIPLES[dtype]
     origin = Finding("rounding_bound", bound=multiple * epsilon, multiple=multiple, dtype=dtype)
     return Bound(multiple * epsilon, False, origin)
 

@@ -18,6 +18,7 @@ from sameloss.common.spec.scenario import (
     ResumesFrom,
     Scenario,
 )
+from sameloss.common.state.keys import Kind
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_by_tag
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
@@ -250,7 +251,7 @@ def _unsound(
 def _replicas_hold_all(snapshot: Snapshot) -> bool:
     holders: dict[object, set[int]] = {}
     for key, held in snapshot.shards.items():
-        for rank, (_, region, values) in held if kind_of(key) == "optimizer" else ():
+        for rank, (_, region, values) in held if kind_of(key) is Kind.OPTIMIZER else ():
             if values.ndim and values.size:
                 holders.setdefault((key, region), set()).add(
                     snapshot.layout.coordinates(rank)["dp"]

@@ -9,14 +9,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from sameloss.common.recording.history import History, Snapshot, Step
-from sameloss.common.recording.state import KINDS, display_name, kind_of, tensor_shapes
+from sameloss.common.recording.state import display_name, kind_of, tensor_shapes
 from sameloss.common.referee.bounds import Bounded
 from sameloss.common.spec.phase import Load, Phase, Save
+from sameloss.common.state.keys import Kind
 from sameloss.suite.judge.mismatches import same_rate
 from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
 from sameloss.suite.judge.verdict import Verdict
 
-INPUTS_OF_A_STEP: tuple[str, ...] = ("data", "scheduler", "rng", "scaler", "optimizer")
+# Each in the order in which a verdict names them.
+SAVED = (Kind.PARAMETERS, Kind.OPTIMIZER, Kind.SCHEDULER, Kind.RNG, Kind.DATA, Kind.SCALER)
+INPUTS_OF_A_STEP = (Kind.DATA, Kind.SCHEDULER, Kind.RNG, Kind.SCALER, Kind.OPTIMIZER)
 
 
 def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdict:
@@ -40,7 +43,9 @@ def check_checkpoints(phase: Phase, histories: Mapping[Phase, History]) -> Verdi
             for key in tensor_shapes(saver.recipe).keys() - _kept(phase, saver, weights_only):
                 expected.pop(key, None)
             if weights_only:
-                weights = {key: expected[key] for key in expected if kind_of(key) == "parameters"}
+                weights = {
+                    key: expected[key] for key in expected if kind_of(key) is Kind.PARAMETERS
+                }
                 expected = exactly(history.snapshots[index - 1]) | weights
             _name(verdict, snapshot, expected, "Not restored:", "loading")
         if verdict.problems:
@@ -69,35 +74,30 @@ def infer_lost(pairs: Iterable[tuple[Step, Step]]) -> Verdict:
             if right.fingerprints.get(key, value) != value
         }
         if step.samples != right.samples:
-            signs["data"] = f"the samples are {list(step.samples)}, expected {list(right.samples)}"
+            signs[Kind.DATA] = f"the samples are {[*step.samples]}, expected {[*right.samples]}"
         if not same_rate(step, right):
-            signs["scheduler"] = f"the learning rate is {step.rate!r}, expected {right.rate!r}"
+            signs[Kind.SCHEDULER] = f"the learning rate is {step.rate!r}, expected {right.rate!r}"
         if lost := [kind for kind in INPUTS_OF_A_STEP if kind in signs]:
             said = "Not restored: {}. It looks right after loading, but at step {} {}."
-            return Verdict([said.format(kind, step.number, signs[kind]) for kind in lost], lost)
+            problems = [said.format(kind, step.number, signs[kind]) for kind in lost]
+            return Verdict(problems, [kind.value for kind in lost])
     return Verdict()
-
-
-def _restored_line(lost: list[str], present: Iterable[str]) -> list[str]:
-    kinds = set(present)
-    restored = [kind for kind in KINDS if kind in kinds and kind not in lost]
-    return [f"{'Restored:':<14}{', '.join(restored)}"] if restored else []
 
 
 def _name(
     verdict: Verdict, snapshot: Snapshot, expected: dict[str, Bounded], label: str, event: str
 ) -> None:
-    by_kind: dict[str, list[Comparison]] = {}
+    by_kind: dict[Kind | None, list[Comparison]] = {}
     for each in compare_snapshot(snapshot, expected):
         by_kind.setdefault(kind_of(each.difference.key), []).append(each)
-    verdict.lost = [kind for kind in KINDS if kind in by_kind]
-    for kind in verdict.lost:
+    for kind in filter(by_kind.get, SAVED):
+        verdict.lost.append(kind.value)
         verdict.differences += [each.difference for each in by_kind[kind]]
         verdict.problems.append(
             f"{label} {kind}. After {event} at step {snapshot.step}, {and_more(by_kind[kind])}."
         )
-    if verdict.lost and event == "loading":
-        verdict.problems += _restored_line(verdict.lost, map(kind_of, expected))
+    if verdict.lost and event == "loading" and (kept := {*map(kind_of, expected)} - {*by_kind}):
+        verdict.problems.append(f"{'Restored:':<14}{', '.join(k for k in SAVED if k in kept)}")
 
 
 def saves_by_tag(phase: Phase, history: History) -> dict[str, Save]:

@@ -11,6 +11,7 @@ from sameloss.common.recording.state import kind_of, parameter_key
 from sameloss.common.referee.bounds import held_out_loss
 from sameloss.common.spec.phase import Load, Phase
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.keys import Kind
 from sameloss.suite.judge.standards import STATE_MOMENTS, Expected, Standard
 from sameloss.suite.judge.tensors import and_more, compare_snapshot, compare_values
 from sameloss.suite.judge.verdict import Verdict
@@ -118,7 +119,7 @@ class Mismatches:
             expected = {
                 key: each
                 for key, each in expected.items()
-                if kind_of(key) == "parameters" and not key.startswith(parameter_key(AVERAGE))
+                if kind_of(key) is Kind.PARAMETERS and not key.startswith(parameter_key(AVERAGE))
             }
         # Equal state at the start says nothing yet about the run.
         self.compared += snapshot.step > 0

@@ -11,6 +11,7 @@ import numpy as np
 from sameloss.common.arrays import Array, largest
 from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.referee.bounds import MULTIPLE, Bounded, Referee
+from sameloss.common.state.dtypes import EPSILONS
 
 STATE_MOMENTS = ("saving", "stepped", "end")
 
@@ -138,5 +139,5 @@ class Spread(AnotherRun):
         return twin and self._apart(record, twin.value)
 
     def _apart(self, value: Array, twin: Array) -> Bounded:
-        floor = float(np.finfo(np.float32).eps) * largest(value) if self.loss else 0.0
+        floor = EPSILONS["float32"] * largest(value) if self.loss else 0.0
         return Bounded(value, MULTIPLE * max(largest(value - twin), floor))

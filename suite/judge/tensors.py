@@ -11,6 +11,7 @@ from sameloss.common.assertions import describe_gap
 from sameloss.common.recording.history import Snapshot
 from sameloss.common.recording.state import display_name, kind_of
 from sameloss.common.referee.bounds import Bounded
+from sameloss.common.state.keys import Kind
 from sameloss.suite.results import Difference
 
 
@@ -40,7 +41,7 @@ def compare_snapshot(snapshot: Snapshot, expected: Mapping[str, Bounded]) -> lis
         whole = snapshot.tensors.get(key)
         if whole is None or whole.shape != value.shape:
             how = "is missing, or a shard of it is" if whole is None else f"has shape {whole.shape}"
-            how = "differs" if whole is not None and kind_of(key) == "rng" else how
+            how = "differs" if whole is not None and kind_of(key) is Kind.RNG else how
             where = "" if whole is None else snapshot.layout.describe(snapshot.shards[key][0][0])
             found[key] = Comparison(Difference(key, snapshot.step, math.inf, 0.0, where), how)
         elif key in snapshot.disagreements:
@@ -85,7 +86,7 @@ def compare_values(
     difference = Difference(key, step, float(gap.flat[worst]), allowed, where)
     if difference.ratio <= 1:
         return Comparison(difference)
-    if kind_of(key) == "rng":
+    if kind_of(key) is Kind.RNG:
         return Comparison(difference, "differs")
     if actual.ndim and not actual.any():
         return Comparison(difference, "is all zeros")

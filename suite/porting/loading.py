@@ -12,9 +12,9 @@ from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
+from sameloss.common.state.dtypes import is_exact, recast
 from sameloss.suite.backend.porting import ModelTensor
 from sameloss.suite.porting.links import CARRIED_COUNTS, COUNT, Link, LinkedModel
-from sameloss.suite.porting.recasting import is_exact, recast
 
 
 def load_portable(

@@ -21,7 +21,6 @@ from sameloss.common.generation import continuations
 from sameloss.common.models import initial_weights, parameter_shapes
 from sameloss.common.recording import state
 from sameloss.common.recording.journal import Journal
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.phase import (
     Action,
     Convert,
@@ -36,6 +35,7 @@ from sameloss.common.spec.phase import (
     Train,
 )
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.regions import Shard
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Trainer

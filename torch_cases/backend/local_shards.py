@@ -11,14 +11,15 @@ from torch import Tensor, nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from sameloss.common.checkpoint.formats.dcp import SLOTS
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.common.state.regions import Region, Shard
+from sameloss.common.state.slots import TORCH_SLOTS
+from sameloss.common.state.wrappers import plain_name
 from sameloss.torch_cases.backend import optimizer_state
 from sameloss.torch_cases.backend.average import Average
-from sameloss.torch_cases.backend.model import canonical, parameters_of
+from sameloss.torch_cases.backend.model import parameters_of
 from sameloss.torch_cases.backend.optimizer import state_or_zeros
 from sameloss.torch_cases.backend.tensor_parallel import local
 
@@ -62,13 +63,13 @@ def training_state(
         row = recipe.parameters[name]
         held = state_or_zeros(owners[parameter], parameter, row, recipe.optimizer)
         for slot in recipe.optimizer.slots(row):
-            key, tensor = state.optimizer_key(name, slot), held[SLOTS.get(slot, slot)]
+            key, tensor = state.optimizer_key(name, slot), held[TORCH_SLOTS.get(slot, slot)]
             if slot == STEP:
                 yield LocalShard(key, Region.all_of(()), tensor)
             else:
                 yield LocalShard(key, region, pick(tensor))
     for name, buffer in stage.named_buffers():
-        yield LocalShard(state.parameter_key(canonical(name)), Region.all_of(buffer.shape), buffer)
+        yield LocalShard(state.parameter_key(plain_name(name)), Region.all_of(buffer.shape), buffer)
 
 
 def gradients(stage: nn.Module) -> Iterator[LocalShard]:
@@ -100,7 +101,7 @@ def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:
         for index, share in enumerate(flat._shard_param_infos):
             if not share.in_shard:
                 continue
-            name = canonical(f"{prefix}.{flat._fqns[index]}")
+            name = plain_name(f"{prefix}.{flat._fqns[index]}")
             span = (share.intra_param_start_idx, share.intra_param_end_idx + 1)
             region = replace(Region.all_of(flat._shapes[index]), flat=span)
             if flat._params:  # use_orig_params

@@ -1,6 +1,5 @@
 """The tiny transformer. Its parameter names are the canonical ones."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from sameloss.common.generation import greedy
 from sameloss.common.models import family_of
 from sameloss.common.models.decoder import LORA_SCALE, MASKED
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.wrappers import plain_name
 from sameloss.torch_cases.backend.families.decoder import layers_for
 from sameloss.torch_cases.backend.tensor_parallel import Peers, whole
 
@@ -139,14 +139,9 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def canonical(name: str) -> str:
-    """A module's or tensor's name without what DDP, FSDP1 and `torch.compile` put into it."""
-    return re.sub(r"\b(module|_fsdp_wrapped_module|_orig_mod)(\.|$)", "", name).strip(".")
-
-
 def parameters_of(stage: nn.Module) -> dict[str, Tensor]:
-    return {canonical(name): parameter for name, parameter in stage.named_parameters()}
+    return {plain_name(name): parameter for name, parameter in stage.named_parameters()}
 
 
 def blocks_of(stage: nn.Module) -> dict[str, Block]:
-    return {canonical(n): each for n, each in stage.named_modules() if isinstance(each, Block)}
+    return {plain_name(n): each for n, each in stage.named_modules() if isinstance(each, Block)}

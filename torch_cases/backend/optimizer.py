@@ -12,12 +12,12 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import lr_scheduler
 from torch.overrides import TorchFunctionMode
 
-from sameloss.common.checkpoint.formats.dcp import SLOTS
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.models.table import Parameter
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording.state import optimizer_key
 from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
+from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.torch_cases.backend import optimizer_state, workarounds
 from sameloss.torch_cases.backend.model import parameters_of
 from sameloss.torch_cases.backend.parallel import Parallel
@@ -118,7 +118,7 @@ def state_or_zeros(
     """The parameter's state, or what the first step would start it from."""
     step_device = parameter.device if spec.implementation == "fused" else "cpu"
     return optimizer_state.slots(optimizer, parameter) or {
-        SLOTS.get(slot, slot): (
+        TORCH_SLOTS.get(slot, slot): (
             torch.zeros((), device=step_device) if slot == STEP else torch.zeros_like(parameter)
         )
         for slot in spec.slots(row)

@@ -8,10 +8,8 @@ import torch
 from torch import nn
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.wrappers import LAYER_WRAPPERS
 from sameloss.suite.backend.porting import ModelTensor
-
-# The attributes under which torch.compile and activation checkpointing keep what they wrap.
-WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def is_model(value: object) -> bool:
@@ -82,7 +80,7 @@ def assign(tensor: Any, values: Array) -> None:
 
 def _walk(prefix: str, layer: Any) -> Iterator[tuple[str, Any]]:
     is_replica = isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    for name in ("module",) if is_replica else WRAPPED:
+    for name in ("module",) if is_replica else LAYER_WRAPPERS:
         if name in layer._modules:
             yield from _walk(prefix, layer._modules[name])
             return

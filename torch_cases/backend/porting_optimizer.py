@@ -9,9 +9,8 @@ from torch.optim.optimizer import _get_scalar_dtype
 
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError, require
+from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.torch_cases.backend import optimizer_state, porting
-
-OWN_NAMES = {"momentum": "momentum_buffer"}  # the other slots have Torch's names
 
 
 def access(optimizer: Any) -> "Access":
@@ -53,7 +52,9 @@ class Access:
 
     def slots(self, parameter: Any) -> dict[str, Any]:
         state = optimizer_state.slots(self.optimizer, parameter)
-        found = {name: state.get(OWN_NAMES.get(name, name)) for name in self.slot_types(parameter)}
+        found = {
+            name: state.get(TORCH_SLOTS.get(name, name)) for name in self.slot_types(parameter)
+        }
         # SGD's momentum is sparse where the gradient is.
         return {name: each.to_dense() for name, each in found.items() if each is not None}
 
@@ -66,7 +67,7 @@ class Access:
         for name, values in slots.items():
             tensor = torch.empty_like(parameter)
             porting.assign(tensor, values)
-            self.optimizer.state[parameter][OWN_NAMES.get(name, name)] = tensor
+            self.optimizer.state[parameter][TORCH_SLOTS.get(name, name)] = tensor
         if steps is not None:
             group = self._groups[id(parameter)]
             device = parameter.device if group["fused"] or group["capturable"] else "cpu"

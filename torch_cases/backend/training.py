@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import LossScale, Recipe
+from sameloss.common.state.keys import Kind
+from sameloss.common.state.regions import Shard
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped
 from sameloss.torch_cases.backend import device, facts, local_shards, model, optimizer
@@ -215,7 +216,7 @@ class Training:
 
     def restore(self, saved: Mapping[str, Array]) -> None:
         keys = set(saved)
-        if has_optimizer := any(state.kind_of(key) == "optimizer" for key in keys):
+        if has_optimizer := any(state.kind_of(key) is Kind.OPTIMIZER for key in keys):
             self.allocate_state()
         for key, region, tensor in self._local_shards(has_optimizer):
             if key in keys:

@@ -14,8 +14,8 @@ from sameloss.common.checkpoint.store import Store
 from sameloss.common.data import Sampler
 from sameloss.common.models import parameter_shapes
 from sameloss.common.recording.journal import Journal
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import Model
+from sameloss.common.state.regions import Shard
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
 

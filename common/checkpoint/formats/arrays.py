@@ -15,15 +15,11 @@ import numpy as np
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats.refusals import RefusedError, UnsupportedError
 from sameloss.common.errors import CheckpointError
+from sameloss.common.state.dtypes import BITS
 
 BLOCK = 1 << 19  # bytes; two blocks and their difference fit in a core's cache
 MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `expand` makes
 MAX_AXES = 32  # the most that every NumPy takes
-# A rank has no ml_dtypes, so the types that NumPy lacks are read as their bits.
-BITS = {"bfloat16": "u2", "complex32": "u4", "qint8": "i1", "quint8": "u1", "qint32": "i4"}
-BITS |= {f"float8_{each}": "u1" for each in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")}
-BITS |= dict.fromkeys(("float4_e2m1fn_x2", "quint4x2", "quint2x4"), "u1")
-BITS |= dict.fromkeys(("bits1x8", "bits2x4", "bits4x2", "bits8"), "u1") | {"bits16": "u2"}
 
 
 def numpy_type(dtype: str) -> np.dtype:

@@ -16,7 +16,7 @@ from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats.arrays import Computed, Extent, View, blocks_of, numpy_type
 from sameloss.common.checkpoint.formats.refusals import RefusedError
 from sameloss.common.errors import CheckpointError
-from sameloss.common.recording.shards import Region, Shard, covers, merge
+from sameloss.common.state.regions import Region, Shard, covers, merge
 
 MAX_JSON = 256 << 20
 
@@ -47,14 +47,6 @@ class StoredShard:
     def __post_init__(self) -> None:
         if isinstance(self.array, View) and math.prod(self.array.shape) != self.region.size:
             raise CheckpointError(f"{self.array.extent.path} holds a shard of the wrong size")
-
-    @property
-    def start(self) -> int | None:
-        """Where it begins in the flattened tensor, if it is one unbroken run of that."""
-        region = self.region
-        if region.transposed or region.box[1:] != region.whole[1:]:
-            return None
-        return sum(region.offset[:1]) * math.prod(region.whole[1:]) + (region.flat or (0,))[0]
 
 
 @dataclass(frozen=True)
@@ -88,10 +80,10 @@ class StoredTensor:
     def blocks(self) -> Iterator[Array]:
         """The values in C order. Only a tensor that is not split by rows is read whole."""
         shards = self.by_region.values()
-        if any(each.start is None for each in shards):
+        if any(each.region.start is None for each in shards):
             yield from blocks_of(self.read())
         else:
-            for shard in sorted(shards, key=lambda each: each.start or 0):
+            for shard in sorted(shards, key=lambda each: each.region.start or 0):
                 yield from shard.array.blocks()
 
     def has_same_bits(self, other: StoredTensor) -> bool:

@@ -23,12 +23,12 @@ from sameloss.common.checkpoint.formats.unpickling import read_pickle, text
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Region
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.regions import Region
+from sameloss.common.state.slots import TORCH_SLOTS
 
 METADATA = ".metadata"
 FILE = re.compile(r"\.metadata|__(\d{1,7})(\.metadata|_\d+\.distcp)")
-SLOTS = {"momentum": "momentum_buffer"}  # Torch's names, where they are not the canonical ones
 
 
 def recognises(path: Path) -> bool:
@@ -178,7 +178,7 @@ class _Index:
 
 
 def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
-    found, slots = {}, {theirs: ours for ours, theirs in SLOTS.items()}
+    found, slots = {}, {theirs: ours for ours, theirs in TORCH_SLOTS.items()}
     for key, tensor in contents.tensors.items():
         if key.startswith("model."):
             found[state.parameter_key(key.removeprefix("model."))] = tensor

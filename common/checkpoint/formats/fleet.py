@@ -12,7 +12,7 @@ from sameloss.common.checkpoint.formats.contents import (
     load_json,
 )
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
-from sameloss.common.recording.shards import Region
+from sameloss.common.state.regions import Region
 
 
 def recognises(path: Path) -> bool:

@@ -14,7 +14,7 @@ from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, S
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
 from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
 from sameloss.common.errors import CheckpointError
-from sameloss.common.recording.shards import Region
+from sameloss.common.state.regions import Region
 
 # Both carry the number of the save, and a shard its rank before that.
 FILE = re.compile(r"(\d{1,9})\.metadata|\d+_(\d{1,9})\.(?:distcp|safetensors)")

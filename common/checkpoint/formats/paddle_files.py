@@ -13,7 +13,7 @@ from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, S
 from sameloss.common.checkpoint.formats.nesting import Flattener, numpy_array
 from sameloss.common.checkpoint.formats.refusals import foreign_format
 from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
-from sameloss.common.recording.shards import Region
+from sameloss.common.state.regions import Region
 
 NAME_TABLE = "StructuredToParameterName@@"
 SLICE_TABLE = "UnpackBigParamInfor@@"  # protocols 2 and 3 cut up a tensor of over 1 GiB

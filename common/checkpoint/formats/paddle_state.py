@@ -1,46 +1,21 @@
 """Translates Paddle's names and shapes of training state to the canonical ones."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.formats.arrays import Computed
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.models.table import Parameter
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Region
-
-ACCUMULATORS = {"exp_avg": "moment1", "exp_avg_sq": "moment2", "momentum": "velocity"}
-POWERS = ("beta1_pow_acc", "beta2_pow_acc")
-MASTER = "w"
+from sameloss.common.state.regions import Region
+from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS, steps_of
 
 
 def flex_key(name: str, accumulator: str | None = None) -> str:
     """The key of a parameter or its accumulator, as `AdamW.sharded_state_dict` names it."""
     return f"{name}.{accumulator}_0" if accumulator else name
-
-
-def power_after(steps: int, beta: float) -> Array:
-    """What Paddle stores instead of a step count: beta ** (steps + 1), rounded at each step."""
-    return np.cumprod(np.full(steps + 1, beta, np.float32))[-1:]
-
-
-def steps_of(powers: list[float], betas: tuple[float, float]) -> int:
-    """Recover the step count from the powers of beta. Return -1 if no count gives them."""
-    power, beta = max(zip(powers, betas, strict=True))  # the one that underflows later
-    if not 0 < power <= 1:
-        return -1
-    steps = max(0, round(math.log(power) / math.log(np.float32(beta))) - 1)
-    exact = (float(power_after(steps, each)[0]) for each in betas)
-    agree = all(
-        math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-30) for a, b in zip(powers, exact, strict=True)
-    )
-    return steps if agree else -1
 
 
 def canonical(contents: Contents, manifest: Manifest) -> dict[str, StoredTensor]:
@@ -70,7 +45,7 @@ def is_transposed(parameter: Parameter | None) -> bool:
 
 
 def _steps(powers: list[Any], manifest: Manifest) -> int:
-    return steps_of([power.read().item() for power in powers], manifest.recipe.optimizer.betas)
+    return steps_of(tuple(each.read().item() for each in powers), manifest.recipe.optimizer.betas)
 
 
 def _transposed(tensor: StoredTensor) -> StoredTensor:

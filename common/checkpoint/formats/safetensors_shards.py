@@ -6,7 +6,7 @@ from pathlib import Path
 from sameloss.common.checkpoint.formats import safetensors
 from sameloss.common.checkpoint.formats.arrays import View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor
-from sameloss.common.recording.shards import Region
+from sameloss.common.state.regions import Region
 
 FILES = "shard-[0-9]*-model-*.safetensors"
 

@@ -12,6 +12,7 @@ from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.renaming import pair_up
 from sameloss.common.checkpoint.inspection.scanning import Advance
 from sameloss.common.errors import CheckpointError
+from sameloss.common.state.distances import unequal
 
 MISSING, ADDED, RENAMED = "Missing from the new one", "Only in the new one", "Renamed"
 RESHAPED, RECAST, CHANGED, VALUES = "Reshaped", "Recast", "Changed tensors", "Changed values"
@@ -151,7 +152,7 @@ def _compare_values(
         where = f"from {len(old)} items to {len(new)}: "
     for index, (a, b) in enumerate(pairs):
         if isinstance(a, float) and isinstance(b, float):
-            if a == b or (math.isnan(a) and math.isnan(b)):
+            if not unequal(a, b):
                 continue
             if a and abs(a - b) / abs(a) <= found.rtol:
                 found.tolerated.append((abs(a - b) / abs(a), name))

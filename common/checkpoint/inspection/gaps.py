@@ -10,9 +10,8 @@ from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.inspection import numbers
 from sameloss.common.checkpoint.inspection.scanning import Advance
-
-# Rounding to each of these leaves so many of the lowest bits of a float32 at 0.
-HALVES = {"bfloat16": 16, "float16": 13}
+from sameloss.common.state.distances import unequal
+from sameloss.common.state.dtypes import FRACTION_BITS, HALVES, recast
 
 
 @dataclass
@@ -59,17 +58,17 @@ def _have_same_bits(a: Array, b: Array) -> bool:
 def _widen(gap: Gap, a: Array, b: Array, tops: list[float]) -> list[float]:
     """Take one pair of blocks into the gap. Returns their largest finite magnitudes."""
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
-        if (unequal := a != b).any():  # as floats, two large counts could be equal
-            gap.differs, apart = True, np.abs(a[unequal].astype(float) - b[unequal].astype(float))
+        if (differs := a != b).any():  # as floats, two large counts could be equal
+            gap.differs, apart = True, np.abs(a[differs].astype(float) - b[differs].astype(float))
             gap.largest = max(gap.largest, 1.0, float(apart.max()))
         return tops
     wide = np.result_type(a.dtype, b.dtype, np.float32)
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     if not all(map(math.isfinite, tops)):
         tops = [float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in (a, b)]
-        both_nan = np.isnan(a) & np.isnan(b)
-        gap.has_nan |= bool(both_nan.any())
-        a, b = (each[(a != b) & ~both_nan] for each in (a, b))
+        differs = unequal(a, b)
+        gap.has_nan |= bool(np.isnan(a[~differs]).any())
+        a, b = a[differs], b[differs]
     apart = numbers.largest(a - b, "float") if a.size else 0.0
     if apart:
         gap.differs, gap.largest = True, max(gap.largest, math.inf if math.isnan(apart) else apart)
@@ -79,9 +78,10 @@ def _widen(gap: Gap, a: Array, b: Array, tops: list[float]) -> list[float]:
 
 def _is_rounded(old: Array, new: Array, side: str, half: str) -> bool:
     exact, rounded = (old, new) if side == "new" else (new, old)
-    if (rounded[:64].astype(np.float32).view(np.uint32) % (1 << HALVES[half])).any():
+    zeros = FRACTION_BITS["float32"] - FRACTION_BITS[half]  # the lowest bits that rounding clears
+    if (rounded[:64].astype(np.float32).view(np.uint32) % (1 << zeros)).any():
         return False
-    return np.array_equal(numbers.rounded(exact, half), rounded)
+    return np.array_equal(recast(recast(exact, exact.dtype.name, half), half, "float32"), rounded)
 
 
 def is_transposed(old: StoredTensor, new: StoredTensor, rtol: float = 0.0) -> bool:

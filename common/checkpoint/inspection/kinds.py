@@ -6,8 +6,15 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor
+from sameloss.common.state.keys import Kind
 
-KINDS = ("weights", "optimizer", "scheduler", "generators", "scaler")
+WORDS = {
+    Kind.PARAMETERS: "weights",
+    Kind.OPTIMIZER: "optimizer",
+    Kind.SCHEDULER: "scheduler",
+    Kind.RNG: "generators",
+    Kind.SCALER: "scaler",
+}
 # A kind goes by what its state must hold. A setting, such as `lr_scheduler_type`, is not state.
 _SCHEDULER = re.compile(r"(^|[./])(last_epoch|last_batch_iteration)(@rank\d+)?$")
 _SCALER = re.compile(r"(^|[./])(_growth_tracker|incr_count|last_overflow_iter|good_steps)$")
@@ -28,7 +35,7 @@ _STEP = re.compile(r"(^|[./])(global_steps?|step|steps|iteration|iter_num)$")
 
 @dataclass(frozen=True)
 class Summary:
-    kinds: dict[str, list[str]]  # the names of each kind's entries
+    kinds: dict[str, list[str]]  # the names of each kind's entries, by its word
     parameters: int  # with the buffers, which a file does not tell from them
     dtypes: dict[str, int]  # the number of tensors
     step: int | None
@@ -36,10 +43,10 @@ class Summary:
 
 
 def summarise(contents: Contents) -> Summary:
-    kinds: dict[str, list[str]] = {kind: [] for kind in KINDS}
+    kinds: dict[str, list[str]] = {word: [] for word in WORDS.values()}
     for name in (*contents.tensors, *contents.values):
         if kind := kind_of(name, contents):
-            kinds[kind].append(name)
+            kinds[WORDS[kind]].append(name)
     # Tied weights are one array under two names.
     weights = {contents.tensors[n].shards: contents.tensors[n].size for n in kinds["weights"]}
     dtypes = Counter(each.dtype for each in contents.tensors.values())
@@ -47,7 +54,7 @@ def summarise(contents: Contents) -> Summary:
 
 
 def has_weights(contents: Contents) -> bool:
-    return any(kind_of(name, contents) == "weights" for name in contents.tensors)
+    return any(kind_of(name, contents) is Kind.PARAMETERS for name in contents.tensors)
 
 
 def may_be_weight(name: str) -> bool:
@@ -55,23 +62,23 @@ def may_be_weight(name: str) -> bool:
     return not (_SLOTS.search(name) or GENERATOR.search(name) or _SCALER.search(name))
 
 
-def kind_of(name: str, contents: Contents) -> str | None:
+def kind_of(name: str, contents: Contents) -> Kind | None:
     tensor, value = contents.tensors.get(name), contents.values.get(name)
     if _SCHEDULER.search(name):
-        return "scheduler"
+        return Kind.SCHEDULER
     if _SCALER.search(name):
-        return "scaler"
+        return Kind.SCALER
     is_bits = "int" in tensor.dtype if tensor else isinstance(value, list | Inert) and value
     is_own = tensor and tensor.dtype == "uint8" and "generator" in name
     if is_bits and not _BOOKKEEPING.match(name) and (GENERATOR.search(name) or is_own):
-        return "generators"
+        return Kind.RNG
     if not tensor:  # plain SGD has only its groups
-        return "optimizer" if re.search(r"param_groups\..*\blr$", name) else None
+        return Kind.OPTIMIZER if re.search(r"param_groups\..*\blr$", name) else None
     if "fp32_flat_groups" in name:  # where DeepSpeed's stage 3 keeps the weights
-        return "weights"
+        return Kind.PARAMETERS
     if _OPTIMIZER.search(name) or (name.endswith(".w_0") and name[:-4] in contents.tensors):
-        return "optimizer"
-    return None if _BOOKKEEPING.search(name) or GENERATOR.search(name) else "weights"
+        return Kind.OPTIMIZER
+    return None if _BOOKKEEPING.search(name) or GENERATOR.search(name) else Kind.PARAMETERS
 
 
 def _step(contents: Contents) -> tuple[int | None, str | None]:

@@ -4,9 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-WRAPPER = re.compile(
-    r"(?<![^./])(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_layers)\."
-)
+from sameloss.common.state.wrappers import LAYER_WRAPPERS, MODEL_WRAPPERS
+
+# In a file, a model's names may come after a key of any length.
+WRAPPER = re.compile(rf"(?<![^./])({'|'.join(MODEL_WRAPPERS + LAYER_WRAPPERS)})\.")
 MAX_PREFIX = 4  # in parts between dots
 MAX_ALIKE = 8  # an ending that more names have, such as `weight`, pairs nothing
 

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Region, Shard
+from sameloss.common.state.regions import Region, Shard
 from sameloss.paddle_cases.backend import optimizer_state
 from sameloss.paddle_cases.backend.local_shards import LocalShard, LocalShards
 

@@ -8,8 +8,9 @@ import paddle
 from sameloss.common.arrays import Array
 from sameloss.common.data import Batch
 from sameloss.common.recording import state
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.keys import Kind
+from sameloss.common.state.regions import Shard
 from sameloss.paddle_cases.backend import device, model, optimizer
 from sameloss.paddle_cases.backend.auto_parallel import LACKS, parallel, workarounds
 from sameloss.paddle_cases.backend.auto_parallel.local_shards import DistributedShards, summed
@@ -97,7 +98,7 @@ class AutoTraining:
         return device.random_state(self.context)
 
     def restore(self, saved: Mapping[str, Array]) -> None:
-        if any(state.kind_of(key) == "optimizer" for key in saved):
+        if any(state.kind_of(key) is Kind.OPTIMIZER for key in saved):
             self.allocate_state()
             self.is_fresh = False
         self.local_shards.restore(self.inner, saved)

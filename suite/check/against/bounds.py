@@ -7,17 +7,13 @@ and may do so in the port alone. The coarse one moves the weights by COARSE_SHAR
 such kinks about a thousand times as often as a port does. It bounds gradients and later steps.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from sameloss.common.arrays import Array
 from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.suite.check.repeatability import ROUNDING
+from sameloss.common.state.dtypes import EPSILONS
 
-EPSILON = ROUNDING["float32"][0]
+EPSILON = EPSILONS["float32"]
 COARSE_SHARE = 1024 * EPSILON
 # The multiple for a run that was moved by far more than float32 rounds, whose gaps vary little.
 COARSE_MULTIPLE = 4
@@ -67,7 +63,7 @@ class Rounding:
 
 def epsilon(*dtypes: str) -> float:
     """Never below float32's, since Paddle keeps its settings in that type. Integers have none."""
-    return max((max(EPSILON, ROUNDING[each][0]) for each in dtypes if each in ROUNDING), default=0)
+    return max((max(EPSILON, EPSILONS[each]) for each in dtypes if each in EPSILONS), default=0)
 
 
 def update_bound(update: float, weight: float, dtypes: Sequence[str], beta2: float) -> float:
@@ -75,16 +71,3 @@ def update_bound(update: float, weight: float, dtypes: Sequence[str], beta2: flo
     that is from Adam's 1 - beta2, which cancels; clipping's sum of squares stays below it."""
     cancelled = EPSILON / max(EPSILON, min(1 - beta2, 0.001))
     return STORED_ULPS * (epsilon(*dtypes) * weight + max(cancelled, epsilon(*dtypes)) * update)
-
-
-def size(values: Array | None) -> float:
-    return 0.0 if values is None else float(np.linalg.norm(values))
-
-
-def distance(ours: Array | None, theirs: Array | None) -> float:
-    """No gradient is the same as one of zeros. A NaN on one side only is infinitely far."""
-    if ours is None or theirs is None:
-        gap = size(theirs if ours is None else ours)
-    else:
-        gap = size(np.where(np.isnan(ours) & np.isnan(theirs), 0, ours - theirs))
-    return math.inf if math.isnan(gap) else gap

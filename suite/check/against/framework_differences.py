@@ -2,7 +2,7 @@
 
 import math
 
-from sameloss.suite.check.against.bounds import distance
+from sameloss.common.state.distances import distance
 from sameloss.suite.check.against.places import BUFFER, OUTPUT, Place, TracedStep
 
 VARIANCE = (

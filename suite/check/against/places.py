@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from sameloss.common.state.distances import distance, size
 from sameloss.suite.check.against import bounds
-from sameloss.suite.check.against.bounds import Rounding, distance, size
+from sameloss.suite.check.against.bounds import Rounding
 from sameloss.suite.check.against.calls import Call, CallPair, calls_of, comparable, paired_calls
 from sameloss.suite.check.against.pairing import Pairing
 from sameloss.suite.check.probe.trace import Trace, Value

@@ -11,7 +11,7 @@ from sameloss.suite.check.against.messages import SETTING_ROUNDING
 from sameloss.suite.check.against.places import LOSS, Place
 from sameloss.suite.check.probe.log import ELEMENTS
 from sameloss.suite.check.recording import Recording
-from sameloss.suite.check.repeatability import ROUNDING
+from sameloss.suite.check.repeatability import MULTIPLES
 
 RATE = "learning rate"  # as --ignore names it
 
@@ -30,7 +30,7 @@ class WholeRun:
         """By step, until rounding alone may change the whole loss."""
         shift = self.port.numbers[0] - self.original.numbers[0]
         theirs = {step.number - shift: step.loss for step in self.port.steps}
-        floor = epsilon(self.rounding.dtype) * ROUNDING[self.rounding.dtype][1]
+        floor = epsilon(self.rounding.dtype) * MULTIPLES[self.rounding.dtype]
         found: dict[int, Place] = {}
         spread = abs(self.fine.steps[0].loss - self.original.steps[0].loss)
         for index, step in enumerate(self.original.steps[: len(self.coarse.steps)]):

@@ -1,7 +1,6 @@
 """The objects that hold a trainer's state: those that were found, seen in use, or given."""
 
 import random
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,8 +10,6 @@ from sameloss.common.errors import UsageError
 from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe.discovery import Found
 
-# What DDP, fleet, compilation and recomputation put in a name. It may change at a resume.
-_WRAPPERS = re.compile(r"^(module\.|_layers?\.)+|(_orig_mod|_checkpoint_wrapped_module)\.")
 _WANTED = {
     "model": "Torch module, pipeline stage or Paddle layer",
     "optimizer": "Torch or Paddle optimizer",
@@ -127,7 +124,3 @@ class Inventory:
     def _is_global(self, generator: Any) -> bool:
         own = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
         return generator in own or any(reader.is_global(generator) for reader in self.readers)
-
-
-def plain_name(layer: str, tensor: str = "") -> str:
-    return _WRAPPERS.sub("", f"{layer}.{tensor}".lstrip(".")).rstrip(".")

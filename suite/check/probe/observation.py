@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sameloss.common.errors import UsageError
+from sameloss.common.state.dtypes import dtype_of
+from sameloss.common.state.fingerprints import digest
 from sameloss.common.state.keys import Key, Role
+from sameloss.common.state.wrappers import plain_name
 from sameloss.suite.backend.parts import OptimizerState, ProbeModule
-from sameloss.suite.check.probe.hashing import digest, spread
-from sameloss.suite.check.probe.inventory import Inventory, plain_name
+from sameloss.suite.check.probe.hashing import spread
+from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import RATES, SCALE, State
-from sameloss.suite.check.probe.values import Values, type_of
+from sameloss.suite.check.probe.values import Values
 
 SAMPLED_TENSORS, SAMPLED_VALUES = 64, 8
 _SCALER_KEYS = {
@@ -166,13 +169,13 @@ class Observation:
 
     @property
     def types(self) -> set[str]:
-        return {type_of(each.tensor) for each in self._weights if each.is_trained}
+        return {dtype_of(each.tensor) for each in self._weights if each.is_trained}
 
     @property
     def layout(self) -> str:
         """A digest that is the same in two commands if their tensors line up."""
         described = [
-            (key, type_of(tensor), reader.local_shapes(tensor))
+            (key, dtype_of(tensor), reader.local_shapes(tensor))
             for key, reader, tensor in self._weights
             if key.role is not Role.UNSAVED_BUFFER and not key.model
         ]

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sameloss.common.errors import UsageError, require
+from sameloss.common.state.dtypes import dtype_of
 from sameloss.suite.check.probe.log import BATCH, ELEMENTS, PROBE
 from sameloss.suite.check.probe.observation import Observation
-from sameloss.suite.check.probe.values import leaves, type_of
+from sameloss.suite.check.probe.values import leaves
 from sameloss.suite.check.probe.watcher import current, install
 
 
@@ -30,7 +31,7 @@ def record(
         if watcher.plan.two_commands:
             entry.after[ELEMENTS] = str(values.elements(batch))
     entry.losses = [] if (mean := values.mean(loss)) is None else [mean]
-    entry.types += [type_of(leaf) for leaf in leaves(loss) if hasattr(leaf, "dtype")]
+    entry.types += [dtype_of(leaf) for leaf in leaves(loss) if hasattr(leaf, "dtype")]
     watcher.end_step(PROBE, number)
 
 

@@ -16,30 +16,7 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.suite.backend.tracing import Settings
 
-WIDTH = 509  # of a sketch: a prime, so that its rows do not line up with those of a tensor
-ROWS_AT_ONCE = 2048
-MASKED = 1e30  # anything as large stands for "masked out", and would drown the other values
 PLAN, RATES = "plan.json", "rates.jsonl"
-
-
-def sketch(values: Array) -> Array:
-    """Fold a tensor into WIDTH sums with fixed random signs.
-
-    Every element counts, and the distance between two sketches is that between their tensors to
-    within a few percent. Sketches are linear: that of an update is the difference of two.
-    """
-    flat, signs = values.reshape(-1), np.random.RandomState(0)
-    if flat.dtype.kind == "c":
-        flat = np.ascontiguousarray(flat).view(flat.real.dtype)
-    sums = np.zeros(min(WIDTH, flat.size))
-    for start in range(0, flat.size, WIDTH * ROWS_AT_ONCE):
-        piece = flat[start : start + WIDTH * ROWS_AT_ONCE]
-        rows = np.zeros((-(-piece.size // WIDTH), WIDTH))
-        rows.reshape(-1)[: piece.size] = piece
-        rows[np.abs(rows) >= MASKED] = 0
-        rows *= signs.choice((-1.0, 1.0), (len(rows), 1))
-        sums += rows.sum(axis=0)[: len(sums)]
-    return sums
 
 
 @dataclass

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.sketches import sketch
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.probe import describing, log, trace, weights
 from sameloss.suite.check.probe.inventory import Inventory
-from sameloss.suite.check.probe.trace import Event, Tensor, Trace, TracePlan, Value, sketch
+from sameloss.suite.check.probe.trace import Event, Tensor, Trace, TracePlan, Value
 from sameloss.suite.check.probe.values import leaves
 
 MAX_EVENTS = 10_000  # of a step: two for each call

@@ -11,8 +11,10 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
+from sameloss.common.state.fingerprints import digest, fingerprint, unordered
+from sameloss.common.state.regions import Region
 from sameloss.suite.backend.parts import ProbeModule
-from sameloss.suite.check.probe.hashing import digest, fingerprint, pieces, spread, unordered
+from sameloss.suite.check.probe.hashing import pieces, spread
 
 
 class Values:
@@ -26,8 +28,8 @@ class Values:
         return None
 
     def fingerprint(self, value: object) -> str:
-        reader = self.reader(value)
-        return fingerprint(reader.arrays(value) if reader else self.arrays(value))
+        sums = (fingerprint([each], Region.all_of(each.shape)) for each in self.arrays(value))
+        return digest(b"".join(each.tobytes() for each in sums))
 
     def elements(self, value: object) -> int:
         return sum(map(unordered, self.arrays(value))) % 2**64
@@ -91,7 +93,3 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     elif value is not None:
         yield value
-
-
-def type_of(tensor: Any) -> str:
-    return str(tensor.dtype).rpartition(".")[2]

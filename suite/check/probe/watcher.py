@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.backend.parts import ProbeModule
@@ -33,7 +34,7 @@ from sameloss.suite.check.probe.log import (
 )
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.tracer import Tracer
-from sameloss.suite.check.probe.values import Values, leaves, type_of
+from sameloss.suite.check.probe.values import Values, leaves
 
 # The variables in which launchers give a rank and a world size.
 RANK_VARIABLES = (
@@ -145,7 +146,7 @@ class Watcher:
             self._record_before()
         if self._channel == HOOKS and (value := self.values.mean(loss)) is not None:
             self.entry.losses.append(value / (float(seen.scalers().get(SCALE, 1)) or 1))
-            self.entry.types.append(type_of(loss))
+            self.entry.types.append(dtype_of(loss))
         self._leading, self._learned = None, True
         if self._tracer:
             self._tracer.backward()

@@ -6,17 +6,14 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.dtypes import FRACTION_BITS, HALVES, recast
 from sameloss.suite.backend.porting import ModelTensor, PortingModule
-from sameloss.suite.porting.recasting import recast
-
-FLOATS = ("bfloat16", "float16", "float32", "float64")
-FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
 def numbers(porting: PortingModule, tensor: Any) -> Array:
     """Copy a tensor to the host, in a type that NumPy can compute with."""
     dtype, bits = porting.dtype(tensor), porting.read(tensor)
-    return recast(bits, dtype, "float32") if dtype in FLOATS[:2] else bits
+    return recast(bits, dtype, "float32") if dtype in HALVES else bits
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Part:
             runs[self.index] = values
             values = np.concatenate(runs)
         dtype = self.porting.dtype(tensor)
-        if dtype in FLOATS and values.dtype.kind == "f":
+        if dtype in FRACTION_BITS and values.dtype.kind == "f":
             values = recast(values, values.dtype.name, dtype)
         else:
             values = values.astype(self.porting.read(tensor).dtype)
@@ -54,7 +51,7 @@ def perturb(
     porting: PortingModule, tensor: Any, share: float, random: np.random.RandomState
 ) -> None:
     """Move each weight up or down by whole units in its last place. Zeros stay."""
-    if (dtype := porting.dtype(tensor)) not in FLOATS:
+    if (dtype := porting.dtype(tensor)) not in FRACTION_BITS:
         return
     units = max(1, round(share * 2 ** FRACTION_BITS[dtype]))
     values = np.array(porting.read(tensor), order="C")

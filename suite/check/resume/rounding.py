@@ -9,11 +9,13 @@ import statistics
 from collections.abc import Sequence
 
 from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import relative_distance
+from sameloss.common.state.dtypes import EPSILONS, HALVES
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.differences import differing, may_be_rebuilt, relative_gap
 from sameloss.suite.check.probe.log import ALL_GRADIENTS, ALL_WEIGHTS
 from sameloss.suite.check.recording import Recording
-from sameloss.suite.check.repeatability import NOISE_LIMIT, ROUNDING, coarsest_type
+from sameloss.suite.check.repeatability import MULTIPLES, NOISE_LIMIT, coarsest_type
 from sameloss.suite.check.resume.comparison import Comparison
 
 
@@ -32,17 +34,17 @@ def is_rounding(resume: Comparison, number: int) -> bool:
     weights = statistics.median(
         abs(a - b) / (abs(b) or 1) for a, b in zip(ours, theirs, strict=True)
     )
-    gradients = sample_gap(*(each.samples(number, ALL_GRADIENTS) for each in runs))
+    gradients = relative_distance(*(each.samples(number, ALL_GRADIENTS) for each in runs))
     # Autocast rounds the two passes coarsely, but the same command repeats those exactly.
     held = {name for entry in resume.run.first.values() for name in entry.weight_types}
-    epsilon, multiple = ROUNDING[next((name for name in ROUNDING if name in held), "float32")]
-    loss_bound = gradient_bound = multiple * epsilon
-    weight_bound = min(MULTIPLE, multiple) * epsilon
+    dtype = next((name for name in EPSILONS if name in held), "float32")
+    loss_bound = gradient_bound = MULTIPLES[dtype] * EPSILONS[dtype]
+    weight_bound = min(MULTIPLE, MULTIPLES[dtype]) * EPSILONS[dtype]
     if resume.other_command:  # other kernels round in every layer, and keep half of the digits
-        epsilon, multiple = ROUNDING[coarsest_type(runs)]
-        loss_bound, gradient_bound = multiple * epsilon, math.sqrt(epsilon)
+        dtype = coarsest_type(runs)
+        loss_bound, gradient_bound = MULTIPLES[dtype] * EPSILONS[dtype], math.sqrt(EPSILONS[dtype])
         weight_bound = max(weight_bound, min(MULTIPLE * gradients, gradient_bound))
-    elif not resume.same_first_loss and epsilon > ROUNDING["float32"][0]:
+    elif not resume.same_first_loss and dtype in HALVES:
         return False  # in so few digits, a bound would let much through
     loss = relative_gap(step, right)
     return loss <= loss_bound and gradients <= gradient_bound and weights <= weight_bound
@@ -52,7 +54,7 @@ def drift_bound(run: Recording, reference: Recording, number: int) -> float:
     """Bound the state that follows the weights, given how far rounding has moved those."""
     if number not in run.entries or number not in reference.entries:
         return NOISE_LIMIT
-    gap = sample_gap(*(each.samples(number, ALL_WEIGHTS) for each in (run, reference)))
+    gap = relative_distance(*(each.samples(number, ALL_WEIGHTS) for each in (run, reference)))
     return max(NOISE_LIMIT, MULTIPLE * gap)
 
 
@@ -60,15 +62,5 @@ def has_drifted(samples: Sequence[Sequence[float]], bound: float) -> bool:
     """Whether a resumed run's sample is further from the uninterrupted one's than the bound, and
     than noise explains. The samples are of those two runs and of the repeated one."""
     actual, expected, repeated = samples
-    return sample_gap(actual, expected) > max(bound, MULTIPLE * sample_gap(repeated, expected))
-
-
-def sample_gap(actual: Sequence[float], expected: Sequence[float]) -> float:
-    """Measure the distance between two samples, over the size of the expected one."""
-    if len(actual) != len(expected):
-        return math.inf
-    # Equal infinities, as in a mask or an overflow, have no gap.
-    pairs = [(a, b) for a, b in zip(actual, expected, strict=True) if str(a) != str(b)]
-    distance = math.hypot(*(a - b for a, b in pairs))
-    size = math.hypot(*filter(math.isfinite, expected))
-    return distance and (distance / size if size and math.isfinite(distance) else math.inf)
+    noise = relative_distance(repeated, expected)
+    return relative_distance(actual, expected) > max(bound, MULTIPLE * noise)

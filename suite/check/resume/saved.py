@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from sameloss.common.state.distances import relative_distance
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.recording import Form, Recording, Save, Saved, sort_of
 from sameloss.suite.check.resume.comparison import Comparison
-from sameloss.suite.check.resume.rounding import drift_bound, has_drifted, sample_gap
+from sameloss.suite.check.resume.rounding import drift_bound, has_drifted
 
 # A background save may show a step later in one run than in another.
 SHIFTS = (0, -1, 1)
@@ -82,7 +83,10 @@ def _drifted(names: list[str], files: tuple[Entries, ...], bound: float) -> Iter
         form = right[name].form
         if form is Form.TENSOR and right[name].kind is Kind.EXTRA:  # others were seen in memory
             groups.setdefault((form, name.partition(".")[0]), []).append(name)
-        elif form is Form.VALUE and sample_gap(repeat[name].sample, right[name].sample) <= bound:
+        elif (
+            form is Form.VALUE
+            and relative_distance(repeat[name].sample, right[name].sample) <= bound
+        ):
             groups[form, name] = [name]
     for group in groups.values():
         samples = [[x for n in group if n in each for x in each[n].sample] for each in files]

@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,12 @@ from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.errors import CheckpointError
+from sameloss.common.state.dtypes import EPSILONS
+from sameloss.common.state.fingerprints import digest, fingerprint
 from sameloss.common.state.keys import Kind
-from sameloss.suite.check.probe.hashing import digest, fingerprint, spread
+from sameloss.suite.check.probe.hashing import spread
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 from sameloss.suite.check.recording import Form, Saved
-from sameloss.suite.check.repeatability import ROUNDING
 from sameloss.suite.check.runner.file_kinds import is_shard
 
 # What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
@@ -27,12 +29,6 @@ RECORD = re.compile(
     r"\b_|log_history|total_flos|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration"
     r"|date|speed|throughput)(?![a-z])"
 )
-KINDS = {
-    "generators": Kind.RNG,
-    "optimizer": Kind.OPTIMIZER,
-    "scheduler": Kind.SCHEDULER,
-    "scaler": Kind.SCALER,
-}
 # The states of Torch's generator and of a Mersenne Twister, which a trainer may give any name.
 GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 624), ("int64", 625)}
 Entries = dict[str, Saved]
@@ -77,7 +73,9 @@ def _entries(path: Path) -> Entries:
         contents.add(read_json(path), f"{path.stem}/")
     found = {}
     for name in (*contents.tensors, *contents.values):
-        kind = KINDS.get(kinds.kind_of(name, contents) or "", Kind.EXTRA)
+        kind = kinds.kind_of(name, contents)
+        if kind is None or kind is Kind.PARAMETERS:  # any tensor of the user's own looks like one
+            kind = Kind.EXTRA
         short = name[len(path.stem) + 1 :] or name
         if tensor := contents.tensors.get(name):
             found[short] = _of_tensor(kind, tensor)
@@ -106,18 +104,16 @@ def _of_value(name: str, value: object) -> Saved:
 
 
 def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
+    sums = [fingerprint(shard.array.blocks(), shard.region) for shard in tensor.shards]
+    mark = digest(f"{tensor.dtype} {tensor.shape}".encode() + np.sum(sums, axis=0).tobytes())
     sample: list[float] = []
-    epsilon = ROUNDING.get(tensor.dtype, (0.0,))[0]
-    marks = [tensor.dtype, str(tensor.shape)]
-    for shard in tensor.shards:
-        for index, block in enumerate(shard.array.blocks()):
-            flat = np.ascontiguousarray(block).reshape(-1)
-            marks.append(fingerprint([flat.view(f"u{min(flat.itemsize, 8)}")]))
-            if not index and numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype:
-                chosen = np.ascontiguousarray(flat[spread(flat.size, SAMPLED_VALUES)])
-                sample += numbers.typed(chosen, tensor.dtype).tolist()
+    is_real = numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype
+    for shard in tensor.shards if is_real else ():
+        for block in islice(shard.array.blocks(), 1):
+            chosen = np.ascontiguousarray(block[spread(block.size, SAMPLED_VALUES)])
+            sample += numbers.typed(chosen, tensor.dtype).tolist()
     kind = Kind.RNG if (tensor.dtype, tensor.size) in GENERATORS else kind
-    return Saved(Form.TENSOR, digest(" ".join(marks).encode()), kind, tuple(sample), epsilon)
+    return Saved(Form.TENSOR, mark, kind, tuple(sample), EPSILONS.get(tensor.dtype, 0.0))
 
 
 def _of_numpy(path: Path) -> dict[str, Saved]:

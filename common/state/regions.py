@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import random
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -49,6 +51,30 @@ class Region:
     def canonical_shape(self) -> Shape:
         return self.whole[::-1] if self.transposed else self.whole
 
+    @property
+    def start(self) -> int | None:
+        """Where the shard begins in the flattened tensor, if it is one unbroken run of that."""
+        if self.transposed or self.box[1:] != self.whole[1:]:
+            return None
+        return sum(self.offset[:1]) * math.prod(self.whole[1:]) + (self.flat or (0,))[0]
+
+    def as_run(self, values: Array, skipped: int = 0) -> tuple[int, Array]:
+        """Place a shard's values, from number `skipped` on, in the flattened canonical tensor.
+
+        Return where their run starts, and the run. It has zeros for other shards' values."""
+        if (start := self.start) is not None:
+            return start + skipped, values.reshape(-1)
+        width = math.prod(self.box[1:])
+        top, left = divmod((self.flat or (0,))[0] + skipped, width)
+        rows = np.zeros((math.ceil((left + values.size) / width), *self.box[1:]), values.dtype)
+        rows.reshape(-1)[left : left + values.size] = values.reshape(-1)
+        offset = (self.offset[0] + top, *self.offset[1:])
+        if self.transposed:
+            rows, offset = rows.T, offset[::-1]
+        run = np.zeros((len(rows), *self.canonical_shape[1:]), values.dtype)
+        Region(run.shape, (0, *offset[1:]), rows.shape).paste(run, rows)
+        return offset[0] * run[0].size, run.reshape(-1)
+
     def cut(self, canonical: Array) -> Array:
         view = self._view(canonical)
         return np.array(view.flat[slice(*self.flat)] if self.flat else view, order="C")
@@ -94,14 +120,15 @@ def _covers(distinct: frozenset[Region]) -> bool:
         starts, stops = zip(*sorted(parts), strict=True)
         if (0, *stops) != (*starts, box.size):
             return False
-    whole = next(iter(distinct)).whole
-    if len(ranges) == 1:
-        return all(box.box == whole and not any(box.offset) for box in ranges)
-    low = np.array([box.offset for box in ranges])
-    high = low + np.array([box.box for box in ranges])
-    overlaps = sum(((a < high) & (low < b)).all(1).sum() for a, b in zip(low, high, strict=True))
-    inside = bool((low >= 0).all() and (high <= whole).all())
-    return inside and overlaps == len(low) and sum(box.size for box in ranges) == math.prod(whole)
+    # With each edge moved to a random place, the volumes add up only if the boxes tile the whole.
+    draw = random.Random(0)
+    places: dict[tuple[int, int], int] = defaultdict(lambda: draw.getrandbits(64))
+
+    def volume(box: Region) -> int:
+        edges = enumerate(zip(box.offset, box.box, strict=True))
+        return math.prod(places[axis, at + max(n, 0)] - places[axis, at] for axis, (at, n) in edges)
+
+    return sum(map(volume, ranges)) == volume(Region.all_of(next(iter(distinct)).whole))
 
 
 def merge(shards: Iterable[Shard]) -> Array:
