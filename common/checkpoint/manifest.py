@@ -6,6 +6,7 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from sameloss.common.errors import CheckpointError
 from sameloss.common.spec.layout import Layout
@@ -44,8 +45,7 @@ class Manifest:
         content = {"format": FORMAT, **asdict(self)}
         # All optimizer implementations keep the same state, so the manifest omits which one ran.
         del content["recipe"]["optimizer"]["implementation"]
-        text = json.dumps({**content, "sha256": digest(content)}, indent=1)
-        (folder / NAME).write_text(text + "\n")
+        write_json(folder, content)
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
@@ -58,15 +58,9 @@ class Manifest:
     def parse(cls, text: bytes, path: Path) -> Manifest:
         try:
             content = json.loads(text)
-            version = content["format"]
             if content.get("kind") == PORTABLE_MODEL:
                 raise CheckpointError(f"{path.parent} is a user's model, for load_portable to read")
-            if version > FORMAT:
-                raise CheckpointError(
-                    f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
-                )
-            if content.pop("sha256") != digest(content):
-                raise CheckpointError(f"{path} fails its own checksum")
+            verify_json(path, content, FORMAT)
             content.setdefault("device", "")
             content["layout"] = Layout(**content["layout"])
             content["recipe"] = Recipe.from_dict(content["recipe"])
@@ -91,6 +85,27 @@ class Manifest:
     def extra_files(self, folder: Path) -> dict[str, Path]:
         prefix = f"{EXTRA}/"
         return {n.removeprefix(prefix): folder / n for n in self.files if n.startswith(prefix)}
+
+
+def write_json(folder: Path, content: dict[str, Any]) -> None:
+    """Write a manifest of either form, with a checksum of its own."""
+    (folder / NAME).write_text(json.dumps(content | {"sha256": digest(content)}, indent=1) + "\n")
+
+
+def verify_json(path: Path, content: dict[str, Any], newest: int) -> None:
+    """Refuse a manifest that is too new or was changed. Its checksum is taken out of `content`."""
+    if (version := content["format"]) > newest:
+        raise CheckpointError(
+            f"{path} has format {version}, but this sameloss reads only up to {newest}"
+        )
+    if content.pop("sha256") != digest(content):
+        raise CheckpointError(f"{path} fails its own checksum")
+
+
+def digest(content: object) -> str:
+    """Hash the parsed content, so that a change of line endings or indentation does no harm."""
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def check_sizes(folder: Path, files: Files) -> None:
@@ -125,9 +140,3 @@ def list_files(folder: Path, known: dict[str, str] | None = None) -> Files:
         name: {"bytes": path.stat().st_size, "sha256": (known or {}).get(name) or checksum(path)}
         for name, path in paths.items()
     }
-
-
-def digest(content: object) -> str:
-    """Hash the parsed content, so that a change of line endings or indentation does no harm."""
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()

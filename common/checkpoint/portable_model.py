@@ -52,9 +52,7 @@ def write(
             for name, file in zip(portable.FILES.values(), files, strict=True)
         }
         about = replace(about, files=manifest.list_files(folder, checksums))
-        content = {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)}
-        text = json.dumps({**content, "sha256": manifest.digest(content)}, indent=1)
-        (folder / NAME).write_text(text + "\n")
+        manifest.write_json(folder, {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)})
         _require_replaceable(target)  # files may have appeared there since
         if target.exists() and any(target.iterdir()):
             _require_unchanged(target)
@@ -83,12 +81,7 @@ def _manifest(folder: Path) -> ModelManifest:
         content = json.loads(path.read_bytes())
         if content.get("kind") != PORTABLE_MODEL:
             raise CheckpointError(f"{folder} was not written by save_portable")
-        if (version := content["format"]) > FORMAT:
-            raise CheckpointError(
-                f"{path} has format {version}, but this sameloss reads only up to {FORMAT}"
-            )
-        if content.pop("sha256") != manifest.digest(content):
-            raise CheckpointError(f"{path} fails its own checksum")
+        manifest.verify_json(path, content, FORMAT)
         del content["format"], content["kind"]
         if content["files"].keys() != set(portable.FILES.values()):
             raise ValueError("it lists other files")

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from sameloss.common.drafts import write_whole
 from sameloss.common.spec.device import CPU, Device
 from sameloss.common.spec.layout import Layout
 
@@ -35,10 +36,6 @@ class RankContext:
         return self.layout.coordinates(self.rank)["dp"]
 
     @property
-    def ep_rank(self) -> int:
-        return self.layout.coordinates(self.rank)["ep"]
-
-    @property
     def cp_rank(self) -> int:
         return self.layout.coordinates(self.rank)["cp"]
 
@@ -47,7 +44,7 @@ class RankContext:
         return not is_loopback(self.address)
 
     def publish(self, name: str, value: str) -> None:
-        write_whole(self.folder / "rendezvous" / name, value)
+        write_whole({self.folder / "rendezvous" / name: value.encode()})
 
     def receive(self, name: str) -> str:
         """Wait for a value that some rank publishes. The phase's time limit bounds the wait."""
@@ -61,13 +58,6 @@ class RankContext:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Write a file that no reader can see half-written."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(text, errors="backslashreplace")
-    draft.rename(path)
 
 
 def reserve_port(address: str) -> socket.socket:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
+from sameloss.common.wording import abridged
 from sameloss.suite.check.against.running import check_port
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
@@ -44,8 +45,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
         full = f"No space is left on the device of {folder}: choose another --out."
         result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
     elif strays := launcher.strays():
-        more = f" and {len(strays) - 1} more" if strays[1:] else ""
-        notes += (f"The command has left tensors outside {{dir}}: {strays[0]}{more}.",)
+        notes += (f"The command has left tensors outside {{dir}}: {abridged(strays)}.",)
     count = LOG_LINES_GREEN if passed else LOG_LINES_RED
     logs = {f"{log.parent.name}/{log.name}": processes.tail(log, count) for log in launcher.logs}
     if passed:

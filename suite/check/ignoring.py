@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sameloss.common.state.keys import Key, Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.check.probe.log import State
 from sameloss.suite.check.recording import Recording, Save
 
@@ -73,7 +74,6 @@ class Ignoring:
         """Say what each pattern has left out."""
         notes = []
         for pattern, names in self._names.items():
-            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            what = f"left out {min(names)}{more}" if names else "matches no name"
+            what = f"left out {abridged(sorted(names))}" if names else "matches no name"
             notes.append(f"--ignore {pattern} {what}.")
         return notes

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from sameloss.common.assertions import describe_gap
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.state.keys import Key, Kind, Role
+from sameloss.common.wording import abridged
 from sameloss.suite.check.probe.log import PROBE, State
 from sameloss.suite.check.repeatability import Bound, Pair
 from sameloss.suite.check.verdict import Finding
@@ -30,9 +31,9 @@ def state_differs(
 ) -> str:
     """Say how the first of these keys differs, with its values if it is a counter."""
     key, (actual, expected) = keys[0], states
-    text, others = named(key, ranks), sum(each.is_tensor for each in keys[1:])
+    text, others = named(key, ranks), [each for each in keys[1:] if each.is_tensor]
     if key.is_tensor and others:
-        return f"{text} and {others} more {'differ' if key in actual else 'are missing'}{when}"
+        return f"{abridged([text, *others])} {'differ' if key in actual else 'are missing'}{when}"
     if key.is_tensor and key not in actual:
         return f"{text} is missing{when}"
     if key.is_tensor or key.kind in (Kind.DATA, Kind.RNG) or key.role is Role.SETTINGS:

@@ -10,6 +10,7 @@ from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 from sameloss.common.checkpoint.inspection.run_difference import compare_runs, latest_alone
 from sameloss.common.checkpoint.inspection.runs import open_run
 from sameloss.common.errors import CheckpointError
+from sameloss.common.wording import abridged
 from sameloss.suite.report import streams
 from sameloss.suite.report.checkpoint_text import progress, say, say_rows
 from sameloss.suite.report.text import counted, one_line
@@ -34,9 +35,9 @@ def main(old_path: Path, new_path: Path, rtol: float) -> int:
                 [(c.name, c.detail) for c in changes], 3 if kind == difference.RENAMED else ROWS
             )
     say()
-    for suspect, count in Counter(c.suspect for c in found.changes if c.suspect).most_common(ROWS):
-        first = next(c.name for c in found.changes if c.suspect == suspect)
-        say(f"Suspect: {suspect}, in {first}" + f" and {count - 1:,} more" * (count > 1) + ".")
+    for suspect, _ in Counter(c.suspect for c in found.changes if c.suspect).most_common(ROWS):
+        places = [c.name for c in found.changes if c.suspect == suspect]
+        say(f"Suspect: {suspect}, in {abridged(places)}.")
     if names := found.with_nan:
         say(f"Both have NaN in the same places, in {counted(len(names), 'tensor')}: {names[0]}.")
     for note in dict.fromkeys(found.notes):

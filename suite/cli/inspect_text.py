@@ -6,6 +6,7 @@ from pathlib import Path
 from sameloss.common.checkpoint.inspection.difference import describe
 from sameloss.common.checkpoint.inspection.findings import Findings, RunFindings
 from sameloss.common.checkpoint.inspection.names import CHECKPOINT
+from sameloss.common.wording import abridged
 from sameloss.suite.report.checkpoint_text import say, say_rows
 from sameloss.suite.report.text import counted
 
@@ -136,4 +137,4 @@ def _integrity(found: Findings) -> str:
 
 def _names(paths: Iterable[Path], root: Path) -> str:
     names = [p.relative_to(root).as_posix() if root in p.parents else p.name for p in paths]
-    return ", ".join(names[:4]) + f" and {len(names) - 4:,} more" * (len(names) > 4)
+    return abridged(names, 4)

@@ -13,8 +13,9 @@ from sameloss.common.recording.state import display_name, kind_of, tensor_shapes
 from sameloss.common.referee.bounds import Bounded
 from sameloss.common.spec.phase import Load, Phase, Save
 from sameloss.common.state.keys import Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.judge.mismatches import same_rate
-from sameloss.suite.judge.tensors import Comparison, and_more, compare_snapshot, exactly
+from sameloss.suite.judge.tensors import Comparison, compare_snapshot, exactly
 from sameloss.suite.judge.verdict import Verdict
 
 # Each in the order in which a verdict names them.
@@ -93,9 +94,8 @@ def _name(
     for kind in filter(by_kind.get, SAVED):
         verdict.lost.append(kind.value)
         verdict.differences += [each.difference for each in by_kind[kind]]
-        verdict.problems.append(
-            f"{label} {kind}. After {event} at step {snapshot.step}, {and_more(by_kind[kind])}."
-        )
+        shown = abridged(by_kind[kind], joint=", and")
+        verdict.problems.append(f"{label} {kind}. After {event} at step {snapshot.step}, {shown}.")
     if verdict.lost and event == "loading" and (kept := {*map(kind_of, expected)} - {*by_kind}):
         verdict.problems.append(f"{'Restored:':<14}{', '.join(k for k in SAVED if k in kept)}")
 

@@ -12,8 +12,9 @@ from sameloss.common.referee.bounds import held_out_loss
 from sameloss.common.spec.phase import Load, Phase
 from sameloss.common.spec.recipe import AVERAGE
 from sameloss.common.state.keys import Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.judge.standards import STATE_MOMENTS, Expected, Standard
-from sameloss.suite.judge.tensors import and_more, compare_snapshot, compare_values
+from sameloss.suite.judge.tensors import compare_snapshot, compare_values
 from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.results import Difference, Gaps
 
@@ -128,7 +129,9 @@ class Mismatches:
             off.sort(key=lambda each: -each.difference.ratio)
             part = "the gradient" if snapshot.moment == "gradient" else "the update"
             differences = tuple(each.difference for each in off)
-            self.found.append(Mismatch(snapshot.step, part, and_more(off), differences))
+            self.found.append(
+                Mismatch(snapshot.step, part, abridged(off, joint=", and"), differences)
+            )
 
 
 def same_rate(step: Step, other: Step) -> bool:

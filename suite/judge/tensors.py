@@ -92,7 +92,3 @@ def compare_values(
         return Comparison(difference, "is all zeros")
     values = describe_gap(float(actual.flat[worst]), float(expected.flat[worst]), allowed)
     return Comparison(difference, f"{'has an element of' if actual.ndim else 'is'} {values}")
-
-
-def and_more(comparisons: list[Comparison]) -> str:
-    return f"{comparisons[0]}" + (f", and {len(comparisons) - 1} more" if comparisons[1:] else "")

@@ -16,8 +16,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from sameloss.common.drafts import write_whole
 from sameloss.suite.backend import backend_for
-from sameloss.suite.backend.context import RankContext, write_whole
+from sameloss.suite.backend.context import RankContext
 from sameloss.suite.launch import node, processes, slurm
 from sameloss.suite.launch.discovery import import_for_ranks
 from sameloss.suite.launch.plan import LaunchPlan
@@ -41,7 +42,7 @@ def run_rank(folder: Path, rank: int) -> None:
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
-    write_whole(folder / f"rank-{rank}.pid", str(os.getpid()))
+    write_whole({folder / f"rank-{rank}.pid": b"%d" % os.getpid()})
     plan = _await_devices(folder)
     with (folder / f"rank-{rank}.stack").open("w") as stack:
         left = float((folder / "deadline").read_text()) - time.time()
@@ -53,7 +54,8 @@ def run_rank(folder: Path, rank: int) -> None:
             traceback.print_exc()
         sys.stdout.flush()
         sys.stderr.flush()
-        write_whole(folder / f"rank-{rank}.end", json.dumps([time.time(), status, message]))
+        end = json.dumps([time.time(), status, message])
+        write_whole({folder / f"rank-{rank}.end": end.encode()})
         faulthandler.cancel_dump_traceback_later()
     os.kill(os.getppid(), signal.SIGCHLD)  # wakes the supervisor, and harms no other parent
     while True:
@@ -112,7 +114,7 @@ def _summary(error: BaseException) -> str:
 
 
 def report_exit(folder: Path, rank: int, status: int) -> None:
-    write_whole(folder / f"rank-{rank}.exit", str(os.waitstatus_to_exitcode(status)))
+    write_whole({folder / f"rank-{rank}.exit": b"%d" % os.waitstatus_to_exitcode(status)})
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from sameloss.common.drafts import write_whole
 from sameloss.suite.backend import backend_for
-from sameloss.suite.backend.context import write_whole
 from sameloss.suite.launch import processes, rank, shortage, slurm
 from sameloss.suite.launch.plan import LaunchPlan, Outcome
 from sameloss.suite.launch.shortage import SHARED_MEMORY
@@ -45,7 +45,7 @@ class Supervisor:
                 time.sleep(POLL)
                 self.plan = LaunchPlan.read(self.folder)
             # The deadline file also tells ranks that were started early to begin.
-            write_whole(self.folder / "deadline", str(time.time() + self.plan.timeout))
+            write_whole({self.folder / "deadline": b"%f" % (time.time() + self.plan.timeout)})
             if not starts_ahead:
                 self._start()
             outcome = self._watch(time.monotonic() + self.plan.timeout)

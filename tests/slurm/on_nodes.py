@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from sameloss.suite.backend.context import write_whole
+from sameloss.common.drafts import write_whole
 
 NETWORK = "203.0.113.2"
 
@@ -41,7 +41,7 @@ def announce(context, folder):
     """Leaves a grandchild in a session of its own, as data loaders do."""
     subprocess.Popen([sys.executable, "-c", "import time; time.sleep(900)"], start_new_session=True)
     step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    write_whole(Path(folder) / os.environ["SLURMD_NODENAME"], f"{step} {os.getpid()}")
+    write_whole({Path(folder) / os.environ["SLURMD_NODENAME"]: f"{step} {os.getpid()}".encode()})
 
 
 def hang(context, folder):
@@ -76,7 +76,7 @@ def main(framework, function, layout, *options):
     from sameloss.suite.cli.main import main
     from sameloss.suite.run import catalogue
 
-    write_whole(Path("runner"), str(os.getpid()))
+    write_whole({Path("runner"): b"%d" % os.getpid()})
     # Paddle forms its groups only for training.
     actions = (Train(1), Call(f"on_nodes:{function}", (os.getcwd(),)))
     phase = Phase(Layout(*map(int, layout.split("_"))), Recipe(), actions)

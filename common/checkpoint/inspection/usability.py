@@ -5,6 +5,7 @@ from pathlib import Path
 
 from sameloss.common.checkpoint.formats.contents import Contents, Placeholder
 from sameloss.common.checkpoint.inspection import kinds, names
+from sameloss.common.wording import abridged
 
 MATRIX = re.compile(r"(^|[._/])weight(_[ih]h\w*)?$|\.w_\d+$")
 MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
@@ -25,7 +26,7 @@ def lacking_values(path: Path, contents: Contents) -> str | None:
     placeholders = [n for n, v in values if isinstance(v, Placeholder) and kinds.may_be_weight(n)]
     if placeholders:
         first = contents.values[placeholders[0]]
-        return f"{path} has no values for {_some(placeholders)}: {first}"
+        return f"{path} has no values for {abridged(placeholders)}: {first}"
     shapes = {n: t.shape for n, t in contents.tensors.items() if kinds.may_be_weight(n)}
     if not shapes:
         return f"{path} holds no weights" if _claims_a_model(path, contents) else None
@@ -33,7 +34,7 @@ def lacking_values(path: Path, contents: Contents) -> str | None:
     if any(len(shape) > 1 for shape in shapes.values()) or not _claims_a_model(path, contents):
         emptied = list(filter(MATRIX.search, emptied))
     if emptied:
-        return f"{path} has the shape [0] for {_some(emptied)}: it was saved without gathering"
+        return f"{path} has the shape [0] for {abridged(emptied)}: it was saved without gathering"
     return None
 
 
@@ -50,8 +51,7 @@ def conflicts_in(index: Path, contents: Contents) -> list[str]:
     """A loader takes whichever copy of a tensor it reads last."""
     if not contents.conflicts or names.OPTIMIZER.search(index.name):
         return []
-    more = f", and {len(contents.conflicts) - 1:,} more" if contents.conflicts[1:] else ""
-    return [f"the shards of {index} disagree: {contents.conflicts[0]}{more}"]
+    return [f"the shards of {index} disagree: {abridged(contents.conflicts, joint=', and')}"]
 
 
 def stale_beside(index: Path, sharded: Contents, single: Path, whole: Contents) -> list[str]:
@@ -75,7 +75,3 @@ def _claims_a_model(path: Path, contents: Contents) -> bool:
     is_saved_state = path.suffix.lower() in MODEL_SUFFIXES or names.CHOSEN.search(path.name)
     has_values = any(not name.startswith("__metadata__.") for name in contents.values)
     return bool(is_saved_state) and not (contents.tensors or has_values)
-
-
-def _some(items: list[str]) -> str:
-    return items[0] if len(items) == 1 else f"{items[0]} and {len(items) - 1:,} more"

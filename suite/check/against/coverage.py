@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from sameloss.common.wording import abridged
 from sameloss.suite.check.against import places
 from sameloss.suite.check.against.calls import calls_of
-from sameloss.suite.check.against.messages import SIDES, listed
+from sameloss.suite.check.against.messages import SIDES
 from sameloss.suite.check.against.places import Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
 from sameloss.suite.check.ignoring import Ignoring
@@ -64,7 +65,7 @@ def covered(
     told = {(p.stage, p.names) for p in judged}
     noise = (p for p in agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
-        lines.append(f"No larger than their rounding, so not judged: {listed(keys, 2)}.")
+        lines.append(f"No larger than their rounding, so not judged: {abridged(keys, 2)}.")
     return lines + _unpaired_calls(steps[0])
 
 
@@ -77,7 +78,7 @@ def doubt(
     changed = dict.fromkeys(name for step in steps for name in _changed_and_unpaired(step))
     if names := [name for name in changed if not is_ignored(name)]:
         return [
-            f"All that was compared agrees, but training also changes {listed(names)}.",
+            f"All that was compared agrees, but training also changes {abridged(names, 4)}.",
             "Give such tensors the same names and shapes on both sides, or leave them out with "
             "--ignore.",
         ]
@@ -102,7 +103,7 @@ def left_out(step: TracedStep) -> list[str]:
         SIDES, (step.original, step.port), pairing.unpaired, strict=True
     ):
         if names := [f"{name} {trace.tensors[name].shape}" for name in unpaired]:
-            notes.append(f"Not compared, of the {side}'s tensors: {listed(names)}.")
+            notes.append(f"Not compared, of the {side}'s tensors: {abridged(names, 4)}.")
         if trace.unwatched:
             notes.append(f"The {side} {trace.unwatched}, so some or all calls went unseen.")
     if step.original.passes != step.port.passes:
@@ -113,7 +114,7 @@ def left_out(step: TracedStep) -> list[str]:
     updated = {place.names for place in step.updates()}
     parameters = [n for n in pairing.tensors if not step.original.tensors[n[0]].is_buffer]
     if names := [each[0] for each in parameters if each not in updated]:
-        notes.append(f"Not compared, with a sparse or unseen gradient: {listed(names)}.")
+        notes.append(f"Not compared, with a sparse or unseen gradient: {abridged(names, 4)}.")
     return notes
 
 
@@ -123,7 +124,7 @@ def _unpaired_calls(step: TracedStep) -> list[str]:
         seen = {each.names[index] for each in outputs}
         called = dict.fromkeys(call.layer for call in calls_of(trace))
         if names := [name or "the model" for name in called if name not in seen]:
-            lines.append(f"Not compared, of the {SIDES[index]}'s modules: {listed(names)}.")
+            lines.append(f"Not compared, of the {SIDES[index]}'s modules: {abridged(names, 4)}.")
     return lines
 
 

@@ -95,11 +95,6 @@ def draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]
     return [s for n, s in enumerate(SIDES) if count(place, n) > (count(last, n) if last else 0)]
 
 
-def listed(names: Sequence[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
 def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
     name = _called(place.names[0])
     if place.stage in (START, BATCH, LOSS):

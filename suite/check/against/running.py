@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.against.bounds import Rounding
 from sameloss.suite.check.against.judging import judge_port
 from sameloss.suite.check.against.losses import judge_losses
-from sameloss.suite.check.against.messages import SIDES, listed
+from sameloss.suite.check.against.messages import SIDES
 from sameloss.suite.check.against.pairing import Pairing, pair
 from sameloss.suite.check.against.places import TracedStep
 from sameloss.suite.check.against.whole_run import WholeRun
@@ -68,7 +69,7 @@ def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pa
         return Verdict(
             Outcome.CANNOT_TELL,
             [
-                f"--same-start finds no tensor of the original for {listed(lacking)}.",
+                f"--same-start finds no tensor of the original for {abridged(lacking, 4)}.",
                 "Give them the original's names and shapes, or load the weights with "
                 "`load_portable` and a mapping.",
             ],

@@ -15,6 +15,7 @@ from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.fingerprints import digest
 from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.wrappers import plain_name
+from sameloss.common.wording import abridged
 from sameloss.suite.backend.parts import OptimizerState, ProbeModule
 from sameloss.suite.check.probe.hashing import spread
 from sameloss.suite.check.probe.inventory import Inventory
@@ -258,7 +259,7 @@ def _weights_of(model: str, reader: ProbeModule, layers: dict[str, Any]) -> Iter
 def _listed(names: list[str]) -> str:
     if len(names) < 3:
         return " and ".join(names)
-    return f"{names[0]} and {len(names) - 1} more ({digest(repr(names).encode())[:6]})"
+    return f"{abridged(names)} ({digest(repr(names).encode())[:6]})"
 
 
 def _is_number(value: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.state.keys import Key, Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.check import messages
 from sameloss.suite.check.messages import Messages, loss_differs, named, span, state_differs
 from sameloss.suite.check.recording import Form, Recording, checkpoints, sort_of
@@ -265,9 +266,9 @@ def _state(found: Sequence[StateFacts], facts: Facts) -> list[_Item]:
 def _saved(found: Sequence[Compared], _: Facts) -> list[_Item]:
     items = []
     for kind in dict.fromkeys(each.saved.kind for each in found):
-        first, *_others = same = [each for each in found if each.saved.kind is kind]
-        others = len({each.name for each in same if each.step == first.step}) - 1
-        names = f"{first.name} and {others} more" if others else first.name
+        same = [each for each in found if each.saved.kind is kind]
+        first = same[0]
+        names = abridged([*dict.fromkeys(each.name for each in same if each.step == first.step)])
         where = f"{names} in {first.path}, saved after step {first.step}"
         text = (
             f"a saved generator differs ({where})"
