@@ -43,8 +43,8 @@ if TYPE_CHECKING:
         ResumesFrom,
         Scenario,
     )
-    from sameloss.suite.porting.loading import load_portable
-    from sameloss.suite.porting.saving import save_portable
+    from sameloss.suite.portable.loading import load_portable
+    from sameloss.suite.portable.saving import save_portable
     from sameloss.suite.testcase import ScenarioTest
 
 if sys.hexversion < 0x030A0000:  # a framework's own interpreter gets here without pip's check
@@ -97,8 +97,8 @@ _MODULES = (  # the cheapest to import first
     "common.spec.phase",
     "common.assertions",
     "common.spec.scenario",
-    "suite.porting.loading",  # before those that a trainer's interpreter may be unable to import
-    "suite.porting.saving",
+    "suite.portable.loading",  # before those that a trainer's interpreter may be unable to import
+    "suite.portable.saving",
     "suite.testcase",
     "common.referee.bounds",
 )

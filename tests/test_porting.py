@@ -17,7 +17,7 @@ import sameloss
 from sameloss import Call, Holds, Layout, Phase, Scenario
 from sameloss.common.checkpoint import manifest, portable_model, store
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.porting.mapping import Match, Rules
+from sameloss.suite.portable.mapping import Match, Rules
 
 RELEASED = Path(__file__).parent / "released"
 OPTIMIZERS = ["sgd", "momentum", "nesterov", "adam", "multi_tensor", "amsgrad", "adamw", "groups"]

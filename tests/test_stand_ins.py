@@ -121,8 +121,8 @@ def test_the_generator_of_an_idle_device_is_not_read(stand_in, python):
         ("torch", "torch.ones(1).to('testdevice:2')", "Torch, testdevice:2"),
         ("paddle", "paddle.to_tensor([1], place='testdevice:2')", "Paddle, Paddle testdevice:2"),
     ):
-        imports = f"import {framework}; from sameloss.{framework}_cases.backend import probe"
-        done = python("-c", f"{imports}; kept = {use}; print(*probe.generators(), sep=', ')")
+        imports = f"import {framework}; from sameloss.{framework}_cases.backend.live import process"
+        done = python("-c", f"{imports}; kept = {use}; print(*process.generators(), sep=', ')")
         assert done.stdout == f"{names}\n", done.stderr
 
 

@@ -9,7 +9,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.recording import state
 from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state.regions import Shard
-from sameloss.paddle_cases.backend.local_shards import LocalShard, LocalShards
+from sameloss.paddle_cases.backend.live.shards import LocalShard, LocalShards
 
 
 class Average:

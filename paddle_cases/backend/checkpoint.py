@@ -19,7 +19,7 @@ from sameloss.common.state.regions import Region
 from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS
 from sameloss.paddle_cases.backend import BACKEND, device, model, rank_state, tracker, workarounds
 from sameloss.paddle_cases.backend.freezing import UNCHANGED, Change
-from sameloss.paddle_cases.backend.local_shards import LocalShard
+from sameloss.paddle_cases.backend.live.shards import LocalShard
 from sameloss.paddle_cases.backend.training import Training
 from sameloss.suite.backend.trainer import Saving
 

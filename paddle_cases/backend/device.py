@@ -11,6 +11,7 @@ from paddle.base import core
 from sameloss.common.spec.device import Device
 from sameloss.common.state.dtypes import HALVES, PRECISIONS
 from sameloss.paddle_cases.backend import BACKEND
+from sameloss.paddle_cases.backend.live.process import generator_bytes
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Unsupported
 
@@ -107,5 +108,4 @@ def set_generator_state(context: RankContext, state: Any) -> None:
 
 
 def random_state(context: RankContext) -> bytes:
-    _, *state = generator_state(context).__getstate__()
-    return repr(state[:2]).encode() + b"".join(bytes(engine) for engine in state[2:])
+    return generator_bytes(generator_state(context))

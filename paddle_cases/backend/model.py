@@ -262,11 +262,3 @@ def canonical_parameters(root: nn.Layer) -> dict[str, Tensor]:
         for prefix, layer in canonical_layers(root)
         for name, parameter in layer.named_parameters()
     }
-
-
-def canonical_buffers(root: nn.Layer) -> dict[str, Tensor]:
-    return {
-        prefix + name: buffer
-        for prefix, layer in canonical_layers(root)
-        for name, buffer in layer.named_buffers()
-    }

@@ -22,7 +22,6 @@ from sameloss.paddle_cases.backend import (
     freezing,
     model,
     optimizer,
-    optimizer_state,
     sharding_of,
     stage1_v2,
     tracker,
@@ -30,7 +29,8 @@ from sameloss.paddle_cases.backend import (
 )
 from sameloss.paddle_cases.backend.average import Average
 from sameloss.paddle_cases.backend.device import TYPES
-from sameloss.paddle_cases.backend.local_shards import LocalShards
+from sameloss.paddle_cases.backend.live import optimizers
+from sameloss.paddle_cases.backend.live.shards import LocalShards
 from sameloss.paddle_cases.backend.parallel import Parallel
 from sameloss.paddle_cases.backend.router import Routers
 from sameloss.suite.backend.context import RankContext
@@ -50,7 +50,9 @@ class Training:
             freezing.keep_unrounded(self.parallel.layers, TYPES[recipe.precision])
         self.split = self.parallel.split
         self.routers = Routers(self.parallel.layers, recipe.model, self.split)
-        self.local_shards = LocalShards(self.parallel.layers, context, recipe)
+        self.local_shards = LocalShards(
+            model.canonical_layers(self.parallel.layers), context, recipe
+        )
         self.scheduler = optimizer.build_scheduler(recipe.schedule)
         self.inner = optimizer.build_optimizer(
             self.local_shards.parameters, recipe, self.scheduler, bool(sharding_of(context.layout))
@@ -171,7 +173,7 @@ class Training:
             return self.slices.parameters()
         if self.context.layout.sharding == "stage3":
             self.model.init_optimizer_for_slice_param()
-        parameters = optimizer_state.parameters(self.inner)
+        parameters = optimizers.parameters(self.inner)
         if self.context.layout.sharding == "stage2":
             owners, dp_rank = self.optimizer.param2rank, self.context.dp_rank
             return [each for each in parameters if owners[each.name] == dp_rank]

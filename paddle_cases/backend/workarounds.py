@@ -20,7 +20,7 @@ from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.spec.layout import Layout
 from sameloss.common.state.slots import POWERS
 from sameloss.paddle_cases.backend import sharding_of
-from sameloss.paddle_cases.backend.local_shards import LocalShard
+from sameloss.paddle_cases.backend.live.shards import LocalShard
 from sameloss.suite.worker.workarounds import use
 
 

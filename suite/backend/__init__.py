@@ -1,8 +1,7 @@
 """What the suite needs to know of a framework without importing it.
 
 The package `sameloss.<framework>_cases.backend` has `BACKEND`, an instance of the class below.
-`parts`, `porting` and `tracing` list its other modules. Those import the framework, so they are
-loaded only when needed.
+`parts` lists its other modules. Those import the framework, so they are loaded only when needed.
 """
 
 from __future__ import annotations
@@ -13,13 +12,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import cast
 
 from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Phase
-from sameloss.suite.backend import parts, porting, tracing
+from sameloss.suite.backend import parts
+from sameloss.suite.live.reader import Reader
 
 FRAMEWORKS = ("torch", "paddle")
 AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
@@ -141,32 +142,20 @@ class Backend(ABC):
         """What a result must say of how this framework reads the phase's layout."""
         return []
 
+    def reader(self) -> Reader:
+        return cast(Reader, self._module("live").READER)
+
     def device_module(self) -> parts.DeviceModule:
         return cast(parts.DeviceModule, self._module("device"))
 
     def export_module(self) -> parts.ExportModule:
         return cast(parts.ExportModule, self._module("export"))
 
-    def hooks_module(self) -> parts.HooksModule:
-        return cast(parts.HooksModule, self._module("hooks"))
-
     def loader_module(self) -> parts.LoaderModule:
         return cast(parts.LoaderModule, self._module("loader"))
 
-    def porting_module(self) -> porting.PortingModule:
-        return cast(porting.PortingModule, self._module("porting"))
-
-    def porting_optimizer_module(self) -> porting.PortingOptimizerModule:
-        return cast(porting.PortingOptimizerModule, self._module("porting_optimizer"))
-
-    def probe_module(self) -> parts.ProbeModule:
-        return cast(parts.ProbeModule, self._module("probe"))
-
     def rehearsal_module(self) -> parts.RehearsalModule:
         return cast(parts.RehearsalModule, self._module("rehearsal"))
-
-    def tracing_module(self) -> tracing.TracingModule:
-        return cast(tracing.TracingModule, self._module("tracing"))
 
     def trainer_module(self) -> parts.TrainerModule:
         return cast(parts.TrainerModule, self._module("trainer"))
@@ -174,7 +163,7 @@ class Backend(ABC):
     def transport_module(self) -> parts.TransportModule:
         return cast(parts.TransportModule, self._module("transport"))
 
-    def _module(self, name: str) -> object:
+    def _module(self, name: str) -> ModuleType:
         return importlib.import_module(f"sameloss.{self.name}_cases.backend.{name}")
 
 

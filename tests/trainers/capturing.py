@@ -11,9 +11,9 @@ from sameloss.suite.backend import backend_for
 
 backend, framework = backend_for(sys.argv[1]), importlib.import_module(sys.argv[1])
 listener, capturing = Mock(), Mock()
-backend.hooks_module().install(lambda: listener)
+backend.reader().hooks.install(lambda: listener)
 layer = framework.nn.Linear(2, 2)
-backend.tracing_module().watch(layer, listener.enters, listener.leaves)
+backend.reader().hooks.watch(layer, listener.enters, listener.leaves)
 batch = framework.ones([1, 2])
 if backend.name == "torch":
     optimizer = framework.optim.SGD(layer.parameters())

@@ -5,22 +5,22 @@ import sys
 import paddle
 from paddle import nn
 
-from sameloss.paddle_cases.backend import probe
-from sameloss.suite.check.probe.hashing import PIECE
+from sameloss.paddle_cases.backend.live import READER
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
+from sameloss.suite.live.memory import PIECE
 
 
 def marks_of(batch=None, loss=None, **given):
-    objects = Inventory([probe])
+    objects = Inventory([READER])
     for role, value in given.items():
         objects.give(role, value)
     seen = Observation(objects)
-    Values([probe]).mean(loss), seen.sample(gradients=True), seen.layout
+    Values([READER]).mean(loss), seen.sample(gradients=True), seen.layout
     state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
     marks = {key.path: mark for key, mark in (state | seen.optimizers()).items()}
-    return marks | {"data/batch": Values([probe]).fingerprint(batch)}
+    return marks | {"data/batch": Values([READER]).fingerprint(batch)}
 
 
 def mark(tensor):
@@ -54,6 +54,6 @@ for shape in [(7, 5), (3, PIECE // 2 + 1), (2, PIECE + 3)]:
     assert turned.strides == strides
 half = paddle.to_tensor([1.0, 2.0]).astype("bfloat16")
 assert mark(half[0]) != mark(half[1])
-assert Values([probe]).mean(half) == 1.5
-assert Values([probe]).mean(paddle.to_tensor([2.0])) == 2
+assert Values([READER]).mean(half) == 1.5
+assert Values([READER]).mean(paddle.to_tensor([2.0])) == 2
 assert "torch" not in sys.modules

@@ -15,24 +15,24 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
-from sameloss.suite.check.probe.hashing import PIECE
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
-from sameloss.torch_cases.backend import probe
+from sameloss.suite.live.memory import PIECE
+from sameloss.torch_cases.backend.live import READER
 
 CPU = torch.device("cpu")
 
 
 def marks_of(batch=None, loss=None, **given):
-    objects = Inventory([probe])
+    objects = Inventory([READER])
     for role, value in given.items():
         objects.give(role, value)
     seen = Observation(objects)
-    Values([probe]).mean(loss), seen.sample(gradients=True), seen.layout
+    Values([READER]).mean(loss), seen.sample(gradients=True), seen.layout
     state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
     marks = {key.path: mark for key, mark in (state | seen.optimizers()).items()}
-    return marks | {"data/batch": Values([probe]).fingerprint(batch)}
+    return marks | {"data/batch": Values([READER]).fingerprint(batch)}
 
 
 def tensors():
@@ -49,7 +49,7 @@ def tensors():
     assert mark(torch.eye(3).to_sparse()) != mark((2 * torch.eye(3)).to_sparse())
     assert mark(torch.empty(3, device="meta")) == mark(torch.empty(0))
     assert (
-        Values([probe]).mean([torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor([2.0])]) == 1.5
+        Values([READER]).mean([torch.tensor(1.0, dtype=torch.bfloat16), torch.tensor([2.0])]) == 1.5
     )
 
 
@@ -58,7 +58,7 @@ def cuda_generators():
     torch.cuda.is_initialized, torch.cuda.device_count = lambda: True, lambda: 3
     torch._C._cuda_hasPrimaryContext = lambda index: index == 1
     torch.cuda.get_rng_state = lambda index=0: torch.tensor([index], dtype=torch.uint8)
-    found = probe.generators()
+    found = READER.process.generators()
     assert (list(found), found["CUDA:1"]) == (["Torch", "CUDA:1"], bytes([1]))
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.optim import swa_utils
 
 from sameloss.common.spec.recipe import Recipe
+from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.model import parameters_of
-from sameloss.torch_cases.backend.tensor_parallel import local
 
 
 class Average:

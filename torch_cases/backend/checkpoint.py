@@ -15,7 +15,8 @@ from sameloss.common.recording.state import SCHEDULER_STEP
 from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.trainer import Saving
-from sameloss.torch_cases.backend import device, optimizer_state, workarounds, zero
+from sameloss.torch_cases.backend import device, workarounds, zero
+from sameloss.torch_cases.backend.live.optimizers import unwrap
 from sameloss.torch_cases.backend.training import Training
 
 # Unflattened, the optimizer's groups are keyed by position and collide across stages.
@@ -34,7 +35,7 @@ def save(trainer: Training, folder: Path, request: Save) -> Saving:
 
 
 def make_state(trainer: Training) -> None:
-    inner = filter(None, map(optimizer_state.unwrap, trainer.optimizers))
+    inner = filter(None, map(unwrap, trainer.optimizers))
     if trainer.recipe.has_optimizer_state and not all(each.state for each in inner):
         workarounds.make_state_before_reading(trainer.allocate_state)
 

@@ -1,30 +1,18 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.suite.backend import parts
-from sameloss.suite.backend.porting import PortingModule, PortingOptimizerModule
-from sameloss.suite.backend.tracing import TracingModule
 from sameloss.torch_cases.backend import (
     device,
     export,
-    hooks,
     loader,
-    porting,
-    porting_optimizer,
-    probe,
     rehearsal,
-    tracing,
     trainer,
     transport,
 )
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
-HOOKS: parts.HooksModule = hooks
 LOADER: parts.LoaderModule = loader
-PORTING: PortingModule = porting
-PORTING_OPTIMIZER: PortingOptimizerModule = porting_optimizer
-PROBE: parts.ProbeModule = probe
 REHEARSAL: parts.RehearsalModule = rehearsal
-TRACING: TracingModule = tracing
 TRAINER: parts.TrainerModule = trainer
 TRANSPORT: parts.TransportModule = transport

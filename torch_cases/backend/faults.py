@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from sameloss.common.spec.phase import Phase
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.torch_cases.backend import device
-from sameloss.torch_cases.backend.tensor_parallel import local
+from sameloss.torch_cases.backend.live.tensors import local
 
 OURS = "sameloss.torch_cases.backend"
 LOAD = f"{OURS}.trainer:Trainer.load"

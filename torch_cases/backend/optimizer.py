@@ -14,14 +14,14 @@ from torch.overrides import TorchFunctionMode
 
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.models.table import Parameter
-from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording.state import optimizer_key
 from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
-from sameloss.common.state.slots import TORCH_SLOTS
-from sameloss.torch_cases.backend import optimizer_state, workarounds
+from sameloss.torch_cases.backend import workarounds
+from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
+from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.model import parameters_of
 from sameloss.torch_cases.backend.parallel import Parallel
-from sameloss.torch_cases.backend.tensor_parallel import local, whole
+from sameloss.torch_cases.backend.tensor_parallel import whole
 
 SETTINGS = ("weight_decay", "betas", "eps", "momentum")
 IMPLEMENTATIONS = {
@@ -106,23 +106,10 @@ def _class_and_options(spec: Optimizer) -> tuple[Any, dict[str, Any]]:
 
 
 def allocate_state(stage: nn.Module, optimizer: optim.Optimizer, recipe: Recipe) -> None:
-    rows, inner = table_rows(stage, recipe), optimizer_state.unwrap(optimizer) or optimizer
-    for parameter in optimizer_state.parameters(inner):
+    rows, inner = table_rows(stage, recipe), unwrap(optimizer) or optimizer
+    for parameter in parameters(inner):
         if state := state_or_zeros(inner, parameter, rows[parameter], recipe.optimizer):
             inner.state[parameter] = state
-
-
-def state_or_zeros(
-    optimizer: optim.Optimizer, parameter: Tensor, row: Parameter, spec: Optimizer
-) -> dict[str, Tensor]:
-    """The parameter's state, or what the first step would start it from."""
-    step_device = parameter.device if spec.implementation == "fused" else "cpu"
-    return optimizer_state.slots(optimizer, parameter) or {
-        TORCH_SLOTS.get(slot, slot): (
-            torch.zeros((), device=step_device) if slot == STEP else torch.zeros_like(parameter)
-        )
-        for slot in spec.slots(row)
-    }
 
 
 class KernelWatch(TorchFunctionMode):

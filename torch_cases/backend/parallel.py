@@ -18,9 +18,10 @@ from sameloss.suite.worker.workarounds import unproven
 from sameloss.torch_cases.backend import BACKEND, workarounds
 from sameloss.torch_cases.backend.device import device_of
 from sameloss.torch_cases.backend.facts import TYPES, observed_compiler
+from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.meshes import Meshes
 from sameloss.torch_cases.backend.model import Stage, blocks_of
-from sameloss.torch_cases.backend.tensor_parallel import Peers, local
+from sameloss.torch_cases.backend.tensor_parallel import Peers
 
 
 class Parallel:

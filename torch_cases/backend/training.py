@@ -20,11 +20,12 @@ from sameloss.common.state.keys import Kind
 from sameloss.common.state.regions import Shard
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped
-from sameloss.torch_cases.backend import device, facts, local_shards, model, optimizer
+from sameloss.torch_cases.backend import device, facts, model, optimizer
 from sameloss.torch_cases.backend.average import Average
 from sameloss.torch_cases.backend.inputs import Feed, Inputs
+from sameloss.torch_cases.backend.live import shards
+from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.parallel import Parallel
-from sameloss.torch_cases.backend.tensor_parallel import local
 
 
 class Training:
@@ -75,9 +76,7 @@ class Training:
         self.parallel.sum_tied_gradients()
         gradients = []
         if self._unscale():
-            gradients = [
-                part.shard() for stage in self.stages for part in local_shards.gradients(stage)
-            ]
+            gradients = [part.shard() for stage in self.stages for part in shards.gradients(stage)]
             if self.recipe.clip:
                 optimizer.clip_gradients(self.parallel, self.recipe.clip)
         for each, scheduler in zip(self.optimizers, self.schedulers, strict=True):
@@ -189,10 +188,10 @@ class Training:
                 if hasattr(module, "reshard"):
                     module.reshard()
 
-    def _local_shards(self, with_optimizers: bool = True) -> Iterator[local_shards.LocalShard]:
+    def _local_shards(self, with_optimizers: bool = True) -> Iterator[shards.LocalShard]:
         for stage, own in self.by_stage.items():
             optimizers = own if with_optimizers else []
-            yield from local_shards.training_state(stage, optimizers, self.average, self.recipe)
+            yield from shards.training_state(stage, optimizers, self.average.tensors, self.recipe)
 
     def tensors(self) -> list[Shard]:
         return [part.shard() for part in self._local_shards()]

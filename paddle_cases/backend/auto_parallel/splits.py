@@ -9,8 +9,9 @@ from typing import Any
 from paddle import Tensor, nn
 
 from sameloss.common.spec.layout import Layout
-from sameloss.paddle_cases.backend import model, optimizer_state
+from sameloss.paddle_cases.backend import model
 from sameloss.paddle_cases.backend.auto_parallel import AS_ASKED
+from sameloss.paddle_cases.backend.live import optimizers
 
 
 class Splits:
@@ -31,7 +32,7 @@ class Splits:
         self._observe("weights", self._weights, self._layout.sharding == "stage3")
 
     def observe_moments(self, inner: Any) -> None:
-        states = (optimizer_state.slots(inner, weight).accumulators for weight in self._weights)
+        states = (optimizers.slots(inner, weight).accumulators for weight in self._weights)
         moments = [tensor for each in states for name, tensor in each.items() if "moment" in name]
         self._observe("moments", moments, bool(self._layout.sharding))
 

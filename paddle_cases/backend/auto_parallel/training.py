@@ -13,8 +13,8 @@ from sameloss.common.state.keys import Kind
 from sameloss.common.state.regions import Shard
 from sameloss.paddle_cases.backend import device, model, optimizer
 from sameloss.paddle_cases.backend.auto_parallel import LACKS, parallel, workarounds
-from sameloss.paddle_cases.backend.auto_parallel.local_shards import DistributedShards, summed
 from sameloss.paddle_cases.backend.auto_parallel.splits import Splits
+from sameloss.paddle_cases.backend.live.shards import DistributedShards, summed
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Stepped, Unsupported
 
@@ -28,7 +28,7 @@ class AutoTraining:
         workarounds.keep_linear_gradients_partial(context.layout.sharding)
         self.mesh = parallel.build_mesh(context.layout)
         self.model = parallel.build_model(recipe, self.mesh)
-        self.local_shards = DistributedShards(self.model, context, recipe)
+        self.local_shards = DistributedShards(model.canonical_layers(self.model), context, recipe)
         self.parameters = self.local_shards.parameters
         self.scheduler = optimizer.build_scheduler(recipe.schedule)
         self.inner = optimizer.build_optimizer(

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sameloss.common.state.keys import Kind
-from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.against import coverage, framework_differences, messages
 from sameloss.suite.check.against.losses import missing_step
 from sameloss.suite.check.against.places import BATCH, BUFFER, LOSS, Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
 from sameloss.suite.check.ignoring import Ignoring
 from sameloss.suite.check.verdict import Outcome, Verdict
+from sameloss.suite.live.protocol import Settings
 from sameloss.suite.results import Difference, Gaps
 
 # Settings of a layer that mean the same in any layer, and that a few steps may not show.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.against import framework_differences
 from sameloss.suite.check.against.calls import Call
 from sameloss.suite.check.against.places import (
@@ -18,6 +17,7 @@ from sameloss.suite.check.against.places import (
     TracedStep,
 )
 from sameloss.suite.check.probe.trace import Trace
+from sameloss.suite.live.protocol import Settings
 
 SIDES = ("original", "port")
 SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32

@@ -8,8 +8,8 @@ from numbers import Real
 from types import BuiltinFunctionType, FrameType, FunctionType
 from typing import Any
 
-from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.probe.trace import Layer
+from sameloss.suite.live.protocol import Models, Settings
 
 SITE = "_sameloss_site"  # an attribute, so that a copy of the layer has it too
 
@@ -30,10 +30,11 @@ def note_sites(base: Any, framework: str) -> None:
     base.__init__ = build
 
 
-def described(layer: Any, settings: Settings) -> Layer:
+def described(layer: Any, models: Models) -> Layer:
     code = getattr(inspect.unwrap(inspect.getattr_static(layer, "forward")), "__code__", None)
     forward = _place(code.co_filename, code.co_firstlineno) if code else "no source"
-    return Layer(type(layer).__name__, vars(layer).get(SITE, forward), forward, plain(settings))
+    settings = plain(models.settings(layer))
+    return Layer(type(layer).__name__, vars(layer).get(SITE, forward), forward, settings)
 
 
 def plain(settings: Settings) -> Settings:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sameloss.suite.backend.parts import ProbeModule
+from sameloss.suite.live.reader import Reader
 
 MAX_DEPTH, MAX_ITEMS, MAX_OBJECTS = 8, 1000, 200_000
 _PLAIN = (str, bytes, int, float, type(None), type, np.ndarray, np.generic, logging.Logger)
@@ -42,7 +42,7 @@ class _Node(NamedTuple):
 class Search:
     """A whole search takes long in a large library, so most only follow the last one's paths."""
 
-    def __init__(self, readers: Sequence[ProbeModule]) -> None:
+    def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers
         self._paths: dict[Path, dict[Any, None]] = {}
         self._role: Callable[[type], str | None] = functools.cache(self._role_of)
@@ -73,7 +73,7 @@ class Search:
             return "plain"
         if issubclass(kind, random.Random | np.random.Generator | np.random.RandomState):
             return "generator"
-        return next(filter(None, (reader.role(kind) for reader in self._readers)), None)
+        return next(filter(None, (reader.models.role(kind) for reader in self._readers)), None)
 
 
 def _variables() -> Iterator[_Node]:

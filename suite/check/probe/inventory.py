@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.errors import UsageError
-from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe.discovery import Found
+from sameloss.suite.live.reader import Reader
 
 _WANTED = {
     "model": "Torch module, pipeline stage or Paddle layer",
@@ -21,13 +21,13 @@ _WANTED = {
 class Inventory:
     """Each object is in it once, whatever wraps it and however many variables hold it."""
 
-    def __init__(self, readers: Sequence[ProbeModule], found: Iterable[Found] = ()) -> None:
+    def __init__(self, readers: Sequence[Reader], found: Iterable[Found] = ()) -> None:
         self.readers = readers
-        self.optimizers: list[tuple[ProbeModule, Any]] = []
+        self.optimizers: list[tuple[Reader, Any]] = []
         self.schedulers: list[Any] = []
         self.scalers: list[Any] = []
         self.generators: dict[str, Any] = {}
-        self._models: list[tuple[str, ProbeModule, dict[str, Any]]] = []  # each with its layers
+        self._models: list[tuple[str, Reader, dict[str, Any]]] = []  # each with its layers
         self._layers: set[int] = set()
         self._updated: dict[tuple[int, int], bool] = {}
         self._main = 0  # the id of the first layer that was called
@@ -39,7 +39,7 @@ class Inventory:
         if role == "model":
             return self._add_model(name, value)
         if role == "optimizer":
-            held = [(r, each) for r in self.readers for each in r.optimizers(value)]
+            held = [(r, each) for r in self.readers for each in r.optimizers.inside(value)]
             self.optimizers += [h for h in held if all(h[1] is not o for _, o in self.optimizers)]
             return bool(held)
         if role == "generator":
@@ -65,7 +65,7 @@ class Inventory:
         self._main = self._main or id(layer)
         self._add_model(type(layer).__name__, layer)
 
-    def models(self) -> Iterator[tuple[str, ProbeModule, dict[str, Any]]]:
+    def models(self) -> Iterator[tuple[str, Reader, dict[str, Any]]]:
         """Yield each model's variable, its reader and its layers. The main one's variable is "".
 
         It comes first: of those that an optimizer updates, the first to be called."""
@@ -84,8 +84,7 @@ class Inventory:
         if owner is None or self._is_updated(owner[2]):
             return owner is None
         _, reader, layers = owner
-        tensors = (tensor for each in layers.values() for _, _, tensor in reader.tensors(each))
-        return any(map(reader.needs_gradient, tensors))
+        return any(map(reader.tensors.needs_gradient, _tensors(reader, layers)))
 
     def described(self) -> list[str]:
         names = {id(layers): name for name, _, layers in self._models}
@@ -100,20 +99,22 @@ class Inventory:
     def _is_updated(self, layers: dict[str, Any]) -> bool:
         key = id(layers[""]), len(self.optimizers)
         if key not in self._updated:
-            held = {id(p) for r, each in self.optimizers for p in r.optimizer(each).parameters}
+            held = {
+                id(p) for r, each in self.optimizers for p in r.optimizers.state(each).parameters
+            }
             reader = next(m[1] for m in self._models if m[2] is layers)
-            tensors = (t for layer in layers.values() for _, _, t in reader.tensors(layer))
-            self._updated[key] = any(id(tensor) in held for tensor in tensors)
+            self._updated[key] = any(id(tensor) in held for tensor in _tensors(reader, layers))
         return self._updated[key]
 
     def _add_model(self, name: str, value: Any) -> bool:
         if id(value) in self._layers:
             return True
         for reader in self.readers:
-            if (layers := reader.layers(value)) is None:
+            if (layers := reader.models.layers(value)) is None:
                 continue
             inside = set(map(id, layers.values()))
-            if id(layers[""]) not in self._layers and reader.has_tensors(layers[""]):
+            has_tensors = any(map(reader.models.own_tensors, layers.values()))
+            if id(layers[""]) not in self._layers and has_tensors:
                 self._models = [each for each in self._models if id(each[2][""]) not in inside]
                 name += "'" * sum(each[0].rstrip("'") == name for each in self._models)
                 self._models.append((name, reader, layers))
@@ -123,4 +124,10 @@ class Inventory:
 
     def _is_global(self, generator: Any) -> bool:
         own = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
-        return generator in own or any(reader.is_global(generator) for reader in self.readers)
+        return generator in own or any(
+            reader.process.is_global(generator) for reader in self.readers
+        )
+
+
+def _tensors(reader: Reader, layers: dict[str, Any]) -> Iterator[Any]:
+    return (tensor for each in layers.values() for _, _, tensor in reader.models.own_tensors(each))

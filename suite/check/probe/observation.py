@@ -12,15 +12,16 @@ import numpy as np
 
 from sameloss.common.errors import UsageError
 from sameloss.common.state.dtypes import dtype_of
-from sameloss.common.state.fingerprints import digest
+from sameloss.common.state.fingerprints import bits_of, digest
 from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.wrappers import plain_name
 from sameloss.common.wording import abridged
-from sameloss.suite.backend.parts import OptimizerState, ProbeModule
-from sameloss.suite.check.probe.hashing import spread
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import RATES, SCALE, State
 from sameloss.suite.check.probe.values import Values
+from sameloss.suite.live.memory import spread
+from sameloss.suite.live.protocol import OptimizerState
+from sameloss.suite.live.reader import Reader
 
 SAMPLED_TENSORS, SAMPLED_VALUES = 64, 8
 _SCALER_KEYS = {
@@ -36,7 +37,7 @@ class Weight(NamedTuple):
     """A parameter or a buffer."""
 
     key: Key
-    reader: ProbeModule
+    reader: Reader
     tensor: Any
 
     @property
@@ -45,7 +46,11 @@ class Weight(NamedTuple):
 
     @property
     def is_trained(self) -> bool:
-        return not self.key.model and not self.is_buffer and self.reader.needs_gradient(self.tensor)
+        return (
+            not self.key.model
+            and not self.is_buffer
+            and self.reader.tensors.needs_gradient(self.tensor)
+        )
 
 
 class Observation:
@@ -69,14 +74,14 @@ class Observation:
         found = {}
         for key, reader, tensor in self._of_models:
             gradient = reader.gradient(tensor)
-            if gradient is not None and any(part.any() for part in reader.arrays(gradient)):
+            if any(bits_of(piece).any() for piece in self._values.arrays(gradient)):
                 found[key._replace(role=Role.GRADIENT)] = self._values.fingerprint(gradient)
         return found
 
     def stale_gradients(self, updating: Any) -> list[Key]:
         """List those that this update does not use, as that of a GAN's other half."""
         readers = self._objects.readers
-        held = (r.optimizer(each) for r in readers for each in r.optimizers(updating))
+        held = (r.optimizers.state(each) for r in readers for each in r.optimizers.inside(updating))
         used = {id(parameter) for each in held for parameter in each.parameters}
         stale = [
             w.key._replace(role=Role.GRADIENT) for w in self._of_models if id(w.tensor) not in used
@@ -93,7 +98,7 @@ class Observation:
             frozen = [
                 weight.key.name
                 for weight in _weights_of(model, reader, layers)
-                if not weight.is_buffer and not reader.needs_gradient(weight.tensor)
+                if not weight.is_buffer and not reader.tensors.needs_gradient(weight.tensor)
             ]
             found[Key(Role.FROZEN, "frozen parameters", model=model)] = _listed(frozen) or "empty"
         return found
@@ -140,7 +145,7 @@ class Observation:
         marks = {"NumPy": self._values.fingerprint(np.random.get_state(legacy=False))}
         marks["Python"] = digest(repr(random.getstate()).encode())
         for reader in self._objects.readers:
-            marks |= {name: digest(state) for name, state in reader.generators().items()}
+            marks |= {name: digest(state) for name, state in reader.process.generators().items()}
         found = {Key(Role.GLOBAL_GENERATOR, name): mark for name, mark in marks.items()}
         for name, generator in self._objects.generators.items():
             found[Key(Role.OWN_GENERATOR, name)] = str(self._values.generator(generator))
@@ -176,7 +181,7 @@ class Observation:
     def layout(self) -> str:
         """A digest that is the same in two commands if their tensors line up."""
         described = [
-            (key, dtype_of(tensor), reader.local_shapes(tensor))
+            (key, dtype_of(tensor), [(*p.shape,) for p in reader.tensors.local_parts(tensor)])
             for key, reader, tensor in self._weights
             if key.role is not Role.UNSAVED_BUFFER and not key.model
         ]
@@ -195,7 +200,7 @@ class Observation:
 
     @cached_property
     def _optimizers(self) -> list[OptimizerState]:
-        return [reader.optimizer(each) for reader, each in self._objects.optimizers]
+        return [reader.optimizers.state(each) for reader, each in self._objects.optimizers]
 
     @cached_property
     def _of_models(self) -> list[Weight]:
@@ -250,9 +255,9 @@ class Observation:
             )
 
 
-def _weights_of(model: str, reader: ProbeModule, layers: dict[str, Any]) -> Iterator[Weight]:
+def _weights_of(model: str, reader: Reader, layers: dict[str, Any]) -> Iterator[Weight]:
     for path, layer in layers.items():
-        for name, role, tensor in reader.tensors(layer):
+        for name, role, tensor in reader.models.own_tensors(layer):
             yield Weight(Key(role, plain_name(path, name), model=model), reader, tensor)
 
 

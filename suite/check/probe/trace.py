@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
-from sameloss.suite.backend.tracing import Settings
+from sameloss.suite.live.protocol import Settings
 
 PLAN, RATES = "plan.json", "rates.jsonl"
 

@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.sketches import sketch
-from sameloss.suite.backend import backend_for
-from sameloss.suite.backend.parts import ProbeModule
-from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.probe import describing, log, trace, weights
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.trace import Event, Tensor, Trace, TracePlan, Value
 from sameloss.suite.check.probe.values import leaves
+from sameloss.suite.live.protocol import Settings
+from sameloss.suite.live.reader import Reader
 
 MAX_EVENTS = 10_000  # of a step: two for each call
 MAX_VALUES = 4  # of one call's inputs, and of its outputs
@@ -30,11 +30,11 @@ MAX_VALUES = 4  # of one call's inputs, and of its outputs
 class Tracer:
     """Its steps start with a forward pass, and end with an update or a call of the probe."""
 
-    def __init__(self, folder: Path, readers: Mapping[str, ProbeModule]) -> None:
-        self._readers = readers
+    def __init__(self, folder: Path) -> None:
         self._plan: TracePlan = trace.read(folder / trace.PLAN)
         self._folder, self._index, self._ended = folder, -1, True
         self._trace: Trace | None = None  # of the step that is under way, if it is traced
+        self._reader: Reader  # from the first forward pass on
         self._layers: dict[str, Any] = {}
         self._parts: dict[str, weights.Part] = {}  # by their first names
         self._outline = Trace()  # what all steps share
@@ -56,12 +56,12 @@ class Tracer:
         outline = self._outline
         self._trace = Trace(outline.framework, "", outline.unwatched, tensors=outline.tensors)
         self._trace.before = self._start() if before is None else before
-        self._generators = self._reader.generators()
+        self._generators = self._reader.process.generators()
         for name, each in self._layers.items():
-            self._trace.layers[name] = describing.described(each, self._tracing.settings(each))
+            self._trace.layers[name] = describing.described(each, self._reader.models)
             if not outline.unwatched:
                 reports = (partial(self._event, name, leaves) for leaves in (False, True))
-                self._handles += self._tracing.watch(each, *reports)
+                self._handles += self._reader.hooks.watch(each, *reports)
 
     def backward(self) -> None:
         if self._trace and self._handles:
@@ -79,7 +79,7 @@ class Tracer:
             gradient = self._reader.gradient(part.entry.tensor)
             if gradient is None:
                 self._trace.gradients[name] = None
-            elif self._tracing.is_dense(gradient):
+            elif self._reader.tensors.is_dense(gradient):
                 values = part.read(gradient)
                 values /= scale
                 self._trace.gradients[name] = sketch(values)
@@ -91,8 +91,8 @@ class Tracer:
         if not self._parts:
             return
         rules: dict[int, Settings] = {}
-        for each in self._reader.optimizers(optimizer):
-            rules |= self._tracing.rules(each)
+        for each in self._reader.optimizers.inside(optimizer):
+            rules |= self._reader.optimizers.rules(each)
         held = {n: rules.get(id(part.entry.tensor)) for n, part in self._parts.items()}
         used = {name: describing.plain(rule) for name, rule in held.items() if rule}
         if self._trace:
@@ -109,41 +109,40 @@ class Tracer:
 
     def _meet(self, objects: Inventory, called: Any) -> str:
         """Find the models of the called layer's framework. Return what prevents tracing them."""
-        self._reader = next(each for each in objects.readers if each.layers(called))
-        backend = backend_for(next(n for n, r in self._readers.items() if r is self._reader))
-        self._porting, self._tracing = backend.porting_module(), backend.tracing_module()
-        self._outline.framework = backend.name
+        self._reader = next(each for each in objects.readers if each.models.layers(called))
+        self._outline.framework = self._reader.framework
         models = [
             (f"{n}: " if n else "", layers[""])
             for n, r, layers in objects.models()
             if r is self._reader
         ]
+        tensors = self._reader.tensors
         first_names: dict[tuple[int, int], str] = {}
         for prefix, model in models:
-            if self._tracing.is_compiled(model):
+            if self._reader.models.is_compiled(model):
                 self._outline.unwatched = "is compiled"
             names: dict[int, str] = {}
-            for name, layer in self._porting.layers(model).items():
+            for name, layer in self._reader.neutral_layers(model):
                 if id(layer) not in names:
                     names[id(layer)] = prefix + name
                     self._layers[prefix + name] = layer
-            for entry in self._porting.tensors(model):
-                is_float8 = self._porting.dtype(entry.tensor).startswith("float8")
-                if obstacle := self._porting.obstacle(entry) or "is in float8" * is_float8:
+            for entry in self._reader.neutral_tensors(model):
+                dtype, obstacle = dtype_of(entry.tensor), tensors.obstacle(entry.tensor)
+                if obstacle or dtype.startswith("float8"):
                     self._parts = {}
-                    return f"has a tensor that {obstacle} ({entry.name})"
-                parts = self._tracing.parts(entry)
+                    return f"has a tensor that {obstacle or 'is in float8'} ({entry.name})"
+                parts = self._reader.models.fused_names(entry)
                 for index, name in enumerate(prefix + each for each in parts):
                     first = first_names.setdefault((id(entry.tensor), index), name)
-                    part = weights.Part(self._porting, entry, index, len(parts))
+                    part = weights.Part(tensors, entry, index, len(parts))
                     self._parts.setdefault(first, part)
                     self._outline.tensors[name] = Tensor(
                         part.shape,
-                        self._porting.dtype(entry.tensor),
+                        dtype,
                         names[id(entry.layer)],
                         first,
                         entry.is_buffer,
-                        not entry.is_buffer and self._reader.needs_gradient(entry.tensor),
+                        not entry.is_buffer and tensors.needs_gradient(entry.tensor),
                     )
         return ""
 
@@ -156,7 +155,7 @@ class Tracer:
                 if given is not None:
                     part.write(tensor, given)
             if plan.perturbation and not part.index and not part.entry.is_buffer:
-                weights.perturb(self._porting, tensor, plan.perturbation, random)
+                weights.perturb(self._reader.tensors, tensor, plan.perturbation, random)
         return self._sketches()
 
     def _exchange(self, name: str, what: str, own: Array) -> Array | None:
@@ -183,8 +182,8 @@ class Tracer:
 
     def _values(self, given: Any) -> Iterator[Value]:
         for leaf in leaves(list(given.values()) if isinstance(given, Mapping) else given):
-            if self._reader.is_tensor(leaf) and self._tracing.is_dense(leaf):
-                values = weights.numbers(self._porting, leaf)
+            if self._reader.tensors.is_tensor(leaf) and self._reader.tensors.is_dense(leaf):
+                values = weights.numbers(self._reader.tensors, leaf)
                 if values.dtype.kind in "biuf" and math.prod(values.shape):
                     value = Value(list(values.shape), values.dtype.kind == "f", sketch(values))
                     if self._plan.swaps_axes and values.ndim in (2, 3):
@@ -192,7 +191,7 @@ class Tracer:
                     yield value
 
     def _draws(self, step: Trace) -> int:
-        generators = self._reader.generators()
+        generators = self._reader.process.generators()
         step.draws += generators != self._generators
         self._generators = generators
         return step.draws

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -13,23 +13,28 @@ from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
 from sameloss.common.state.fingerprints import digest, fingerprint, unordered
 from sameloss.common.state.regions import Region
-from sameloss.suite.backend.parts import ProbeModule
-from sameloss.suite.check.probe.hashing import pieces, spread
+from sameloss.suite.live.memory import pieces, spread
+from sameloss.suite.live.reader import Reader
 
 
 class Values:
-    def __init__(self, readers: Sequence[ProbeModule]) -> None:
+    def __init__(self, readers: Sequence[Reader]) -> None:
         self.readers = readers
 
-    def reader(self, value: object) -> ProbeModule | None:
+    def reader(self, value: object) -> Reader | None:
         for reader in self.readers:
-            if reader.is_tensor(value):
+            if reader.tensors.is_tensor(value):
                 return reader
         return None
 
     def fingerprint(self, value: object) -> str:
-        sums = (fingerprint([each], Region.all_of(each.shape)) for each in self.arrays(value))
+        parts = (part for part in self._parts(value) if part[0])
+        sums = (fingerprint(blocks, Region.all_of([size])) for size, blocks in parts)
         return digest(b"".join(each.tobytes() for each in sums))
+
+    def arrays(self, value: object) -> Iterator[Array]:
+        """Yield all that this rank holds of it, in pieces. Each is valid only until the next."""
+        return (piece for _, blocks in self._parts(value) for piece in blocks)
 
     def elements(self, value: object) -> int:
         return sum(map(unordered, self.arrays(value))) % 2**64
@@ -39,8 +44,11 @@ class Values:
         values: list[float] = []
         for leaf in leaves(loss):
             try:
-                reader = self.reader(leaf)
-                values += reader.numbers(leaf) if reader else map(float, np.ravel(leaf))
+                if reader := self.reader(leaf):
+                    for part in reader.tensors.local_parts(leaf):
+                        values += reader.tensors.numbers(part, slice(None))
+                else:
+                    values += map(float, np.ravel(leaf))
             except (TypeError, ValueError):
                 raise UsageError(
                     f"probe.step: loss must be a number or a tensor, not a {type(leaf).__name__}"
@@ -65,20 +73,20 @@ class Values:
             return self.fingerprint(generator.get_state(legacy=False))
         if isinstance(generator, np.random.Generator):
             return self.fingerprint(generator.bit_generator.state)
-        if any(reader.role(type(generator)) == "generator" for reader in self.readers):
+        if any(reader.models.role(type(generator)) == "generator" for reader in self.readers):
             return self.fingerprint(generator.get_state())
         return None
 
-    def arrays(self, value: object) -> Iterator[Array]:
+    def _parts(self, value: object) -> Iterator[tuple[int, Iterable[Array]]]:
+        """Yield the size and the pieces of each array in it."""
         for leaf in leaves(value):
             if reader := self.reader(leaf):
-                yield from reader.arrays(leaf)
+                for part in reader.tensors.local_parts(leaf):
+                    yield math.prod(part.shape), reader.tensors.bits(part)
             elif isinstance(leaf, np.ndarray | np.generic):
-                for piece in pieces(np.asarray(leaf)):
-                    width = math.gcd(piece.itemsize, 8)
-                    yield np.ascontiguousarray(piece).reshape(-1).view(f"u{width}")
+                yield leaf.size, pieces(np.asarray(leaf))
             elif isinstance(leaf, str | bytes | Real):  # another object's repr may be its address
-                yield np.array([int(digest(repr(leaf).encode()), 16)], np.uint64)
+                yield 1, [np.array([int(digest(repr(leaf).encode()), 16)], np.uint64)]
 
 
 def leaves(value: Any) -> Iterator[Any]:

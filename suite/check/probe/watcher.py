@@ -13,7 +13,6 @@ from typing import Any
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.backend.parts import ProbeModule
 from sameloss.suite.check.probe import describing
 from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.draws import Draws
@@ -35,6 +34,7 @@ from sameloss.suite.check.probe.log import (
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.tracer import Tracer
 from sameloss.suite.check.probe.values import Values, leaves
+from sameloss.suite.live.reader import Reader
 
 # The variables in which launchers give a rank and a world size.
 RANK_VARIABLES = (
@@ -45,7 +45,7 @@ RANK_VARIABLES = (
 )
 MAX_UNCLAIMED, FRESH_SEARCHES = 10_000, 4
 WHOLE_SEARCHES = {0, 1, *(8**power for power in range(1, 11))}  # after so many steps
-_readers: dict[str, ProbeModule] = {}
+_readers: dict[str, Reader] = {}
 
 
 def install() -> None:
@@ -53,10 +53,10 @@ def install() -> None:
     for name in FRAMEWORKS:
         module = sys.modules.get(name)  # noqa: TID251 (never import a new one)
         if name not in _readers and hasattr(module, "nn") and VARIABLE in os.environ:
-            _readers[name] = backend_for(name).probe_module()
-            backend_for(name).hooks_module().install(current)
+            reader = _readers[name] = backend_for(name).reader()
+            reader.hooks.install(current)
             if ProbePlan.parse(os.environ[VARIABLE]).is_traced:
-                describing.note_sites(backend_for(name).tracing_module().base_class(), name)
+                describing.note_sites(reader.models.LAYER, name)
             current.cache_clear()
 
 
@@ -89,7 +89,7 @@ class Watcher:
         self._threads = 0  # how many there were at the end of the first step
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
-        self._tracer = Tracer(plan.folder, _readers) if plan.is_traced else None
+        self._tracer = Tracer(plan.folder) if plan.is_traced else None
         self._draws, self._own_generators = Draws(), dict[str, Any]()
         self._begin()
 
@@ -268,11 +268,11 @@ class Watcher:
 
     def _needs_gradient(self, value: Any) -> bool:
         reader = self.values.reader(value)
-        return bool(reader and reader.needs_gradient(value))
+        return bool(reader and reader.tensors.needs_gradient(value))
 
     def _rank_and_world(self) -> tuple[int, int]:
         for reader in self._readers:
-            if found := reader.rank_and_world():
+            if found := reader.process.rank_and_world():
                 return found
         for names in RANK_VARIABLES:
             rank, world = (os.environ.get(name, "") for name in names)

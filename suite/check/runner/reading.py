@@ -19,10 +19,10 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.fingerprints import digest, fingerprint
 from sameloss.common.state.keys import Kind
-from sameloss.suite.check.probe.hashing import spread
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 from sameloss.suite.check.recording import Form, Saved
 from sameloss.suite.check.runner.file_kinds import is_shard
+from sameloss.suite.live.memory import spread
 
 # What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
 RECORD = re.compile(

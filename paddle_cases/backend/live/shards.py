@@ -1,7 +1,4 @@
-"""Which part of each canonical tensor this rank holds.
-
-This is read from the live objects, independently of the checkpoint code that it helps to judge.
-"""
+"""Which part of each canonical tensor this rank holds."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor, nn
 
 from sameloss.common.arrays import Array
@@ -17,8 +15,10 @@ from sameloss.common.recording import state
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.state.regions import Region, Shard
 from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS, powers_after, steps_of
-from sameloss.paddle_cases.backend import model, optimizer_state
+from sameloss.paddle_cases.backend.live import optimizers
 from sameloss.suite.backend.context import RankContext
+
+Layers = Iterable[tuple[str, nn.Layer]]  # each with the prefix of its canonical names
 
 
 class LocalShard(NamedTuple):
@@ -43,10 +43,13 @@ def _step_count(held: Mapping[str, LocalShard], betas: tuple[float, float]) -> i
 
 
 class LocalShards:
-    def __init__(self, layers: nn.Layer, context: RankContext, recipe: Recipe) -> None:
+    def __init__(self, layers: Layers, context: RankContext, recipe: Recipe) -> None:
         self.context, self.spec = context, recipe.optimizer
-        self.parameters = model.canonical_parameters(layers)
-        self.buffers = model.canonical_buffers(layers)
+        self.parameters: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}
+        for prefix, layer in layers:
+            self.parameters |= {prefix + name: each for name, each in layer.named_parameters()}
+            self.buffers |= {prefix + name: each for name, each in layer.named_buffers()}
         # Under stage 1 V2, the range of each flattened parameter that this rank steps on.
         self.ranges: dict[str, tuple[int, int]] = {}
         self._names = {parameter.name: name for name, parameter in self.parameters.items()}
@@ -91,7 +94,7 @@ class LocalShards:
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
         """A parameter's optimizer state, by Paddle's names. It is empty if another rank has it."""
         stepped, found = self._stepped(name), {}
-        master, accumulators = optimizer_state.slots(inner, self.parameters[name])
+        master, accumulators = optimizers.slots(inner, self.parameters[name])
         if master is not None:
             found[MASTER] = LocalShard(stepped, master)
         for accumulator, tensor in accumulators.items():
@@ -166,3 +169,43 @@ class LocalShards:
             name = self._names[parameter.name.removeprefix("slice@")]
             region = self._stepped(name)
             yield Shard(state.gradient_key(name), region, LocalShard(region, gradient).read())
+
+
+class DistributedShards(LocalShards):
+    """Under auto-parallel, each tensor's placements say which part a rank holds."""
+
+    def weight(self, name: str) -> LocalShard:
+        return self._local(name, self.parameters[name])
+
+    def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
+        """Each has placements of its own, which under sharding are not its parameter's."""
+        found = optimizers.slots(inner, self.parameters[name]).accumulators
+        return {key: self._local(name, tensor) for key, tensor in found.items()}
+
+    def gradients(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Shard]:
+        for parameter, gradient in pairs:
+            name = self._names[parameter.name]
+            local = self._local(name, summed(gradient))
+            yield Shard(state.gradient_key(name), local.region, local.read())
+
+    def _local(self, name: str, tensor: Tensor) -> LocalShard:
+        is_matrix = tensor.ndim == 2  # and not a power of beta
+        transposed = is_matrix and self._table[name].is_linear
+        region = Region.all_of(tensor.shape, transposed)
+        if not tensor.is_dist():
+            return LocalShard(region, tensor)
+        indices = (self.context.dp_rank, self.context.tp_rank)
+        axes = zip(tensor.placements, indices, tensor.process_mesh.shape, strict=True)
+        for placement, index, size in axes:
+            if placement.is_shard():
+                region = region.chunk(placement.get_dim(), index, size)
+        local = tensor._local_value()
+        if tuple(local.shape) != region.box:
+            raise ValueError(f"a shard of {name} has shape {local.shape}, not {list(region.box)}")
+        return LocalShard(region, local)
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """Paddle puts off a sum over ranks until it is needed. This does it, in a copy."""
+    placements = [dist.Replicate() if each.is_partial() else each for each in tensor.placements]
+    return dist.reshard(tensor, tensor.process_mesh, placements)

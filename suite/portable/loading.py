@@ -12,9 +12,9 @@ from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
-from sameloss.common.state.dtypes import is_exact, recast
-from sameloss.suite.backend.porting import ModelTensor
-from sameloss.suite.porting.links import CARRIED_COUNTS, COUNT, Link, LinkedModel
+from sameloss.common.state.dtypes import dtype_of, is_exact, recast
+from sameloss.suite.live.protocol import ModelTensor
+from sameloss.suite.portable.links import CARRIED_COUNTS, COUNT, Link, LinkedModel
 
 
 def load_portable(
@@ -75,7 +75,7 @@ class _Load:
                 self.problems.append(f"left over: {name} {list(tensor.shape)}")
 
     def assign(self) -> None:
-        porting, optimizer = self.linked.porting, self.optimizer
+        tensors, optimizer = self.linked.reader.tensors, self.optimizer
         for link, names in self.sources:
             weights = [self.weights[name] for name in names]
             for part, values in zip(link.parts, self._read(link, weights), strict=True):
@@ -83,7 +83,7 @@ class _Load:
                 if optimizer and self._has_master(part):
                     optimizer.restore_master(part.tensor, values)
                 else:
-                    porting.assign(part.tensor, values)
+                    tensors.assign(part.tensor, values)
             self._assign_state(link, names)
         for name, layer in self.linked.counts_to_carry().items():
             CARRIED_COUNTS.pop(layer, None)
@@ -118,7 +118,7 @@ class _Load:
         return self.linked.trains(part) or optimizer.master(part.tensor) is not None
 
     def _weight_type(self, part: ModelTensor) -> str:
-        return "float32" if self._has_master(part) else self.linked.porting.dtype(part.tensor)
+        return "float32" if self._has_master(part) else dtype_of(part.tensor)
 
     def _check_tensors(
         self,

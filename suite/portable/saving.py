@@ -11,7 +11,8 @@ from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint import portable_model
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
-from sameloss.suite.porting.links import CARRIED_COUNTS, Link, LinkedModel
+from sameloss.common.state.dtypes import dtype_of
+from sameloss.suite.portable.links import CARRIED_COUNTS, Link, LinkedModel
 
 
 def save_portable(
@@ -39,7 +40,7 @@ def save_portable(
     linked.require_no_problems(refusal)
     trained = (link for link in linked.links if linked.trains(link.parts[0]))
     about = portable_model.ModelManifest(
-        linked.framework,
+        linked.reader.framework,
         linked.optimizer.kind if linked.optimizer else None,
         trained=[names[0] for link in trained for names in link.names],
         tied={n: names[0] for link in linked.links for names in link.names for n in names[1:]},
@@ -56,12 +57,12 @@ class _File:
         self._sources: list[Callable[[], list[Array]]] = []
 
     def add_link(self, keys: Sequence[str], link: Link, tensors: Sequence[Any]) -> None:
-        porting = self.linked.porting
-        dtype, *others = dict.fromkeys(map(porting.dtype, tensors))
+        read = self.linked.reader.tensors.read
+        dtype, *others = dict.fromkeys(map(dtype_of, tensors))
         if others:
             self.linked.problems.append(f"{link.label} cannot be joined: their types differ")
         self.outline |= {key: (dtype, shape) for key, shape in zip(keys, link.shapes, strict=True)}
-        self._sources.append(lambda: link.to_stored([porting.read(each) for each in tensors]))
+        self._sources.append(lambda: link.to_stored([read(each) for each in tensors]))
 
     def add_array(self, key: str, values: Array) -> None:
         self.outline[key] = (values.dtype.name, values.shape)

@@ -1,9 +1,6 @@
-"""Which part of each canonical tensor this rank holds.
+"""Which part of each canonical tensor this rank holds."""
 
-This is read from the live objects, independently of the checkpoint code that it helps to judge.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,11 +14,8 @@ from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state.regions import Region, Shard
 from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.common.state.wrappers import plain_name
-from sameloss.torch_cases.backend import optimizer_state
-from sameloss.torch_cases.backend.average import Average
-from sameloss.torch_cases.backend.model import parameters_of
-from sameloss.torch_cases.backend.optimizer import state_or_zeros
-from sameloss.torch_cases.backend.tensor_parallel import local
+from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
+from sameloss.torch_cases.backend.live.tensors import local
 
 
 class LocalShard(NamedTuple):
@@ -48,16 +42,17 @@ class _Part(NamedTuple):
 
 
 def training_state(
-    stage: nn.Module, optimizers: list[optim.Optimizer], average: Average, recipe: Recipe
+    stage: nn.Module,
+    optimizers: list[optim.Optimizer],
+    averages: Mapping[str, Tensor],
+    recipe: Recipe,
 ) -> Iterator[LocalShard]:
-    inner = filter(None, map(optimizer_state.unwrap, optimizers))
-    owners = {parameter: each for each in inner for parameter in optimizer_state.parameters(each)}
+    inner = filter(None, map(unwrap, optimizers))
+    owners = {parameter: each for each in inner for parameter in parameters(each)}
     for name, parameter, region, pick in _parts(stage):
         yield LocalShard(state.parameter_key(name), region, pick(parameter))
-        if name in average.tensors:
-            yield LocalShard(
-                state.parameter_key(AVERAGE + name), region, pick(average.tensors[name])
-            )
+        if name in averages:
+            yield LocalShard(state.parameter_key(AVERAGE + name), region, pick(averages[name]))
         if parameter not in owners:  # it is frozen, or ZeRO gave its state to another rank
             continue
         row = recipe.parameters[name]
@@ -82,14 +77,14 @@ def _parts(stage: nn.Module) -> Iterator[_Part]:
     if isinstance(stage, FullyShardedDataParallel):
         yield from _flat_parts(stage)
         return
-    for name, parameter in parameters_of(stage).items():
+    for name, parameter in stage.named_parameters():
         region = Region.all_of(parameter.shape)
         if isinstance(parameter, DTensor):
             mesh = parameter.device_mesh
             for axis in reversed(range(mesh.ndim)):  # TP cuts first, and FSDP cuts its shards
                 if (dim := getattr(parameter.placements[axis], "dim", None)) is not None:
                     region = region.chunk(dim, mesh.get_coordinate()[axis], mesh.size(axis))
-        yield _Part(name, parameter, region)
+        yield _Part(plain_name(name), parameter, region)
 
 
 def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:

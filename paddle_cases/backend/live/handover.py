@@ -10,9 +10,9 @@ from paddle.optimizer import SGD, Adam, AdamW, Momentum
 
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError, require
-from sameloss.common.state.dtypes import HALVES
+from sameloss.common.state.dtypes import HALVES, dtype_of
 from sameloss.common.state.slots import ACCUMULATORS, NO_COUNT, POWERS, powers_after, steps_of
-from sameloss.paddle_cases.backend import optimizer_state, porting
+from sameloss.paddle_cases.backend.live import optimizers, tensors
 
 KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
 NAMES = ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
@@ -45,7 +45,7 @@ def access(optimizer: Any) -> "Access":
 class Access:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.kind = optimizer, KINDS[type(optimizer)]
-        self.parameters = optimizer_state.parameters(optimizer)
+        self.parameters = optimizers.parameters(optimizer)
         self._is_adam = isinstance(optimizer, Adam | AdamW)
         groups = (each for each in optimizer._param_groups if isinstance(each, dict))
         self._groups = {id(each): group for group in groups for each in group["params"]}
@@ -53,11 +53,8 @@ class Access:
         waiting = optimizer._accumulators_holder.items()
         self._waiting = {key.rpartition("_")[0]: each for key, each in waiting}
 
-    def trains(self, parameter: Any) -> bool:
-        return not parameter.stop_gradient
-
     def slot_types(self, parameter: Any) -> dict[str, str]:
-        dtype = porting.dtype(parameter)
+        dtype = dtype_of(parameter)
         if dtype in HALVES and (self._is_adam or self.wants_master(parameter)):
             dtype = "float32"
         if self._is_adam:
@@ -71,11 +68,11 @@ class Access:
         return {name: each for name, each in found.items() if each is not None}
 
     def steps(self, parameter: Any) -> int | None:
-        tensors = [self._accumulator(parameter, name) for name in POWERS]
-        if tensors[0] is None:
+        held = [self._accumulator(parameter, name) for name in POWERS]
+        if held[0] is None:
             return None
-        powers, betas = tuple(each.item() for each in tensors), self._betas(parameter)
-        dtype = porting.dtype(tensors[0])
+        powers, betas = tuple(each.item() for each in held), self._betas(parameter)
+        dtype = dtype_of(held[0])
         loaded = _LOADED_STEPS.get(self.optimizer, {}).get(parameter.name)
         if loaded is not None and powers == powers_after(loaded, betas, dtype):
             return loaded
@@ -91,16 +88,16 @@ class Access:
         if slots or self.slots(parameter):
             self._allocate(parameter)
         for name, tensor in self.slots(parameter).items():
-            porting.assign(tensor, slots[name] if slots else np.zeros_like(porting.read(tensor)))
+            tensors.assign(tensor, slots[name] if slots else np.zeros_like(tensors.read(tensor)))
         if self._is_adam and self.slots(parameter):
             dtype = self.slot_types(parameter)["exp_avg"]
             powers = powers_after(steps or 0, self._betas(parameter), dtype)
             for name, power in zip(POWERS, powers, strict=True):
-                porting.assign(self._accumulator(parameter, name), np.array([power], dtype))
+                tensors.assign(self._accumulator(parameter, name), np.array([power], dtype))
             _LOADED_STEPS.setdefault(self.optimizer, {})[parameter.name] = steps or 0
 
     def wants_master(self, parameter: Any) -> bool:
-        return bool(self.optimizer._multi_precision) and porting.dtype(parameter) in HALVES
+        return bool(self.optimizer._multi_precision) and dtype_of(parameter) in HALVES
 
     def master(self, parameter: Any) -> Any:
         return self.optimizer._master_weights.get(parameter.name)
@@ -108,7 +105,7 @@ class Access:
     def restore_master(self, parameter: Any, values: Array) -> None:
         with paddle.no_grad():
             master = self.optimizer._create_master_weight(parameter)
-            porting.assign(master, values)
+            tensors.assign(master, values)
             parameter.copy_(master.astype(parameter.dtype), True)
 
     def _allocate(self, parameter: Any) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sameloss.suite.live.protocol import Listener
+
 
 def surround(
     owner: type,
@@ -47,3 +49,28 @@ class Outermost:
         finally:
             if is_ours:
                 self._owner.__call__ = self._replacement
+
+
+def unless_capturing(
+    listener: Callable[[], Listener], is_capturing: Callable[[], bool]
+) -> Callable[[], Listener]:
+    """Return a source of listeners that read nothing during the capture of a CUDA graph.
+
+    A capture only records kernels, so there is nothing to read yet. And a copy to the host, or a
+    read of the device's generator, would end it with an error.
+    """
+    return lambda: _DuringCapture(listener()) if is_capturing() else listener()
+
+
+class _DuringCapture:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def backward(self, loss: Any) -> None:
+        self._listener.warm_up_ends()
+
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop
+    optimizer_is_built = loader_seed_starts = loader_seed_ends = _drop

@@ -12,9 +12,11 @@ import numpy as np
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.errors import UsageError, require
-from sameloss.suite.backend import FRAMEWORKS, Backend, backend_for
-from sameloss.suite.backend.porting import ModelTensor
-from sameloss.suite.porting.mapping import Match, Rules
+from sameloss.common.state.dtypes import dtype_of
+from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.live.protocol import ModelTensor
+from sameloss.suite.live.reader import Reader
+from sameloss.suite.portable.mapping import Match, Rules
 
 MEAN, COUNT = "running_mean", "num_batches_tracked"
 # For each batch norm that counts no batches: the count that was loaded, until the next save.
@@ -51,17 +53,15 @@ class LinkedModel:
     """A user's model and optimizer as links. What stands in the way gathers in `problems`."""
 
     def __init__(self, model: Any, optimizer: Any, mapping: Mapping[Any, Any] | None) -> None:
-        backend = backend_of(model)
-        self.framework, self.porting = backend.name, backend.porting_module()
+        self.reader = reader = _reader_of(model)
+        _, unwrapped = next(reader.neutral_layers(model))
         require(
-            not self.porting.is_stage(model),
+            not reader.models.is_stage(unwrapped),
             "the model is one stage of a pipeline: a portable model needs all of it in one process",
         )
-        self.optimizer = (
-            None if optimizer is None else backend.porting_optimizer_module().access(optimizer)
-        )
+        self.optimizer = None if optimizer is None else reader.access(optimizer)
         self.rules = Rules(mapping)
-        self.tensors = {each.name: each for each in self.porting.tensors(model)}
+        self.tensors = {each.name: each for each in reader.neutral_tensors(model)}
         matches, self.problems = self.rules.apply(self.tensors)
         self._links: dict[tuple[int, ...], Link] = {}
         for match in matches:
@@ -75,7 +75,7 @@ class LinkedModel:
         return id(part.tensor) in self._held and not part.is_buffer
 
     def trains(self, part: ModelTensor) -> bool:
-        return bool(self.optimizer and self.holds(part) and self.optimizer.trains(part.tensor))
+        return self.holds(part) and self.reader.tensors.needs_gradient(part.tensor)
 
     def counts_to_carry(self) -> dict[str, Any]:
         """The batch norms that count no batches, by the stored name that their count would have."""
@@ -94,9 +94,9 @@ class LinkedModel:
     def _add(self, match: Match) -> None:
         parts = [self.tensors[name] for name in match.own]
         for part in parts:
-            if obstacle := self.porting.obstacle(part):
+            if obstacle := self.reader.tensors.obstacle(part.tensor):
                 self.problems.append(f"{part.name} {obstacle}")
-            elif (dtype := self.porting.dtype(part.tensor)) not in CODES:
+            elif (dtype := dtype_of(part.tensor)) not in CODES:
                 self.problems.append(f"{part.name} is {dtype}, which a portable model cannot hold")
         own = _shapes(parts, match.transposed)
         if (shapes := _cut(own, match.shares)) is None:
@@ -133,10 +133,10 @@ class LinkedModel:
             )
 
 
-def backend_of(model: object) -> Backend:
+def _reader_of(model: object) -> Reader:
     for name in filter(sys.modules.get, FRAMEWORKS):  # noqa: TID251 (never import a new one)
-        if (backend := backend_for(name)).porting_module().is_model(model):
-            return backend
+        if isinstance(model, (reader := backend_for(name).reader()).models.LAYER):
+            return reader
     raise UsageError(
         f"the model must be a Torch module or a Paddle layer, not {type(model).__name__}"
     )

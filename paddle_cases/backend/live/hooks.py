@@ -9,10 +9,9 @@ from paddle.amp.auto_cast import _in_amp_guard, _in_pure_fp16_guard
 from paddle.io.dataloader.dataloader_iter import _DataLoaderIterMultiProcess as WorkersIterator
 from paddle.optimizer import Optimizer
 
-from sameloss.paddle_cases.backend.probe import is_capturing
-from sameloss.suite.backend.capture import unless_capturing
-from sameloss.suite.backend.parts import Listener
-from sameloss.suite.check.probe.patching import Outermost, surround
+from sameloss.paddle_cases.backend.live.process import is_capturing
+from sameloss.suite.live.patching import Outermost, surround, unless_capturing
+from sameloss.suite.live.protocol import Listener
 
 # Fleet's sharding calls the last one directly.
 UPDATES = ("step", "minimize", "_apply_optimize")
@@ -29,6 +28,21 @@ def install(listener: Callable[[], Listener]) -> None:
     # Only a loader with workers draws a seed, and it starts them before its sampler shuffles.
     surround(WorkersIterator, "__init__", lambda: listener().loader_seed_starts())
     surround(WorkersIterator, "_init_workers", lambda: listener().loader_seed_ends())
+
+
+def watch(layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]) -> list[Any]:
+    def before(_: Any, args: Any, kwargs: Any) -> None:
+        if paddle.in_dynamic_mode() and not is_capturing():
+            enters([*args, *kwargs.values()])
+
+    def after(_: Any, __: Any, output: Any) -> None:
+        if paddle.in_dynamic_mode() and not is_capturing():
+            leaves(output)
+
+    return [
+        layer.register_forward_pre_hook(before, with_kwargs=True),
+        layer.register_forward_post_hook(after),
+    ]
 
 
 def _hook_forward(listener: Callable[[], Listener]) -> Outermost:

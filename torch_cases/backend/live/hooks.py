@@ -8,10 +8,9 @@ import torch
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from sameloss.suite.backend.capture import unless_capturing
-from sameloss.suite.backend.parts import Listener
-from sameloss.suite.check.probe.patching import Outermost, surround
-from sameloss.torch_cases.backend.probe import is_capturing
+from sameloss.suite.live.patching import Outermost, surround, unless_capturing
+from sameloss.suite.live.protocol import Listener
+from sameloss.torch_cases.backend.live.process import is_capturing
 
 # A compiler that meets a hook runs it as it is.
 untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
@@ -23,6 +22,21 @@ def install(listener: Callable[[], Listener]) -> None:
     _hook_updates(listener)
     _hook_loaders(listener)
     surround(optimizers.Optimizer, "__init__", lambda: listener().optimizer_is_built())
+
+
+def watch(layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]) -> list[Any]:
+    def before(_: Any, args: Any, kwargs: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_capturing()):
+            enters([*args, *kwargs.values()])
+
+    def after(_: Any, __: Any, output: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_capturing()):
+            leaves(output)
+
+    return [
+        layer.register_forward_pre_hook(before, with_kwargs=True),
+        layer.register_forward_hook(after),
+    ]
 
 
 def _hook_forward(listener: Callable[[], Listener]) -> Outermost:

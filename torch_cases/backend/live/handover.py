@@ -9,8 +9,9 @@ from torch.optim.optimizer import _get_scalar_dtype
 
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError, require
+from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.slots import TORCH_SLOTS
-from sameloss.torch_cases.backend import optimizer_state, porting
+from sameloss.torch_cases.backend.live import optimizers, tensors
 
 
 def access(optimizer: Any) -> "Access":
@@ -18,7 +19,7 @@ def access(optimizer: Any) -> "Access":
         not hasattr(optimizer, "consolidate_state_dict"),
         f"{type(optimizer).__name__} is sharded: a portable model needs whole state in one process",
     )
-    inner = optimizer_state.unwrap(optimizer) or optimizer
+    inner = optimizers.unwrap(optimizer) or optimizer
     # Not `isinstance`: a subclass may give the slots another meaning.
     if type(inner) not in (optim.SGD, optim.Adam, optim.AdamW):
         raise UsageError(
@@ -31,7 +32,7 @@ def access(optimizer: Any) -> "Access":
 class Access:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, groups = optimizer, optimizer.param_groups
-        self.parameters = optimizer_state.parameters(optimizer)
+        self.parameters = optimizers.parameters(optimizer)
         self._groups = {id(each): group for group in groups for each in group["params"]}
         if isinstance(optimizer, optim.SGD):
             self.kind = "SGD with momentum" if any(g["momentum"] for g in groups) else "SGD"
@@ -39,19 +40,16 @@ class Access:
             is_decoupled = any(g.get("decoupled_weight_decay") for g in groups)
             self.kind = "AdamW" if is_decoupled or type(optimizer) is optim.AdamW else "Adam"
 
-    def trains(self, parameter: Any) -> bool:
-        return bool(parameter.requires_grad)
-
     def slot_types(self, parameter: Any) -> dict[str, str]:
         group = self._groups[id(parameter)]
         if isinstance(self.optimizer, optim.SGD):
             names = ["momentum"] if group["momentum"] else []
         else:
             names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
-        return dict.fromkeys(names, porting.dtype(parameter))
+        return dict.fromkeys(names, dtype_of(parameter))
 
     def slots(self, parameter: Any) -> dict[str, Any]:
-        state = optimizer_state.slots(self.optimizer, parameter)
+        state = optimizers.slots(self.optimizer, parameter)
         found = {
             name: state.get(TORCH_SLOTS.get(name, name)) for name in self.slot_types(parameter)
         }
@@ -59,14 +57,14 @@ class Access:
         return {name: each.to_dense() for name, each in found.items() if each is not None}
 
     def steps(self, parameter: Any) -> int | None:
-        step = optimizer_state.slots(self.optimizer, parameter).get("step")
+        step = optimizers.slots(self.optimizer, parameter).get("step")
         return None if step is None else int(step)
 
     def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
         self.optimizer.state.pop(parameter, None)
         for name, values in slots.items():
             tensor = torch.empty_like(parameter)
-            porting.assign(tensor, values)
+            tensors.assign(tensor, values)
             self.optimizer.state[parameter][TORCH_SLOTS.get(name, name)] = tensor
         if steps is not None:
             group = self._groups[id(parameter)]

@@ -1,0 +1,106 @@
+"""Reads Paddle's optimizers without `state_dict`, which may be a collective and is under test."""
+
+import re
+from typing import Any, NamedTuple
+
+from paddle import Tensor
+from paddle.optimizer import AdamW, Optimizer
+
+from sameloss.suite.live.protocol import OptimizerState, Settings
+
+NEUTRAL = {"use_nesterov": "nesterov"}
+RULES = ("epsilon", "momentum", "use_nesterov", "amsgrad", "beta1", "beta2")
+
+
+class Slots(NamedTuple):
+    """One parameter's state. It is empty before the first step, or if another rank keeps it."""
+
+    master: Tensor | None
+    accumulators: dict[str, Tensor]  # by Paddle's names
+
+
+def unwrap(optimizer: Any) -> Optimizer | None:
+    for attribute in ("_inner_opt", "_optim"):  # fleet's wrappers, and group sharding's
+        if (inner := getattr(optimizer, "__dict__", {}).get(attribute)) is not None:
+            return unwrap(inner)
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [
+        parameter
+        for entry in optimizer._parameter_list or ()
+        for parameter in (entry["params"] if isinstance(entry, dict) else [entry])
+    ]
+
+
+def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
+    """Find a parameter's state. Paddle keys it by the master weight or stage 3 slice, if any."""
+    # Not `fw_storage.name`: a forward pass replaces that tensor, and only an update names it again.
+    owner = f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else parameter.name
+    if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
+        owner = master.name
+    by_name = optimizer._accumulators.items()
+    return Slots(master, {name: tensors[owner] for name, tensors in by_name if owner in tensors})
+
+
+def inside(given: Any) -> list[Any]:
+    return [] if (plain := unwrap(given)) is None else [plain]
+
+
+def state(optimizer: Any) -> OptimizerState:
+    held, found, loaded = parameters(optimizer), [], _loaded(optimizer)
+    for parameter in held:
+        master, accumulators = slots(optimizer, parameter)
+        found += [] if master is None else [(parameter, "master", master)]
+        for owner in (f"{parameter.name}_fp32_master_0", f"slice@{parameter.name}", parameter.name):
+            accumulators = accumulators or loaded.get(owner, {})
+        found += [(parameter, name, tensor) for name, tensor in accumulators.items()]
+    powers = {f"{tensor.item():.5g}" for _, name, tensor in found if name == "beta2_pow_acc"}
+    return OptimizerState(held, found, [optimizer.get_lr()], {"beta2 power": powers})
+
+
+def _loaded(optimizer: Any) -> dict[str, dict[str, Any]]:
+    """The slots that were loaded, by their owner. They wait aside until the first update."""
+    kind = type(optimizer)  # it has its slots' names as `_moment1_acc_str` and so on
+    names = "|".join(str(getattr(kind, key)) for key in dir(kind) if key.endswith("_str"))
+    found: dict[str, dict[str, Any]] = {}
+    for key, tensor in optimizer._accumulators_holder.items():
+        if match := re.fullmatch(rf"(.+?)_({names})_\d+", key):
+            found.setdefault(match[1], {})[match[2]] = tensor
+    return found
+
+
+def rules(optimizer: Any) -> dict[int, Settings]:
+    groups = optimizer._param_groups
+    groups = groups if groups and isinstance(groups[0], dict) else [{"params": groups}]
+    # Stepping a group overwrites the attributes with its own settings.
+    defaults = {
+        name: vars(optimizer)[f"_{name}"] for name in RULES if f"_{name}" in vars(optimizer)
+    }
+    defaults |= getattr(optimizer, "_default_dict", {})
+    found = {}
+    for group in groups:
+        given = defaults | group
+        shared = {NEUTRAL.get(name, name): given[name] for name in RULES if name in given}
+        for parameter in group["params"]:
+            rate = {"learning rate": _rate(optimizer, parameter)}
+            found[id(parameter)] = shared | rate | _decay(optimizer, given, parameter)
+    return found
+
+
+def _rate(optimizer: Any, parameter: Any) -> float:
+    """A group's `learning_rate` is a factor, which Paddle stores in its parameters."""
+    factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
+    ratio = getattr(optimizer, "_lr_ratio", None)
+    return float(optimizer.get_lr() * factor * (ratio(parameter) if ratio else 1.0))
+
+
+def _decay(optimizer: Any, group: Settings, parameter: Any) -> Settings:
+    if isinstance(optimizer, AdamW):
+        applies = optimizer._apply_decay_param_fun
+        decay = group["weight_decay"] if applies is None or applies(parameter.name) else 0.0
+        return {"weight decay": decay, "L2 penalty": 0.0}
+    regularizer = getattr(parameter, "regularizer", None) or optimizer.regularization
+    penalty = getattr(regularizer, "_coeff", group.get("regularization_coeff", 0.0))
+    return {"weight decay": 0.0, "L2 penalty": penalty}

@@ -1,0 +1,190 @@
+"""What a backend reads of live objects, in terms that both frameworks share.
+
+Nothing here calls a collective, or the `state_dict` of a model or an optimizer. Neutral names and
+shapes are Torch's: a linear layer's weight is [out, in], and a batch norm has `running_mean` and
+`running_var`. Types have NumPy's names, and bfloat16 travels as uint16 bits.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from sameloss.common.arrays import Array, Shape
+from sameloss.common.state.keys import Role
+
+Settings = dict[str, Any]  # plain values, under neutral names and conventions
+
+
+class Tensors(Protocol):
+    def is_tensor(self, value: object) -> bool: ...
+
+    def is_dense(self, tensor: Any) -> bool:
+        """Whether it is an ordinary tensor, which `read` and `assign` take."""
+
+    def obstacle(self, tensor: Any) -> str | None:
+        """Why this process cannot read or assign the whole tensor, as in "is sharded"."""
+
+    def needs_gradient(self, tensor: Any) -> bool: ...
+
+    def local_parts(self, tensor: Any) -> Iterator[Any]:
+        """Yield the dense tensors that hold this rank's values."""
+
+    def bits(self, part: Any) -> Iterator[Array]:
+        """Yield a local part's bits in flat pieces. Each is valid only until the next."""
+
+    def numbers(self, part: Any, chosen: slice) -> list[float]:
+        """Read some elements of a local part, as if it were flat."""
+
+    def read(self, tensor: Any) -> Array:
+        """Copy the bits to the host, in the tensor's own shape."""
+
+    def assign(self, tensor: Any, values: Array) -> None:
+        """Overwrite the tensor in place, with bits of its own type and shape."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelTensor:
+    """A parameter or a persistent buffer under one name. A tied one is listed under each name."""
+
+    name: str  # neutral, and without the prefixes of wrappers such as DDP
+    layer: Any  # the module that owns it
+    tensor: Any
+    shape: Shape  # neutral
+    transposed: bool = False  # whether the layer stores it as [in, out]
+    is_buffer: bool = False
+
+    def to_neutral(self, values: Array) -> Array:
+        """Arrange values that have the tensor's own shape: its own, its gradient or a moment."""
+        return values.T if self.transposed else values.reshape(self.shape)
+
+    def from_neutral(self, values: Array) -> Array:
+        return values.T if self.transposed else values.reshape(tuple(self.tensor.shape))
+
+
+class Models(Protocol):
+    LAYER: Any  # the class of all layers
+
+    def role(self, kind: type) -> str | None:
+        """Return "model", "optimizer", "scheduler", "scaler" or "generator"; "plain" for a class
+        that holds none of those, such as a tensor's; or None."""
+
+    def layers(self, model: Any) -> dict[str, Any] | None:
+        """Return its layers and wrappers by name, or None if it is not this framework's."""
+
+    def children(self, layer: Any) -> Mapping[str, Any]: ...
+
+    def wrapped(self, layer: Any) -> Any:
+        """Return the layer that this one only wraps, or None."""
+
+    def own_tensors(self, layer: Any) -> list[tuple[str, Role, Any]]:
+        """List a layer's own parameters and buffers, each with its name."""
+
+    def neutral(self, layer: Any, name: str, tensor: Any) -> ModelTensor:
+        """Describe one of those. Its name is still without the layer's."""
+
+    def fused_names(self, entry: ModelTensor) -> list[str]:
+        """Name the equal runs of rows in it: three if it is fused, and none if the other
+        framework has no such tensor."""
+
+    def settings(self, layer: Any) -> Settings: ...
+
+    def is_stage(self, model: Any) -> bool:
+        """Whether an unwrapped model is known to be only this rank's part of a pipeline."""
+
+    def is_compiled(self, model: Any) -> bool:
+        """Whether a compiler runs any part of it. A hook would change what it compiles."""
+
+
+@dataclass
+class OptimizerState:
+    """What is found in an optimizer."""
+
+    parameters: list[Any]
+    slots: list[tuple[Any, str, Any]]  # each is a parameter, the slot's name and its value
+    rates: list[float]  # the learning rates
+    counts: dict[str, set[str]]  # the values that count its updates, by their name
+    settings: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Optimizers(Protocol):
+    def inside(self, given: Any) -> list[Any]:
+        """Return the framework's own optimizers inside any wrapper or container."""
+
+    def state(self, optimizer: Any) -> OptimizerState: ...
+
+    def rules(self, optimizer: Any) -> dict[int, Settings]:
+        """The settings with which it updates each parameter, by the parameter's id."""
+
+
+class OptimizerAccess(Protocol):
+    """A user's optimizer. Slots have the names of the portable checkpoint, such as `exp_avg`."""
+
+    kind: str  # "SGD", "SGD with momentum", "Adam" or "AdamW"
+    parameters: list[Any]
+
+    def slot_types(self, parameter: Any) -> dict[str, str]:
+        """The slots that the parameter has after a step, without the step count."""
+
+    def slots(self, parameter: Any) -> dict[str, Any]:
+        """The live tensors. There are none before the parameter's first step."""
+
+    def steps(self, parameter: Any) -> int | None:
+        """The step count, if the parameter has slots and the rule keeps one."""
+
+    def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
+        """Set the parameter's state. With no slots, it is as before the first step."""
+
+    def wants_master(self, parameter: Any) -> bool:
+        """Whether it steps on a float32 copy of the parameter."""
+
+    def master(self, parameter: Any) -> Any:
+        """That copy, or None if there is none yet."""
+
+    def restore_master(self, parameter: Any, values: Array) -> None:
+        """Set the copy, and round it into the parameter."""
+
+
+class Process(Protocol):
+    def generators(self) -> dict[str, bytes]:
+        """Read the state of each global generator that is in use."""
+
+    def is_global(self, generator: Any) -> bool: ...
+
+    def rank_and_world(self) -> tuple[int, int] | None:
+        """Return the rank and the world size, or None if there is no process group."""
+
+
+class Listener(Protocol):
+    """What the hooks in a user's trainer report to."""
+
+    def optimizer_is_built(self) -> None: ...
+
+    def loader_starts(self) -> None: ...
+
+    def loader_seed_starts(self) -> None:
+        """A data loader is about to draw the seed of its workers, whether it has any or not."""
+
+    def loader_seed_ends(self) -> None: ...
+
+    def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None: ...
+
+    def backward(self, loss: Any) -> None: ...
+
+    def backward_ends(self) -> None: ...
+
+    def update_starts(self, optimizer: Any) -> None: ...
+
+    def update_ends(self) -> None: ...
+
+    def warm_up_ends(self) -> None:
+        """A backward pass is captured in a graph. The passes before it only prepared for that."""
+
+
+class Hooks(Protocol):
+    def install(self, listener: Callable[[], Listener]) -> None:
+        """Hook the framework. `listener` gives that of the calling process."""
+
+    def watch(
+        self, layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]
+    ) -> list[Any]:
+        """Report the inputs and outputs of each call. Return handles that have `remove()`."""
