@@ -3,14 +3,18 @@ from functools import partial
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call
 from sameloss.paddle_cases.backend import OVERLAP, STAGE3, V2
-from sameloss.paddle_cases.backend.auto_parallel import GRADIENT_SHARDING
+from sameloss.paddle_cases.backend.training.auto_parallel import GRADIENT_SHARDING
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
 script = partial(reproduction, "sameloss.paddle_cases.repros")
 # A script cannot skip itself, so these first skip its case on a device that lacks the feature.
-v2 = partial(script, first=(Call("sameloss.paddle_cases.backend.stage1_v2:require_buffers"),))
-auto = partial(script, first=(Call("sameloss.paddle_cases.backend.auto_parallel.parallel:start"),))
+v2 = partial(
+    script, first=(Call("sameloss.paddle_cases.backend.training.stage1_v2:require_buffers"),)
+)
+auto = partial(
+    script, first=(Call("sameloss.paddle_cases.backend.training.auto_parallel.parallel:start"),)
+)
 LINEAR_V2 = "paddle._C_ops.linear_v2"
 
 

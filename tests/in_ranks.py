@@ -98,7 +98,7 @@ def save_plain_flex(context):
 def stay_in_fp32(phase):
     """Paddle does that by itself on a CPU, as on a GPU that lacks the type."""
     if phase.framework == "torch":
-        from sameloss.torch_cases.backend.parallel import TYPES
+        from sameloss.torch_cases.backend.training.parallel import TYPES
 
         TYPES["bf16"] = None
 
@@ -116,7 +116,7 @@ def have_a_v100(phase):
 
 def always_loop(phase):
     if phase.framework == "torch":
-        from sameloss.torch_cases.backend.optimizer import IMPLEMENTATIONS
+        from sameloss.torch_cases.backend.training.optimizer import IMPLEMENTATIONS
 
         IMPLEMENTATIONS["foreach"] = IMPLEMENTATIONS["loop"]
     else:
@@ -127,7 +127,7 @@ def always_loop(phase):
 
 
 def keep_groups_mixed(phase):
-    from sameloss.torch_cases.backend import workarounds
+    from sameloss.torch_cases.backend.training import workarounds
 
     workarounds.apart_by_type = lambda parameters, _: [parameters]
 
@@ -196,7 +196,8 @@ def note_where(context, folder):
 
 def leave_off(phase, name):
     """One workaround, where `--no-workarounds` leaves off all."""
-    package = f"sameloss.{phase.framework}_cases.backend" + ".auto_parallel" * phase.layout.auto
+    package = f"sameloss.{phase.framework}_cases.backend.training"
+    package += ".auto_parallel" if phase.layout.auto else ""
     module = importlib.import_module(f"{package}.workarounds")
     use = module.use
     module.use = lambda asked: asked != name and use(asked)
@@ -215,7 +216,7 @@ def swallow_errors_in_loading(phase):
 
 
 def keep_the_old_schedule(phase):
-    from sameloss.torch_cases.backend import optimizer
+    from sameloss.torch_cases.backend.training import optimizer
 
     build, old = optimizer.build_scheduler, phase.chain[0].recipe.schedule
     optimizer.build_scheduler = lambda stepper, _, *done: build(stepper, old, *done)

@@ -21,7 +21,7 @@ pytest.importorskip("torchdata")
 pytestmark = pytest.mark.parametrize("framework", ["torch", "paddle"])
 
 LOADERS = {
-    "torch": "sameloss.torch_cases.backend.loader:StatefulDataLoader",
+    "torch": "sameloss.torch_cases.backend.training.loader:StatefulDataLoader",
     "paddle": "paddle.io:DataLoader",
 }
 

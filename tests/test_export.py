@@ -33,7 +33,7 @@ def test_the_other_families_export(runner, family, giver, taker):
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_a_load_that_does_nothing_is_red(runner, framework):
     checks = export.loads(export.exported(framework, Layout()), framework, Layout())
-    plant = f"{NOTHING} sameloss.{framework}_cases.backend.export:load"
+    plant = f"{NOTHING} sameloss.{framework}_cases.backend.training.export:load"
     result = runner.result(case_of(checks, plant))
     assert (result.status, result.lost) == ("fail", ("parameters",))
 

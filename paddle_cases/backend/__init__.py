@@ -10,7 +10,7 @@ from sameloss.common.checkpoint import huggingface
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
-from sameloss.paddle_cases.backend import auto_parallel
+from sameloss.paddle_cases.backend.training import auto_parallel
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
 STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"

@@ -1,13 +1,7 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
-from sameloss.paddle_cases.backend import (
-    device,
-    export,
-    loader,
-    rehearsal,
-    trainer,
-    transport,
-)
+from sameloss.paddle_cases.backend import device, transport
+from sameloss.paddle_cases.backend.training import export, loader, rehearsal, trainer
 from sameloss.suite.backend import parts
 
 DEVICE: parts.DeviceModule = device

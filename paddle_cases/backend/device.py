@@ -20,7 +20,7 @@ WARM_MODULES = (
     "paddle.distributed.auto_parallel.fully_shard_fusion",
     "paddle.distributed.fleet",
     "paddle.optimizer.fusion_utils",
-    "sameloss.paddle_cases.backend.trainer",
+    "sameloss.paddle_cases.backend.training.trainer",
 )
 TYPES = {name: dtype for name, dtype in PRECISIONS.items() if dtype in HALVES}
 

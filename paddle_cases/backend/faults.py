@@ -12,7 +12,7 @@ from sameloss.common.state.slots import ACCUMULATORS, MASTER
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.suite.selftest.shared import step_counts
 
-OURS = "sameloss.paddle_cases.backend"
+OURS = "sameloss.paddle_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
 PARALLEL = "paddle.distributed.fleet.meta_parallel"
 

@@ -10,7 +10,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 
 from sameloss.common.arrays import Array
-from sameloss.paddle_cases.backend.parallel import degrees
+from sameloss.paddle_cases.backend.training.parallel import degrees
 from sameloss.suite.backend.context import RankContext
 
 

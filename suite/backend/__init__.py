@@ -149,16 +149,16 @@ class Backend(ABC):
         return cast(parts.DeviceModule, self._module("device"))
 
     def export_module(self) -> parts.ExportModule:
-        return cast(parts.ExportModule, self._module("export"))
+        return cast(parts.ExportModule, self._module("training.export"))
 
     def loader_module(self) -> parts.LoaderModule:
-        return cast(parts.LoaderModule, self._module("loader"))
+        return cast(parts.LoaderModule, self._module("training.loader"))
 
     def rehearsal_module(self) -> parts.RehearsalModule:
-        return cast(parts.RehearsalModule, self._module("rehearsal"))
+        return cast(parts.RehearsalModule, self._module("training.rehearsal"))
 
     def trainer_module(self) -> parts.TrainerModule:
-        return cast(parts.TrainerModule, self._module("trainer"))
+        return cast(parts.TrainerModule, self._module("training.trainer"))
 
     def transport_module(self) -> parts.TransportModule:
         return cast(parts.TransportModule, self._module("transport"))

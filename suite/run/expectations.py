@@ -84,7 +84,8 @@ def workaround_links(
 
 def _spare_workarounds(case: Case) -> list[str]:
     return [
-        f"Its workaround can go for this version: see {framework}_cases/backend/workarounds.py."
+        "Its workaround can go for this version: "
+        f"see {framework}_cases/backend/training/workarounds.py."
         for framework in case.frameworks
         for name in backend_for(framework).workarounds
         if case.id == known_case(framework, name)

@@ -20,8 +20,8 @@ SAMPLER = "sameloss.common.data:Sampler"
 CHECKPOINT = "sameloss.common.checkpoint"
 
 
-def _trainer(phase: Phase) -> str:
-    return f"sameloss.{phase.framework}_cases.backend.trainer:Trainer"
+def _ours(phase: Phase, target: str) -> str:
+    return f"sameloss.{phase.framework}_cases.backend.training.{target}"
 
 
 def _on_portable_load(part: str, change: Callable[[Array], Array]) -> None:
@@ -85,8 +85,10 @@ def scheduler_saved_as_it_was_loaded(phase: Phase) -> None:
         trainer.restore(live if loaded else {})
         return saving
 
-    after(f"{_trainer(phase)}.load", lambda trainer, *_: loaded.append(trainer.scalars()))
-    instead(f"{_trainer(phase)}.save", save)
+    after(
+        _ours(phase, "trainer:Trainer.load"), lambda trainer, *_: loaded.append(trainer.scalars())
+    )
+    instead(_ours(phase, "trainer:Trainer.save"), save)
 
 
 def square_matrices_not_transposed(phase: Phase) -> None:
@@ -118,7 +120,7 @@ def background_save_sees_the_next_step(phase: Phase) -> None:
         kind = {"torch": "dcp", "paddle": "flex"}[str(phase.framework)]
         return Saving(kind, lambda: original(trainer, folder, later))
 
-    instead(f"{_trainer(phase)}.save", save)
+    instead(_ours(phase, "trainer:Trainer.save"), save)
 
 
 def newest_folder_taken_unchecked(phase: Phase) -> None:
@@ -163,7 +165,10 @@ def qkv_reordered_twice_in_a_merge(phase: Phase) -> None:
 
 
 def step_count_reset(phase: Phase) -> None:
-    after(f"{_trainer(phase)}.load", lambda trainer, *_: trainer.restore(step_counts(phase, 0)))
+    after(
+        _ours(phase, "trainer:Trainer.load"),
+        lambda trainer, *_: trainer.restore(step_counts(phase, 0)),
+    )
 
 
 def shards_sorted_as_text(phase: Phase) -> None:
@@ -182,15 +187,15 @@ def scaler_growth_reset_by_loading(phase: Phase) -> None:
         trainer.restore({state.SCALE: trainer.scalars()[state.SCALE], state.GOOD_STEPS: 0})
 
     if phase.recipe.precision == "fp16":
-        after(f"{_trainer(phase)}.load", reset)
+        after(_ours(phase, "trainer:Trainer.load"), reset)
 
 
 def scaler_not_restored(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.backend.checkpoint:load_scaler")
+    skip(_ours(phase, "checkpoint:load_scaler"))
 
 
 def scheduler_not_restored(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.backend.checkpoint:load_scheduler")
+    skip(_ours(phase, "checkpoint:load_scheduler"))
 
 
 def ranks_stop_generating_alone(phase: Phase) -> None:
@@ -201,11 +206,9 @@ def ranks_stop_generating_alone(phase: Phase) -> None:
         for rank in range(phase.layout.world):
             trainer.context.receive(f"generated-{rank}")
 
-    instead(
-        f"sameloss.{phase.framework}_cases.backend.parallel:Parallel.anyone", lambda _, __, own: own
-    )
-    after(f"{_trainer(phase)}.generate", wait_for_the_others)
+    instead(_ours(phase, "parallel:Parallel.anyone"), lambda _, __, own: own)
+    after(_ours(phase, "trainer:Trainer.generate"), wait_for_the_others)
 
 
 def loader_state_not_restored(phase: Phase) -> None:
-    skip(f"sameloss.{phase.framework}_cases.backend.loader:Loader.load")
+    skip(_ours(phase, "loader:Loader.load"))

@@ -1,14 +1,8 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.suite.backend import parts
-from sameloss.torch_cases.backend import (
-    device,
-    export,
-    loader,
-    rehearsal,
-    trainer,
-    transport,
-)
+from sameloss.torch_cases.backend import device, transport
+from sameloss.torch_cases.backend.training import export, loader, rehearsal, trainer
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export

@@ -22,7 +22,7 @@ WARM_MODULES = (
     "torch.distributed.tensor.parallel",
     "torch.profiler._cupti_monitor",
     "torch.utils.serialization.config",
-    "sameloss.torch_cases.backend.trainer",
+    "sameloss.torch_cases.backend.training.trainer",
 )
 
 

@@ -12,12 +12,12 @@ from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load,
 from sameloss.torch_cases.backend import device
 from sameloss.torch_cases.backend.live.tensors import local
 
-OURS = "sameloss.torch_cases.backend"
+OURS = "sameloss.torch_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
 
 
 def generator_not_restored(phase: Phase) -> None:
-    skip(f"{OURS}.device:set_random_state")
+    skip(f"{device.__name__}:set_random_state")
 
 
 def generator_consumed_by_the_loader(phase: Phase) -> None:

@@ -21,7 +21,7 @@ from sameloss.common.spec.recipe import Model, Recipe
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.scenarios.known import expect
 from sameloss.torch_cases.backend.device import device_of
-from sameloss.torch_cases.backend.model import Stage
+from sameloss.torch_cases.backend.training.model import Stage
 from sameloss.torch_cases.backend.transformers_models import counterpart
 
 RECIPE = Recipe(Model(layers=2, length=30, dropout=0.0))

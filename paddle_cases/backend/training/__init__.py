@@ -1,0 +1,1 @@
+"""The suite's own trainer: its model, parallelism, steps and checkpoints."""
