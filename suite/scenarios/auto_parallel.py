@@ -8,10 +8,8 @@ from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
     REFEREED,
-    goes_on,
     matches_and_resumes,
-    resumed,
-    source,
+    moves,
 )
 
 _TP, _DP = Layout(tp=2, auto=True), Layout(dp=2, auto=True)
@@ -27,18 +25,14 @@ _LAYOUTS = {
 }
 
 
-def _move(name: str, first: Layout, second: Layout, portable: bool = False) -> Scenario:
-    return Scenario(name, goes_on(resumed(source(first, REFEREED), second, portable)))
-
-
 SCENARIOS = (
     *(Scenario(name, matches_and_resumes(layout, DEMANDING)) for name, layout in _LAYOUTS.items()),
     Scenario("tensor_and_data", matches_and_resumes(Layout(tp=2, dp=2, auto=True), _EVEN)),
-    _move("tensor_to_stage3", _TP, _STAGE3),
-    _move("stage1_to_tensor", _STAGE1, _TP),
-    _move("stage1_to_one_rank", _STAGE1, Layout(auto=True)),
-    _move("stage3_to_manual_tensor", _STAGE3, Layout(tp=2)),
-    _move("manual_tensor_to_stage1", Layout(tp=2), _STAGE1),
-    _move("manual_stage3_to_tensor", Layout(dp=2, sharding="stage3"), _TP),
-    _move("stage2_to_tensor_through_convert", _STAGE2, _TP, portable=True),
+    Scenario("tensor_to_stage3", moves(REFEREED, _TP, _STAGE3)),
+    Scenario("stage1_to_tensor", moves(REFEREED, _STAGE1, _TP)),
+    Scenario("stage1_to_one_rank", moves(REFEREED, _STAGE1, Layout(auto=True))),
+    Scenario("stage3_to_manual_tensor", moves(REFEREED, _STAGE3, Layout(tp=2))),
+    Scenario("manual_tensor_to_stage1", moves(REFEREED, Layout(tp=2), _STAGE1)),
+    Scenario("manual_stage3_to_tensor", moves(REFEREED, Layout(dp=2, sharding="stage3"), _TP)),
+    Scenario("stage2_to_tensor_through_convert", moves(REFEREED, _STAGE2, _TP, portable=True)),
 )

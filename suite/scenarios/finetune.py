@@ -9,10 +9,8 @@ from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.backend import Backend
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
-    DIRECTIONS,
+    both_ways,
     by_both_routes,
-    goes_on,
-    handed_over,
     matches_and_resumes,
     resumes_exactly,
     source,
@@ -44,7 +42,4 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
     yield Scenario("frozen_at_a_resume", under(frozen, source(Layout(), THAWED)))
 
 
-ACROSS = tuple(
-    Scenario(f"{giver}_to_{taker}", goes_on(handed_over(giver, "2_1_1", taker, "1_2_1", ALL_OF_IT)))
-    for giver, taker in DIRECTIONS
-)
+ACROSS = tuple(both_ways("2_1_1", "1_2_1", ALL_OF_IT))

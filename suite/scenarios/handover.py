@@ -6,6 +6,7 @@ from sameloss.common.spec.scenario import Identical, Scenario
 from sameloss.suite.scenarios.patterns import (
     DIRECTIONS,
     REFEREED,
+    both_ways,
     goes_on,
     handed_over,
     resumed,
@@ -34,12 +35,6 @@ SCENARIOS = (
         for giver, taker in DIRECTIONS
         for first, second in _PAIRS
     ),
-    *(
-        Scenario(
-            f"qwen2_{giver}_to_{taker}",
-            goes_on(handed_over(giver, "2_1_1", taker, "1_2_1", _QWEN2)),
-        )
-        for giver, taker in DIRECTIONS
-    ),
+    *both_ways("2_1_1", "1_2_1", _QWEN2, "qwen2_"),
     *(_there_and_back(*direction) for direction in DIRECTIONS),
 )

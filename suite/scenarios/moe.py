@@ -8,12 +8,10 @@ from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import Check, Close, MatchesReferee, Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
-    DIRECTIONS,
+    both_ways,
     by_both_routes,
-    goes_on,
-    handed_over,
     matches_and_resumes,
-    resumed,
+    moves,
     source,
 )
 
@@ -41,7 +39,7 @@ def _evaluated(recipe: Recipe) -> tuple[Check, ...]:
 
 
 SCENARIOS = (
-    Scenario("expert_parallel", goes_on(resumed(source(TWO, REFEREED))), "quick"),
+    Scenario("expert_parallel", moves(MOE, TWO, TWO), "quick"),
     *(
         Scenario(name, matches_and_resumes(Layout.parse(layout), MOE))
         for name, layout in _LAYOUTS.items()
@@ -61,10 +59,4 @@ SCENARIOS = (
     Scenario("near_ties", _evaluated(REFEREED.with_model(router="tied"))),
 )
 
-ACROSS = tuple(
-    Scenario(
-        f"{giver}_to_{taker}",
-        goes_on(handed_over(giver, "1_1_2_ep2", taker, "1_1_4_ep4", REFEREED)),
-    )
-    for giver, taker in DIRECTIONS
-)
+ACROSS = tuple(both_ways("1_1_2_ep2", "1_1_4_ep4", REFEREED))

@@ -8,9 +8,8 @@ from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
     by_both_routes,
-    goes_on,
     matches_and_resumes,
-    resumed,
+    moves,
     source,
 )
 
@@ -29,17 +28,9 @@ SCENARIOS = (
         Scenario(name, matches_and_resumes(Layout(pp=2), recipe))
         for name, recipe in RECIPES.items()
     ),
-    Scenario(
-        "momentum_through_convert",
-        goes_on(
-            resumed(source(Layout(pp=2), RECIPES["momentum"].without_dropout()), Layout(), True)
-        ),
-    ),
+    Scenario("momentum_through_convert", moves(RECIPES["momentum"], Layout(pp=2), Layout(), True)),
     # LAMB's trust ratio needs the norms of whole tensors, which no rank has here.
-    Scenario(
-        "lamb_tp2_to_tp4",
-        goes_on(resumed(source(Layout(tp=2), RECIPES["lamb"].without_dropout()), Layout(tp=4))),
-    ),
+    Scenario("lamb_tp2_to_tp4", moves(RECIPES["lamb"], Layout(tp=2), Layout(tp=4))),
     # So does Muon's orthogonalisation.
     Scenario("muon_two_replicas", matches_and_resumes(Layout(dp=2), RECIPES["muon"])),
     Scenario("muon_tensor_parallel", matches_and_resumes(Layout(tp=2), RECIPES["muon"])),

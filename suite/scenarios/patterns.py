@@ -1,11 +1,12 @@
 """The arrangements of phases that many scenarios share."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Convert, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Recipe
-from sameloss.common.spec.scenario import Check, Close, Identical, MatchesReferee
+from sameloss.common.spec.scenario import Check, Close, Identical, MatchesReferee, Scenario
 
 # The run time grows with the number of tensors, and two layers are enough for two stages.
 DEMANDING = Recipe().with_model(layers=2)
@@ -36,6 +37,13 @@ def goes_on(target: Phase) -> tuple[Check, ...]:
     return (Identical if same else Close)(target, first), MatchesReferee(target)
 
 
+def moves(
+    recipe: Recipe, first: Layout, second: Layout, portable: bool = False
+) -> tuple[Check, ...]:
+    """Save in one layout and go on in another, without dropout."""
+    return goes_on(resumed(source(first, recipe.without_dropout()), second, portable))
+
+
 def by_both_routes(first: Phase, layout: Layout) -> tuple[Check, ...]:
     """Go on in `layout`, by the framework's own checkpoint and by the portable one."""
     routes = (resumed(first, layout, portable) for portable in (False, True))
@@ -50,6 +58,13 @@ def under(recipe: Recipe, first: Phase, layout: Layout | None = None) -> tuple[C
 
 def handed_over(giver: str, first: str, taker: str, second: str, recipe: Recipe) -> Phase:
     return resumed(source(Layout.parse(first), recipe, giver), Layout.parse(second), True, taker)
+
+
+def both_ways(first: str, second: str, recipe: Recipe, prefix: str = "") -> Iterator[Scenario]:
+    """Hand a run over from each framework to the other."""
+    for giver, taker in DIRECTIONS:
+        target = handed_over(giver, first, taker, second, recipe)
+        yield Scenario(f"{prefix}{giver}_to_{taker}", goes_on(target))
 
 
 def resumes_exactly(layout: Layout, recipe: Recipe) -> Check:

@@ -7,10 +7,8 @@ from sameloss.common.spec.scenario import Scenario
 from sameloss.suite.scenarios import roundtrip
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
-    goes_on,
     matches_and_resumes,
-    resumed,
-    source,
+    moves,
 )
 
 BF16 = replace(DEMANDING, precision="bf16")
@@ -21,10 +19,7 @@ SCENARIOS = (
     Scenario("bf16_pipeline", matches_and_resumes(Layout(pp=2), BF16)),
     Scenario("fp16", matches_and_resumes(Layout(), FP16)),
     Scenario("fp16_pipeline", matches_and_resumes(Layout(pp=2), FP16)),
-    Scenario(
-        "fp16_through_convert",
-        goes_on(resumed(source(Layout(), FP16.without_dropout()), Layout(dp=2), portable=True)),
-    ),
+    Scenario("fp16_through_convert", moves(FP16, Layout(), Layout(dp=2), portable=True)),
     Scenario(
         "bf16_roundtrip_with_recompute",
         roundtrip.round_trip(replace(roundtrip.RECIPE, precision="bf16", recompute=True)),

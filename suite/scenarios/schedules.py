@@ -9,9 +9,8 @@ from sameloss.common.spec.scenario import MatchesReferee, Scenario
 from sameloss.suite.backend import Backend
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
-    goes_on,
     matches_and_resumes,
-    resumed,
+    moves,
     source,
 )
 
@@ -28,8 +27,7 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
     for name in backend.schedules:
         yield Scenario(name, matches_and_resumes(*_smallest(backend, name)))
     layout, recipe = _smallest(backend, "interleaved")
-    plain = resumed(source(layout, recipe.without_dropout()), Layout(pp=layout.pp))
-    yield Scenario("interleaved_to_plain", goes_on(plain))
+    yield Scenario("interleaved_to_plain", moves(recipe, layout, Layout(pp=layout.pp)))
     # Here FSDP2 meets a backward pass that is split in two.
     for name in backend.schedules.keys() & {"interleaved_zero_bubble"}:
         layout, recipe = _smallest(backend, name)

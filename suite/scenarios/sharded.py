@@ -11,9 +11,8 @@ from sameloss.suite.backend import Backend, Sharding
 from sameloss.suite.scenarios.patterns import (
     DEMANDING,
     REFEREED,
-    goes_on,
     matches_and_resumes,
-    resumed,
+    moves,
     resumes_exactly,
     source,
 )
@@ -33,18 +32,16 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
     for name, sharding in backend.shardings.items():
         recipe = suited(DEMANDING, sharding)
         alone = Layout(dp=sharding.ranks, sharding=name)
-        saver = source(alone, recipe.without_dropout())
         yield Scenario(name, matches_and_resumes(alone, recipe))
-        yield Scenario(f"{name}_through_convert", goes_on(resumed(saver, portable=True)))
+        yield Scenario(f"{name}_through_convert", moves(recipe, alone, alone, portable=True))
         piped, in_a_pipeline = replace(alone, pp=2), "pp" in sharding.combines
         if alone.dp == 2:
-            yield Scenario(f"{name}_to_four_ranks", goes_on(resumed(saver, replace(alone, dp=4))))
+            yield Scenario(f"{name}_to_four_ranks", moves(recipe, alone, replace(alone, dp=4)))
         if alone.dp == 2 and in_a_pipeline:
             yield Scenario(f"{name}_pipeline", matches_and_resumes(piped, recipe))
         if in_a_pipeline:
-            saver = source(piped, fit(recipe.without_dropout(), piped))
             two = alone if alone.dp == 2 else Layout(dp=2, sharding=backend.full_sharding)
-            yield Scenario(f"{name}_pipeline_to_two_ranks", goes_on(resumed(saver, two)))
+            yield Scenario(f"{name}_pipeline_to_two_ranks", moves(fit(recipe, piped), piped, two))
     # A sum of three terms depends on their order, where one of two does not.
     three = Layout(dp=3, sharding=next(iter(backend.shardings)))
     yield Scenario("three_replicas", (resumes_exactly(three, fit(DEMANDING, three)),))
@@ -56,6 +53,5 @@ def scenarios(backend: Backend) -> Iterator[Scenario]:
         yield Scenario("overlap_with_a_large_table", (MatchesReferee(large),))
     for pair in _INTERCHANGEABLE:
         for first, second in (pair, pair[::-1]) if pair[0] in backend.shardings else ():
-            saver = source(Layout(dp=2, sharding=first), REFEREED)
-            loader = resumed(saver, Layout(dp=2, sharding=second))
-            yield Scenario(f"{first}_to_{second}", goes_on(loader))
+            saver, loader = (Layout(dp=2, sharding=each) for each in (first, second))
+            yield Scenario(f"{first}_to_{second}", moves(REFEREED, saver, loader))
