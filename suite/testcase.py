@@ -1,7 +1,5 @@
 """Scenarios as unittest test methods."""
 
-from __future__ import annotations
-
 import os
 import unittest
 import weakref

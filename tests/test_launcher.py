@@ -75,7 +75,7 @@ def test_ranks_keep_to_loopback_and_to_their_own_framework(runner, framework, ot
 
 REHEARSAL = """
 import os, sys, {0}
-from sameloss.{0}_cases.backend.training.rehearsal import rehearse
+from sameloss.{0}_cases.backend.training.trainer import rehearse
 
 if sys.argv[1:]:
     rehearse()

@@ -125,11 +125,6 @@ def files(folder: Path) -> list[TensorFile]:
     return [TensorFile(path) for path in sorted(folder.glob("*.safetensors"))]
 
 
-def outline(folder: Path) -> dict[str, tuple[str, Shape]]:
-    """The type and shape of each tensor in an export."""
-    return {name: each for file in files(folder) for name, each in file.outline.items()}
-
-
 def is_used(phase: Phase) -> bool:
     """Whether the phase writes an export, or may load one that an earlier phase wrote."""
     savers = phase.chain if phase.has(Load) else (phase,)

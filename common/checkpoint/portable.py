@@ -1,7 +1,5 @@
 """The portable checkpoint: whole tensors under canonical names. See docs/formats.md."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections import ChainMap

@@ -1,7 +1,5 @@
 """The portable model: the folder that `save_portable` writes. See docs/formats.md."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Iterable

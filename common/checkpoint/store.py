@@ -4,8 +4,6 @@ A checkpoint is written to a hidden folder, synced and renamed into place. `late
 so a kill at any moment leaves the earlier checkpoints as they were.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Iterator

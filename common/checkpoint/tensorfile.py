@@ -4,8 +4,6 @@ The `safetensors` package holds all tensors in memory to write them, and a rank'
 need not have it. The tests check these files against it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

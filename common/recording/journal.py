@@ -4,8 +4,6 @@ Each rank appends events to its own file and uses no collective to do so. The nt
 same kind on every rank, so the files merge line by line.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import resource

@@ -1,7 +1,5 @@
 """The routes that a run's tokens took, as the referee follows and checks them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -75,16 +75,11 @@ class Scenario:
         require(self.checks, f"the scenario {self.name} has no check")
         for check in self.checks:
             require(isinstance(check, Check), f"{check!r} is no check, such as Identical(a, b)")
-            require(
-                not isinstance(check, Close | MatchesReferee)
-                or not check.actual.recipe.model.dropout,
-                f"{type(check).__name__} needs recipe.without_dropout(): the masks cannot agree",
-            )
-            require(
-                not isinstance(check, Close | MatchesReferee)
-                or not check.actual.recipe.data.workers,
-                f"{type(check).__name__} needs Data.workers=0: a loader has an order of its own",
-            )
+            if isinstance(check, Close | MatchesReferee):
+                recipe, needs = check.actual.recipe, f"{type(check).__name__} needs"
+                dropout, workers = recipe.model.dropout, recipe.data.workers
+                require(not dropout, f"{needs} recipe.without_dropout(): the masks cannot agree")
+                require(not workers, f"{needs} Data.workers=0: a loader has an order of its own")
             require(not isinstance(check, Holds) or check.actual.has(Call), "Holds needs a Call")
 
     @property

@@ -67,8 +67,9 @@ def _sums_of_runs(raw: Array, start: int) -> tuple[int, Array]:
 
 
 def _mixed(words: Array) -> Array:
-    product: Array = words * _MIXER
-    return product ^ (product >> np.uint64(29))
+    mixed: Array = words * _MIXER
+    mixed ^= mixed >> np.uint64(29)
+    return mixed
 
 
 def _new_keys(first: int, count: int) -> Array:

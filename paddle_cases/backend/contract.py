@@ -1,12 +1,11 @@
 """Lets mypy check this backend's modules against the suite's protocols. It is never run."""
 
 from sameloss.paddle_cases.backend import device, transport
-from sameloss.paddle_cases.backend.training import export, loader, rehearsal, trainer
+from sameloss.paddle_cases.backend.training import export, loader, trainer
 from sameloss.suite.backend import parts
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
-REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer
 TRANSPORT: parts.TransportModule = transport

@@ -22,15 +22,8 @@ def _of_rank_0(path: str) -> str:
 
 
 def _masters(trainer: Any) -> list[tuple[Any, Any]]:
-    local_shards = trainer.local_shards
-    return [
-        (
-            local_shards.weight(name),
-            local_shards.accumulators(trainer.inner, name)[MASTER],
-        )
-        for name in local_shards.parameters
-        if MASTER in local_shards.accumulators(trainer.inner, name)
-    ]
+    held = (trainer.local_shards.of(trainer.inner, n) for n in trainer.local_shards.parameters)
+    return [(each[None], each[MASTER]) for each in held if MASTER in each]
 
 
 def generator_not_restored(phase: Phase) -> None:
@@ -63,10 +56,6 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
                 trainer.local_shards.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 
     after(LOAD, forget)
-
-
-def gelu_of_the_other_kind(phase: Phase) -> None:
-    instead("paddle.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
 
 
 def optimizer_silently_empty(phase: Phase) -> None:

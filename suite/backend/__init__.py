@@ -4,8 +4,6 @@ The package `sameloss.<framework>_cases.backend` has `BACKEND`, an instance of t
 `parts` lists its other modules. Those import the framework, so they are loaded only when needed.
 """
 
-from __future__ import annotations
-
 import importlib
 import re
 from abc import ABC, abstractmethod
@@ -153,9 +151,6 @@ class Backend(ABC):
 
     def loader_module(self) -> parts.LoaderModule:
         return cast(parts.LoaderModule, self._module("training.loader"))
-
-    def rehearsal_module(self) -> parts.RehearsalModule:
-        return cast(parts.RehearsalModule, self._module("training.rehearsal"))
 
     def trainer_module(self) -> parts.TrainerModule:
         return cast(parts.TrainerModule, self._module("training.trainer"))

@@ -55,6 +55,12 @@ class RankContext:
             pause = min(0.02, pause * 1.5)
         return (folder / name).read_text()
 
+    def meet(self, name: str) -> None:
+        """Wait until every rank has come to the point of this name."""
+        self.publish(f"{name}-{self.rank}", "")
+        for rank in range(self.layout.world):
+            self.receive(f"{name}-{rank}")
+
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback

@@ -30,11 +30,6 @@ class DeviceModule(Protocol):
         """Run a small computation on the device, and raise if it does not work."""
 
 
-class RehearsalModule(Protocol):
-    def rehearse(self) -> None:
-        """Do the slow work of first use once, in a warm process that sees no device."""
-
-
 class TransportModule(Protocol):
     ON_CPU: str  # the name of the transport between CPU ranks
 
@@ -44,6 +39,9 @@ class TransportModule(Protocol):
 
 class TrainerModule(Protocol):
     def build(self, context: RankContext, recipe: Recipe, random_seed: int) -> Trainer: ...
+
+    def rehearse(self) -> None:
+        """Do the slow work of first use once, in a warm process that sees no device."""
 
 
 class ExportModule(Protocol):

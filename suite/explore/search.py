@@ -1,7 +1,5 @@
 """Runs drawn scenarios until the time is up, and shrinks each failure that is new."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Finds where a history differs from its standard: the referee, or another run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The standards that a history is compared with: the referee, or another run."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol

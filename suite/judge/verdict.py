@@ -1,7 +1,5 @@
 """The outcome of a scenario's checks."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from sameloss.suite.results import Difference, Gaps
@@ -17,7 +15,6 @@ class Verdict:
     gaps: list[Gaps] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     closest: Difference | None = None  # the gap that is largest relative to its bound
-    layers: list[Difference] = field(default_factory=list)  # of a port, in the order of a step
 
     def weigh(self, difference: Difference) -> bool:
         """Return whether the difference is within its bound, and update `closest`."""

@@ -46,7 +46,7 @@ def discover(framework: str) -> Findings:
         devices, forks = _devices(device)
         if not devices:  # on a device, a rehearsal would start the driver
             with suppress(Exception):  # it only saves time, and some versions lack what it uses
-                backend.rehearsal_module().rehearse()
+                backend.trainer_module().rehearse()
         on_cpu = backend.transport_module().ON_CPU
         return Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
     except BaseException:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from sameloss.common.drafts import write_whole
 from sameloss.common.spec.device import CPU, Device
 from sameloss.common.spec.phase import Phase
 
@@ -30,8 +31,7 @@ class LaunchPlan:
     workarounds: bool = True
 
     def write(self, folder: Path) -> None:
-        (folder / ".plan.pickle").write_bytes(pickle.dumps(self, protocol=4))
-        (folder / ".plan.pickle").rename(folder / "plan.pickle")
+        write_whole({folder / "plan.pickle": pickle.dumps(self, protocol=4)})
 
     @staticmethod
     def read(folder: Path) -> LaunchPlan:

@@ -246,10 +246,8 @@ class Pool:
 
     def _give_devices(self, entry: _Entry) -> bool:
         request, share = entry.request, self._settings.share_devices
-        world, candidates = (
-            request.phase.layout.world,
-            self._devices(request.phase.framework, request.device),
-        )
+        world = request.phase.layout.world
+        candidates = self._devices(request.phase.framework, request.device)
         holders = [e for e in self._running if e.request.device != "cpu" and e.devices.done()]
         devices: tuple[Device, ...] | None = (CPU,)
         if request.device != "cpu" and self._on_slurm:
@@ -286,11 +284,8 @@ class Pool:
         return PhaseResult(entry.request.phase, entry.folder, _ran_short(lack))
 
     def _run(self, entry: _Entry) -> PhaseResult:
-        request, folder, source = (
-            entry.request,
-            entry.folder,
-            entry.source and entry.source.result(),
-        )
+        request, folder = entry.request, entry.folder
+        source = entry.source and entry.source.result()
         if request.phase in self._archived:
             return self._archived[request.phase].unpacked(request, folder)
         if source and not source.as_planned:

@@ -1,7 +1,5 @@
 """The runner's handle on a warm process."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

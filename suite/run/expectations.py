@@ -1,7 +1,5 @@
 """Known failures, and how they turn a result into `known` or `fixed`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Reading the files that describe known failures. See docs/findings.md."""
 
-from __future__ import annotations
-
 import difflib
 import importlib.resources
 import re

@@ -46,10 +46,8 @@ def check_same_batches(context: RankContext) -> None:
 
 def _batches(context: RankContext) -> dict[str, list[int]]:
     """The samples of all replicas, by step. Rank 0 reads the journals while no rank writes."""
-    context.publish(f"trained-{context.rank}", "")
+    context.meet("trained")
     if context.rank == 0:
-        for rank in range(context.layout.world):
-            context.receive(f"trained-{rank}")
         steps = read_history(context.folder, context.layout).steps
         context.publish("batches", json.dumps({step.number: step.samples for step in steps}))
     batches: dict[str, list[int]] = json.loads(context.receive("batches"))

@@ -106,6 +106,10 @@ def beta_power_one_short(phase: Phase) -> None:
     instead(f"{CHECKPOINT}.portable:read", read)
 
 
+def gelu_of_the_other_kind(phase: Phase) -> None:
+    instead(f"{phase.framework}.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
+
+
 def decay_reaches_every_vector(phase: Phase) -> None:
     instead("sameloss.common.spec.recipe:Optimizer.decay", lambda _, spec, name: spec.weight_decay)
 
@@ -200,14 +204,8 @@ def scheduler_not_restored(phase: Phase) -> None:
 
 def ranks_stop_generating_alone(phase: Phase) -> None:
     """A rank that is done waits for the others' text, while they wait for it in a collective."""
-
-    def wait_for_the_others(trainer: Any, *_: object) -> None:
-        trainer.context.publish(f"generated-{trainer.context.rank}", "")
-        for rank in range(phase.layout.world):
-            trainer.context.receive(f"generated-{rank}")
-
     instead(_ours(phase, "parallel:Parallel.anyone"), lambda _, __, own: own)
-    after(_ours(phase, "trainer:Trainer.generate"), wait_for_the_others)
+    after(_ours(phase, "trainer:Trainer.generate"), lambda own, *_: own.context.meet("generated"))
 
 
 def loader_state_not_restored(phase: Phase) -> None:

@@ -1,7 +1,5 @@
 """A trial is one fault in one framework. This module lists the trials and judges their results."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

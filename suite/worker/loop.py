@@ -1,7 +1,5 @@
 """The one loop that runs a phase's actions, for both frameworks."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Callable
@@ -123,9 +121,7 @@ class Loop:
         """Wait for all ranks. It uses files, since a collective may time out while rank 0 verifies
         or converts a checkpoint."""
         self.barriers += 1
-        self.context.publish(f"barrier-{self.barriers}-{self.context.rank}", "")
-        for rank in range(self.phase.layout.world):
-            self.context.receive(f"barrier-{self.barriers}-{rank}")
+        self.context.meet(f"barrier-{self.barriers}")
 
     def train(self) -> None:
         batch = self.sampler.next_batch().share(self.context.dp_rank, self.phase.layout.dp)

@@ -2,11 +2,10 @@
 
 from sameloss.suite.backend import parts
 from sameloss.torch_cases.backend import device, transport
-from sameloss.torch_cases.backend.training import export, loader, rehearsal, trainer
+from sameloss.torch_cases.backend.training import export, loader, trainer
 
 DEVICE: parts.DeviceModule = device
 EXPORT: parts.ExportModule = export
 LOADER: parts.LoaderModule = loader
-REHEARSAL: parts.RehearsalModule = rehearsal
 TRAINER: parts.TrainerModule = trainer
 TRANSPORT: parts.TransportModule = transport

@@ -52,10 +52,8 @@ def visible_devices() -> list[Device]:
 def _described(template: Device, module: Any, index: int) -> Device:
     """Fill in a device's index, name and memory. A plug-in may not report the last two."""
     properties = getattr(module, "get_device_properties", lambda _: None)(index)
-    name, memory = (
-        getattr(properties, "name", template.kind),
-        getattr(properties, "total_memory", 0),
-    )
+    name = getattr(properties, "name", template.kind)
+    memory = getattr(properties, "total_memory", 0)
     return replace(template, index=index, name=str(name), memory=int(memory))
 
 

@@ -56,10 +56,6 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     after(LOAD, forget)
 
 
-def gelu_of_the_other_kind(phase: Phase) -> None:
-    instead("torch.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
-
-
 def optimizer_silently_empty(phase: Phase) -> None:
     """As after `dcp.load` into a fresh optimizer's `state_dict()`: settings, but no state."""
     after(LOAD, lambda trainer, *_: [each.state.clear() for each in trainer.optimizers])

@@ -51,6 +51,11 @@ def recognise(path: Path) -> str | None:
     return next((kind for kind, each in FORMATS.items() if each.recognises(path)), None)
 
 
+def is_shard(path: Path) -> bool:
+    """Whether it is one part of a sharded checkpoint, which is read as a whole folder."""
+    return bool(dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name))
+
+
 def read(path: Path, kind: str) -> Contents:
     """List the contents. Raise CheckpointError for damage, and RefusedError if it is not read."""
     with reading(path):

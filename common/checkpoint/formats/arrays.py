@@ -1,7 +1,5 @@
 """Arrays that stay in their file until they are read, whole or block by block."""
 
-from __future__ import annotations
-
 import math
 import os
 import zlib

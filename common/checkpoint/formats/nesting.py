@@ -1,7 +1,5 @@
 """Flattens what a pickle or JSON holds into tensors and plain values, under dotted names."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re

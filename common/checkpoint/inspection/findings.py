@@ -1,7 +1,5 @@
 """All that `inspect` finds out about a checkpoint, or about each of a run's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress

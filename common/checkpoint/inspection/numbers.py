@@ -18,7 +18,7 @@ def typed(block: Array, dtype: str) -> Array:
         return block
     import ml_dtypes  # here, since it takes longer to import than a gigabyte takes to read
 
-    return block.view(getattr(ml_dtypes, dtype)).astype(np.float32)
+    return np.asarray(block.view(getattr(ml_dtypes, dtype)), np.float32)
 
 
 def is_float(dtype: str) -> bool:

@@ -1,7 +1,5 @@
 """Opens one checkpoint, which is a file or a folder."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from contextlib import suppress
@@ -10,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.checkpoint import formats, huggingface, portable, portable_model
-from sameloss.common.checkpoint.formats import dcp, flex
 from sameloss.common.checkpoint.formats.arrays import BLOCK
 from sameloss.common.checkpoint.formats.contents import Contents, head, load_json
 from sameloss.common.checkpoint.inspection import trainers, usability
@@ -50,8 +47,7 @@ def _open(path: Path, without: Collection[Path], is_optional: bool) -> Checkpoin
     if not path.exists():
         raise CheckpointError(f"{path} does not exist")
     if path.is_file():
-        is_part = dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name)
-        if is_part and formats.recognise(path.parent):
+        if formats.is_shard(path) and formats.recognise(path.parent):
             return open_checkpoint(path.parent)
         return _file(path)
     if not path.is_dir():

@@ -1,7 +1,5 @@
 """Sorts a run's folder into its checkpoints: the numbered ones, and others such as `best`."""
 
-from __future__ import annotations
-
 import os
 import re
 from dataclasses import dataclass, field

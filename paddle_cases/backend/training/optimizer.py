@@ -71,6 +71,10 @@ def build_scheduler(spec: Schedule, done: int = 0) -> Any:
     return scheduler
 
 
+def seek(scheduler: Any, spec: Schedule, done: int) -> None:
+    scheduler.set_state_dict(build_scheduler(spec, done).state_dict())
+
+
 def allocate_state(inner: Any, parameters: list[Tensor]) -> None:
     """Create the state as the first step would. This picks up what `set_state_dict` loaded."""
     inner._create_accumulators(paddle.base.default_main_program().global_block(), parameters)

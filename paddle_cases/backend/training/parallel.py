@@ -123,13 +123,9 @@ class Parallel:
         return strategy
 
     def _body(self) -> list[meta_parallel.LayerDesc]:
-        spec, tp_rank, describe = (
-            self.recipe.model,
-            self.context.tp_rank,
-            meta_parallel.LayerDesc,
-        )
+        spec, describe = self.recipe.model, meta_parallel.LayerDesc
         blocks = [
-            describe(model.Block, self.recipe, n, tp_rank, self.layout.tp, self.split)
+            describe(model.Block, self.recipe, n, self.context.tp_rank, self.layout.tp, self.split)
             for n in range(spec.layers)
         ]
         opening, closing = (describe(k, spec, self.split) for k in (model.Opening, model.Closing))

@@ -293,10 +293,7 @@ class Training:
         self.local_shards.restore(self.inner, saved)
         self.average.restore(saved)
         if state.SCHEDULER_STEP in saved:
-            rebuilt = optimizer.build_scheduler(
-                self.recipe.schedule, int(saved[state.SCHEDULER_STEP])
-            )
-            self.scheduler.set_state_dict(rebuilt.state_dict())
+            optimizer.seek(self.scheduler, self.recipe.schedule, int(saved[state.SCHEDULER_STEP]))
         if state.SCALE in saved:
             scale = np.array([saved[state.SCALE]], np.float32)
             values = {"scale": scale, "incr_count": int(saved[state.GOOD_STEPS])}

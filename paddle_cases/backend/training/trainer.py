@@ -1,25 +1,41 @@
 """The PaddlePaddle trainer that the loop drives: training, with its checkpoints."""
 
-from pathlib import Path
+import paddle
+from paddle import nn
+from paddle.distributed import fleet
 
-from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import Recipe
-from sameloss.paddle_cases.backend.training import checkpoint
+from sameloss.paddle_cases.backend.training import checkpoint, model, optimizer
 from sameloss.paddle_cases.backend.training.auto_parallel.trainer import AutoTrainer
 from sameloss.paddle_cases.backend.training.steps import Training
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.backend.trainer import Saving
 
 
 class Trainer(Training):
-    def save(self, folder: Path, request: Save) -> Saving:
-        return checkpoint.save(self, folder, request)
-
-    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-        checkpoint.load(self, folder, manifest, weights_only)
+    save = checkpoint.save
+    load = checkpoint.load
 
 
 def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer | AutoTrainer:
     kind = AutoTrainer if context.layout.auto else Trainer
     return kind(context, recipe, random_seed)
+
+
+def rehearse() -> None:
+    """Run one training step before ranks are forked, with no thread or process group.
+
+    Paddle's layers and kernels are slow on first use. After this, the forked ranks skip that cost.
+    """
+    recipe, generators = Recipe(), paddle.get_rng_state()
+    fleet.DistributedStrategy()
+    # Checkpoints hold Paddle's auto-numbered names, which must start where a new process's do.
+    with paddle.utils.unique_name.guard():
+        embedding = model.Embedding(recipe.model, 1)
+        body = (model.Opening(recipe.model), model.Block(recipe, 0, 0, 1), model.Head(embedding))
+        network = nn.Sequential(embedding, *body)
+        scheduler = optimizer.build_scheduler(recipe.schedule)
+        inner = optimizer.build_optimizer(model.canonical_parameters(network), recipe, scheduler)
+        tokens = paddle.zeros([1, recipe.model.length], "int64")
+        model.cross_entropy(network(tokens), tokens).backward()
+        inner.step()
+    paddle.set_rng_state(generators)

@@ -3,8 +3,6 @@
 They last for one check, so the probe's format number covers them.
 """
 
-from __future__ import annotations
-
 import base64
 import json
 from dataclasses import dataclass, field, is_dataclass

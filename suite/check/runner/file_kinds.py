@@ -7,8 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.formats import dcp, flex
-from sameloss.common.checkpoint.formats.contents import Inert
+from sameloss.common.checkpoint.formats.contents import Inert, head
 from sameloss.common.errors import CheckpointError
 
 LOG = re.compile(
@@ -37,12 +36,10 @@ def kind_of_file(path: Path) -> FileKind:
     try:
         if not path.is_file() or not path.stat().st_size:
             return FileKind.OTHER
-        with path.open("rb") as file:
-            start = file.read(4096)
-        stored = formats.recognise(path)
+        start, stored = head(path, 4096), formats.recognise(path)
     except OSError:
         return FileKind.TENSORS if path.suffix.lower() in SUFFIXES else FileKind.OTHER
-    if is_shard(path) or path.suffix.lower() in SUFFIXES:
+    if formats.is_shard(path) or path.suffix.lower() in SUFFIXES:
         return FileKind.TENSORS
     if stored not in (None, "index"):
         return FileKind.OTHER if stored == "pickle" and _is_plain(path) else FileKind.TENSORS
@@ -50,11 +47,6 @@ def kind_of_file(path: Path) -> FileKind:
     is_named = LOG.search(str(path)) or OTHER_NAME.search(path.name) or is_media
     is_other = b"\0" not in start or start.startswith(OTHER_MAGIC) or is_named
     return FileKind.OTHER if is_other else FileKind.BINARY
-
-
-def is_shard(path: Path) -> bool:
-    """Whether it is one part of a sharded checkpoint, which is read as a whole folder."""
-    return bool(dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name))
 
 
 def _is_plain(pickle: Path) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-MODIFIED, CLOSED, MOVED_AWAY, MOVED_IN, CREATED, DELETED = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
+MODIFIED, CLOSED, MOVED_IN, CREATED, DELETED = 0x2, 0x8, 0x80, 0x100, 0x200
 OVERFLOW = 0x4000
 MOST_LINKED_FILES = 1000  # a link to a folder with more leads to a dataset, and not to checkpoints
 _HEADER = struct.Struct("iIII")

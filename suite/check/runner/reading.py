@@ -1,6 +1,5 @@
 """Reads the files that a trainer has saved, with our own readers, into fingerprints."""
 
-import hashlib
 import os
 import re
 import zipfile
@@ -15,13 +14,13 @@ from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.inspection import kinds, numbers
 from sameloss.common.checkpoint.inspection.folders import read_json
+from sameloss.common.checkpoint.manifest import checksum
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.fingerprints import digest, fingerprint
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 from sameloss.suite.check.recording import Form, Saved
-from sameloss.suite.check.runner.file_kinds import is_shard
 from sameloss.suite.live.memory import spread
 
 # What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
@@ -41,7 +40,7 @@ def read_files(
     units: dict[Path, list[str]] = {}
     for path in paths:
         file = root / path
-        units.setdefault(file.parent if is_shard(file) else file, []).append(path)
+        units.setdefault(file.parent if formats.is_shard(file) else file, []).append(path)
     files = {}
     for unit, parts in units.items():
         entries = {}
@@ -51,16 +50,8 @@ def read_files(
             files[os.path.relpath(unit, root)] = entries
         for path in () if entries else sorted(set(parts).intersection(with_tensors)):
             with suppress(OSError):
-                files[path] = {"the bytes": _of_bytes(root / path)}
+                files[path] = {"the bytes": Saved(Form.BYTES, checksum(root / path))}
     return files
-
-
-def _of_bytes(path: Path) -> Saved:
-    state = hashlib.blake2b(digest_size=8)
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return Saved(Form.BYTES, state.hexdigest())
 
 
 def _entries(path: Path) -> Entries:

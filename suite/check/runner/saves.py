@@ -77,10 +77,8 @@ class Saves:
         elif paths:
             wanted = self._wanted(step, paths)
             self._counts.update(set(wanted.values()))
-            files, size = (
-                read_files(self._root, wanted, heavy),
-                sum(changed[path].size for path in paths),
-            )
+            files = read_files(self._root, wanted, heavy)
+            size = sum(changed[path].size for path in paths)
             self._add(Save(step, tuple(paths), files, size, tuple(heavy)))
 
     def close(self) -> None:
@@ -92,10 +90,8 @@ class Saves:
             return
         self._large.append(save)
         self.checkpoints.append(save.step)
-        self._smallest, self._largest = (
-            min(self._smallest, save.size),
-            max(self._largest, save.size),
-        )
+        self._smallest = min(self._smallest, save.size)
+        self._largest = max(self._largest, save.size)
         if 2 * self._smallest < self._largest:
             self._large = [each for each in self._large if 2 * each.size >= self._largest]
             self._smallest = min(each.size for each in self._large)

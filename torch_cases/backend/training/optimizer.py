@@ -86,10 +86,8 @@ def build_optimizers(
         ]
         build, options = _class_and_options(own)
         if zero_group:
-            build, options = (
-                ZeroRedundancyOptimizer,
-                {"optimizer_class": build, "process_group": zero_group, **options},
-            )
+            options = {"optimizer_class": build, "process_group": zero_group, **options}
+            build = ZeroRedundancyOptimizer
         optimizers.append(build(groups, lr=recipe.schedule.rate, **options))
     return optimizers
 

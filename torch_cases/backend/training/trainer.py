@@ -1,23 +1,35 @@
 """The PyTorch trainer that the loop drives: training, with its checkpoints."""
 
-from pathlib import Path
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
-from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.spec.phase import Save
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.backend.trainer import Saving
 from sameloss.torch_cases.backend.training import checkpoint
+from sameloss.torch_cases.backend.training.model import Stage
 from sameloss.torch_cases.backend.training.steps import Training
 
 
 class Trainer(Training):
-    def save(self, folder: Path, request: Save) -> Saving:
-        return checkpoint.save(self, folder, request)
-
-    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-        checkpoint.load(self, folder, manifest, weights_only)
+    save = checkpoint.save
+    load = checkpoint.load
 
 
 def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer:
     return Trainer(context, recipe, random_seed)
+
+
+def rehearse() -> None:
+    """Run one sharded update before ranks are forked, with no thread or process group.
+
+    DTensor infers shapes on fake tensors, which are slow on first use. Forked ranks skip that.
+    """
+    # DTensor's caches are keyed by mesh, and no rank has a mesh of this name.
+    mesh = DeviceMesh("cpu", [0, 1], mesh_dim_names=("rehearsal",), _init_backend=False, _rank=0)
+    with torch.random.fork_rng([]):
+        halves = [each.detach().chunk(2)[0] for each in Stage(Recipe(), range(4)).parameters()]
+    parameters = [torch.nn.Parameter(DTensor.from_local(h, mesh, [Shard(0)])) for h in halves]
+    for parameter in parameters:
+        parameter.grad = torch.zeros_like(parameter)
+    torch.optim.AdamW(parameters).step()
