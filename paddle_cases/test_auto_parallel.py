@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestAutoParallel(ScenarioTest):
-    framework = "paddle"
     scenarios = auto_parallel.SCENARIOS

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestCompile(ScenarioTest):
-    framework = "paddle"
     scenarios = compiled.SCENARIOS

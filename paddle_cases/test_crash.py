@@ -6,12 +6,10 @@ FORMATS = "sameloss.paddle_cases.backend.own_formats"
 
 
 class TestCrash(ScenarioTest):
-    framework = "paddle"
     scenarios = crash.SCENARIOS
 
 
 class TestOwnLoader(ScenarioTest):
-    framework = "paddle"
     scenarios = (
         *loaders.scenarios("flex", f"{FORMATS}:Flex", Layout(dp=2)),
         *loaders.scenarios("layer_files", f"{FORMATS}:LayerFiles", Layout(pp=2)),

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestExport(ScenarioTest):
-    framework = "paddle"
     scenarios = export.within("paddle")

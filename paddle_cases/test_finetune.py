@@ -4,5 +4,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestFinetune(ScenarioTest):
-    framework = "paddle"
     scenarios = finetune.scenarios(BACKEND)

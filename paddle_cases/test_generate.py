@@ -4,5 +4,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestGenerate(ScenarioTest):
-    framework = "paddle"
     scenarios = generate.scenarios(BACKEND)

@@ -19,7 +19,6 @@ LINEAR_V2 = "paddle._C_ops.linear_v2"
 
 
 class TestKnown(ScenarioTest):
-    framework = "paddle"
     scenarios = (
         # `numpy.dtypes` came with NumPy 1.25. Older versions allow the conversion silently.
         script("float_of_one_element", needs=("numpy.dtypes",)),

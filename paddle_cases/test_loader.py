@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestLoader(ScenarioTest):
-    framework = "paddle"
     scenarios = data_loader.SCENARIOS

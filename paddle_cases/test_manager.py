@@ -4,5 +4,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestManager(ScenarioTest):
-    framework = "paddle"
     scenarios = manager.scenarios(BACKEND)

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestMoe(ScenarioTest):
-    framework = "paddle"
     scenarios = moe.SCENARIOS

@@ -4,10 +4,8 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestOptimizers(ScenarioTest):
-    framework = "paddle"
     scenarios = optimizers.SCENARIOS
 
 
 class TestImplementations(ScenarioTest):
-    framework = "paddle"
     scenarios = implementations.scenarios(BACKEND)

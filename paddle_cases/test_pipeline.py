@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestPipeline(ScenarioTest):
-    framework = "paddle"
     scenarios = pipeline.SCENARIOS

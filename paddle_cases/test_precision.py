@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestPrecision(ScenarioTest):
-    framework = "paddle"
     scenarios = precision.SCENARIOS

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestRecompute(ScenarioTest):
-    framework = "paddle"
     scenarios = recompute.SCENARIOS

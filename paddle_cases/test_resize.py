@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestResize(ScenarioTest):
-    framework = "paddle"
     scenarios = resize.SCENARIOS

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestRoundtrip(ScenarioTest):
-    framework = "paddle"
     scenarios = roundtrip.SCENARIOS

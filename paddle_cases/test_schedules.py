@@ -4,5 +4,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestSchedules(ScenarioTest):
-    framework = "paddle"
     scenarios = schedules.scenarios(BACKEND)

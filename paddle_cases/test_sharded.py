@@ -4,5 +4,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestSharded(ScenarioTest):
-    framework = "paddle"
     scenarios = sharded.scenarios(BACKEND)

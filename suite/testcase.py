@@ -16,6 +16,7 @@ from sameloss.suite.run.shared_run import SharedRun
 from sameloss.suite.settings import word
 
 __unittest = True  # keeps this file's frames out of failure messages
+_FRAMEWORK_OF = {f"{name}_cases": name for name in FRAMEWORKS}  # of our own packages
 
 
 class CaseError(Exception):
@@ -33,7 +34,9 @@ class ScenarioTest(unittest.TestCase):
         super().__init_subclass__()
         cls.scenarios = tuple(cls.scenarios)
         prefix = f"{cls.__module__.removeprefix('sameloss.')}.{cls.__qualname__}"
-        ours = prefix.partition(".")[0] in ("suite", f"{cls.framework}_cases")
+        package = prefix.partition(".")[0]
+        cls.framework = cls.framework or _FRAMEWORK_OF.get(package)
+        ours = package in ("suite", f"{cls.framework}_cases")
         cls.cases, family = {}, cls.__name__.removeprefix("Test") if ours else prefix
         for scenario in cls.scenarios:
             require(isinstance(scenario, Scenario), f"{prefix}.scenarios takes only Scenarios")

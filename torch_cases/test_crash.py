@@ -6,10 +6,8 @@ FORMATS = "sameloss.torch_cases.backend.own_formats"
 
 
 class TestCrash(ScenarioTest):
-    framework = "torch"
     scenarios = crash.SCENARIOS
 
 
 class TestOwnLoader(ScenarioTest):
-    framework = "torch"
     scenarios = loaders.scenarios("dcp", f"{FORMATS}:Dcp", Layout(dp=2))

@@ -4,5 +4,4 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestFinetune(ScenarioTest):
-    framework = "torch"
     scenarios = finetune.scenarios(BACKEND)

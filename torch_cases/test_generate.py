@@ -8,7 +8,6 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestGenerate(ScenarioTest):
-    framework = "torch"
     scenarios = generate.scenarios(BACKEND)
 
 
@@ -22,5 +21,4 @@ def through_transformers(sharding: str) -> Scenario:
 
 
 class TestTransformersGenerate(ScenarioTest):
-    framework = "torch"
     scenarios = (through_transformers("fsdp1"), through_transformers("fsdp2"))

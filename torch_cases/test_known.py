@@ -13,7 +13,6 @@ DIVIDES = ("torch.distributed.fsdp.FSDPModule.set_force_sum_reduction_for_comms"
 
 
 class TestKnown(ScenarioTest):
-    framework = "torch"
     scenarios = (
         script("reading_state_takes_no_step"),
         script("load_into_fresh_optimizer"),

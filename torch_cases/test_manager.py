@@ -4,5 +4,4 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestManager(ScenarioTest):
-    framework = "torch"
     scenarios = manager.scenarios(BACKEND)

@@ -4,10 +4,8 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestOptimizers(ScenarioTest):
-    framework = "torch"
     scenarios = optimizers.SCENARIOS
 
 
 class TestImplementations(ScenarioTest):
-    framework = "torch"
     scenarios = implementations.scenarios(BACKEND)

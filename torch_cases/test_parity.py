@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestParity(ScenarioTest):
-    framework = "torch"
     scenarios = parity.SCENARIOS

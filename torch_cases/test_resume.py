@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestResume(ScenarioTest):
-    framework = "torch"
     scenarios = resume.SCENARIOS

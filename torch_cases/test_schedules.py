@@ -4,5 +4,4 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestSchedules(ScenarioTest):
-    framework = "torch"
     scenarios = schedules.scenarios(BACKEND)

@@ -3,5 +3,4 @@ from sameloss.suite.testcase import ScenarioTest
 
 
 class TestSequence(ScenarioTest):
-    framework = "torch"
     scenarios = sequence.SCENARIOS

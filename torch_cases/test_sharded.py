@@ -4,5 +4,4 @@ from sameloss.torch_cases.backend import BACKEND
 
 
 class TestSharded(ScenarioTest):
-    framework = "torch"
     scenarios = sharded.scenarios(BACKEND)
