@@ -17,8 +17,8 @@ from safetensors.numpy import load_file
 from sameloss import Layout, MatchesReferee, Phase, Save, Scenario, Train
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.convert import convert
-from sameloss.common.checkpoint.formats.arrays import Extent
 from sameloss.common.checkpoint.formats.unpickling import Record, Window, unpickle
+from sameloss.common.checkpoint.formats.views import Extent
 from sameloss.common.checkpoint.manifest import Manifest, list_files
 from sameloss.common.recording.journal import read_history
 from sameloss.common.recording.state import tensor_shapes

@@ -15,7 +15,7 @@ from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import backend_for
 from sameloss.suite.cli import drivers
 from sameloss.suite.launch.allotment import allot, capacity
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.plan import LaunchPlan, Outcome
 from sameloss.suite.launch.pool import PhaseRequest, Pool
 from sameloss.suite.run.catalogue import all_cases, select

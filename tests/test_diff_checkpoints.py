@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sameloss.common.checkpoint.formats.arrays import Computed
 from sameloss.common.checkpoint.formats.contents import StoredShard, StoredTensor
+from sameloss.common.checkpoint.formats.views import Computed
 from sameloss.common.checkpoint.inspection.gaps import measure
 from sameloss.common.state.regions import Region
 

@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
 from sameloss.common.state.sketches import sketch
-from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import PROBE, VARIABLE, Order, ProbePlan, Reader, append
+from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
-from sameloss.suite.live.memory import PIECE
+from sameloss.suite.live.pieces import PIECE
 
 ROOT = Path(__file__).parent.parent
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import manifest, portable, store, tensorfile
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import Contents
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE_MODEL
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state

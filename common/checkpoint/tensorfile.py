@@ -15,7 +15,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.arrays import numpy_type
+from sameloss.common.checkpoint.formats.views import numpy_type
 from sameloss.common.errors import CheckpointError
 
 # The types that both frameworks hand to NumPy.

@@ -13,7 +13,7 @@ import numpy as np
 
 import sameloss
 from sameloss.common.checkpoint import manifest
-from sameloss.common.checkpoint.formats.arrays import reading
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.drafts import write_whole
 from sameloss.common.errors import CheckpointError, UsageError, require

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.unpickling import Window, unpickle
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.errors import CheckpointError
 
 TORCH = re.compile(

@@ -14,8 +14,8 @@ from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume.running import check_resume
 from sameloss.suite.check.runner.command import HarmPrevented
-from sameloss.suite.check.runner.folders import Folders
 from sameloss.suite.check.runner.launcher import CommandError, Launcher
+from sameloss.suite.check.runner.save_folders import Folders
 from sameloss.suite.check.runs import Runs
 from sameloss.suite.launch import processes, signals
 from sameloss.suite.report import case_folders

@@ -13,7 +13,7 @@ import sameloss
 from sameloss.common.errors import UsageError, require
 from sameloss.suite.check.checking import check
 from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
-from sameloss.suite.check.runner import folders
+from sameloss.suite.check.runner.save_folders import require_usable
 from sameloss.suite.launch import signals
 from sameloss.suite.report import outputs
 from sameloss.suite.report.outputs import DEFAULT_OUT
@@ -73,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     request, terminal = request_of(arguments), Terminal(0)
     if request.folder:
-        folders.require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
+        require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
     run = Run(environment | {"command": command_line(request.command)}, unfinished=[request.id])
     with outputs.claimed(arguments.out, run, [request.id]) as out:

@@ -8,7 +8,7 @@ from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.inspection.folders import holds_checkpoint
 from sameloss.common.checkpoint.inspection.names import CHECKPOINT
 from sameloss.common.checkpoint.inspection.opening import is_ours
-from sameloss.common.checkpoint.inspection.runs import open_run
+from sameloss.common.checkpoint.inspection.run_folders import open_run
 from sameloss.common.errors import require
 
 RESULTS = "results.json"

@@ -8,7 +8,7 @@ from sameloss.common.checkpoint.inspection.difference import Difference
 from sameloss.common.checkpoint.inspection.findings import Start
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 from sameloss.common.checkpoint.inspection.run_difference import compare_runs, latest_alone
-from sameloss.common.checkpoint.inspection.runs import open_run
+from sameloss.common.checkpoint.inspection.run_folders import open_run
 from sameloss.common.errors import CheckpointError
 from sameloss.common.wording import abridged
 from sameloss.suite.report import streams

@@ -12,7 +12,7 @@ from sameloss.common.checkpoint.inspection.findings import (
     inspect_run,
 )
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
-from sameloss.common.checkpoint.inspection.runs import open_run
+from sameloss.common.checkpoint.inspection.run_folders import open_run
 from sameloss.suite.cli import inspect_text
 from sameloss.suite.report import streams
 from sameloss.suite.report.checkpoint_text import progress

@@ -17,7 +17,7 @@ from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.backend.parts import DeviceModule
 from sameloss.suite.launch import processes
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 
 TRIAL_SECONDS = 120
 NO_DRIVER = re.compile(r"/dev/(null|zero|u?random|tty.*|pts/.*|shm/.*)")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend import backend_for
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.warm_handle import WarmHandle
 
 

@@ -19,7 +19,7 @@ from functools import partial
 from pathlib import Path
 
 from sameloss.suite.launch import processes, shortage
-from sameloss.suite.launch.findings import Findings, not_installed
+from sameloss.suite.launch.availability import Findings, not_installed
 
 
 def warm_up(framework: str) -> Findings:

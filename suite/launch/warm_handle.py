@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.suite.launch import processes, shortage
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.plan import Outcome
 
 IMPORT_SECONDS = 600

@@ -7,7 +7,7 @@ from typing import Any
 
 from sameloss.common.state.keys import Role
 from sameloss.suite.live import protocol
-from sameloss.suite.live.memory import spread
+from sameloss.suite.live.pieces import spread
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from sameloss.paddle_cases.backend.live import READER
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
-from sameloss.suite.live.memory import PIECE
+from sameloss.suite.live.pieces import PIECE
 
 
 def marks_of(batch=None, loss=None, **given):

@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
-from sameloss.suite.live.memory import PIECE
+from sameloss.suite.live.pieces import PIECE
 from sameloss.torch_cases.backend.live import READER
 
 CPU = torch.device("cpu")

@@ -16,8 +16,8 @@ from sameloss.common.checkpoint.formats import (
     safetensors_shards,
     torch_file,
 )
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
-from sameloss.common.checkpoint.formats.arrays import Computed, Extent, View, blocks_of, numpy_type
 from sameloss.common.checkpoint.formats.refusals import RefusedError
+from sameloss.common.checkpoint.formats.views import Computed, Extent, View, blocks_of, numpy_type
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.regions import Region, Shard, covers, merge
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from sameloss.common.arrays import Shape
 from sameloss.common.checkpoint.formats import safetensors, torch_file
-from sameloss.common.checkpoint.formats.arrays import MAX_AXES, Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import (
     Contents,
     StoredShard,
@@ -20,6 +19,7 @@ from sameloss.common.checkpoint.formats.contents import (
 )
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import read_pickle, text
+from sameloss.common.checkpoint.formats.views import MAX_AXES, Extent, View, reading
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from pathlib import Path
 
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import (
     Contents,
     StoredShard,
@@ -12,6 +11,7 @@ from sameloss.common.checkpoint.formats.contents import (
     load_json,
 )
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.state.regions import Region
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.arrays import View, numpy_type
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, beside
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
 from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
+from sameloss.common.checkpoint.formats.views import View, numpy_type
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.regions import Region
 

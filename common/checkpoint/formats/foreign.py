@@ -6,9 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NoReturn
 
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import head
 from sameloss.common.checkpoint.formats.refusals import RefusedError, foreign_format
+from sameloss.common.checkpoint.formats.views import reading
 
 ZIP = b"PK\x03\x04"
 LFS_POINTER = b"version https://git-lfs"

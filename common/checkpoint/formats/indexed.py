@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from sameloss.common.checkpoint.formats import foreign, paddle_files, safetensors, torch_file
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import MAX_JSON, Contents, beside, head, load_json
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.errors import CheckpointError
 
 SUFFIX = ".index.json"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.arrays import MAX_AXES, Extent, View, numpy_type
 from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor, Value
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import Record
+from sameloss.common.checkpoint.formats.views import MAX_AXES, Extent, View, numpy_type
 
 MAX_DEPTH = 100
 # A pickle can repeat one object endlessly. These bound what a file may unfold to: in characters

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from sameloss.common.checkpoint.formats.arrays import Extent, View
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, head
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import Window
+from sameloss.common.checkpoint.formats.views import Extent, View
 
 # Before each tensor: two versions and a count of LoD levels, all 0, and its description's length.
 PREFIX = struct.Struct("<16sI")

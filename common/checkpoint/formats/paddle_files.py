@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, head
 from sameloss.common.checkpoint.formats.nesting import Flattener, numpy_array
 from sameloss.common.checkpoint.formats.refusals import foreign_format
 from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
+from sameloss.common.checkpoint.formats.views import Extent, View, reading
 from sameloss.common.state.regions import Region
 
 NAME_TABLE = "StructuredToParameterName@@"

@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sameloss.common.checkpoint.formats.arrays import Computed
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, scalar
+from sameloss.common.checkpoint.formats.views import Computed
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.models.table import Parameter
 from sameloss.common.recording import state

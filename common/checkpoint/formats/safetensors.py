@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.checkpoint.formats.arrays import Extent, View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, head
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
+from sameloss.common.checkpoint.formats.views import Extent, View, reading
 from sameloss.common.errors import CheckpointError
 
 MAX_HEADER = 100_000_000  # the format's own limit

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.arrays import View, reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor
+from sameloss.common.checkpoint.formats.views import View, reading
 from sameloss.common.state.regions import Region
 
 FILES = "shard-[0-9]*-model-*.safetensors"

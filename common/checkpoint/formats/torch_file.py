@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.checkpoint.formats.arrays import Extent, numpy_type, reading
 from sameloss.common.checkpoint.formats.contents import Contents, head
 from sameloss.common.checkpoint.formats.foreign import ZIP, refuse_other_torch_zip
 from sameloss.common.checkpoint.formats.nesting import Flattener
@@ -18,6 +17,7 @@ from sameloss.common.checkpoint.formats.refusals import (
 )
 from sameloss.common.checkpoint.formats.torch_tensors import TensorFinder, storage_type
 from sameloss.common.checkpoint.formats.unpickling import Window, text, unpickle
+from sameloss.common.checkpoint.formats.views import Extent, numpy_type, reading
 from sameloss.common.errors import CheckpointError
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C

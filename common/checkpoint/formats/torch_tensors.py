@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats.arrays import Extent, View, numpy_type
 from sameloss.common.checkpoint.formats.contents import Inert, Placeholder
 from sameloss.common.checkpoint.formats.nesting import Found
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import Record, text
+from sameloss.common.checkpoint.formats.views import Extent, View, numpy_type
 from sameloss.common.state.dtypes import BITS
 
 STORAGES = {

@@ -15,8 +15,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-from sameloss.common.checkpoint.formats.arrays import Extent, reading
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError, foreign_format
+from sameloss.common.checkpoint.formats.views import Extent, reading
 from sameloss.common.errors import CheckpointError
 
 MAX_KEY_PARTS = 1000

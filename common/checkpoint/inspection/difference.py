@@ -8,7 +8,7 @@ from pathlib import Path
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
 from sameloss.common.checkpoint.inspection import gaps, numbers
-from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
+from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.renaming import pair_up
 from sameloss.common.checkpoint.inspection.scanning import Advance
 from sameloss.common.errors import CheckpointError

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats import dcp, flex, foreign, indexed, safetensors_shards
-from sameloss.common.checkpoint.formats.arrays import Extent, reading
 from sameloss.common.checkpoint.formats.contents import Contents, load_json
 from sameloss.common.checkpoint.formats.nesting import Flattener
 from sameloss.common.checkpoint.formats.refusals import (
@@ -17,8 +16,9 @@ from sameloss.common.checkpoint.formats.refusals import (
     RefusedError,
     foreign_format,
 )
+from sameloss.common.checkpoint.formats.views import Extent, reading
 from sameloss.common.checkpoint.inspection import names, usability
-from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
+from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.errors import CheckpointError
 
 MAX_DEPTH = 32

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.checkpoint import formats, huggingface, portable, portable_model
-from sameloss.common.checkpoint.formats.arrays import BLOCK
 from sameloss.common.checkpoint.formats.contents import Contents, head, load_json
+from sameloss.common.checkpoint.formats.views import BLOCK
 from sameloss.common.checkpoint.inspection import trainers, usability
-from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.folders import read_file, read_folder
 from sameloss.common.checkpoint.inspection.kinds import has_weights
+from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.manifest import (
     HUGGINGFACE,
     NAME,

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from sameloss.common.checkpoint.inspection import difference
-from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.difference import Change, Difference
 from sameloss.common.checkpoint.inspection.findings import Start
 from sameloss.common.checkpoint.inspection.folders import is_checkpoint_file
-from sameloss.common.checkpoint.inspection.runs import Member, Run
+from sameloss.common.checkpoint.inspection.opened import Checkpoint
+from sameloss.common.checkpoint.inspection.run_folders import Member, Run
 from sameloss.common.errors import CheckpointError
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.arrays import View
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.formats.views import View
 from sameloss.common.checkpoint.inspection import numbers
 from sameloss.common.errors import CheckpointError
 

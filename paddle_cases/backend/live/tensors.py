@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from sameloss.common.arrays import Array
-from sameloss.suite.live.memory import memory_of, pieces
+from sameloss.suite.live.pieces import memory_of, pieces
 
 
 def is_tensor(value: object) -> bool:

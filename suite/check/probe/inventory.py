@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.errors import UsageError
-from sameloss.suite.check.probe.discovery import Found
+from sameloss.suite.check.probe.object_search import Found
 from sameloss.suite.live.reader import Reader
 
 _WANTED = {

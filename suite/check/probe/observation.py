@@ -19,7 +19,7 @@ from sameloss.common.wording import abridged
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import RATES, SCALE, State
 from sameloss.suite.check.probe.values import Values
-from sameloss.suite.live.memory import spread
+from sameloss.suite.live.pieces import spread
 from sameloss.suite.live.protocol import OptimizerState
 from sameloss.suite.live.reader import Reader
 

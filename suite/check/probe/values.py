@@ -13,7 +13,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
 from sameloss.common.state.fingerprints import digest, fingerprint, unordered
 from sameloss.common.state.regions import Region
-from sameloss.suite.live.memory import pieces, spread
+from sameloss.suite.live.pieces import pieces, spread
 from sameloss.suite.live.reader import Reader
 
 

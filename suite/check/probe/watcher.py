@@ -14,7 +14,6 @@ from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.check.probe import describing
-from sameloss.suite.check.probe.discovery import Search
 from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import (
@@ -31,6 +30,7 @@ from sameloss.suite.check.probe.log import (
     State,
     Writer,
 )
+from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.tracer import Tracer
 from sameloss.suite.check.probe.values import Values, leaves

@@ -13,8 +13,8 @@ from sameloss.suite.check.resume.judging import judge
 from sameloss.suite.check.resume.messages import SAFE_SAVES
 from sameloss.suite.check.resume.numbering import first_step
 from sameloss.suite.check.runner.controller import Schedule
-from sameloss.suite.check.runner.folders import KILLED
 from sameloss.suite.check.runner.launcher import CommandError, Job
+from sameloss.suite.check.runner.save_folders import KILLED
 from sameloss.suite.check.runner.stepping import points
 from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.check.verdict import Finding, Outcome, Verdict

@@ -15,9 +15,9 @@ from sameloss.suite.check.request import Command, Request
 from sameloss.suite.check.runner import command
 from sameloss.suite.check.runner.controller import Controller, Schedule
 from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
-from sameloss.suite.check.runner.folders import Folders
 from sameloss.suite.check.runner.guard.caches import is_cached
 from sameloss.suite.check.runner.guard.watching import Guard, made_files
+from sameloss.suite.check.runner.save_folders import Folders
 from sameloss.suite.launch import processes
 
 OUTPUT_LINES = 30

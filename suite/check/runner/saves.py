@@ -13,7 +13,7 @@ from sameloss.common.checkpoint import formats
 from sameloss.suite.check.recording import Save, sort_of
 from sameloss.suite.check.runner.changes import Changes, Stamp
 from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
-from sameloss.suite.check.runner.reading import read_files
+from sameloss.suite.check.runner.saved_files import read_files
 
 # A background save goes on while the steps wait. It is over once `{dir}` is quiet for a moment,
 # or for longer if the trainer has started a thread.

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from sameloss.suite.live.memory import memory_of
+from sameloss.suite.live.pieces import memory_of
 
 
 def generators() -> dict[str, bytes]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from sameloss.common.arrays import Array
-from sameloss.suite.live.memory import memory_of, pieces
+from sameloss.suite.live.pieces import memory_of, pieces
 
 
 def is_tensor(value: object) -> bool:

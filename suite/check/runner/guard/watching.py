@@ -13,7 +13,7 @@ import psutil
 from sameloss.common.errors import UsageError
 from sameloss.suite.check.runner.guard import caches, seccomp
 from sameloss.suite.check.runner.guard.operations import operation_of
-from sameloss.suite.check.runner.guard.rules import Rules
+from sameloss.suite.check.runner.guard.policy import Rules
 from sameloss.suite.launch import processes
 
 HARM = (

@@ -8,13 +8,13 @@ from pathlib import Path
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import head
 from sameloss.common.checkpoint.inspection import names
-from sameloss.common.checkpoint.inspection.checkpoint import Checkpoint
 from sameloss.common.checkpoint.inspection.folders import (
     hidden_note,
     holds_checkpoint,
     is_checkpoint_file,
     visible,
 )
+from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import is_ours, open_checkpoint
 from sameloss.common.checkpoint.store import LATEST
 from sameloss.common.errors import CheckpointError

@@ -21,7 +21,7 @@ from sameloss.common.state.fingerprints import digest, fingerprint
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 from sameloss.suite.check.recording import Form, Saved
-from sameloss.suite.live.memory import spread
+from sameloss.suite.live.pieces import spread
 
 # What a checkpoint tells of the run, and no training reads: logs, clocks and private counts.
 RECORD = re.compile(
