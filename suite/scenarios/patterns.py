@@ -50,9 +50,9 @@ def by_both_routes(first: Phase, layout: Layout) -> tuple[Check, ...]:
     return tuple(check for route in routes for check in goes_on(route))
 
 
-def under(recipe: Recipe, first: Phase, layout: Layout | None = None) -> tuple[Check, ...]:
+def under(recipe: Recipe, first: Phase) -> tuple[Check, ...]:
     """Go on with another recipe, by both routes. Only the referee knows where that leads."""
-    routes = (resumed(first, layout, portable) for portable in (False, True))
+    routes = (resumed(first, portable=portable) for portable in (False, True))
     return tuple(MatchesReferee(replace(route, recipe=recipe)) for route in routes)
 
 

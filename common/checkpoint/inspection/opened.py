@@ -18,9 +18,7 @@ class Checkpoint:
     others: dict[str, Path] = field(default_factory=dict)  # the files that were not read
     verified: int = 0  # how many files matched the checksums of our manifest
     errors: list[CheckpointError] = field(default_factory=list)
-    foreign: dict[Path, RefusedError] = field(
-        default_factory=dict
-    )  # those of `others` with tensors
+    foreign: dict[Path, RefusedError] = field(default_factory=dict)  # `others` with tensors
     unusable: list[str] = field(default_factory=list)  # why a model in it cannot be loaded
 
     @property

@@ -20,7 +20,7 @@ from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS
 from sameloss.paddle_cases.backend import BACKEND, device
 from sameloss.paddle_cases.backend.live.shards import LocalShard
 from sameloss.paddle_cases.backend.training import model, rank_state, tracker, workarounds
-from sameloss.paddle_cases.backend.training.freezing import UNCHANGED, Change
+from sameloss.paddle_cases.backend.training.freezing import Change
 from sameloss.paddle_cases.backend.training.steps import Training
 from sameloss.suite.backend.trainer import Saving
 
@@ -119,9 +119,7 @@ def save_fleet(trainer: Training, folder: Path) -> None:
         (folder / f"{stem}.index.json").write_text(json.dumps({"files": files, "tensors": index}))
 
 
-def load_fleet(
-    trainer: Training, folder: Path, weights_only: bool, change: Change = UNCHANGED
-) -> None:
+def load_fleet(trainer: Training, folder: Path, weights_only: bool, change: Change) -> None:
     trainer.parallel.layers.set_state_dir(str(folder))
     if weights_only:
         return
@@ -163,9 +161,7 @@ def wait_for_writer() -> None:
     workarounds.require_written(writers)
 
 
-def load_flex(
-    trainer: Training, folder: Path, weights_only: bool, change: Change = UNCHANGED
-) -> None:
+def load_flex(trainer: Training, folder: Path, weights_only: bool, change: Change) -> None:
     def keys(names: Iterable[str], *parts: str | None) -> set[str]:
         return {paddle_state.flex_key(name, part) for name in names for part in parts}
 

@@ -33,6 +33,3 @@ class Change(NamedTuple):
         )
         has_masters = "fp32" not in (saved.precision, now.precision)
         return cls(after - before, before ^ after if has_masters else frozenset())
-
-
-UNCHANGED = Change(frozenset(), frozenset())
