@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from sameloss.suite.check.runner.file_kinds import FileKind
-from sameloss.suite.check.runner.guard import rules, seccomp
+from sameloss.suite.check.runner.guard import policy, seccomp
 from sameloss.suite.check.runner.guard.operations import Delete, File
 from sameloss.suite.check.runner.launcher import Launcher
 
@@ -117,9 +117,9 @@ def test_a_cache_variable_frees_no_folder_of_the_users(command, home, monkeypatc
 
 def test_a_folder_that_is_being_removed_is_searched_once(tmp_path, monkeypatch):
     files = [tmp_path / f"{number}.txt" for number in range(50)]
-    looked_at, guard = [], rules.Rules([])
+    looked_at, guard = [], policy.Rules([])
     monkeypatch.setattr(
-        rules, "kind_of_file", lambda path: looked_at.append(path) or FileKind.OTHER
+        policy, "kind_of_file", lambda path: looked_at.append(path) or FileKind.OTHER
     )
     for file in files:
         file.touch()

@@ -11,7 +11,7 @@ from sameloss.suite.check.recording import Form
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.runner import inotify, saves
 from sameloss.suite.check.runner.changes import Changes
-from sameloss.suite.check.runner.reading import read_files
+from sameloss.suite.check.runner.saved_files import read_files
 from sameloss.suite.check.runner.saves import Saves
 
 

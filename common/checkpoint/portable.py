@@ -1,7 +1,5 @@
 """The portable checkpoint: whole tensors under canonical names. See docs/formats.md."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections import ChainMap
@@ -28,8 +26,9 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.locking import locking
 from sameloss.common.recording import state
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.keys import Kind
 
-FILES = {"parameters": "parameters.safetensors", "optimizer": "optimizer.safetensors"}
+FILES = {Kind.PARAMETERS: "parameters.safetensors", Kind.OPTIMIZER: "optimizer.safetensors"}
 
 
 @contextmanager
@@ -100,7 +99,7 @@ def write(
         outline = {
             key: ("float32" if shape else "int64", shape)
             for key, shape in shapes.items()
-            if state.kind_of(key) == kind
+            if state.kind_of(key) is kind
         }
         checksums[name] = tensorfile.write(folder / name, outline, map(tensor, outline))
     for name, source in (extra or {}).items():

@@ -4,8 +4,6 @@ The `safetensors` package holds all tensors in memory to write them, and a rank'
 need not have it. The tests check these files against it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math
@@ -17,7 +15,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.arrays import numpy_type
+from sameloss.common.checkpoint.formats.views import numpy_type
 from sameloss.common.errors import CheckpointError
 
 # The types that both frameworks hand to NumPy.

@@ -4,8 +4,6 @@ Each rank appends events to its own file and uses no collective to do so. The nt
 same kind on every rank, so the files merge line by line.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import resource
@@ -19,8 +17,8 @@ import numpy as np
 
 from sameloss.common.arrays import Tensors
 from sameloss.common.recording.history import History, Loading, Pass, Snapshot, Step
-from sameloss.common.recording.shards import Region, Shard
 from sameloss.common.spec.layout import Layout
+from sameloss.common.state.regions import Region, Shard
 
 Event = dict[str, Any]
 

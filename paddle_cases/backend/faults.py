@@ -6,13 +6,13 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from sameloss.common.checkpoint.formats import paddle_state
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.spec.phase import Phase
+from sameloss.common.state.slots import ACCUMULATORS, MASTER
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.suite.selftest.shared import step_counts
 
-OURS = "sameloss.paddle_cases.backend"
+OURS = "sameloss.paddle_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
 PARALLEL = "paddle.distributed.fleet.meta_parallel"
 
@@ -22,15 +22,8 @@ def _of_rank_0(path: str) -> str:
 
 
 def _masters(trainer: Any) -> list[tuple[Any, Any]]:
-    local_shards = trainer.local_shards
-    return [
-        (
-            local_shards.weight(name),
-            local_shards.accumulators(trainer.inner, name)[paddle_state.MASTER],
-        )
-        for name in local_shards.parameters
-        if paddle_state.MASTER in local_shards.accumulators(trainer.inner, name)
-    ]
+    held = (trainer.local_shards.of(trainer.inner, n) for n in trainer.local_shards.parameters)
+    return [(each[None], each[MASTER]) for each in held if MASTER in each]
 
 
 def generator_not_restored(phase: Phase) -> None:
@@ -59,14 +52,10 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
     def forget(trainer: Any, *_: object) -> None:
         if trainer.context.pp_rank == phase.layout.pp - 1:
             trainer.allocate_state()
-            for slot in map(paddle_state.ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
+            for slot in map(ACCUMULATORS.get, ("exp_avg", "exp_avg_sq")):
                 trainer.local_shards.accumulators(trainer.inner, EMBEDDING)[slot].tensor.zero_()
 
     after(LOAD, forget)
-
-
-def gelu_of_the_other_kind(phase: Phase) -> None:
-    instead("paddle.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
 
 
 def optimizer_silently_empty(phase: Phase) -> None:

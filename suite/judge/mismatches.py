@@ -1,7 +1,5 @@
 """Finds where a history differs from its standard: the referee, or another run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -11,8 +9,10 @@ from sameloss.common.recording.state import kind_of, parameter_key
 from sameloss.common.referee.bounds import held_out_loss
 from sameloss.common.spec.phase import Load, Phase
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.keys import Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.judge.standards import STATE_MOMENTS, Expected, Standard
-from sameloss.suite.judge.tensors import and_more, compare_snapshot, compare_values
+from sameloss.suite.judge.tensors import compare_snapshot, compare_values
 from sameloss.suite.judge.verdict import Verdict
 from sameloss.suite.results import Difference, Gaps
 
@@ -118,7 +118,7 @@ class Mismatches:
             expected = {
                 key: each
                 for key, each in expected.items()
-                if kind_of(key) == "parameters" and not key.startswith(parameter_key(AVERAGE))
+                if kind_of(key) is Kind.PARAMETERS and not key.startswith(parameter_key(AVERAGE))
             }
         # Equal state at the start says nothing yet about the run.
         self.compared += snapshot.step > 0
@@ -127,7 +127,9 @@ class Mismatches:
             off.sort(key=lambda each: -each.difference.ratio)
             part = "the gradient" if snapshot.moment == "gradient" else "the update"
             differences = tuple(each.difference for each in off)
-            self.found.append(Mismatch(snapshot.step, part, and_more(off), differences))
+            self.found.append(
+                Mismatch(snapshot.step, part, abridged(off, joint=", and"), differences)
+            )
 
 
 def same_rate(step: Step, other: Step) -> bool:

@@ -17,7 +17,7 @@ from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.backend.parts import DeviceModule
 from sameloss.suite.launch import processes
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 
 TRIAL_SECONDS = 120
 NO_DRIVER = re.compile(r"/dev/(null|zero|u?random|tty.*|pts/.*|shm/.*)")
@@ -46,7 +46,7 @@ def discover(framework: str) -> Findings:
         devices, forks = _devices(device)
         if not devices:  # on a device, a rehearsal would start the driver
             with suppress(Exception):  # it only saves time, and some versions lack what it uses
-                backend.rehearsal_module().rehearse()
+                backend.trainer_module().rehearse()
         on_cpu = backend.transport_module().ON_CPU
         return Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
     except BaseException:

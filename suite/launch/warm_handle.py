@@ -1,7 +1,5 @@
 """The runner's handle on a warm process."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal
@@ -15,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.suite.launch import processes, shortage
-from sameloss.suite.launch.findings import Findings
+from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.plan import Outcome
 
 IMPORT_SECONDS = 600

@@ -1,7 +1,5 @@
 """The one loop that runs a phase's actions, for both frameworks."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Callable
@@ -21,7 +19,6 @@ from sameloss.common.generation import continuations
 from sameloss.common.models import initial_weights, parameter_shapes
 from sameloss.common.recording import state
 from sameloss.common.recording.journal import Journal
-from sameloss.common.recording.shards import Shard
 from sameloss.common.spec.phase import (
     Action,
     Convert,
@@ -36,6 +33,7 @@ from sameloss.common.spec.phase import (
     Train,
 )
 from sameloss.common.spec.recipe import AVERAGE
+from sameloss.common.state.regions import Shard
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Trainer
@@ -123,9 +121,7 @@ class Loop:
         """Wait for all ranks. It uses files, since a collective may time out while rank 0 verifies
         or converts a checkpoint."""
         self.barriers += 1
-        self.context.publish(f"barrier-{self.barriers}-{self.context.rank}", "")
-        for rank in range(self.phase.layout.world):
-            self.context.receive(f"barrier-{self.barriers}-{rank}")
+        self.context.meet(f"barrier-{self.barriers}")
 
     def train(self) -> None:
         batch = self.sampler.next_batch().share(self.context.dp_rank, self.phase.layout.dp)

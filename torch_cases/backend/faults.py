@@ -10,14 +10,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from sameloss.common.spec.phase import Phase
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.torch_cases.backend import device
-from sameloss.torch_cases.backend.tensor_parallel import local
+from sameloss.torch_cases.backend.live.tensors import local
 
-OURS = "sameloss.torch_cases.backend"
+OURS = "sameloss.torch_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
 
 
 def generator_not_restored(phase: Phase) -> None:
-    skip(f"{OURS}.device:set_random_state")
+    skip(f"{device.__name__}:set_random_state")
 
 
 def generator_consumed_by_the_loader(phase: Phase) -> None:
@@ -54,10 +54,6 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
                 trainer.optimizers[-1].state[trainer.stages[-1].embed.weight][slot].zero_()
 
     after(LOAD, forget)
-
-
-def gelu_of_the_other_kind(phase: Phase) -> None:
-    instead("torch.nn.functional:gelu", lambda gelu, x, approximate: gelu(x))
 
 
 def optimizer_silently_empty(phase: Phase) -> None:

@@ -16,8 +16,8 @@ from sameloss.common.checkpoint.formats import (
     safetensors_shards,
     torch_file,
 )
-from sameloss.common.checkpoint.formats.arrays import reading
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.formats.views import reading
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.errors import CheckpointError
 
@@ -49,6 +49,11 @@ CANONICAL = {"dcp": dcp.canonical, "flex": paddle_state.canonical, "fleet": padd
 
 def recognise(path: Path) -> str | None:
     return next((kind for kind, each in FORMATS.items() if each.recognises(path)), None)
+
+
+def is_shard(path: Path) -> bool:
+    """Whether it is one part of a sharded checkpoint, which is read as a whole folder."""
+    return bool(dcp.FILE.fullmatch(path.name) or flex.FILE.fullmatch(path.name))
 
 
 def read(path: Path, kind: str) -> Contents:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-from sameloss.suite.backend.tracing import Settings
 from sameloss.suite.check.against import framework_differences
 from sameloss.suite.check.against.calls import Call
 from sameloss.suite.check.against.places import (
@@ -18,6 +17,7 @@ from sameloss.suite.check.against.places import (
     TracedStep,
 )
 from sameloss.suite.check.probe.trace import Trace
+from sameloss.suite.live.protocol import Settings
 
 SIDES = ("original", "port")
 SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32
@@ -93,11 +93,6 @@ def draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]
         return (call.leaves if at.stage == OUTPUT else call.enters).draws
 
     return [s for n, s in enumerate(SIDES) if count(place, n) > (count(last, n) if last else 0)]
-
-
-def listed(names: Sequence[str], most: int = 4) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
 
 
 def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:

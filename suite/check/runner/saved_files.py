@@ -1,0 +1,125 @@
+"""Reads the files that a trainer has saved, with our own readers, into fingerprints."""
+
+import os
+import re
+import time
+import zipfile
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from sameloss.common.checkpoint import formats
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.inspection import kinds, numbers
+from sameloss.common.checkpoint.inspection.folders import read_json
+from sameloss.common.checkpoint.manifest import checksum
+from sameloss.common.errors import CheckpointError
+from sameloss.common.state.dtypes import EPSILONS
+from sameloss.common.state.fingerprints import digest, fingerprint
+from sameloss.common.state.keys import Kind
+from sameloss.suite.check.probe.observation import SAMPLED_VALUES
+from sameloss.suite.check.recording import Form, Saved
+from sameloss.suite.live.pieces import spread
+
+# What a checkpoint tells of the run, and no training reads: logs, clocks, and the private counts of
+# a library's object, which differ in one that was rightly rebuilt.
+RECORD = re.compile(
+    r"log_history|total_flos|\._|(scheduler|loader|sampler)\w*/_"
+    r"|(?<![a-z])((run|wall|up)?time|timestamp|elapsed|seconds?|duration|date|speed|throughput)$"
+)
+ABOUT_THE_RESUME = re.compile(r"resum|load|start|restor")
+DAY = 24 * 60 * 60
+# The states of Torch's generator and of a Mersenne Twister, which a trainer may give any name.
+GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 624), ("int64", 625)}
+Entries = dict[str, Saved]
+
+
+def read_files(
+    root: Path, paths: Iterable[str], with_tensors: Collection[str]
+) -> dict[str, Entries]:
+    """Read each file's entries. One with tensors that no reader takes apart gives its bytes."""
+    units: dict[Path, list[str]] = {}
+    for path in paths:
+        file = root / path
+        units.setdefault(file.parent if formats.is_shard(file) else file, []).append(path)
+    files = {}
+    for unit, parts in units.items():
+        entries = {}
+        with suppress(CheckpointError, OSError, ValueError, EOFError, zipfile.BadZipFile):
+            entries = _entries(unit)
+        if entries:
+            files[os.path.relpath(unit, root)] = entries
+        for path in () if entries else sorted(set(parts).intersection(with_tensors)):
+            with suppress(OSError):
+                files[path] = {"the bytes": Saved(Form.BYTES, checksum(root / path))}
+    return files
+
+
+def _entries(path: Path) -> Entries:
+    if path.suffix.lower() in (".npy", ".npz"):
+        return _of_numpy(path)
+    contents = Contents()
+    if (stored := formats.recognise(path)) and stored != "index":  # its parts are read singly
+        contents.add(formats.read(path, stored), f"{path.stem}/")
+    elif path.suffix.lower() == ".json":
+        contents.add(read_json(path), f"{path.stem}/")
+    found = {}
+    for name in (*contents.tensors, *contents.values):
+        kind = kinds.kind_of(name, contents)
+        if kind is None or kind is Kind.PARAMETERS:  # any tensor of the user's own looks like one
+            kind = Kind.EXTRA
+        short = name[len(path.stem) + 1 :] or name
+        if tensor := contents.tensors.get(name):
+            found[short] = _of_tensor(kind, tensor)
+        elif kind is not Kind.RNG and not kinds.GENERATOR.search(name):
+            found[short] = _of_value(name, contents.values[name])
+    # NumPy keeps a generator's position beside its state, in a tuple.
+    tuples = {
+        n.removesuffix(".1") for n, e in found.items() if e.kind is Kind.RNG and n.endswith(".1")
+    }
+    return {
+        n: e._replace(kind=Kind.RNG) if n.rpartition(".")[0] in tuples else e
+        for n, e in found.items()
+    }
+
+
+def _of_value(name: str, value: object) -> Saved:
+    mark = digest(repr(value).encode())
+    if isinstance(value, list) and ("int64", len(value)) in GENERATORS:
+        return Saved(Form.VALUE, mark, Kind.RNG)
+    says_not_resumed = value in (None, False, "") and ABOUT_THE_RESUME.search(name)
+    if (
+        RECORD.search(name)
+        or says_not_resumed
+        or (type(value) is int and abs(value - time.time()) < DAY)
+    ):
+        return Saved(Form.RECORD, mark)
+    if type(value) is int:
+        return Saved(Form.COUNTER, mark)
+    return Saved(Form.VALUE, mark, sample=(value,) if type(value) is float else ())
+
+
+def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
+    sums = [fingerprint(shard.array.blocks(), shard.region) for shard in tensor.shards]
+    mark = digest(f"{tensor.dtype} {tensor.shape}".encode() + np.sum(sums, axis=0).tobytes())
+    sample: list[float] = []
+    is_real = numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype
+    for shard in tensor.shards if is_real else ():
+        for block in islice(shard.array.blocks(), 1):
+            chosen = np.ascontiguousarray(block[spread(block.size, SAMPLED_VALUES)])
+            sample += numbers.typed(chosen, tensor.dtype).tolist()
+    kind = Kind.RNG if (tensor.dtype, tensor.size) in GENERATORS else kind
+    return Saved(Form.TENSOR, mark, kind, tuple(sample), EPSILONS.get(tensor.dtype, 0.0))
+
+
+def _of_numpy(path: Path) -> dict[str, Saved]:
+    loaded = np.load(path, allow_pickle=False)
+    found = {}
+    for name, array in {path.stem: loaded}.items() if path.suffix == ".npy" else loaded.items():
+        kind = Kind.RNG if (array.dtype.name, array.size) in GENERATORS else Kind.EXTRA
+        sample = array.flat[spread(array.size, SAMPLED_VALUES)] if array.dtype.kind == "f" else ()
+        found[name] = Saved(Form.TENSOR, digest(array.tobytes()), kind, tuple(map(float, sample)))
+    return found

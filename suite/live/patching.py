@@ -1,0 +1,76 @@
+"""The kinds of patch that both frameworks' hooks need."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sameloss.suite.live.protocol import Listener
+
+
+def surround(
+    owner: type,
+    name: str,
+    before: Callable[[], None] = lambda: None,
+    after: Callable[[], None] = lambda: None,
+) -> None:
+    """Make a method report each of its calls."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        before()
+        result = original(*args, **kwargs)
+        after()
+        return result
+
+    setattr(owner, name, method)
+
+
+class Outermost:
+    """Replaces a class's `__call__`, and steps aside while the framework works.
+
+    So inner layers run at full speed, and a compiler traces the same code as without `check`.
+    """
+
+    def __init__(self, owner: Any, replacement: Callable[..., Any]) -> None:
+        self.original: Any = vars(owner)["__call__"]
+        self._owner: Any = owner
+        self._replacement = replacement
+        self._owner.__call__ = replacement
+
+    @contextmanager
+    def aside(self) -> Iterator[bool]:
+        """Yield whether the patch was in place. Another library may have its own over it."""
+        if is_ours := vars(self._owner)["__call__"] is self._replacement:
+            self._owner.__call__ = self.original
+        try:
+            yield is_ours
+        finally:
+            if is_ours:
+                self._owner.__call__ = self._replacement
+
+
+def unless_capturing(
+    listener: Callable[[], Listener], is_capturing: Callable[[], bool]
+) -> Callable[[], Listener]:
+    """Return a source of listeners that read nothing during the capture of a CUDA graph.
+
+    A capture only records kernels, so there is nothing to read yet. And a copy to the host, or a
+    read of the device's generator, would end it with an error.
+    """
+    return lambda: _DuringCapture(listener()) if is_capturing() else listener()
+
+
+class _DuringCapture:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+
+    def backward(self, loss: Any) -> None:
+        self._listener.warm_up_ends()
+
+    def _drop(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop
+    optimizer_is_built = loader_seed_starts = loader_seed_ends = _drop

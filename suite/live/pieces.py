@@ -1,0 +1,47 @@
+"""Reads a live tensor's memory, in pieces or at a few places."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from sameloss.common.arrays import Array
+
+PIECE = 1 << 21  # the most elements that are copied at once, from a GPU or a strided tensor
+_TYPES = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)} | {16: np.dtype("c16")}
+
+
+def pieces(tensor: Any) -> Iterator[Any]:
+    """Yield slices in order. Only the shape decides the cuts, not the strides or the device."""
+    size = math.prod(tensor.shape)
+    if 0 < size <= PIECE:
+        yield tensor
+    elif size and (rows := PIECE * tensor.shape[0] // size):
+        yield from (tensor[start : start + rows] for start in range(0, tensor.shape[0], rows))
+    elif size:
+        for row in range(tensor.shape[0]):
+            yield from pieces(tensor[row])
+
+
+def spread(size: int, count: int) -> slice:
+    """A slice that takes up to `count` items, from all over a sequence."""
+    return slice(None, None, max(1, -(-size // count)))
+
+
+def memory_of(tensor: Any) -> Array:
+    """Return a view of a dense CPU tensor's memory, which is valid while the tensor exists.
+
+    `numpy()` does not work here: Paddle's copies, and Torch's stops FSDP from resizing the storage.
+    """
+    width = tensor.element_size()
+    memory = _bytes(math.prod(tensor.shape) * width).from_address(tensor.data_ptr())
+    return np.frombuffer(memory, _TYPES[width])
+
+
+@functools.lru_cache(256)
+def _bytes(count: int) -> Any:
+    """Making this type takes longer than reading a small tensor."""
+    return ctypes.c_char * count

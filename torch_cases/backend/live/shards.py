@@ -1,0 +1,109 @@
+"""Which part of each canonical tensor this rank holds."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor, nn, optim
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from sameloss.common.optimizers.rule import STEP
+from sameloss.common.recording import state
+from sameloss.common.spec.recipe import AVERAGE, Recipe
+from sameloss.common.state.regions import Region, Shard
+from sameloss.common.state.slots import TORCH_SLOTS
+from sameloss.common.state.wrappers import plain_name
+from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
+from sameloss.torch_cases.backend.live.tensors import local
+
+
+class LocalShard(NamedTuple):
+    """This rank's part of a canonical tensor. `tensor` shares its memory with the live one."""
+
+    key: str
+    region: Region
+    tensor: Tensor
+
+    def shard(self) -> Shard:
+        values = self.tensor.numpy(force=True).reshape(self.region.shape)
+        return Shard(
+            self.key, self.region, values.copy() if values.ndim else values.astype("int64")
+        )
+
+
+class _Part(NamedTuple):
+    """A canonical parameter, and how to pick it from `parameter` or a tensor shaped like that."""
+
+    name: str
+    parameter: Tensor
+    region: Region
+    pick: Callable[[Tensor], Tensor] = local
+
+
+def training_state(
+    stage: nn.Module,
+    optimizers: list[optim.Optimizer],
+    averages: Mapping[str, Tensor],
+    recipe: Recipe,
+) -> Iterator[LocalShard]:
+    inner = filter(None, map(unwrap, optimizers))
+    owners = {parameter: each for each in inner for parameter in parameters(each)}
+    for name, parameter, region, pick in _parts(stage):
+        yield LocalShard(state.parameter_key(name), region, pick(parameter))
+        if name in averages:
+            yield LocalShard(state.parameter_key(AVERAGE + name), region, pick(averages[name]))
+        if parameter not in owners:  # it is frozen, or ZeRO gave its state to another rank
+            continue
+        row = recipe.parameters[name]
+        held = state_or_zeros(owners[parameter], parameter, row, recipe.optimizer)
+        for slot in recipe.optimizer.slots(row):
+            key, tensor = state.optimizer_key(name, slot), held[TORCH_SLOTS.get(slot, slot)]
+            if slot == STEP:
+                yield LocalShard(key, Region.all_of(()), tensor)
+            else:
+                yield LocalShard(key, region, pick(tensor))
+    for name, buffer in stage.named_buffers():
+        yield LocalShard(state.parameter_key(plain_name(name)), Region.all_of(buffer.shape), buffer)
+
+
+def gradients(stage: nn.Module) -> Iterator[LocalShard]:
+    for name, parameter, region, pick in _parts(stage):
+        if parameter.grad is not None:
+            yield LocalShard(state.gradient_key(name), region, pick(parameter.grad))
+
+
+def _parts(stage: nn.Module) -> Iterator[_Part]:
+    if isinstance(stage, FullyShardedDataParallel):
+        yield from _flat_parts(stage)
+        return
+    for name, parameter in stage.named_parameters():
+        region = Region.all_of(parameter.shape)
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            for axis in reversed(range(mesh.ndim)):  # TP cuts first, and FSDP cuts its shards
+                if (dim := getattr(parameter.placements[axis], "dim", None)) is not None:
+                    region = region.chunk(dim, mesh.get_coordinate()[axis], mesh.size(axis))
+        yield _Part(plain_name(name), parameter, region)
+
+
+def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:
+    """FSDP1 joins each unit's parameters into one flat tensor, and gives each rank a range."""
+    for prefix, unit in stage.named_modules():
+        if not isinstance(unit, FullyShardedDataParallel):
+            continue
+        flat = unit._flat_param
+        for index, share in enumerate(flat._shard_param_infos):
+            if not share.in_shard:
+                continue
+            name = plain_name(f"{prefix}.{flat._fqns[index]}")
+            span = (share.intra_param_start_idx, share.intra_param_end_idx + 1)
+            region = replace(Region.all_of(flat._shapes[index]), flat=span)
+            if flat._params:  # use_orig_params
+                yield _Part(name, flat._params[index], region)
+            else:
+                yield _Part(name, flat, region, _range(share.offset_in_shard, share.numel_in_shard))
+
+
+def _range(start: int, size: int) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: tensor.detach()[start : start + size]
