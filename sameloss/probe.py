@@ -28,10 +28,11 @@ def step(
     scaler: object = None,
     extra: object = None,
 ) -> None:
-    """Call it on every rank after each update. `loss` is None on a stage that has none.
+    """Report one update to `sameloss check`. Call it on every rank after each update.
 
-    `step` counts updates over the whole training, across epochs and resumes. The other arguments
-    add to what `sameloss check` finds by itself. `extra` is a dict of any other state, by name.
+    `step` counts updates over the whole training, across epochs and resumes. `loss` is None on a
+    stage that has none. The other arguments add to what `sameloss check` finds by itself. `extra`
+    is a dict of any other state, by name.
     """
     if _PLAN:
         from sameloss.suite.check.probe.recorder import record
@@ -41,14 +42,14 @@ def step(
 
 
 def transformers_callback() -> Any:
-    """For `transformers.Trainer(callbacks=[...])`: it calls `step` after each update."""
+    """Make a callback for `transformers.Trainer(callbacks=[...])` that reports each update."""
     from sameloss.suite.check.probe.for_transformers import Probe, TrainerCallback
 
     return Probe(step) if _PLAN else TrainerCallback()
 
 
 def lightning_callback() -> Any:
-    """For `lightning.Trainer(callbacks=[...])`: it calls `step` after each update."""
+    """Make a callback for `lightning.Trainer(callbacks=[...])` that reports each update."""
     from sameloss.suite.check.probe.for_lightning import Callback, Probe
 
     return Probe(step) if _PLAN else Callback()

@@ -185,7 +185,7 @@ class Run:
 
 
 def as_json(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are stored as null."""
+    """Convert a value for JSON, which has no NaN or infinity, so they are stored as null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, list | tuple):

@@ -25,7 +25,7 @@ def word(text: str) -> str:
 
 
 def require_kind(text: str) -> str:
-    """Only the frameworks know which kinds of device there are, so this checks the spelling."""
+    """Check the spelling of a kind of device. Only the frameworks know which kinds there are."""
     require(re.fullmatch(r"[a-z]\w*", text), f"{text!r} is no kind of device, such as gpu or npu")
     require(text not in ("cuda", "rocm", "hip"), f"write gpu for {text}")
     return text

@@ -38,7 +38,7 @@ class Manifest:
     device: str = ""  # the kind that it was saved on, if that is known
 
     def has_generators_for(self, layout: Layout, device: str) -> bool:
-        """A generator's state is valid only for the rank, and the kind of device, that saved it."""
+        """Whether its generators fit: each is valid only on the saver's rank and device kind."""
         return self.layout.sizes == layout.sizes and self.device in ("", device)
 
     def write(self, folder: Path) -> None:

@@ -36,7 +36,7 @@ def displaced(target: Path) -> Path:
 
 
 def recover(target: Path) -> None:
-    """Replacing takes two renames. If a kill came between them, undo the first."""
+    """Undo the first of the two renames that replace `target`, if a kill came between them."""
     if displaced(target).exists() and not target.exists():
         displaced(target).rename(target)
 

@@ -74,7 +74,7 @@ class Decoder:
         yield from ()
 
     def initial_values(self, parameter: Parameter, random: numpy.random.RandomState) -> Array:
-        """None is all zeros or ones, so a swapped or dropped one shows at once."""
+        """Draw starting values. None is all zeros or ones, so a swapped or dropped one shows."""
         spread = parameter.shape[-1] ** -0.5 if len(parameter.shape) > 1 else 0.1
         return random.normal(parameter.mean, spread, parameter.shape)
 

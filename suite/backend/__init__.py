@@ -73,7 +73,7 @@ class Backend(ABC):
         """The APIs, as dotted names, that this phase uses and that some versions lack."""
 
     def supports(self, version: str) -> bool:
-        """Paddle calls a build of its development branch 0.0.0, which counts as the newest."""
+        """Whether the version is new enough. Paddle's development build, 0.0.0, is the newest."""
         release, oldest = ([*map(int, re.findall(r"\d+", v)[:3])] for v in (version, self.oldest))
         return not any(release) or release >= oldest
 

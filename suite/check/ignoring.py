@@ -14,7 +14,8 @@ BETWEEN = r"[./: ]"
 
 
 class Ignoring:
-    """A pattern matches a whole name, or a run of its parts between dots, slashes and spaces."""
+    """Applies `--ignore`. A pattern matches a whole name, or a run of its parts between dots,
+    slashes and spaces."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._expressions = {

@@ -13,7 +13,7 @@ from sameloss.suite.check.runner.launcher import NO_STEP, CommandError, Job, Lau
 
 
 class Runs:
-    """All that a verdict rests on comes through `launch`, so stored recordings can stand in."""
+    """Makes a check's runs, all through `launch`, so that stored recordings can stand in."""
 
     def __init__(
         self, request: Request, launch: Launch, scratch: Path, say: Callable[[str], None]

@@ -8,7 +8,7 @@ from sameloss.suite.results import Difference, Gaps
 
 
 class Outcome(Enum):
-    """The values are statuses of `results.json`."""
+    """How a check ends. The values are statuses of `results.json`."""
 
     PASS = "pass"
     FAIL = "fail"

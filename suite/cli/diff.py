@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Each half is imported when it is needed, since the other's libraries are slow to load."""
+    """Compare runs or checkpoints. Only the needed half is imported, since each is slow to load."""
     paths, rtol = (arguments.old, arguments.new), arguments.rtol
     if not any(map(_is_checkpoint, paths)):
         from sameloss.suite.cli import diff_runs

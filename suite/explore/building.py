@@ -18,7 +18,7 @@ MODEL = ("family", "vocabulary", "length", "tied", "lora")
 
 
 def scenario_of(name: str, choices: Choices) -> Scenario:
-    """Raises UsageError if the choices do not go together."""
+    """Build the scenario of these choices. Raises UsageError if they do not go together."""
     first = completed(choices)
     second = _resumed(first)
     layouts = [_layout(each) for each in (first, second)]

@@ -84,7 +84,7 @@ FEATURES: dict[str, Feature] = {
 
 
 def completed(choices: Choices) -> dict[str, Any]:
-    """Every feature's value."""
+    """Fill in the plainest value of each feature that was not chosen."""
     return {name: each.values[0] for name, each in FEATURES.items()} | dict(choices)
 
 

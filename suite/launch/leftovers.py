@@ -20,7 +20,7 @@ _SEMAPHORE = "sem.mp-"
 
 
 class Leftovers:
-    """Create it before the processes start, `note` them as they run, and `remove` afterwards."""
+    """Clears up after processes. Create it before they start, `note` them, and `remove` at last."""
 
     def __init__(self) -> None:
         self._existing = set(_listing(SHARED_MEMORY))

@@ -13,7 +13,7 @@ TRANSPOSE = ".T"
 
 @dataclass(frozen=True)
 class Match:
-    """Joined by rows, the model's tensors `own` are the same as the stored tensors `stored`."""
+    """Says that the model's tensors `own`, joined by rows, are the stored tensors `stored`."""
 
     own: tuple[str, ...]
     stored: tuple[str, ...]

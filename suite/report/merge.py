@@ -28,7 +28,7 @@ def merge(parts: Sequence[Run]) -> Run:
 
 
 def by_id(results: Iterable[Result]) -> dict[str, Result]:
-    """A case that is there more than once keeps its worst result: a retry hides no failure."""
+    """Index results by case. A repeated case keeps its worst result: a retry hides no failure."""
     found: dict[str, list[Result]] = {}
     for result in results:
         found.setdefault(result.id, []).append(result)

@@ -25,7 +25,7 @@ def results_file(path: Path) -> Path:
 
 
 def read_run(path: Path) -> Run:
-    """`path` is a run's folder or its results file. Keys that are not known are ignored."""
+    """Read a run from its folder or its results file. Keys that are not known are ignored."""
     file = results_file(path)
     try:
         require(file.exists(), "no such file or folder")

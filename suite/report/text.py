@@ -10,7 +10,7 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    """Colour codes are dropped, and any other control character is spelled out."""
+    """Make text safe to print: drop colour codes, and spell out any other control character."""
     if text.replace("\n", "").isprintable():  # nearly always, and far quicker to tell
         return text
     text = re.sub(r"\r\n?", "\n", _COLOUR_CODE.sub("", text))
@@ -22,7 +22,7 @@ def one_line(text: str) -> str:
 
 
 def unbroken(text: str) -> str:
-    """As `one_line`, but with every space kept, since those in a quoted argument count."""
+    """Make one printable line with every space kept, since those in a quoted argument count."""
     return printable(text).replace("\n", " ")
 
 
@@ -35,5 +35,5 @@ def counted(number: int, noun: str) -> str:
 
 
 def count_of(kind: str, count: int) -> str:
-    """As in "2 GPUs" or "1 npu device"."""
+    """Word a number of devices, as in "2 GPUs" or "1 npu device"."""
     return counted(count, "GPU" if kind == "gpu" else f"{kind} device")

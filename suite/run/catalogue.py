@@ -32,7 +32,7 @@ def select(
     framework: str | None = None,
     among: Sequence[Case] | None = None,
 ) -> list[Case]:
-    """A pattern works as unittest's `-k`: a substring, or a whole match if it has a `*`."""
+    """Select cases. A pattern works as unittest's `-k`: a substring, or with `*` a whole match."""
     globs = [pattern if "*" in pattern else f"*{pattern}*" for pattern in patterns] or ["*"]
     return [
         case

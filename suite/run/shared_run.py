@@ -41,7 +41,7 @@ class SharedRun:
         self.outcome: object = None  # unittest's `TestResult`
 
     def announce(self) -> None:
-        """Called as tests are loaded. A worker registers now: it may die before its first case."""
+        """Register as tests are loaded, since a worker may die before its first case."""
         if self._announced:
             return
         self._announced, self._pytest = True, Watcher.attach()

@@ -30,7 +30,7 @@ def loads(first: Phase, framework: str, layout: Layout) -> tuple[Check, ...]:
 
 
 def transformers_loads(first: Phase) -> tuple[Check, ...]:
-    """Ask code that we did not write, since our own two directions could share a mistake."""
+    """Have Transformers load the export, since our own two directions could share a mistake."""
     return (MatchesReferee(Phase(Layout(), first.recipe, (FROM_PRETRAINED,), first, "torch")),)
 
 

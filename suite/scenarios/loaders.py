@@ -16,7 +16,8 @@ DAMAGES = {"truncated_shard": "truncated", "missing_shard": "missing", "flipped_
 
 
 def scenarios(name: str, checkpoint: str, layout: Layout) -> Iterator[Scenario]:
-    """`checkpoint` is the `module:object` that saves and loads the format `name` in `layout`."""
+    """Yield the cases of format `name`, which the `module:object` in `checkpoint` saves and
+    loads."""
 
     def saver(function: str, after: Phase | None = None) -> Phase:
         call = Call(f"{TRIALS}:{function}", (checkpoint,), kills=function == "die_in_a_save")

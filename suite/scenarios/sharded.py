@@ -22,7 +22,7 @@ _INTERCHANGEABLE = (("ddp", "fsdp2"), ("zero", "fsdp2"), ("stage1_v2", "stage1")
 
 
 def suited(recipe: Recipe, sharding: Sharding) -> Recipe:
-    """One flat parameter can have only one weight decay."""
+    """Fit the recipe to the sharding, since one flat parameter can have only one weight decay."""
     if sharding.decay_groups:
         return recipe
     return replace(recipe, optimizer=replace(recipe.optimizer, decay_vectors=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def instead(target: str, replacement: Callable[..., Any]) -> None:
-    """Calls of `module:name` become `replacement(original, *arguments)`."""
+    """Turn each call of `module:name` into `replacement(original, *arguments)`."""
     original = pkgutil.resolve_name(target)
     owner, _, name = target.rpartition("." if "." in target.partition(":")[2] else ":")
 
@@ -27,7 +27,7 @@ def skip(target: str) -> None:
 
 
 def after(target: str, consequence: Callable[..., object]) -> None:
-    """Each call is followed by `consequence(*arguments)`."""
+    """Follow each call of `module:name` with `consequence(*arguments)`."""
 
     def followed(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         result = original(*arguments, **options)

@@ -36,7 +36,7 @@ def save(context: RankContext, checkpoint: str) -> None:
 
 
 def die_in_a_save(context: RankContext, checkpoint: str) -> None:
-    """Rank 1 is killed as it is about to open its shard, once rank 0 has written its own."""
+    """Kill rank 1 as it is about to open its shard, once rank 0 has written its own."""
     own, folder = _resolve(checkpoint), _folder(context)
     if context.rank == 0 and folder.exists():  # its files are hard links that other phases share
         shutil.copytree(folder.rename(folder.with_name("linked")), folder)

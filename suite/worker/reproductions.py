@@ -8,7 +8,8 @@ from sameloss.suite.backend.context import RankContext
 
 
 def run(context: RankContext, package: str, name: str) -> None:
-    """The script's argument is this rank's device. Paddle's scripts use the current one."""
+    """Run a script with this rank's device as its argument. Paddle's scripts use the current
+    one."""
     script, device = files(package) / f"{name}.py", context.device
     sys.argv = [str(script), "cpu" if device.is_cpu else f"{device.type}:{device.index}"]
     tempfile.tempdir = str(context.folder)  # ranks on other hosts must see a checkpoint too

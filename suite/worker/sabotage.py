@@ -49,7 +49,7 @@ def kill(at: str, context: RankContext) -> None:
 
 
 def fill_disk(context: RankContext) -> None:
-    """The last rank's next checkpoint files lead to /dev/full, where writes fail with ENOSPC."""
+    """Send the last rank's next checkpoint files to /dev/full, where writes fail with ENOSPC."""
 
     def redirect(event: str, arguments: tuple[Any, ...]) -> None:
         if _writes(event, arguments) and not os.path.lexists(arguments[0]):
@@ -60,7 +60,7 @@ def fill_disk(context: RankContext) -> None:
 
 
 def hold_background_writes() -> Callable[[], None]:
-    """Other threads open no checkpoint file until the returned function is called.
+    """Keep other threads from opening checkpoint files until the returned function is called.
 
     A tiny model's writer would often be done before the next update, and so hide a save that took
     no copy. Paddle's writer is a new interpreter, which starts long after that update.

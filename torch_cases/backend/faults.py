@@ -27,7 +27,7 @@ def generator_consumed_by_the_loader(phase: Phase) -> None:
 
 
 def generator_of_rank_0_for_all(phase: Phase) -> None:
-    """What happens when every rank saves its generator under one key."""
+    """Give every rank the generator of rank 0, as when all save theirs under one key."""
 
     def share(trainer: Any, *_: object) -> None:
         random_state = device.random_state(trainer.context)
@@ -57,7 +57,7 @@ def tied_moments_restored_on_one_stage(phase: Phase) -> None:
 
 
 def optimizer_silently_empty(phase: Phase) -> None:
-    """As after `dcp.load` into a fresh optimizer's `state_dict()`: settings, but no state."""
+    """Keep only the settings, as `dcp.load` into a fresh optimizer's `state_dict()` does."""
     after(LOAD, lambda trainer, *_: [each.state.clear() for each in trainer.optimizers])
 
 
@@ -191,7 +191,7 @@ def experts_saved_under_local_numbers(phase: Phase) -> None:
 
 
 def expert_gradients_scaled_by_ep(phase: Phase) -> None:
-    """FSDP2 then divides by the size of the experts' own mesh."""
+    """Skip the divide factor, so that FSDP2 divides by the size of the experts' own mesh."""
     skip("torch.distributed.fsdp:FSDPModule.set_gradient_divide_factor")
 
 

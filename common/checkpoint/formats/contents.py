@@ -114,7 +114,7 @@ class Contents:
     conflicts: list[str] = field(default_factory=list)  # tensors that two shards disagree on
 
     def free_name(self, name: str) -> str:
-        """Two paths into nested data may spell one name, as the keys 3 and "3" do."""
+        """Make a name unique, since two paths into nested data may spell one, as 3 and "3" do."""
         while name in self.tensors or name in self.values:
             name += f"#{len(self.tensors) + len(self.values)}"
         return name

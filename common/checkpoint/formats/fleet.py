@@ -16,12 +16,12 @@ from sameloss.common.state.regions import Region
 
 
 def recognises(path: Path) -> bool:
-    """Never guess this format: only a manifest shows that every rank's index is present."""
+    """Recognise nothing, since only a manifest shows that every rank's index is present."""
     return False
 
 
 def read(path: Path) -> Contents:
-    """Auto-numbered names repeat from stage to stage, so each rank's index lists its own files."""
+    """List the contents by each rank's own index, since auto-numbered names repeat by stage."""
     contents = Contents()
     shards: dict[str, list[StoredShard]] = {}
     for own in sorted(path.glob("rank-*.index.json")):

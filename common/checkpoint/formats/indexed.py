@@ -14,7 +14,8 @@ TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pdparams", ".pdopt")
 
 
 def recognises(path: Path) -> bool:
-    """Loaders know it by its name. Other things have indexes too, so an unusual one is opened."""
+    """Whether it is an index. Loaders go by the name, but other things have indexes too, so one
+    with an unusual name is opened."""
     if not ((name := NAME.fullmatch(path.name)) and path.is_file()):
         return False
     is_usual = (name["suffix"] or "").lower() in TENSOR_SUFFIXES

@@ -72,7 +72,7 @@ def numpy_array(record: Any, source: Extent) -> View | None:
 
 
 class Flattener:
-    """`source` is the saved bytes, and `tensor_of` finds the tensors of their framework."""
+    """Lists nested data, saved in `source`, by name. `tensor_of` finds a framework's tensors."""
 
     def __init__(self, source: Extent, tensor_of: Callable[[Any], Found]) -> None:
         self.contents, self.source, self.tensor_of = Contents(), source, tensor_of

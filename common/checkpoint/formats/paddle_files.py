@@ -21,7 +21,7 @@ REBUILD = re.compile(r"paddle\..*\._rebuild_tensor")  # how `pickle.dump` saves 
 
 
 def recognises(path: Path) -> bool:
-    """Protocols 0 and 1 have no signature, so there the name must say that it is a pickle."""
+    """Whether it is a pickle. Protocols 0 and 1 have no signature, so there the name must tell."""
     start = head(path)
     if path.suffix.lower() in (".pkl", ".pickle") and re.match(rb"[(}\]]|c[\w.]+\n", start):
         return True

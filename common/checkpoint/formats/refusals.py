@@ -14,7 +14,7 @@ class ForeignFormatError(RefusedError):
 
 
 class UnsupportedError(ValueError):
-    """Raised where the file's name is not known. `reading` makes a RefusedError of it."""
+    """A refusal where the file's name is not known. `reading` makes a RefusedError of it."""
 
 
 def foreign_format(path: Path, name: str) -> ForeignFormatError:

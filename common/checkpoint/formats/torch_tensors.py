@@ -61,7 +61,8 @@ def storage_type(storage_class: Any) -> str:
 
 
 class TensorFinder:
-    """Other kinds of tensor, such as sparse ones, stay records with plain tensors in them."""
+    """Finds Torch's tensors. Other kinds, such as sparse ones, stay records that hold plain
+    ones."""
 
     def __init__(self, storages: Mapping[str, Extent]) -> None:
         self.storages = storages

@@ -213,7 +213,7 @@ def read_pickle(path: Path) -> Any:
 
 
 def text(name: object) -> str:
-    """A name from a pickle, which could be anything."""
+    """Require that a name from a pickle, which could be anything, is text."""
     if not isinstance(name, str):
         raise TypeError("a name is no text")
     return name

@@ -51,7 +51,7 @@ class Difference:
 
 
 def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> Difference:
-    """Raise CheckpointError if one is damaged, or if nothing of it could be read."""
+    """Compare two checkpoints. Raises CheckpointError if one is damaged or wholly unreadable."""
     found = Difference(rtol)
     for each in (old, new):
         require_readable(each)

@@ -101,7 +101,7 @@ class RunFindings:
 
     @property
     def judged(self) -> list[Findings]:
-        """Those that decide the verdict. Where our loader has its latest, older steps do not."""
+        """The checkpoints that decide the verdict: no older step, if our loader has its latest."""
         loaded = self.loaded
         older = {each.path for each in self.run.members if loaded and each.is_numbered}
         return [each for each in self.listed.values() if each is loaded or each.path not in older]

@@ -88,7 +88,7 @@ def holds_checkpoint(folder: Path) -> bool:
 
 
 def read_folder(root: Path, without: Collection[Path] = ()) -> Checkpoint:
-    """Each file's entries come after its stem, as in `optimizer/state.0.exp_avg`."""
+    """Read a folder's files, naming entries after each stem, as in `optimizer/state.0.exp_avg`."""
     reader = _Reader(root, without)
     reader.read(root, 0)
     if not usability.has_flat_weights(reader.found.contents):

@@ -58,7 +58,7 @@ def has_weights(contents: Contents) -> bool:
 
 
 def may_be_weight(name: str) -> bool:
-    """Whether a tensor's name leaves that open. `opt.decoder.weight` does, for one."""
+    """Whether a tensor of this name may be a weight. `opt.decoder.weight` may, for one."""
     return not (_SLOTS.search(name) or GENERATOR.search(name) or _SCALER.search(name))
 
 

@@ -12,7 +12,7 @@ from sameloss.common.errors import CheckpointError
 
 
 def compare_runs(old: Run, new: Run, rtol: float, start: Start) -> Difference:
-    """Logs and other files beside the checkpoints are named, and not compared."""
+    """Compare two runs' checkpoints. Logs and other files beside them are only named."""
     if damage := old.damage + new.damage:
         raise CheckpointError(damage[0])
     found = Difference(rtol, notes=old.notes + new.notes)

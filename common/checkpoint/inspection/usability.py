@@ -48,14 +48,14 @@ def describes_a_model(contents: Contents) -> bool:
 
 
 def conflicts_in(index: Path, contents: Contents) -> list[str]:
-    """A loader takes whichever copy of a tensor it reads last."""
+    """Report shards that disagree, since a loader takes whichever copy it reads last."""
     if not contents.conflicts or names.OPTIMIZER.search(index.name):
         return []
     return [f"the shards of {index} disagree: {abridged(contents.conflicts, joint=', and')}"]
 
 
 def stale_beside(index: Path, sharded: Contents, single: Path, whole: Contents) -> list[str]:
-    """Transformers loads the single file, and does not look at the index then."""
+    """Report a single file that differs from its index: Transformers loads only that file."""
     is_copy = sharded.tensors.keys() == whole.tensors.keys() and all(
         each.has_same_bits(whole.tensors[name]) for name, each in sharded.tensors.items()
     )

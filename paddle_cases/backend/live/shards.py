@@ -85,7 +85,7 @@ class LocalShards:
         return region
 
     def unrounded(self, inner: Any, name: str) -> LocalShard | None:
-        """In mixed precision the master is the parameter, and only its owner has it."""
+        """This rank's fp32 values: in mixed precision the master, which only its owner has."""
         weight = self.weight(name)
         if weight.tensor.dtype == paddle.float32:
             return weight
@@ -178,7 +178,7 @@ class DistributedShards(LocalShards):
         return self._local(name, self.parameters[name])
 
     def accumulators(self, inner: Any, name: str) -> dict[str, LocalShard]:
-        """Each has placements of its own, which under sharding are not its parameter's."""
+        """A parameter's optimizer state, whose placements under sharding are not its own."""
         found = optimizers.slots(inner, self.parameters[name]).accumulators
         return {key: self._local(name, tensor) for key, tensor in found.items()}
 
@@ -206,6 +206,6 @@ class DistributedShards(LocalShards):
 
 
 def summed(tensor: Tensor) -> Tensor:
-    """Paddle puts off a sum over ranks until it is needed. This does it, in a copy."""
+    """Do, in a copy, the sum over ranks that Paddle puts off until it is needed."""
     placements = [dist.Replicate() if each.is_partial() else each for each in tensor.placements]
     return dist.reshard(tensor, tensor.process_mesh, placements)

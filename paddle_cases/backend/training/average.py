@@ -13,7 +13,7 @@ from sameloss.paddle_cases.backend.live.shards import LocalShard, LocalShards
 
 
 class Average:
-    """Each rank averages the part of a parameter that it has in fp32."""
+    """The weights' moving average. Each rank keeps it for the parts that it has in fp32."""
 
     def __init__(self, local_shards: LocalShards, inner: Any, recipe: Recipe) -> None:
         self._local_shards, self._inner, self._decay = local_shards, inner, recipe.average or 0.0

@@ -8,7 +8,7 @@ from sameloss.common.spec.recipe import Recipe
 
 
 def keep_unrounded(layers: nn.Layer, dtype: str) -> None:
-    """A frozen parameter has no master, so it goes back to fp32. Autocast rounds it at each use."""
+    """Put frozen parameters back in fp32, as they have no master. Autocast rounds each use."""
     for parameter in layers.parameters():
         if not parameter.trainable:
             parameter.astype("float32")._share_underline_tensor_to(parameter)

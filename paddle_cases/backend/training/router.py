@@ -100,7 +100,7 @@ class Routers:
         return found
 
     def move_biases(self) -> None:
-        """TP peers that route the same tokens multiply all loads alike, which changes no step."""
+        """Move the balancing biases. TP peers multiply all loads alike, which changes no step."""
         if not self._mixtures:
             return
         counts = np.zeros((self.model.layers, self.model.experts), np.int64)

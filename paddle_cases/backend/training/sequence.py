@@ -35,11 +35,11 @@ class Split:
 
     @property
     def loss_weight(self) -> float:
-        """fleet sums gradients over `sep` ranks, and averages them over `cp` ranks."""
+        """The weight of this rank's loss: fleet sums gradients over `sep`, averages over `cp`."""
         return 1.0 if self.layout.ep > 1 else 1 / self.cp
 
     def cp_group(self) -> Any:
-        """Beside experts fleet allows no `sep_degree`, and only there has it a `cp_degree`."""
+        """The CP ranks' group. fleet allows `cp_degree` only with experts, and `sep` without."""
         hybrid = fleet.get_hybrid_communicate_group()
         if self.layout.ep > 1:
             return hybrid.get_context_parallel_group()
@@ -88,7 +88,7 @@ class Split:
             dist.all_reduce(counts, group=self.cp_group())
 
     def mark(self, layer: nn.Layer) -> None:
-        """Under SP, a whole weight sees only some positions, so its gradient is summed."""
+        """Have whole weights' gradients summed under SP, where each sees only some positions."""
         for parameter in layer.parameters() if self.sp else ():
             if not parameter.is_distributed:
                 sequence_parallel_utils.mark_as_sequence_parallel_parameter(parameter)

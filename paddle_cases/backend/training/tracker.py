@@ -29,7 +29,7 @@ def dropout(x: Tensor, rate: float, training: bool, is_split: bool) -> Tensor:
 
 
 def state(context: RankContext) -> Any:
-    """The tracker has a state for each visible device. This is the one of this rank's device."""
+    """The tracker's state for this rank's device. It has one for each visible device."""
     return get_rng_state_tracker().get_states_tracker()[MODEL_PARALLEL_RNG][context.device.index]
 
 

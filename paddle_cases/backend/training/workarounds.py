@@ -25,7 +25,7 @@ from sameloss.suite.worker.workarounds import use
 
 
 def let_the_scaler_print() -> None:
-    """The loss scaler prints `float(scale)` at a skipped step, which raises from NumPy 2.4 on."""
+    """Let the loss scaler print `float(scale)` at a skipped step: from NumPy 2.4 that raises."""
     try:
         float(paddle.ones([1]))
     except TypeError:
@@ -34,42 +34,43 @@ def let_the_scaler_print() -> None:
 
 
 def avoids_pipeline_layer(layout: Layout) -> bool:
-    """With one stage, fleet never averages a PipelineLayer's gradients over its replicas."""
+    """Whether to avoid PipelineLayer: with one stage, fleet never averages its gradients."""
     return layout.pp == 1 and (
         layout.dp == 1 or bool(sharding_of(layout)) or use("one_stage_averages_gradients")
     )
 
 
 def count_tied_weight_once(weight: Tensor, is_first: bool) -> None:
-    """fleet fails to mark the second copy, and its clip then counts the weight twice."""
+    """Mark a tied weight's second copy. fleet fails to, and its clip then counts it twice."""
     if use("clip_counts_tied_weights_once"):
         weight.is_firstly_shared = is_first
 
 
 def mark_tied_slices(sharder: Any) -> None:
-    """V2 clips slices of the parameters, and does not copy `is_firstly_shared` to them."""
+    """Copy `is_firstly_shared` to the slices that V2 clips, since V2 does not."""
     for weight in sharder._parameter_list:
         if hasattr(weight, "is_firstly_shared") and use("v2_clip_counts_tied_weights_once"):
             sharder._slice_params[weight.name].is_firstly_shared = weight.is_firstly_shared
 
 
 def make_slices_early(sharder: Any, layout: Layout) -> None:
-    """V2 sums over `sep` ranks only the slices that exist, and makes them after its first sum."""
+    """Make V2's slices now: it sums only existing ones over `sep`, and makes them after one sum."""
     if layout.cp > 1 and layout.ep == 1 and use("v2_sums_the_first_step_over_sep"):
         sharder._assign_slice_grad()
 
 
 def clear_padding(sharder: Any) -> None:
-    """After an overflow the clip leaves NaN in the padding of V2's gradients, for good."""
+    """Zero V2's gradients, since after an overflow the clip leaves NaN in their padding for
+    good."""
     if use("v2_recovers_from_an_overflow"):
         for buffer in sharder._comm_buffer_list:
             buffer.grad_storage.zero_()
 
 
 def slice_tied_weight_alike(pipeline: Any) -> None:
-    """With overlap, two stages add up a tied gradient after each has reduced a slice of it.
+    """Give each parameter a buffer of its own, so that the slices of a tied weight agree.
 
-    The slices agree only if the weight has a buffer of its own, so each parameter gets one.
+    With overlap, two stages add up a tied gradient after each has reduced a slice of it.
     """
     if pipeline._sharding_comm_overlap and use("overlap_sums_tied_gradients"):
         group, steps = pipeline.sharding_group, pipeline.accumulate_steps
@@ -78,14 +79,14 @@ def slice_tied_weight_alike(pipeline: Any) -> None:
 
 
 def sums_norm_by_axis(layout: Layout) -> bool:
-    """Under TP the clip sums over one wide group, which wrongly has the CP or EP ranks too."""
+    """Whether to sum the norm by axis: under TP the clip's group wrongly has CP or EP ranks too."""
     if layout.tp > 1 and layout.ep > 1:
         return use("clip_counts_split_weights_once_beside_experts")
     return layout.tp > 1 and layout.cp > 1 and use("clip_counts_split_weights_once_under_sep")
 
 
 def scale_outside_frozen_norms(layers: nn.Layer) -> None:
-    """On a CPU, LayerNorm's gradient leaves out a weight that is frozen."""
+    """Apply a frozen LayerNorm weight outside the norm, whose gradient on a CPU leaves it out."""
     for norm in layers.sublayers():
         is_hit = isinstance(norm, nn.LayerNorm) and not norm.weight.trainable
         if is_hit and use("frozen_norm_passes_its_gradient"):
@@ -97,7 +98,7 @@ def _norm_then_scale(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 
 def release_frozen_weights(stage3: Any) -> None:
-    """Stage 3 gathers a frozen weight for the backward pass, and then keeps all of it for good."""
+    """Release the frozen weights that stage 3 gathers for the backward pass and keeps for good."""
     frozen = [weight for weight in stage3.parameters() if not weight.trainable]
     if frozen and use("stage3_releases_frozen_weights"):
         flow = stage3._task_flow
@@ -109,7 +110,7 @@ def release_frozen_weights(stage3: Any) -> None:
 
 
 def avoids_parameter_groups() -> bool:
-    """Paddle clips each group by its own norm, so decay must be chosen parameter by parameter."""
+    """Whether to set decay for each parameter, since Paddle clips each group by its own norm."""
     return use("clip_spans_parameter_groups")
 
 
@@ -119,9 +120,9 @@ def lamb_for(parameters: Iterable[Tensor]) -> Any:
 
 
 class WholeTensorLamb(optimizer.Lamb):
-    """Paddle's LAMB takes its trust ratio from the norms of this rank's shard alone.
+    """LAMB that scales a tensor-parallel weight's update to the whole tensor's trust ratio.
 
-    For a tensor-parallel weight, its update is scaled here to the whole tensor's ratio.
+    Paddle's takes that ratio from the norms of this rank's shard alone.
     """
 
     def _append_optimize_op(self, block: Any, param_and_grad: tuple[Tensor, Tensor]) -> None:
@@ -145,22 +146,22 @@ class WholeTensorLamb(optimizer.Lamb):
 
 
 def avoids_layer_files() -> bool:
-    """Under DualPipeV, `PipelineLayer.save_state_dict` raises, so the flex checkpoint is used."""
+    """Whether to save by flex, since `PipelineLayer.save_state_dict` raises under DualPipeV."""
     return use("dualpipe_v_saves")
 
 
 def make_state_to_load_into(allocate: Callable[[], None]) -> None:
-    """A flex load fills only the tensors that exist, and a fresh optimizer has none yet."""
+    """Allocate a fresh optimizer's state, since a flex load fills only the tensors that exist."""
     if use("flex_load_fills_a_fresh_optimizer"):
         allocate()
 
 
 @contextmanager
 def joining_flat_shards(folder: Path) -> Iterator[None]:
-    """To reshard, flex grows each flat shard to a box, and fills that only from others that grew.
+    """Grow every flat shard to the whole of its tensor while a flex load reshards.
 
-    A neighbour that was a box already is then overwritten with zeros. Here every shard grows to
-    the whole of its tensor.
+    Flex grows each to a box, and fills that only from others that grew. A neighbour that was a box
+    already is then overwritten with zeros.
     """
     loader = importlib.import_module("paddle.distributed.flex_checkpoint.dcp.load_state_dict")
     smallest_box = loader.minimal_nd_slice
@@ -187,7 +188,8 @@ def joining_flat_shards(folder: Path) -> Iterator[None]:
 
 
 def needs_our_description(inner: Any) -> bool:
-    """Only AdamW has a `sharded_state_dict`. Those of the sharded optimizers are copies of it."""
+    """Whether we must describe its state. Only AdamW has a `sharded_state_dict`, and those of the
+    sharded optimizers are copies of it."""
     return not isinstance(inner, optimizer.AdamW) and use("every_optimizer_describes_its_state")
 
 
@@ -218,7 +220,7 @@ def describe_like(key: str, shard: LocalShard, weight: Any) -> dict[str, Any]:
 
 
 def without_empty_slices(state: Mapping[str, Any]) -> dict[str, Any]:
-    """Stage 3 describes a rank's slice even if it is empty, and a load then loses the rest."""
+    """Leave out the empty slices that stage 3 describes, since a load then loses the rest."""
     empty = {key for key, weight in state.items() if 0 in weight.local_tensor.shape}
     left_out = empty if empty and use("stage3_restores_a_small_parameter") else set()
     return {key: weight for key, weight in state.items() if key not in left_out}
@@ -236,7 +238,7 @@ def copy_what_is_on_the_host(weights: Iterable[Any]) -> None:
 
 
 def require_written(writers: Iterable[Any]) -> None:
-    """Paddle's wait for a background save only logs a writer that failed."""
+    """Raise if a background save's writer failed, which Paddle's wait only logs."""
     if use("failed_background_save_raises"):
         for code in filter(None, (writer.exitcode for writer in writers)):
             raise OSError(f"the process that writes the checkpoint ended with {code}")

@@ -45,8 +45,9 @@ class Rounding:
         return max(floor, self.multiple * max(fine, coarse * self.fine_share / self.coarse_share))
 
     def gradient(self, size: float, gaps: Sequence[float], noise: float) -> float:
-        """`noise` is the size of the largest gradient, for as many elements. A gradient that is
-        zero on paper, as that of a bias before a norm, is what rounding leaves of larger ones."""
+        """The bound on a gradient. `noise` is the size of the largest, for as many elements: one
+        that is zero on paper, as for a bias before a norm, is what rounding leaves of larger
+        ones."""
         floor = max(
             COARSE_MULTIPLE * self.coarse_share * size,
             self.multiple * self.fine_share * noise / MULTIPLE,
@@ -62,12 +63,13 @@ class Rounding:
 
 
 def epsilon(*dtypes: str) -> float:
-    """Never below float32's, since Paddle keeps its settings in that type. Integers have none."""
+    """The coarsest epsilon: at least float32's, the type of Paddle's settings. Integers have
+    none."""
     return max((max(EPSILON, EPSILONS[each]) for each in dtypes if each in EPSILONS), default=0)
 
 
 def update_bound(update: float, weight: float, dtypes: Sequence[str], beta2: float) -> float:
-    """Both sides update with the same gradient, so only the rule's own rounding is left. Most of
+    """Bound an update from the same gradient, where only the rule's own rounding is left. Most of
     that is from Adam's 1 - beta2, which cancels; clipping's sum of squares stays below it."""
     cancelled = EPSILON / max(EPSILON, min(1 - beta2, 0.001))
     return STORED_ULPS * (epsilon(*dtypes) * weight + max(cancelled, epsilon(*dtypes)) * update)

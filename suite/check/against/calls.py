@@ -52,8 +52,8 @@ def calls_of(trace: Trace) -> list[Call]:
 
 
 def paired_calls(original: Trace, port: Trace, pairing: Pairing) -> list[CallPair]:
-    """Calls of paired layers that hold tensors go by their number. Any other call goes by the last
-    of those before it, and by its layer's name or class."""
+    """Pair the two sides' calls. Those of paired layers that hold tensors go by their number. Any
+    other goes by the last of those before it, and by its layer's name or class."""
     ours, theirs = calls_of(original), calls_of(port)
     counts = [Counter(call.layer for call in side) for side in (ours, theirs)]
     holders = _holders(original)

@@ -37,7 +37,7 @@ RANDOM = (
 
 
 def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Place]) -> list[str]:
-    """`earlier` has the places of this step that agree."""
+    """Say where the port first differs. `earlier` has the places of this step that agree."""
     difference, layers = place.difference(number), _layers(step, place)
     lines = [f"The port first differs at step {number}, {_where(step, place, earlier)}."]
     if place.stage not in (BATCH, LOSS):

@@ -9,7 +9,7 @@ from sameloss.suite.check.probe.trace import Trace
 
 @dataclass
 class Pairing:
-    """Each pair has the original's name first. Tensors go by their first names."""
+    """The paired tensors and layers, the original's name first. Tensors go by their first names."""
 
     tensors: list[tuple[str, str]] = field(default_factory=list)
     layers: dict[str, str] = field(default_factory=dict)

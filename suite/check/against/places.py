@@ -97,7 +97,7 @@ class TracedStep:
         return found
 
     def gradients(self) -> Iterator[Place]:
-        """From the last layer to the first, as the backward pass goes."""
+        """Yield the gradients from the last layer to the first, as the backward pass goes."""
         ours, theirs = self.original.gradients, self.port.gradients
         counts = {name: math.prod(self.original.tensors[name].shape) or 1 for name in ours}
         largest = max((size(ours[n]) / math.sqrt(counts[n]) for n in ours), default=0.0)
@@ -136,7 +136,7 @@ class TracedStep:
 
     @cached_property
     def calls(self) -> list[CallPair]:
-        """None if the two split a step into other micro-batches."""
+        """The paired calls, or none if the two split a step into other micro-batches."""
         if self.original.passes != self.port.passes:
             return []
         return paired_calls(self.original, self.port, self.pairing)

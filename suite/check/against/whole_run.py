@@ -27,7 +27,7 @@ class WholeRun:
 
     @cached_property
     def losses(self) -> dict[int, Place]:
-        """By step, until rounding alone may change the whole loss."""
+        """Pair the losses by step, until rounding alone may change the whole loss."""
         shift = self.port.numbers[0] - self.original.numbers[0]
         theirs = {step.number - shift: step.loss for step in self.port.steps}
         floor = epsilon(self.rounding.dtype) * MULTIPLES[self.rounding.dtype]
@@ -63,7 +63,7 @@ class WholeRun:
         return [number for number, agree in same if not agree] if same and same[0][1] else None
 
     def rates_apart(self) -> Iterator[tuple[int, Sequence[float], Sequence[float]]]:
-        """It stops where the coarse run has other rates too: they then follow the loss."""
+        """Yield differing rates, until the coarse run's differ too: they then follow the loss."""
         ours, theirs, coarse = self.original.rates, self.port.rates, self.coarse.rates
         largest = max((rate for rates in ours.values() for rate in rates), default=0.0)
         for index in sorted(ours.keys() & theirs.keys()):

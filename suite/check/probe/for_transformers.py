@@ -12,7 +12,7 @@ __all__ = ["Probe", "TrainerCallback"]
 
 
 class Probe(TrainerCallback):
-    """Wraps `training_step`, because a callback is given neither the loss nor the batch."""
+    """Reports each step. It wraps `training_step`, as a callback gets neither loss nor batch."""
 
     def __init__(self, step: Callable[..., None]) -> None:
         self._step = step

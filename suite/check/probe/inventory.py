@@ -19,7 +19,7 @@ _WANTED = {
 
 
 class Inventory:
-    """Each object is in it once, whatever wraps it and however many variables hold it."""
+    """A trainer's objects, each once, whatever wraps it and however many variables hold it."""
 
     def __init__(self, readers: Sequence[Reader], found: Iterable[Found] = ()) -> None:
         self.readers = readers
@@ -35,7 +35,7 @@ class Inventory:
             self.add(*each)
 
     def add(self, role: str, name: str, value: Any) -> bool:
-        """Return whether it is such an object."""
+        """Add the value if it is an object of that role, and return whether it is."""
         if role == "model":
             return self._add_model(name, value)
         if role == "optimizer":

@@ -40,7 +40,7 @@ class _Node(NamedTuple):
 
 
 class Search:
-    """A whole search takes long in a large library, so most only follow the last one's paths."""
+    """Finds a trainer's objects. A whole search is slow, so most follow the last one's paths."""
 
     def __init__(self, readers: Sequence[Reader]) -> None:
         self._readers = readers

@@ -15,7 +15,7 @@ from types import ModuleType
 
 
 class Finder:
-    """Leaves the finding to the others, and adds a last step to a framework's import."""
+    """Adds a last step to a framework's import, and leaves the finding to the other finders."""
 
     def __init__(self) -> None:
         self._awaited = {"torch", "paddle"}

@@ -28,7 +28,7 @@ MAX_VALUES = 4  # of one call's inputs, and of its outputs
 
 
 class Tracer:
-    """Its steps start with a forward pass, and end with an update or a call of the probe."""
+    """Traces the layers in each step, from a forward pass to an update or a call of the probe."""
 
     def __init__(self, folder: Path) -> None:
         self._plan: TracePlan = trace.read(folder / trace.PLAN)
@@ -69,7 +69,7 @@ class Tracer:
         self._stop_watching()  # recomputation would call the layers again
 
     def backward_ends(self, scale: float) -> None:
-        """This comes before any clipping, which Torch does outside the update and Paddle inside."""
+        """Take the gradients before clipping: Torch clips outside the update, Paddle inside."""
         if not self._trace or self._ended:
             return
         self._trace.passes += 1

@@ -69,7 +69,7 @@ os.register_at_fork(after_in_child=current.cache_clear)
 
 
 class Watcher:
-    """The hooks call it as their `Listener`. An update ends a step until the probe is called."""
+    """Records steps as the hooks' `Listener`. An update ends a step until the probe is called."""
 
     # Of the step that is under way.
     _objects: Inventory | None
@@ -108,7 +108,7 @@ class Watcher:
         self._draws.skip(self._generators())
 
     def forward(self, layer: Any, inputs: Any, training: bool, autocast: str | None) -> None:
-        """A layer with parameters is called, and not by another layer."""
+        """Note that a layer with parameters is called, and not by another layer."""
         if not training:
             self._loader_started = False  # it was the loader of an evaluation
             return
@@ -133,7 +133,7 @@ class Watcher:
                 self.elements += self.values.elements(data) if self.plan.two_commands else 0
 
     def backward(self, loss: Any) -> None:
-        """`loss` is None if the pass starts from the gradient of a later stage."""
+        """Note a backward pass. `loss` is None if it starts from a later stage's gradient."""
         if not self.entry.micro_batches:
             self._micro_batch()
         self.entry.new_epoch |= self._new_loader  # an evaluation's loader leads to no backward pass
@@ -189,12 +189,13 @@ class Watcher:
             self.end_step(HOOKS, self._steps + 1)
 
     def warm_up_ends(self) -> None:
-        """No hook sees a graph's replay, so the warm-up must not count as the probe's step."""
+        """Drop the warm-up. No hook sees a graph's replay, so it would count as the probe's
+        step."""
         self._unclaimed = None
         self._begin()
 
     def probe_is_called(self) -> bool:
-        """Return whether it was called before."""
+        """Let the probe end the steps from now on, and return whether it was called before."""
         if PROBE in self._writers:
             return True
         if self._unclaimed:

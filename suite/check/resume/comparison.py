@@ -21,7 +21,8 @@ UPDATED = (Kind.PARAMETERS, Kind.OPTIMIZER, Kind.SCHEDULER)
 
 
 class Comparison:
-    """`earlier` are the runs that wrote to the resumed one's folder. It must have made a step."""
+    """Compares a resumed run, which must have made a step, with the uninterrupted one. `earlier`
+    are the runs that wrote to its folder."""
 
     def __init__(
         self,

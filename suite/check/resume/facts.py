@@ -40,7 +40,8 @@ Fact = Finding | StateFacts | Compared | LoneFile
 
 @dataclass
 class Facts:
-    """`found` ends with the first fact after which nothing more can be measured."""
+    """What was measured of the resumes. `found` ends with the first fact that stops the
+    measuring."""
 
     found: list[Fact] = field(default_factory=list)
     bound: Bound = field(default_factory=Bound)

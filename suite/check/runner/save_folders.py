@@ -14,9 +14,10 @@ KILLED = "killed"  # starts the names of folders of which only the last is kept,
 
 
 class Folders:
-    """Runs that resume from one another ask for the same name, and so share a folder.
+    """Gives each run its `{dir}`. Runs that resume from one another share a name, and so a folder.
 
-    A `fixed` folder serves one name at a time. What it held then moves to that name's folder."""
+    A `fixed` folder serves one name at a time. What it held then moves to that name's folder.
+    """
 
     def __init__(self, root: Path, fixed: Path | None, is_guarded: bool) -> None:
         self.journal, self._is_guarded = root / "made.json", is_guarded

@@ -22,7 +22,7 @@ TAIL = 64
 
 
 class Saves:
-    """It reads the first `most` files of each sort that are saved at or past each of `stops`."""
+    """Records saves, and reads the first `most` files of each sort at or past each of `stops`."""
 
     def __init__(self, root: Path, stops: Sequence[int] = (), most: float = math.inf) -> None:
         self._root, self._stops, self._most = root, stops, most

@@ -36,7 +36,7 @@ class Experts(nn.Module):
             self.register_parameter(name, nn.Parameter(split))
 
     def forward(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        """The tokens are sorted by expert, and `counts` says how many each expert has."""
+        """Run tokens through their experts. They are sorted by expert, `counts` for each."""
         if self.group is None:
             return self._compute(tokens, counts)
         arriving = torch.empty_like(counts)

@@ -7,8 +7,8 @@ from sameloss.common.spec.layout import AXES, Layout
 
 
 class Meshes:
-    """`dense` has the axes pp, dp and tp. Its dp spans the CP ranks too, since they have the same
-    weights and different tokens. `experts` cuts that axis into edp and ep."""
+    """A layout's device meshes. `dense` has the axes pp, dp and tp. Its dp spans the CP ranks too,
+    which have the same weights and other tokens. `experts` cuts that axis into edp and ep."""
 
     def __init__(self, layout: Layout, device_type: str) -> None:
         self.layout, self.device_type = layout, device_type

@@ -33,21 +33,20 @@ def _before(release: str) -> bool:
 
 
 def make_state_before_reading(allocate: Callable[[], None]) -> None:
-    """DCP fills an optimizer that has no state by taking a step, which then counts."""
+    """Allocate an empty optimizer's state, or DCP fills it by taking a step, which then counts."""
     if use("reading_state_takes_no_step"):
         allocate()
 
 
 def buckets_for(replicas: int) -> dict[str, Any]:
-    """DDP regroups its buckets after its first step, unless it looks for unused parameters.
-
-    That changes the order of a sum, which matters from three terms up.
-    """
+    """DDP's options that keep its buckets, which it regroups after the first step unless it looks
+    for unused parameters. That changes the order of a sum, which matters from three terms up."""
     return {"find_unused_parameters": replicas > 2 and use("ddp_resumes_on_three_ranks")}
 
 
 def planner_for(model_state: dict[str, Any]) -> Any:
-    """By default, a rank drops a ShardedTensor that it has no shard of, and then misses its key."""
+    """Choose a load planner. The default drops a ShardedTensor that a rank has no shard of, and
+    then misses its key."""
     sharded = (each for each in model_state.values() if isinstance(each, ShardedTensor))
     lacks_one = any(not each.local_shards() for each in sharded)
     flattens = not (lacks_one and use("rank_without_a_shard_loads"))
@@ -62,7 +61,7 @@ class Whole:
 
 
 def keep_whole(state: dict[str, Any]) -> Any:
-    """DCP turns the keys of a nested dictionary into text, and does not turn them back."""
+    """Protect a nested dictionary's keys, which DCP turns into text and does not turn back."""
     keys = (key for value in state.values() if isinstance(value, dict) for key in value)
     has_numbers = any(not isinstance(key, str) for key in keys)
     return Whole(state) if has_numbers and use("milestones_come_back_as_numbers") else state
@@ -101,14 +100,14 @@ def _mesh(parameter: Tensor) -> object:
 
 
 def make_fsdp2_average(module: Any, mesh: DeviceMesh) -> None:
-    """gloo's reduce-scatter sums when it is asked for the mean, so FSDP2 must divide by itself."""
+    """Make FSDP2 divide by itself, since gloo's reduce-scatter sums when asked for the mean."""
     over_gloo = mesh.device_type == "cpu" and mesh.size() > 1
     if _before("2.9") and over_gloo and use("fsdp2_averages_gradients"):
         module.set_force_sum_reduction_for_comms(True)
 
 
 def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
-    """FSDP2 applies a divide factor inside the reduction, which gloo cannot do.
+    """Make FSDP2 apply its divide factor outside the reduction, since gloo cannot do it inside.
 
     From 2.10, a mesh of one rank reduces nothing, and there a forced sum would divide twice.
     """
@@ -118,8 +117,8 @@ def make_fsdp2_divide(module: Any, mesh: DeviceMesh) -> None:
 
 
 def unwrap_for_compiled_blocks(table: torch.nn.Module) -> None:
-    """From 2.12, a compiled block loses the gradient of a collective's result, which is what a
-    split table gives. A copy of it is a plain tensor."""
+    """Copy a split table's output into a plain tensor. From 2.12, a compiled block loses the
+    gradient of a collective's result, which is what that table gives."""
     if not _before("2.12") and use("compiled_block_passes_its_gradient"):
         table.register_forward_hook(lambda _table, _tokens, output: output.clone())
 
@@ -132,13 +131,13 @@ def resharding_for(schedule: str) -> dict[str, bool]:
 
 
 def goes_through_a_plain_optimizer(optimizer: object) -> bool:
-    """DCP's `get_optimizer_state_dict` raises on a ZeroRedundancyOptimizer."""
+    """Whether it is a ZeroRedundancyOptimizer, on which DCP's `get_optimizer_state_dict` raises."""
     return isinstance(optimizer, ZeroRedundancyOptimizer) and use("zero_describes_its_state")
 
 
 def teach_ring_attention_the_cpu_kernel(mesh: DeviceMesh) -> None:
-    """Context parallelism has no rule for the CPU's attention kernel. This adds one, which hands
-    that kernel to Torch's own ring attention."""
+    """Add the rule that context parallelism lacks for the CPU's attention kernel. It hands that
+    kernel to Torch's own ring attention."""
     if not (mesh.device_type == "cpu" and use("context_parallel_runs_on_cpu")):
         return
     ring: Any = importlib.import_module(
@@ -174,9 +173,9 @@ def teach_ring_attention_the_cpu_kernel(mesh: DeviceMesh) -> None:
 
 
 def hide_padding_from_ring_attention() -> None:
-    """CUDA's kernel for fp32 pads its log-sum-exp, and the ring takes the padding for queries.
+    """Cut the padding off the log-sum-exp after each forward kernel, and restore it for backward.
 
-    So it is cut off after each forward kernel, and put back before each backward one.
+    CUDA's kernel for fp32 adds that padding, and the ring takes it for queries.
     """
     # The ring has moved to another module, along with this function.
     ring: Any = importlib.import_module(_attention.context_parallel_unshard.__module__)
@@ -206,12 +205,13 @@ def hide_padding_from_ring_attention() -> None:
 
 
 def generator_for_a_loader() -> torch.Generator | None:
-    """Each new iterator draws a seed, by default from the generator that dropout uses on a CPU."""
+    """Give a loader its own generator, or each new iterator draws a seed from dropout's on a
+    CPU."""
     return torch.Generator() if use("resumed_loader_draws_nothing") else None
 
 
 def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
-    """DualPipeV does not divide the gradients of a stage whose last backward pass is split."""
+    """Divide the gradients that DualPipeV leaves undivided if a stage's last backward is split."""
     is_faulty = _before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"
     if not (is_faulty and use("dualpipe_v_averages_gradients")):
         return

@@ -58,7 +58,7 @@ class AutoTrainer:
         optimizer.allocate_state(self.optimizer, list(self.parameters.values()))
 
     def train(self, batch: Batch) -> Stepped:
-        """The loss is that of the whole batch, and so the same on every replica."""
+        """Train one step. The loss is that of the whole batch, so every replica has the same."""
         self.model.train()
         count, total = self.recipe.data.micro_batches(self.context.layout.dp), 0.0
         for index in range(count):

@@ -9,12 +9,12 @@ from sameloss.suite.worker.workarounds import use
 
 
 def avoids_splitting(rows: int, parts: int) -> bool:
-    """A matmul's backward pass raises if its weight's shards differ in size."""
+    """Whether to keep a weight whole: a matmul's backward pass raises on shards of unequal size."""
     return rows % parts != 0 and use("auto_parallel_takes_an_uneven_split")
 
 
 def keep_linear_gradients_partial(sharding: str | None) -> None:
-    """A CUDA build's `linear_v2` replicates its gradients, and stage 2 then shards none of them."""
+    """Avoid a CUDA build's `linear_v2`: it replicates its gradients, so stage 2 shards none."""
     if sharding == "stage2" and _calls_linear_v2() and use("linear_leaves_gradients_partial"):
         paddle.set_flags({"FLAGS_use_legacy_linear": True})
 
@@ -26,13 +26,13 @@ def _calls_linear_v2() -> bool:
 
 
 def make_state_before_it_is_read(allocate: Callable[[], None]) -> None:
-    """`state_dict` makes a fresh optimizer's state by taking a step, which decays the weights."""
+    """Allocate a fresh optimizer's state, or `state_dict` takes a step that decays the weights."""
     if use("reading_sharded_state_takes_no_step"):
         allocate()
 
 
 def loadable(state: dict[str, Tensor], world: int) -> dict[str, Tensor]:
-    """A single process loads into a distributed tensor's local value, but not into the tensor."""
+    """The tensors to load into: a single process fills only a distributed tensor's local value."""
     if world == 1 and use("one_process_loads_a_distributed_tensor"):
         return {key: each._local_value() if each.is_dist() else each for key, each in state.items()}
     return state

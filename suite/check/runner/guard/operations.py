@@ -52,7 +52,7 @@ Operation = Open | Delete | Rename | Link
 
 
 def operation_of(call: Call) -> Operation | None:
-    """Return None if it changes no file. Raises OSError if its memory cannot be read."""
+    """Decode a call: None if it changes no file. Raises OSError if its memory cannot be read."""
     with open(f"/proc/{call.thread}/mem", "rb", buffering=0) as memory:
         return _Decoder(call, memory.fileno()).operation()
 

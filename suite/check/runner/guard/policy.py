@@ -20,7 +20,7 @@ class Harm(NamedTuple):
 
 
 class Rules:
-    """A file is the user's unless it lies in a `free` folder, or the command has `made` it.
+    """Protects the user's files: those outside `free` folders that the command has not `made`.
 
     No clock decides that: a training that runs beside the check may save at any time.
     """

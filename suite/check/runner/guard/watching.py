@@ -28,7 +28,7 @@ UNGUARDED = (
 
 
 class Guard:
-    """It guards one run. `journal` lists the files that earlier runs made outside `free`."""
+    """Guards the user's files in one run. `journal` lists what earlier runs made outside `free`."""
 
     def __init__(self, free: Sequence[Path], journal: Path) -> None:
         self._rules, self._journal = Rules(free, made_files(journal)), journal
