@@ -64,7 +64,7 @@ class Layout:
 
     def __str__(self) -> str:
         more = [f"_{axis}{size}" for axis in ("ep", "cp") if (size := getattr(self, axis)) > 1]
-        return f"{self.tp}_{self.pp}_{self.dp}{''.join(more)}{'_sp' * self.sp}"
+        return f"{self.tp}_{self.pp}_{self.dp}{''.join(more)}{'_sp' if self.sp else ''}"
 
     @property
     def edp(self) -> int:

@@ -212,7 +212,7 @@ class Phase:
     @property
     def label(self) -> str:
         layout = self.layout
-        words = [self.framework, str(layout), "auto" * layout.auto, layout.sharding]
+        words = [self.framework, str(layout), "auto" if layout.auto else None, layout.sharding]
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
         implementation = self.recipe.optimizer.implementation
         words.append(implementation if implementation != "default" else None)

@@ -91,7 +91,7 @@ def main(arguments: argparse.Namespace) -> int:
     terminal.say(f"\n{heading}", style)
     report = "" if unwritten else f"\n{'Report:':<14}{out / PAGE}"
     terminal.say(textwrap.indent(result.explanation + report, "  "))
-    return status or 2 * bool(unwritten)
+    return status or (2 if unwritten else 0)
 
 
 def request_of(arguments: argparse.Namespace) -> Request:
@@ -114,7 +114,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
         "--same-start works on the tensors, so it cannot go with --losses-only",
     )
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
-    least = max(stops, default=DEFAULT_STOP * (arguments.against is None)) + 1
+    least = max(stops, default=DEFAULT_STOP if arguments.against is None else 0) + 1
     require(
         steps is None or steps >= least,
         f"--steps must be {least} or more, to leave something to compare",

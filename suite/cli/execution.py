@@ -71,7 +71,7 @@ def execute_cases(
     for trouble in troubles:
         complain(trouble)
     terminal.close_with(run)
-    return run.exit_status or 2 * bool(troubles)
+    return run.exit_status or (2 if troubles else 0)
 
 
 def _settle(run: Run, settings: Settings) -> None:

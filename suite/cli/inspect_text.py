@@ -92,7 +92,8 @@ def say_checkpoint(found: Findings) -> None:
     say(f"Types: {', '.join(f'{name} ({n:,})' for name, n in summary.dtypes.items()) or 'none'}")
     has = [kind for kind, names in summary.kinds.items() if names]
     lacks = [kind for kind in summary.kinds if kind not in has]
-    say(f"State: {', '.join(has) or 'none'}." + f" Not found: {', '.join(lacks)}." * bool(lacks))
+    not_found = f" Not found: {', '.join(lacks)}." if lacks else ""
+    say(f"State: {', '.join(has) or 'none'}.{not_found}")
     say(f"Integrity: {_integrity(found)}")
     _say_unusable(found)
     if not manifest:
@@ -130,7 +131,7 @@ def _integrity(found: Findings) -> str:
     if records := found.checkpoint.contents.records:
         verdict += f" All {len(records):,} checksums match."
     if unchecked := found.unchecked:
-        where = f" in {_names(unchecked, found.path)}" * bool(records)
+        where = f" in {_names(unchecked, found.path)}" if records else ""
         verdict += f" There are no checksums{where}, so a changed bit there would not show."
     return verdict
 

@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         terminal.say(f"Report: {out / PAGE}")
     terminal.close_with(run)
-    return run.exit_status or 2 * bool(unwritten)
+    return run.exit_status or (2 if unwritten else 0)
 
 
 def _part(file: Path) -> Run:

@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace) -> int:
     recipe = _recipe(arguments, first, second)
     before, after = [Train(stop)] if stop else [], Train(steps - stop)
     saver = Phase(first, recipe, (*before, Save(reshardable=True), after), framework=giver)
-    routes = [(Load(),)] * (giver == taker) + [(Convert(), Load())]
+    routes = [(Load(),), (Convert(), Load())] if giver == taker else [(Convert(), Load())]
     loaders = [Phase(second, recipe, (*route, after), saver, taker) for route in routes]
     _require_room([saver, *loaders], steps)
     name = f"{giver}_{first}_to_{taker}_{second}"

@@ -34,7 +34,7 @@ def scenario_of(name: str, choices: Choices) -> Scenario:
     exports = first["resume"] == "huggingface"
     save = Save(reshardable=first["reshardable"], background=first["background"])
     save = Save(huggingface=True) if exports else save
-    load: list[Action] = [Convert()] * (first["resume"] == "portable")
+    load: list[Action] = [Convert()] if first["resume"] == "portable" else []
     if first["resume"] in ("weights", "huggingface"):
         saver = whole = phase(*before, save, Evaluate())
         goes_on: list[Action] = [Load(weights_only=True), Evaluate()]

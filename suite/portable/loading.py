@@ -99,7 +99,7 @@ class _Load:
         if not found:
             # Only Torch counts batches, and only for a momentum of None.
             if names[0].rpartition(".")[2] != COUNT:
-                own = f", for {link.label}" * (link.label != names[0])
+                own = f", for {link.label}" if link.label != names[0] else ""
                 self.problems.append(f"missing: {names[0]}{own}")
             return ""
         if len(found) > 1:

@@ -47,7 +47,7 @@ def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> Non
         transport = ""
     else:
         transport = backend_for(phase.framework).transport_module().join(context)
-    facts = {"transport": transport + " on shared devices" * context.shares_device}
+    facts = {"transport": f"{transport} on shared devices" if context.shares_device else transport}
     loop = Loop(phase, context, journal) if phase.trains else None
     journal.record("facts", facts=facts)
     try:

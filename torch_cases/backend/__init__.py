@@ -101,7 +101,8 @@ class Torch(Backend):
             names.append("checkpoint._consolidate_hf_safetensors")
             packages.append("safetensors")
         names = [f"distributed.{name}" for name in names] + ["nn.utils.get_total_norm"]
-        names += ["optim.Muon"] * (phase.recipe.optimizer.kind == "muon")
+        if phase.recipe.optimizer.kind == "muon":
+            names.append("optim.Muon")
         return [f"torch.{name}" for name in names] + packages
 
     def obstacle(self, phase: Phase, device: str) -> str | None:

@@ -115,12 +115,13 @@ def _compare_tensors(
     found.tensors += 1
     turned = "the matrix is transposed"
     if old.shape != new.shape:
-        suspect = turned * gaps.is_transposed(old, new, found.rtol)
+        suspect = turned if gaps.is_transposed(old, new, found.rtol) else ""
         detail = f"{describe(old)} -> {describe(new)}"
         found.changes.append(Change(RESHAPED, name, detail, suspect=suspect))
         return
     gap, suspect = gaps.measure(old, new, advance), ""
-    found.with_nan += [name] * gap.has_nan
+    if gap.has_nan:
+        found.with_nan.append(name)
     detail = f"gap {gap.largest:.3g}, {gap.relative:.2g} of its largest value"
     if math.isinf(gap.largest):
         detail = "NaN or an infinity on one side"

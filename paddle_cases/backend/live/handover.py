@@ -58,8 +58,8 @@ class Access:
         if dtype in HALVES and (self._is_adam or self.wants_master(parameter)):
             dtype = "float32"
         if self._is_adam:
-            amsgrad = getattr(self.optimizer, "_amsgrad", False)
-            return dict.fromkeys(["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * amsgrad, dtype)
+            amsgrad = ["max_exp_avg_sq"] if getattr(self.optimizer, "_amsgrad", False) else []
+            return dict.fromkeys(["exp_avg", "exp_avg_sq", *amsgrad], dtype)
         return {"momentum": dtype} if isinstance(self.optimizer, Momentum) else {}
 
     def slots(self, parameter: Any) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def grid(layout: Layout) -> dict[str, Any]:
             "moe_sharding_degree": layout.edp,
             "ep_degree": layout.ep * layout.cp * layout.tp,
             "order": ["sharding", "moe_sharding", "pp", "sep", "dp", "ep", "mp"]
-            + ["cp"] * (layout.cp > 1),
+            + (["cp"] if layout.cp > 1 else []),
             **({"cp_degree": layout.cp} if layout.cp > 1 else {}),
         }
     is_stage1 = layout.sharding and layout.sharding not in GROUP_SHARDING

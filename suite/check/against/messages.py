@@ -48,7 +48,7 @@ def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Pla
         f"  {'gap:':<10}{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}"
     )
     settings = differing_settings(step, place)
-    lines += [f"  {'settings:' * (not at):<10}{each}" for at, each in enumerate(settings)]
+    lines += [f"  {'' if at else 'settings:':<10}{each}" for at, each in enumerate(settings)]
     facts = _facts(step, place)
     advice = "" if settings or facts else ADVICE.get(place.stage, "")
     return (
@@ -97,13 +97,16 @@ def draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]
 
 def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
     name = _called(place.names[0])
-    if place.stage in (START, BATCH, LOSS):
-        return {START: f"in the starting value of {name}"}.get(place.stage, f"in the {place.stage}")
+    if place.stage == START:
+        return f"in the starting value of {name}"
+    if place.stage in (BATCH, LOSS):
+        return f"in the {place.stage}"
     if not place.calls:
-        agreeing = {GRADIENT: ", after the same forward pass", UPDATE: ", given the same gradient"}
-        return f"in the {place.stage}{' of' * (place.stage in agreeing)} {name}" + agreeing.get(
-            place.stage, ", which training does not read" * ("running_" in name)
-        )
+        agreeing = {GRADIENT: "after the same forward pass", UPDATE: "given the same gradient"}
+        if place.stage in agreeing:
+            return f"in the {place.stage} of {name}, {agreeing[place.stage]}"
+        unread = ", which training does not read" if "running_" in name else ""
+        return f"in the {place.stage} {name}{unread}"
     before = [each for each in earlier if each.calls and each.stage in (INPUT, OUTPUT, BATCH)]
     last = before[-1] if before else None
     if place.stage == INPUT:
@@ -113,7 +116,7 @@ def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
         return f"in the output of {name}, after that of {_called(last.names[0])} agrees"
     inputs = step.values(place.calls, leaves=False)
     agree = bool(inputs) and not any(each.differs for each in inputs)
-    return f"in the output of {name}{', on agreeing inputs' * agree}"
+    return f"in the output of {name}{', on agreeing inputs' if agree else ''}"
 
 
 def _facts(step: TracedStep, place: Place) -> list[str]:
@@ -127,16 +130,17 @@ def _facts(step: TracedStep, place: Place) -> list[str]:
     if place.stage == GRADIENT:
         ties = _ties(step.original, place.names[0]), _ties(step.port, place.names[1])
         for side, own, other in zip(SIDES, ties, ties[::-1], strict=True):
-            found += (
-                [f"Only the {side} ties {' and '.join(own)}."] if own[1:] and not other[1:] else []
-            )
+            if own[1:] and not other[1:]:
+                found.append(f"Only the {side} ties {' and '.join(own)}.")
     if place.calls and place.stage == INPUT:
         callers = zip(SIDES, (step.original, step.port), place.calls[:2], strict=True)
         codes = [f"{t.layers[c.parent.layer].code} in the {s}" for s, t, c in callers if c.parent]
-        found += [f"The code between them is in `forward`, at {' and '.join(codes)}."] * bool(codes)
+        if codes:
+            found.append(f"The code between them is in `forward`, at {' and '.join(codes)}.")
     if place.calls and place.stage == OUTPUT:
         inputs = step.values(place.calls, leaves=False)
-        found += ["One of its further inputs differs too."] * any(each.differs for each in inputs)
+        if any(each.differs for each in inputs):
+            found.append("One of its further inputs differs too.")
     return found
 
 

@@ -47,8 +47,9 @@ class Inventory:
                 self.generators.setdefault(name, value)
             return True
         same_role = self.schedulers if role == "scheduler" else self.scalers
-        if is_one := hasattr(value, "state_dict"):
-            same_role += [value] * all(value is not each for each in same_role)
+        is_one = hasattr(value, "state_dict")
+        if is_one and all(value is not each for each in same_role):
+            same_role.append(value)
         return is_one
 
     def give(self, role: str, given: Any) -> None:

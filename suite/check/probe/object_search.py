@@ -81,7 +81,8 @@ def _variables() -> Iterator[_Node]:
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
-        frames += [frame] * (not str(frame.f_globals.get("__name__")).startswith("sameloss."))
+        if not str(frame.f_globals.get("__name__")).startswith("sameloss."):
+            frames.append(frame)
     for frame in reversed(frames):
         own = frame.f_globals if _is_the_users(frame.f_globals) else {}
         for key, value in {**own, **frame.f_locals}.items():

@@ -19,7 +19,7 @@ PLAN, RATES = "plan.json", "rates.jsonl"
 
 @dataclass
 class TracePlan:
-    """What the tracer does in one run. By default it only surveys the first step."""
+    """What the tracer does in one run. By default it only records the first step."""
 
     steps: int = 1
     passes: int = 0  # the backward passes of a step, after the last of which gradients are whole

@@ -184,7 +184,8 @@ class Controller:
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
         threads = any(entry.new_threads for entry in ranks.values())
         self.saves.look(last, threads, is_last=number >= min(schedule.stop, self._halt))
-        self._epochs += [number] * (last is not None and any(e.new_epoch for e in ranks.values()))
+        if last is not None and any(entry.new_epoch for entry in ranks.values()):
+            self._epochs.append(number)
         self._numbers.append(number)
 
         self._halt = schedule.halt(self.saves.checkpoints, self._epochs)

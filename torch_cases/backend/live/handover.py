@@ -45,7 +45,7 @@ class Access:
         if isinstance(self.optimizer, optim.SGD):
             names = ["momentum"] if group["momentum"] else []
         else:
-            names = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+            names = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if group["amsgrad"] else [])
         return dict.fromkeys(names, dtype_of(parameter))
 
     def slots(self, parameter: Any) -> dict[str, Any]:

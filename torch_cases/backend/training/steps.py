@@ -65,7 +65,7 @@ class Training:
             return type(self.optimizers[0]).__name__
         mesh = getattr(next(self.stages[0].parameters()), "device_mesh", None)
         is_hybrid = mesh and "replicate" in mesh.mesh_dim_names
-        return type(self.stages[0]).__name__ + " on a hybrid mesh" * bool(is_hybrid)
+        return type(self.stages[0]).__name__ + (" on a hybrid mesh" if is_hybrid else "")
 
     def train(self, batch: Batch) -> Stepped:
         for stage in self.stages:

@@ -58,7 +58,7 @@ def _saves(phase: Phase) -> list[Save]:
 
 def needs(phase: Phase) -> list[str]:
     names = ["paddle.distributed.parallelize", "paddle.base.core.dtensor_from_local"]
-    return names + [GRADIENT_SHARDING] * (phase.layout.sharding in ("stage2", "stage3"))
+    return [*names, GRADIENT_SHARDING] if phase.layout.sharding in ("stage2", "stage3") else names
 
 
 def classes_asked_for(layout: Layout) -> dict[str, str]:
