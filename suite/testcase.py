@@ -24,7 +24,7 @@ class CaseError(Exception):
 
 
 class ScenarioTest(unittest.TestCase):
-    """Set `framework` and `scenarios` in a subclass, and each scenario becomes a test method."""
+    """Makes a test method of each scenario. Set `framework` and `scenarios` in a subclass."""
 
     framework: ClassVar[str | None] = None
     scenarios: ClassVar[Iterable[Scenario]] = ()

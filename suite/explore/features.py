@@ -89,6 +89,6 @@ def completed(choices: Choices) -> dict[str, Any]:
 
 
 def describe(choices: Choices) -> str:
-    """As in "paddle, dp=2, sharding=stage3"."""
+    """Word the choices, as in "paddle, dp=2, sharding=stage3"."""
     shown = (n if v is True else f"{n}={v}" for n, v in choices.items() if n != "framework")
     return ", ".join([choices["framework"], *shown])

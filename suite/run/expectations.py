@@ -29,8 +29,7 @@ class Expectation:
     versions: Mapping[str, SpecifierSet] = field(default_factory=dict)
 
     def names(self, case: Case) -> bool:
-        """Whether it may apply to the case. For a drawn case, only the message can tell which
-        does."""
+        """Whether it may apply to the case. For a drawn case, only the message can tell."""
         is_drawn = case.family == DRAWN and not self.case.startswith("replay.")
         is_named = is_drawn or fnmatchcase(case.id, self.case)
         return is_named and set(self.versions) <= set(case.frameworks)

@@ -16,8 +16,7 @@ DAMAGES = {"truncated_shard": "truncated", "missing_shard": "missing", "flipped_
 
 
 def scenarios(name: str, checkpoint: str, layout: Layout) -> Iterator[Scenario]:
-    """Yield the cases of format `name`, which the `module:object` in `checkpoint` saves and
-    loads."""
+    """Yield the cases of format `name`, which `checkpoint`, a `module:object`, saves and loads."""
 
     def saver(function: str, after: Phase | None = None) -> Phase:
         call = Call(f"{TRIALS}:{function}", (checkpoint,), kills=function == "die_in_a_save")

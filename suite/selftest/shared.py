@@ -51,8 +51,7 @@ def data_off_by_one_batch(phase: Phase) -> None:
 
 
 def data_counted_per_replica(phase: Phase) -> None:
-    """Count the data position per replica, which is right only while their number stays the
-    same."""
+    """Count the data position per replica, which is wrong once their number changes."""
     saved_by, loaded_by = phase.chain[0].layout.dp, phase.layout.dp
     instead(f"{SAMPLER}.seek", lambda seek, sampler, at: seek(sampler, at // saved_by * loaded_by))
 

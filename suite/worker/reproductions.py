@@ -8,8 +8,7 @@ from sameloss.suite.backend.context import RankContext
 
 
 def run(context: RankContext, package: str, name: str) -> None:
-    """Run a script with this rank's device as its argument. Paddle's scripts use the current
-    one."""
+    """Run a script with this rank's device as its argument. Paddle's use the current one."""
     script, device = files(package) / f"{name}.py", context.device
     sys.argv = [str(script), "cpu" if device.is_cpu else f"{device.type}:{device.index}"]
     tempfile.tempdir = str(context.folder)  # ranks on other hosts must see a checkpoint too

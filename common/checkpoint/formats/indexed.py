@@ -14,8 +14,7 @@ TENSOR_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".pdparams", ".pdopt")
 
 
 def recognises(path: Path) -> bool:
-    """Whether it is an index. Loaders go by the name, but other things have indexes too, so one
-    with an unusual name is opened."""
+    """Whether it is a loader's index. Other things have indexes, so an unusual one is opened."""
     if not ((name := NAME.fullmatch(path.name)) and path.is_file()):
         return False
     is_usual = (name["suffix"] or "").lower() in TENSOR_SUFFIXES

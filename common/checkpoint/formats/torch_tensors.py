@@ -61,8 +61,7 @@ def storage_type(storage_class: Any) -> str:
 
 
 class TensorFinder:
-    """Finds Torch's tensors. Other kinds, such as sparse ones, stay records that hold plain
-    ones."""
+    """Finds Torch's tensors. Other kinds, such as sparse, stay records that hold plain ones."""
 
     def __init__(self, storages: Mapping[str, Extent]) -> None:
         self.storages = storages

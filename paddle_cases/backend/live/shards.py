@@ -172,7 +172,7 @@ class LocalShards:
 
 
 class DistributedShards(LocalShards):
-    """Under auto-parallel, each tensor's placements say which part a rank holds."""
+    """A rank's parts under auto-parallel, where each tensor's placements say which it holds."""
 
     def weight(self, name: str) -> LocalShard:
         return self._local(name, self.parameters[name])

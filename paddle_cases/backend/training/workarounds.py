@@ -60,8 +60,7 @@ def make_slices_early(sharder: Any, layout: Layout) -> None:
 
 
 def clear_padding(sharder: Any) -> None:
-    """Zero V2's gradients, since after an overflow the clip leaves NaN in their padding for
-    good."""
+    """Zero V2's gradients: after an overflow the clip leaves NaN in their padding for good."""
     if use("v2_recovers_from_an_overflow"):
         for buffer in sharder._comm_buffer_list:
             buffer.grad_storage.zero_()
@@ -188,8 +187,7 @@ def joining_flat_shards(folder: Path) -> Iterator[None]:
 
 
 def needs_our_description(inner: Any) -> bool:
-    """Whether we must describe its state. Only AdamW has a `sharded_state_dict`, and those of the
-    sharded optimizers are copies of it."""
+    """Whether it lacks `sharded_state_dict`, which only AdamW has. Sharded optimizers copy that."""
     return not isinstance(inner, optimizer.AdamW) and use("every_optimizer_describes_its_state")
 
 

@@ -45,9 +45,8 @@ class Rounding:
         return max(floor, self.multiple * max(fine, coarse * self.fine_share / self.coarse_share))
 
     def gradient(self, size: float, gaps: Sequence[float], noise: float) -> float:
-        """The bound on a gradient. `noise` is the size of the largest, for as many elements: one
-        that is zero on paper, as for a bias before a norm, is what rounding leaves of larger
-        ones."""
+        """Bound a gradient. `noise` is the size of the largest, for as many elements: one that is
+        zero on paper, as for a bias before a norm, is what rounding leaves of larger ones."""
         floor = max(
             COARSE_MULTIPLE * self.coarse_share * size,
             self.multiple * self.fine_share * noise / MULTIPLE,
@@ -63,8 +62,7 @@ class Rounding:
 
 
 def epsilon(*dtypes: str) -> float:
-    """The coarsest epsilon: at least float32's, the type of Paddle's settings. Integers have
-    none."""
+    """The coarsest epsilon, at least float32's as in Paddle's settings. Integers have none."""
     return max((max(EPSILON, EPSILONS[each]) for each in dtypes if each in EPSILONS), default=0)
 
 

@@ -189,8 +189,7 @@ class Watcher:
             self.end_step(HOOKS, self._steps + 1)
 
     def warm_up_ends(self) -> None:
-        """Drop the warm-up. No hook sees a graph's replay, so it would count as the probe's
-        step."""
+        """Drop the warm-up, which would count as the probe's step: no hook sees a replay."""
         self._unclaimed = None
         self._begin()
 

@@ -40,8 +40,7 @@ Fact = Finding | StateFacts | Compared | LoneFile
 
 @dataclass
 class Facts:
-    """What was measured of the resumes. `found` ends with the first fact that stops the
-    measuring."""
+    """What was measured of the resumes. `found` ends at the first fact that stops measuring."""
 
     found: list[Fact] = field(default_factory=list)
     bound: Bound = field(default_factory=Bound)
@@ -75,7 +74,7 @@ def gather(
         if wrong := _divergence(resume, facts) or _wrong_end(reference, run, run is runs[-1]):
             facts.found.append(wrong)
             return facts
-    facts.found += _too_little(request, facts.resumes)
+    facts.found += _too_little(facts.resumes)
     facts.found += filter(None, [repeatability.unseen_ranks([reference, *runs])])
     # A layout of other shapes may keep other counters, and use its generators differently.
     if facts.resumes[-1].has_tensors:
@@ -177,7 +176,7 @@ def _divergence(resume: Comparison, facts: Facts) -> Finding | None:
     )
 
 
-def _too_little(request: Request, resumes: list[Comparison]) -> Iterator[Finding]:
+def _too_little(resumes: list[Comparison]) -> Iterator[Finding]:
     for resume in resumes:
         run = resume.run
         # A wrong update shows in the parameters at once, but in the loss only a step later.

@@ -190,7 +190,7 @@ class Controller:
 
         self._halt = schedule.halt(self.saves.checkpoints, self._epochs)
         may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
-        if number >= self._halt + PATIENCE * may_call_probe:
+        if number >= self._halt + (PATIENCE if may_call_probe else 0):
             return True
         signal = 0
         if schedule.signal and number >= schedule.signal[1] and not self.signalled:

@@ -48,7 +48,7 @@ def points(events: Sequence[FileEvent]) -> list[FileEvent]:
 
 
 class Stepper:
-    """A watch signals only one process group, so each of the command's groups has its own."""
+    """Halts the command at each file change. A watch signals one process group, so each has one."""
 
     def __init__(self, root: Path, groups: Collection[int], logs: Collection[str]) -> None:
         self._tree, self._groups, self._logs = inotify.Tree(root), groups, logs

@@ -47,8 +47,7 @@ class Feed:
 
     @contextmanager
     def inputs(self, batch: Batch) -> Iterator[Inputs]:
-        """Yield this rank's inputs. Under CP, the forward and backward pass must both run
-        inside."""
+        """Yield this rank's inputs. Under CP, forward and backward must both run inside."""
         arrays = {"positions": batch.positions, "mask": batch.mask}
         tokens, labels = self._put(batch.tokens), self._put(batch.labels)
         extras = {name: self._put(values) for name, values in arrays.items() if values is not None}

@@ -205,8 +205,7 @@ def hide_padding_from_ring_attention() -> None:
 
 
 def generator_for_a_loader() -> torch.Generator | None:
-    """Give a loader its own generator, or each new iterator draws a seed from dropout's on a
-    CPU."""
+    """Give a loader its own generator, or each iterator draws a seed from dropout's on a CPU."""
     return torch.Generator() if use("resumed_loader_draws_nothing") else None
 
 

@@ -37,8 +37,7 @@ class Splits:
         self._observe("moments", moments, bool(self._layout.sharding))
 
     def observe_gradients(self) -> None:
-        """Note how gradients are split. The token table is left out: see the known case
-        `stage2_shards_a_tied_gradient`."""
+        """Note their splits, except the token table's: see `stage2_shards_a_tied_gradient`."""
         gradients = [matrix.grad for matrix in self._matrices]
         self._observe("gradients", gradients, self._layout.sharding in ("stage2", "stage3"))
 
