@@ -3,16 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from helpers import ROOT
 from hypothesis import HealthCheck, settings
 
 from sameloss.suite.cli.main import main
 from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
-
-ROOT = Path(__file__).parents[1]
 
 settings.register_profile(
     "seeded",
@@ -22,6 +20,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Applies `slow_except`. A mistyped id is an error, or the whole test would leave CI unseen."""
+    made = yield
+    if isinstance(made, list) and made and (mark := made[0].get_closest_marker("slow_except")):
+        if unknown := set(mark.args) - {item.callspec.id for item in made}:
+            pytest.fail(f"{made[0].originalname} has no parameters {unknown}", pytrace=False)
+        for item in made:
+            if item.callspec.id not in mark.args:
+                item.add_marker("slow")
+    return made
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,13 +2,10 @@
 
 import math
 
-import in_browser
-from in_browser import FAILURE, drag, figures, point
+from browser.pages import FAILURE, drag, figures, point
 
-from sameloss.suite.check.port.places import STAGES
+from sameloss.suite.check.against.places import STAGES
 from sameloss.suite.results import Curve, Difference, Gaps, Result, Run
-
-browser, visit = in_browser.browser, in_browser.visit
 
 # Neighbours are of different kinds, and a few pixels apart. Each has a bound of its own.
 GAPS = {50: 1e-3, 51: 1e-3, 60: math.nan, 70: 0.0}

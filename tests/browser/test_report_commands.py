@@ -5,7 +5,6 @@ import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
-import in_browser
 from markdown_it import MarkdownIt
 
 from sameloss.suite.cli.run import repeated_options
@@ -14,8 +13,6 @@ from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Result, Run
 from sameloss.suite.settings import Settings
-
-browser, visit = in_browser.browser, in_browser.visit
 
 WORDS = [
     "python", "-c", "if True:\n    print('a\\n')\n\n\tpass\r\n", "", "two  spaces", "{dir}", "模型",

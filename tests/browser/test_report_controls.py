@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-import in_browser
 import pytest
-from in_browser import FAILURE, LINK, RUN, drag, figures, point, shown, wait_until_at_its_end
+from browser.pages import FAILURE, LINK, RUN, drag, figures, point, shown, wait_until_at_its_end
 
 from sameloss.suite.results import STATUSES, Result, Run, known_case
-
-browser, visit = in_browser.browser, in_browser.visit
 
 LOGS = {f"rank-{rank}.log": "line\n" * 200 + f"the end of {rank}" for rank in range(2)}
 LONG = replace(FAILURE, logs=LOGS, differences=FAILURE.differences * 50, folder="results/red/")

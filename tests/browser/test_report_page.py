@@ -3,9 +3,8 @@
 import math
 from dataclasses import replace
 
-import in_browser
 import pytest
-from in_browser import FAILURE, LINK, RUN, figures, wait_until_at_its_end
+from browser.pages import FAILURE, LINK, RUN, figures, wait_until_at_its_end
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call, Phase
@@ -17,8 +16,6 @@ from sameloss.suite.results import STATUSES, Curve, Difference, Gaps, Result, Ru
 from sameloss.suite.run import catalogue
 from sameloss.suite.run.judging import role
 from sameloss.suite.scenarios.patterns import DEMANDING
-
-browser, visit = in_browser.browser, in_browser.visit
 
 
 def case_of_the_suite(name):

@@ -91,7 +91,7 @@ STAND_INS = {"testdevice": plug_in_devices, "cuda-defaults": cuda_defaults}
 
 
 def build(name):
-    site = BUILD / name
+    site = BUILD / (name + os.environ.get("PYTEST_XDIST_WORKER", ""))  # each empties its own
     shutil.rmtree(site, ignore_errors=True)
     site.mkdir(parents=True)
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))

@@ -14,7 +14,7 @@ import pytest
 
 from sameloss.suite.archive import files, selection
 
-RELEASED = Path(__file__).parent / "released/archive-1"
+RELEASED = Path(__file__).parents[1] / "released/archive-1"
 
 
 @pytest.fixture

@@ -9,12 +9,11 @@ import venv
 from pathlib import Path
 
 import pytest
-from test_cli import DISCOVER
-from test_setup import shell
+from helpers import DISCOVER, shell
 
 from sameloss.suite.run import catalogue
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FOLDERS = ("common", "suite", "torch_cases", "paddle_cases")
 IDS = sorted(case.id for case in catalogue.all_cases())
 CASE = "paddle_cases.test_parity.TestParity.test_one_process"

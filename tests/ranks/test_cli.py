@@ -7,20 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import DISCOVER
 
 from sameloss.suite.run import catalogue
 
-ROOT = Path(__file__).parents[1]
-DISCOVER = """
-import sys, unittest
-
-def ids(suite):
-    for test in suite:
-        yield from ids(test) if isinstance(test, unittest.TestSuite) else [test.id()]
-
-print(*ids(unittest.defaultTestLoader.discover(sys.argv[1])), sep="\\n")
-assert not {"torch", "paddle"} & set(sys.modules)
-"""
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("tier", ["quick", "full"])

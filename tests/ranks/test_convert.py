@@ -1,5 +1,6 @@
 """`sameloss convert` and `inspect`, on checkpoints that the real frameworks wrote."""
 
+import functools
 import io
 import json
 import os
@@ -26,7 +27,7 @@ from sameloss.common.spec.phase import Call
 from sameloss.common.spec.scenario import Case, Holds
 from sameloss.suite.scenarios.patterns import REFEREED
 
-RELEASED_PORTABLE = Path(__file__).parent / "released/portable-1"
+RELEASED_PORTABLE = Path(__file__).parents[1] / "released/portable-1"
 WIDE = REFEREED.with_model(hidden=128)  # so that Paddle's pickles have strings that stay on disk
 SAVERS = {
     "dcp": ("torch", Layout(2, 2, 1), Save()),
@@ -43,16 +44,18 @@ def kept(runner, name, check, framework):
 
 @pytest.fixture(scope="module")
 def saved(runner):
-    return {
-        kind: kept(runner, kind, MatchesReferee(Phase(layout, WIDE, (Train(2), save))), framework)
-        for kind, (framework, layout, save) in SAVERS.items()
-    }
+    @functools.cache
+    def of(kind):
+        framework, layout, save = SAVERS[kind]
+        return kept(runner, kind, MatchesReferee(Phase(layout, WIDE, (Train(2), save))), framework)
+
+    return of
 
 
 @pytest.fixture
 def source(saved, tmp_path, request):
     kind = getattr(request, "param", "dcp")
-    return shutil.copytree(saved[kind] / "checkpoints", tmp_path / "my run")
+    return shutil.copytree(saved(kind) / "checkpoints", tmp_path / "my run")
 
 
 def largest(folder):
@@ -61,14 +64,14 @@ def largest(folder):
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_it_gives_what_the_ranks_held_bit_for_bit(saved, command, tmp_path, kind):
-    status, output, _ = command("convert", saved[kind] / "checkpoints", tmp_path / "new/out put")
+    status, output, _ = command("convert", saved(kind) / "checkpoints", tmp_path / "new/out put")
     assert (status, f"({kind})" in output) == (0, True)
     written = {
         k: v for file in tmp_path.glob("*/*/*.safetensors") for k, v in load_file(file).items()
     }
-    held = read_history(saved[kind], SAVERS[kind][1]).at("saving")[0].tensors
+    held = read_history(saved(kind), SAVERS[kind][1]).at("saving")[0].tensors
     np.testing.assert_equal(written, {key: held[key] for key in tensor_shapes(WIDE)})
-    for checkpoint in (tmp_path / "new/out put", saved[kind] / "checkpoints"):
+    for checkpoint in (tmp_path / "new/out put", saved(kind) / "checkpoints"):
         status, output, _ = command("inspect", checkpoint)
         assert status == 0
         # A flex checkpoint has the table as Paddle describes it, padded to equal shards.
@@ -80,9 +83,9 @@ def test_it_gives_what_the_ranks_held_bit_for_bit(saved, command, tmp_path, kind
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_it_streams(saved, tmp_path, kind):
-    convert(saved[kind] / "checkpoints", tmp_path / "warm-up")
+    convert(saved(kind) / "checkpoints", tmp_path / "warm-up")
     tracemalloc.start()
-    convert(saved[kind] / "checkpoints", tmp_path / "out")
+    convert(saved(kind) / "checkpoints", tmp_path / "out")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 0.6 * sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
@@ -111,10 +114,10 @@ def newer(folder):
 
 @pytest.mark.parametrize("kind", SAVERS)
 def test_diff_finds_a_native_checkpoint_the_same_as_its_conversion(saved, command, tmp_path, kind):
-    assert command("convert", saved[kind] / "checkpoints", tmp_path / "out")[0] == 0
-    status, output, _ = command("diff", saved[kind] / "checkpoints", tmp_path / "out")
+    assert command("convert", saved(kind) / "checkpoints", tmp_path / "out")[0] == 0
+    status, output, _ = command("diff", saved(kind) / "checkpoints", tmp_path / "out")
     assert (status, "Same: 112 tensors" in output) == (0, True), output
-    other = saved["flex" if kind == "dcp" else "dcp"] / "checkpoints"
+    other = saved("flex" if kind == "dcp" else "dcp") / "checkpoints"
     assert command("diff", other, tmp_path / "out")[0] == 1
     assert "Reshaped" not in command("diff", other, tmp_path / "out")[1]
 

@@ -18,6 +18,7 @@ from sameloss.suite.selftest.planting import instead
 from sameloss.suite.settings import Settings
 
 pytest.importorskip("torchdata")
+MODULE = "ranks.test_data_loader"  # as the ranks import it
 pytestmark = pytest.mark.parametrize("framework", ["torch", "paddle"])
 
 LOADERS = {
@@ -69,7 +70,7 @@ def no_workers(phase):
 
 def test_a_loader_without_workers_is_red(runner, framework):
     (case,) = select(["TestLoader.test_mid_epoch"], framework=framework)
-    result = runner.result(replace(case, plant=f"{__name__}:no_workers"))
+    result = runner.result(replace(case, plant=f"{MODULE}:no_workers"))
     assert result.status == "error" and "no worker of the loader did" in result.message
 
 
@@ -85,7 +86,7 @@ def test_nothing_of_a_loader_outlives_its_run(framework, end, tmp_path_factory, 
     noted, temporary = tmp_path_factory.mktemp("w"), tmp_path_factory.mktemp("t")
     monkeypatch.setenv("TMPDIR", str(temporary))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    note = Call(f"{__name__}:note_the_workers", (str(noted), int(end == "raises")))
+    note = Call(f"{MODULE}:note_the_workers", (str(noted), int(end == "raises")))
     phase = Phase(Layout(), RECIPE, [Train(1), note, *[Kill()] * (end == "is_killed")])
     with Runner(Settings(device="cpu"), (framework,), None) as runner:
         result = runner.result(case_of(Holds(phase), framework))

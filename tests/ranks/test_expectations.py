@@ -18,7 +18,7 @@ from sameloss.suite.run import expectations_file
 from sameloss.suite.run.catalogue import all_cases
 from sameloss.suite.run.expectations import reconcile, workaround_links
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CASES = all_cases()
 KNOWN = "torch_cases.test_known.TestKnown"
 (CASE,) = (case for case in CASES if case.id == f"{KNOWN}.test_padding_row_is_read")

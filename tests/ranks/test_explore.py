@@ -5,7 +5,7 @@ import json
 import runpy
 
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 
 from sameloss.common.errors import UsageError
 from sameloss.suite.backend import FRAMEWORKS, backend_for
@@ -53,7 +53,7 @@ def sample():
 
 
 def test_a_seed_gives_the_same_scenarios_in_any_process(python, sample):
-    code = "from test_explore import drawn; print(drawn(1, 3))"
+    code = "from ranks.test_explore import drawn; print(drawn(1, 3))"
     assert python("-c", code, PYTHONHASHSEED="7").stdout == f"{sample[:3]}\n"
     assert drawn(2, 3) != sample[:3]
 

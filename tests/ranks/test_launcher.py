@@ -5,16 +5,15 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 
-import psutil
 import pytest
+from ranks.launching import TWO, calling, eventually, marked
 
 from sameloss import Layout, Load, Phase, Save, Scenario, Train
 from sameloss.common.recording.journal import read_history
 from sameloss.common.spec.phase import Call, Kill
-from sameloss.common.spec.scenario import Case, Holds, Identical
+from sameloss.common.spec.scenario import Case, Identical
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.launch import node
 from sameloss.suite.launch.warm_handle import RANK_ENVIRONMENT
@@ -23,14 +22,6 @@ from sameloss.suite.run.catalogue import select
 from sameloss.suite.run.runner import Runner
 from sameloss.suite.scenarios.patterns import DEMANDING
 from sameloss.suite.settings import Settings
-
-TWO = Layout(pp=2)
-
-
-def calling(function, *arguments, framework="torch", before=(), needs=()):
-    actions = (*before, Call(f"in_ranks:{function}", arguments, needs))
-    scenario = Scenario("call", [Holds(Phase(TWO, DEMANDING, actions))]).bound(framework)
-    return Case(f"{framework}.{function}", scenario)
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
@@ -123,27 +114,11 @@ HANGING_RUN = """
 import sys
 from sameloss.suite.run import catalogue
 from sameloss.suite.cli.main import main
-from test_launcher import calling
+from ranks.launching import calling
 
 catalogue.all_cases = lambda: [calling("hang_with_a_daemon", sys.argv[1], framework="paddle")]
 sys.exit(main(["run", "--launcher", sys.argv[2], "--out", "out"]))
 """
-
-
-def marked(mark):
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.environ().get("MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
-
-
-def eventually(condition, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from sameloss.suite.results import Result, Run
 from sameloss.suite.run import catalogue
 from sameloss.suite.run.runner import Runner
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CLASS = "torch_cases.test_pipeline.TestPipeline"
 CASE = f"{CLASS}.test_live_objects"
 RUN = ("run", "-k", CASE)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 
 from sameloss import Call, Damage, Kill
 from sameloss.common.errors import UsageError

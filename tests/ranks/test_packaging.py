@@ -8,11 +8,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from test_cli import DISCOVER
+from helpers import DISCOVER
 
 from sameloss.suite.run import catalogue
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,6 @@ from ports.comparison import COUNT, LAST, SAVE_AT, Original, tensors_in
 from ports.in_fleet import RECIPE
 from ports.remote import EXAMPLES, process_of
 from safetensors.numpy import load_file
-from test_stand_ins import stand_in  # noqa: F401
 
 import sameloss
 from sameloss import Call, Holds, Layout, Phase, Scenario
@@ -19,7 +18,7 @@ from sameloss.common.checkpoint import manifest, portable_model, store
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.porting.mapping import Match, Rules
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 OPTIMIZERS = ["sgd", "momentum", "nesterov", "adam", "multi_tensor", "amsgrad", "adamw", "groups"]
 
 
@@ -121,7 +120,7 @@ def test_a_load_also_clears_state_that_the_saved_optimizer_did_not_have(here, th
     assert used.train(1, 3) == unused.train(1, 3)
 
 
-def test_on_a_device_with_master_weights(stand_in, tmp_path):  # noqa: F811
+def test_on_a_device_with_master_weights(stand_in, tmp_path):
     stand_in("testdevice", OMP_NUM_THREADS="1")
     with process_of("torch") as torch, process_of("paddle") as paddle:
         first, back = (torch.zoo(device="testdevice", seed=seed) for seed in (0, 1))

@@ -7,7 +7,7 @@ from pathlib import Path
 from sameloss.suite.report.reading import read_run
 from sameloss.suite.run import catalogue, expectations_file
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parents[1] / "released"
 
 
 def test_results_of_format_1_still_open_whole():

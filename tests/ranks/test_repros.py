@@ -12,7 +12,7 @@ import pytest
 
 from sameloss.suite.run import catalogue, expectations_file
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SCRIPTS = {
     f"{path.parts[-3]}.test_known.TestKnown.test_{path.stem}": path
     for path in sorted(ROOT.glob("*_cases/repros/[!_]*.py"))

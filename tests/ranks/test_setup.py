@@ -7,22 +7,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from helpers import shell
 
 from sameloss.suite.backend import backend_for
 
-ROOT = Path(__file__).parents[1]
-
-
-def shell(script, cwd, **variables):
-    command = f'set -euo pipefail; source "$0"; {script}'
-    return subprocess.run(
-        ["bash", "-c", command, ROOT / "scripts/environments.sh"],
-        cwd=cwd,
-        env={**os.environ, "PYTHON": sys.executable, "SAMELOSS_VENVS": str(cwd), **variables},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_launcher import eventually, marked
+from ranks.launching import eventually, marked
 
 from sameloss import Layout, Phase, Save
 from sameloss.common.spec.phase import FillDisk
@@ -14,7 +14,7 @@ from sameloss.suite.launch import pool, shortage
 from sameloss.suite.launch.plan import Outcome
 from sameloss.suite.scenarios.patterns import DEMANDING
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 RUN = ("reshard", "paddle:1_2_1", "paddle:1_1_1", "--device", "cpu")
 CHECK = ("check", "--", sys.executable, TESTS / "trainers/numpy_only.py")
 PROCESSES = "cannot start another process or thread: `ulimit -u` is "

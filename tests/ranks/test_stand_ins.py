@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -20,17 +19,6 @@ from sameloss.suite.settings import Settings
 
 BOTH = ("torch", "paddle")
 COLLECTIVES = {"torch": "testccl", "paddle": "xccl"}
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    def use(name, **variables):
-        command = [sys.executable, Path(__file__).parent / "devices" / "build.py", name]
-        lines = subprocess.check_output(command, text=True, timeout=900).splitlines()
-        for variable, value in [*(line.split("=", 1) for line in lines), *variables.items()]:
-            monkeypatch.setenv(variable, value)
-
-    return use
 
 
 def resume(runner, framework, folder):
@@ -79,7 +67,7 @@ def test_the_stock_launchers_start_ranks_on_devices(stand_in, tmp_path):
 
 def test_an_archive_from_the_cpu_and_ddp_run_on_a_device(stand_in, command, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="4")
-    replay = ("replay", Path(__file__).parent / "released" / "archive-1", "-k", "pipeline")
+    replay = ("replay", Path(__file__).parents[1] / "released" / "archive-1", "-k", "pipeline")
     for arguments in (replay, ("run", "-k", "test_ddp_to_four_ranks")):
         status, output, _ = command(*arguments, "--out", tmp_path)
         assert status == 0, output
@@ -89,7 +77,7 @@ def test_an_archive_from_the_cpu_and_ddp_run_on_a_device(stand_in, command, tmp_
 
 def test_check_reads_the_state_and_the_generator_of_a_device(stand_in, command, tmp_path):
     stand_in("testdevice")  # its sitecustomize must still run, or there is no device
-    trainer = [sys.executable, Path(__file__).parent / "trainers/on_a_device.py", "{dir}"]
+    trainer = [sys.executable, Path(__file__).parents[1] / "trainers/on_a_device.py", "{dir}"]
     status, output, _ = command("check", "--out", tmp_path, "--", *trainer, "rng", "optimizer")
     assert (status, read_run(tmp_path).results[0].lost) == (1, ("rng", "optimizer")), output
     assert "testdevice:1's generator differs at the resume" in output
@@ -102,7 +90,11 @@ def test_check_reads_paddles_generators_on_the_device_in_use(
     stand_in, command, tmp_path, lost, name
 ):
     stand_in("testdevice")
-    trainer = [sys.executable, Path(__file__).parent / "trainers/paddle_on_a_device.py", "{dir}"]
+    trainer = [
+        sys.executable,
+        Path(__file__).parents[1] / "trainers/paddle_on_a_device.py",
+        "{dir}",
+    ]
     status, output, _ = command("check", "--out", tmp_path, "--", *trainer, lost)
     assert (status, read_run(tmp_path).results[0].lost) == (1, ("rng",)), output
     assert f"{name}'s generator differs at the resume" in output
@@ -110,7 +102,7 @@ def test_check_reads_paddles_generators_on_the_device_in_use(
 
 def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
     stand_in("testdevice")
-    trainer = [sys.executable, Path(__file__).parent / "trainers/replayed.py", "{dir}"]
+    trainer = [sys.executable, Path(__file__).parents[1] / "trainers/replayed.py", "{dir}"]
     status, output, _ = command("check", "--out", tmp_path, "--", *trainer)
     assert status == 0, output
 

@@ -18,7 +18,7 @@ from sameloss.suite.run.catalogue import select
 from sameloss.suite.run.expectations import reconcile
 from sameloss.suite.scenarios.patterns import DEMANDING
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def ours(framework, name):

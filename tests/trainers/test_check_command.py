@@ -16,7 +16,7 @@ import pytest
 from sameloss.common.errors import UsageError
 from sameloss.suite.cli import check as command
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TRAINER = [sys.executable, str(ROOT / "tests/trainers/numpy_only.py")]
 PATIENCE = 300
 

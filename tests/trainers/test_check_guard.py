@@ -10,7 +10,7 @@ import pytest
 
 from sameloss.suite.check.runner.guard import seccomp
 
-TRAINER = [sys.executable, Path(__file__).parents[0] / "trainers/harmful.py"]
+TRAINER = [sys.executable, Path(__file__).parents[1] / "trainers/harmful.py"]
 CACHED = "hub/models--a--b/blobs/0f"
 
 

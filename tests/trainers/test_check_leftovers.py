@@ -12,7 +12,7 @@ from trainers.live import Checker
 
 from sameloss.suite.launch.leftovers import Leftovers
 
-TRAINERS = Path(__file__).parent / "trainers"
+TRAINERS = Path(__file__).parents[1] / "trainers"
 SHARED = Path("/dev/shm")
 LOADER = """
 import multiprocessing, multiprocessing.connection, os, sys

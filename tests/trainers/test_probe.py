@@ -25,7 +25,7 @@ from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.trace import sketch
 from sameloss.suite.check.probe.values import Values
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def python(*words, **environment):

@@ -4,12 +4,11 @@ import argparse
 import importlib
 import re
 import shlex
-import subprocess
-import sys
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import pytest
+from helpers import blocks
 
 import sameloss
 from sameloss import Data, Generate, Layout, Optimizer, Phase, Recipe, Save, Train
@@ -17,7 +16,7 @@ from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.run import catalogue
 from sameloss.suite.selftest.apis import APIS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 SCENARIOS, COMMANDS = (PAGES[ROOT / f"docs/{name}.md"] for name in ("scenarios", "commands"))
 ROOMY = Recipe(data=Data(batch=48), optimizer=Optimizer(decay_vectors=True)).with_model(layers=6)
@@ -127,10 +126,6 @@ def test_links_lead_somewhere(page):
     assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[ROOT / "README.md"]
 
 
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
 def test_every_command_that_is_shown_parses_and_finds_its_cases():
     shown = [
         re.split(r" +#| [>|] ", line)[0]
@@ -146,20 +141,3 @@ def test_every_command_that_is_shown_parses_and_finds_its_cases():
         arguments = parser.parse_args(words)
         if name == "run":
             assert catalogue.select(arguments.patterns), words
-
-
-def test_the_hand_over_commands_run(tmp_path):
-    (block,) = (each for each in blocks(COMMANDS, "sh") if "reshard" in each)
-    script = f'sameloss() {{ {shlex.quote(sys.executable)} -m sameloss "$@"; }}\n{block}'
-    done = subprocess.run(
-        ["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("Integrity: whole") == 2
-
-
-def test_the_scenario_of_ones_own_passes(python, tmp_path):
-    (tmp_path / "test_mine.py").write_text(blocks(SCENARIOS, "python")[0])
-    done = python("-m", "unittest", cwd=tmp_path)
-    assert re.search(r"Ran 1 test .*\n\nOK\n", done.stderr), done.stderr
-    assert not (tmp_path / "results").exists()

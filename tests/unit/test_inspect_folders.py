@@ -78,7 +78,7 @@ def test_damage_anywhere_in_a_runs_folder_is_named(folder, command, files, named
 
 def test_our_latest_checkpoint_does_not_excuse_a_cut_best_model(folder, command):
     run = folder({"latest": "step-2", "step-1/model.pdparams": CUT})
-    shutil.copytree(Path(__file__).parent / "released/portable-model-1", run / "step-2")
+    shutil.copytree(Path(__file__).parents[1] / "released/portable-model-1", run / "step-2")
     (run / "step-2/added.pt").write_bytes(CUT)
     status, output, _ = command("inspect", run)
     assert (status, "added.pt, which the manifest leaves out" in output) == (0, True)

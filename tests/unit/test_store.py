@@ -76,7 +76,7 @@ def test_our_tensor_files_are_safetensors_both_ways(tmp_path):
 def test_a_portable_checkpoint_of_each_released_format_still_opens_whole(version):
     """Never write these again: add another beside them. The second has experts, a buffer, frozen
     parameters, an untied head and an average."""
-    folder = Path(__file__).parent / f"released/portable-{version}"
+    folder = Path(__file__).parents[1] / f"released/portable-{version}"
     manifest = Manifest.read(folder)
     manifest.verify(folder)
     assert (manifest.step, manifest.consumed_samples) == (2, 16)

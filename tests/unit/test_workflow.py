@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-WORKFLOW = (Path(__file__).parents[1] / ".github/workflows/ci.yml").read_text()
+WORKFLOW = (Path(__file__).parents[2] / ".github/workflows/ci.yml").read_text()
 FIRST_ON_NODE_24 = {"checkout": 5, "setup-python": 6, "upload-artifact": 6}
 
 
