@@ -1,38 +1,60 @@
 #!/usr/bin/env bash
-# Sets up if needed; then lint, types, the import rule, sameloss's own tests, the stand-ins for
-# hardware, and the cases.
+# Tests sameloss itself. It sets up if needed. CONTRIBUTING.md describes the parts.
+#
+#   scripts/check.sh                  the quick parts
+#   scripts/check.sh --all            everything that needs no GPU
+#   scripts/check.sh --all PART...    only these parts
 set -euo pipefail
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/environments.sh"
+source "$ROOT/scripts/parts.sh"
 cd "$ROOT"
+
+QUICK=(lint types imports tests quick)
+ALL=("${QUICK[@]}" slow selftest cuda-defaults testdevice full ports trainers formats versions slurm)
+
+tests_marked() { python -m pytest -q -ra -n 2 --dist loadfile -m "$1"; }
+
+part_lint() { ruff check && ruff format --check; }
+part_types() { mypy; }
+part_imports() { lint-imports --no-logo; }
+part_tests() { tests_marked "not slow and not libraries"; }
+part_quick() { sameloss run --tier quick --out results-quick; }
+part_slow() { tests_marked slow; }
+part_selftest() { sameloss selftest --out results-selftest; }
+part_cuda-defaults() {
+  scripts/stand_in.sh cuda-defaults sameloss run --tier quick --out results-cuda-defaults
+}
+# Two test devices, so that some ranks have their own and others share.
+part_testdevice() {
+  TESTDEVICE_COUNT=2 SAMELOSS_GPU_SECONDS=2000 scripts/stand_in.sh testdevice \
+    scripts/test_gpu.sh results-testdevice testdevice
+}
+part_full() { sameloss run; }
+part_ports() { scripts/test_ports.sh; }
+part_trainers() { scripts/test_trainers.sh; }
+part_formats() { scripts/test_formats.sh; }
+part_versions() { scripts/test_versions.sh; }
+part_slurm() { scripts/test_slurm.sh; }
+
+if (($# == 0)); then
+  parts=("${QUICK[@]}")
+elif [[ "$1" != --all ]]; then
+  fail "usage: scripts/check.sh [--all [PART...]]"
+elif (($# == 1)); then
+  parts=("${ALL[@]}")
+else
+  parts=("${@:2}")
+fi
+for part in "${parts[@]}"; do
+  declare -F "part_$part" >/dev/null || fail "there is no part '$part'. The parts are: ${ALL[*]}"
+done
 
 cpu_environment
 environment .venv --editable "$ROOT[dev]"
-export PATH="$VENVS/.venv/bin:$PATH"
-
-step() {
-  echo "== $* (at $SECONDS s)"
-  "$@"
-}
-
-# Two test devices, so that some ranks have their own and others share.
-on_device() {
-  TESTDEVICE_COUNT=2 step scripts/stand_in.sh testdevice sameloss "$@" \
-    --device testdevice --share-devices --timeout 500
-}
+export PATH="$VENVS/.venv/bin:$PATH" PYTHON="$VENVS/.venv/bin/python"
 
 # Thousands of processes import these, and under PYTHONDONTWRITEBYTECODE each would compile them.
 python -m compileall -q sameloss common suite torch_cases paddle_cases
 
-step ruff check
-step ruff format --check
-step mypy
-step lint-imports --no-logo
-step python -m pytest -q -n 2 --dist loadfile
-step sameloss selftest --tier quick --out results-selftest
-step scripts/stand_in.sh cuda-defaults sameloss run --tier quick --out results-cuda-defaults
-on_device run --tier quick --out results-testdevice-quick
-on_device run -k bf16 -k fp16 --out results-testdevice-precision
-# The kinds of fault whose path differs on a device. scripts/test_gpu.sh plants every kind there.
-on_device selftest --tier quick -k "random state" -k "partial or async checkpoint" \
-  -k "master weights" -k "loss scaler" --out results-testdevice-selftest
-step sameloss run "$@"
+trap 'exit 130' INT # or Ctrl-C would end one part and start the next
+run_parts "${parts[@]}"

@@ -24,6 +24,13 @@ fail() {
   exit 2
 }
 
+# For a test script that this machine cannot run. check.sh counts this status as skipped.
+CANNOT_RUN=77
+cannot_run() {
+  echo "sameloss: $*" >&2
+  exit "$CANNOT_RUN"
+}
+
 ACTIVE="$(command -v "${PYTHON:-python3}")" || fail "${PYTHON:-python3} is not on the PATH"
 "$ACTIVE" -I -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
   fail "$ACTIVE is older than Python 3.10: set PYTHON to a newer one"

@@ -13,12 +13,12 @@ PATH="$PATH:/usr/sbin:/sbin"
 if [[ $$ != 1 ]]; then
   for program in munged mungekey slurmctld slurmd sbatch ip setpriv unshare; do
     command -v "$program" >/dev/null ||
-      fail "$program is missing: install slurmctld, slurmd, slurm-client, munge and iproute2"
+      cannot_run "$program is missing: install slurmctld, slurmd, slurm-client, munge and iproute2"
   done
   for module in pytest torch paddle; do
-    has_module "$ACTIVE" "$module" || fail "$ACTIVE has no $module: set PYTHON to one that has"
+    has_module "$ACTIVE" "$module" || cannot_run "$ACTIVE has no $module: set PYTHON to one that has"
   done
-  unshare --net --pid --mount --uts --fork true || fail "making namespaces needs root"
+  unshare --net --pid --mount --uts --fork true || cannot_run "making namespaces needs root"
   folder="$(mktemp -d)"
   trap 'kill -KILL $(jobs -p) 2>/dev/null || true; wait 2>/dev/null; rmdir "$folder"' EXIT
   setpriv --pdeathsig KILL unshare --net --pid --mount-proc --uts --kill-child \

@@ -17,7 +17,7 @@ while [[ $# -gt 0 && "$1" != -* ]]; do
 done
 for version in 3.10 3.11 3.13; do
   [[ "$("${PYTHONS[$version]:=python$version}" -V 2>/dev/null)" == "Python $version."* ]] ||
-    fail "there is no Python $version on the PATH: pass its path"
+    cannot_run "there is no Python $version on the PATH: pass its path"
 done
 options=("$@")
 

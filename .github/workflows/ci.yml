@@ -23,9 +23,9 @@ jobs:
       - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
-      - name: Lint, types, tests and cases
+      - name: Lint, types, quick tests and all cases
         # The tests make red runs on purpose, and those do not belong in the job's summary.
-        run: env -u GITHUB_STEP_SUMMARY scripts/check.sh
+        run: env -u GITHUB_STEP_SUMMARY .ci/run
       - name: Summary
         if: ${{ !cancelled() && hashFiles('results/results.json') != '' }}
         run: .venv/bin/sameloss report results --out results
