@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from browser.pages import FAILURE, drag, figures, point
 
 from sameloss.suite.check.against.places import STAGES
@@ -44,6 +45,7 @@ def test_a_tooltip_has_one_place_with_its_own_bound(visit):
     assert tooltip_at(gaps, 4, 1e-6) == ["step 4", "◆gap not finite, bound 1.0e-6: beyond it"]
 
 
+@pytest.mark.slow
 def test_a_tooltip_has_nothing_of_the_steps_nearby(visit):
     whole = Curve("whole", tuple(range(1, 201)), tuple(map(float, range(1, 201))))
     killed = Curve("killed", whole.steps[:100], whole.losses[:100], saves=(100,))
@@ -54,6 +56,7 @@ def test_a_tooltip_has_nothing_of_the_steps_nearby(visit):
     assert all(each.locator(".point").count() for each in loss.locator(".trace").all())
 
 
+@pytest.mark.slow
 def test_no_legend_has_a_sign_twice(visit):
     curves = tuple(Curve(f"run {n}", (1, 2), (1.0, math.nan), (1,), (1,)) for n in range(13))
     gaps = tuple(Gaps(f"run {n} against 0", (1, 2), (1.0, math.nan), (0, 0)) for n in range(13))
@@ -83,11 +86,13 @@ def test_points_beyond_their_bound_are_red_and_have_a_stem(visit):
     assert "first beyond its bound: <b>50" in layers.locator(".legend").inner_text()
 
 
+@pytest.mark.slow
 def test_the_layers_are_drawn_where_there_is_no_curve(visit):
     (layers,) = charts_of(visit, Result("check.against", "pass", layers=LAYERS[:50]))
     assert "beyond" not in layers.locator(".legend").inner_text()
 
 
+@pytest.mark.slow
 def test_every_zoom_keeps_both_axes(visit):
     for chart in charts_of(visit, PORT):
         for _ in range(3):

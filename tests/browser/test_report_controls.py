@@ -51,6 +51,7 @@ def is_open(page):
     return page.evaluate("() => document.querySelector('dialog').open")
 
 
+@pytest.mark.slow
 def test_no_kind_of_control_is_left_out_of_these_tests(visit):
     page = visit(FULL, LONG.id)
     figures(page)
@@ -61,6 +62,7 @@ def test_no_kind_of_control_is_left_out_of_these_tests(visit):
     assert set(kinds) == {"a", "checkbox", "search", "summary", *buttons, *boxes}
 
 
+@pytest.mark.slow
 def test_each_link_opens_its_case_and_close_leads_back_to_it(visit, operate):
     page = visit(FULL)
     links = page.locator("[data-case]").all()
@@ -75,6 +77,7 @@ def test_each_link_opens_its_case_and_close_leads_back_to_it(visit, operate):
         assert link.evaluate("(it) => it === document.activeElement")
 
 
+@pytest.mark.slow_except("keyboard")
 def test_each_log_opens_at_its_end_and_closes(visit, operate):
     page = visit(FULL, LONG.id)
     for name, text in LOGS.items():
@@ -87,6 +90,7 @@ def test_each_log_opens_at_its_end_and_closes(visit, operate):
         assert not log.locator("pre").is_visible()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["wheel", "keyboard"])
 def test_a_long_table_and_a_long_log_scroll(visit, by):
     page = visit(FULL, LONG.id)
@@ -106,6 +110,7 @@ def test_a_long_table_and_a_long_log_scroll(visit, by):
         page.wait_for_function(moved, arg=[box.element_handle(), before])
 
 
+@pytest.mark.slow_except("mouse")
 def test_each_command_is_copied(visit, operate):
     page = visit(FULL, LONG.id, permissions=["clipboard-read", "clipboard-write"])
     for text in (LONG.repeat, LONG.folder):
@@ -115,6 +120,7 @@ def test_each_command_is_copied(visit, operate):
         assert page.evaluate("() => navigator.clipboard.readText()") == text
 
 
+@pytest.mark.slow
 def test_the_unfinished_cases_unfold(visit, operate):
     page = visit(FULL)
     assert "cut.short" not in page.inner_text("main")
@@ -122,6 +128,7 @@ def test_the_unfinished_cases_unfold(visit, operate):
     assert "cut.short" in page.inner_text("main")
 
 
+@pytest.mark.slow
 def test_the_link_of_a_known_failure_is_followed(visit, operate):
     page = visit(RUN, RUN.results[2].id)
     page.route(LINK, lambda route: route.fulfill(body="the bug", content_type="text/html"))
@@ -130,6 +137,7 @@ def test_the_link_of_a_known_failure_is_followed(visit, operate):
     assert page.inner_text("body") == "the bug"
 
 
+@pytest.mark.slow
 def test_each_status_filters(visit, operate):
     page = visit(RUN)
     for result in RUN.results:
@@ -153,6 +161,7 @@ def test_filters_by_status_and_by_text(visit):
     assert (shown(page), page.inner_text("output")) == ([], "0 of 4 cases")
 
 
+@pytest.mark.slow
 def test_words_find_each_fact_of_a_case(visit, operate):
     results = [
         Result("one", "pass", workarounds=("tied_weights",)),
@@ -176,6 +185,7 @@ IS_COVERED = """(it) => {
 }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 660], ids=["one row", "two rows"])
 def test_the_filter_bar_never_hides_the_focused_case(visit, width):
     results = [Result(f"case_{number}", STATUSES[number % 8]) for number in range(24)]
@@ -187,6 +197,7 @@ def test_the_filter_bar_never_hides_the_focused_case(visit, width):
         assert not page.locator("[data-case]:focus").evaluate(IS_COVERED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1280, 360])
 def test_close_covers_no_control_wherever_the_case_is_scrolled_to(visit, width):
     page = visit(FULL, LONG.id, viewport={"width": width, "height": 300})
@@ -198,6 +209,7 @@ def test_close_covers_no_control_wherever_the_case_is_scrolled_to(visit, width):
         assert not button(page, "Close").evaluate(IS_COVERED)
 
 
+@pytest.mark.slow
 def test_a_workaround_leads_to_its_finding(visit, operate):
     finding = Result(known_case("torch", "a_bug"), "known", notes=("The reason.",))
     links = {"a_bug": f"{LINK}0", "elsewhere": LINK, "odd": "javascript:alert(1)"}
@@ -216,6 +228,7 @@ def test_a_workaround_leads_to_its_finding(visit, operate):
     wait_for_overview(page)
 
 
+@pytest.mark.slow
 def test_the_filters_apply_after_back(visit):
     page = visit(RUN)
     page.click("#filter label:has(.pass)")
@@ -228,6 +241,7 @@ def test_the_filters_apply_after_back(visit):
     assert shown(page) == [f"pass: {RUN.results[1].id}"]
 
 
+@pytest.mark.slow_except("Escape")
 @pytest.mark.parametrize(
     "close",
     [
@@ -252,6 +266,7 @@ def test_closing_leaves_no_dead_step_for_back(visit, close):
     assert page.url == "about:blank"
 
 
+@pytest.mark.slow
 def test_closing_keeps_the_place_in_the_overview_and_its_filter(visit):
     page = visit(Run({}, [Result(f"case_{number}", "pass") for number in range(200)]))
     page.fill("[type=search]", "case_1")
@@ -265,6 +280,7 @@ def test_closing_keeps_the_place_in_the_overview_and_its_filter(visit):
     assert page.input_value("[type=search]") == "case_1"
 
 
+@pytest.mark.slow
 def test_a_case_that_was_linked_to_closes_onto_the_overview(visit):
     page = visit(RUN, FAILURE.id)
     page.keyboard.press("Escape")
@@ -274,6 +290,7 @@ def test_a_case_that_was_linked_to_closes_onto_the_overview(visit):
     assert page.url == "about:blank"
 
 
+@pytest.mark.slow
 def test_a_drag_across_the_edge_of_the_panel_leaves_it_open(visit):
     page = visit(RUN, FAILURE.id)
     inside = point(page.locator("#case .callout p").first)
@@ -284,6 +301,7 @@ def test_a_drag_across_the_edge_of_the_panel_leaves_it_open(visit):
     assert is_open(page)
 
 
+@pytest.mark.slow
 def test_a_double_click_acts_once(visit):
     page = visit(RUN)
 
@@ -321,6 +339,7 @@ def wait_for_whole(chart, whole):
     assert ticks(chart) == whole
 
 
+@pytest.mark.slow
 def test_a_zoom_shows_its_way_out(visit, operate):
     page = visit(RUN, FAILURE.id)
     figures(page)
@@ -330,6 +349,7 @@ def test_a_zoom_shows_its_way_out(visit, operate):
         wait_for_whole(chart, whole)
 
 
+@pytest.mark.slow
 def test_a_double_click_ends_a_zoom_too(visit):
     page = visit(RUN, FAILURE.id)
     figures(page)
@@ -341,6 +361,7 @@ def test_a_double_click_ends_a_zoom_too(visit):
         wait_for_whole(chart, whole)
 
 
+@pytest.mark.slow
 def test_pointing_at_a_step_gives_its_losses(visit):
     page = visit(RUN, FAILURE.id)
     figures(page)

@@ -96,6 +96,7 @@ def test_a_single_result_is_shown_at_once(visit):
     assert "Scripts are blocked" not in page.inner_text("main")
 
 
+@pytest.mark.slow
 def test_it_follows_the_colour_scheme_and_fits_a_phone(visit):
     page = visit(RUN, FAILURE.id, viewport={"width": 360, "height": 700}, color_scheme="light")
     figures(page)
@@ -107,6 +108,7 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(visit):
     page.wait_for_function(f"(light) => {paper} && {paper} !== light", arg=light)
 
 
+@pytest.mark.slow
 def test_with_2000_cases_only_the_open_one_is_drawn(visit):
     results = [replace(FAILURE, id=f"{FAILURE.id}_{n}", status="pass") for n in range(2000)]
     page = visit(Run({}, results))
@@ -117,6 +119,7 @@ def test_with_2000_cases_only_the_open_one_is_drawn(visit):
     assert page.inner_text("#case h2").endswith("_1999")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"), [("raise", "the <second> rank gives up"), ("segfault", "Segmentation fault")]
 )
@@ -136,6 +139,7 @@ Stage 1, rank 1:
   File "train.py", line 1 in step"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("status", "message", "opened"),
     [
@@ -165,6 +169,7 @@ def test_the_log_that_the_message_names_is_in_view_at_its_end(visit, status, mes
         assert box["y"] + box["height"] <= page.viewport_size["height"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("results", [RUN.results, [FAILURE], []], ids=["several", "one", "none"])
 def test_a_link_to_an_absent_case_says_so(visit, results):
     page = visit(Run({}, results, unfinished=["cut.short"]), "<u>gone</u>")
@@ -177,6 +182,7 @@ def test_a_link_to_an_absent_case_says_so(visit, results):
     notice.wait_for(state="hidden")
 
 
+@pytest.mark.slow
 def test_a_known_failure_says_its_sentence_once(visit, runner):
     result = runner.result(case_of_the_suite("test_fused_sgd_takes_distributed_tensors"))
     if result.status != "known":
@@ -187,6 +193,7 @@ def test_a_known_failure_says_its_sentence_once(visit, runner):
     assert result.notes[-1].removeprefix(sentence).strip() in text
 
 
+@pytest.mark.slow
 def test_a_real_workaround_links_upstream(visit, runner):
     result = runner.result(
         case_of_the_suite("torch_cases.test_optimizers.TestImplementations.test_foreach")
@@ -196,6 +203,7 @@ def test_a_real_workaround_links_upstream(visit, runner):
     assert link.get_attribute("href") == "https://github.com/pytorch/pytorch/issues/183207"
 
 
+@pytest.mark.slow
 def test_the_legend_tells_apart_runs_with_the_same_label(visit, runner):
     result = runner.result(case_of_the_suite(FAILURE.id))
     page = visit(Run({}, [result]))
@@ -212,6 +220,7 @@ def test_a_run_is_called_uninterrupted_only_beside_one_that_resumes():
     assert [role(phase, scenario) for phase in scenario.phases] == ["", "the run to match"]
 
 
+@pytest.mark.slow
 def test_the_legends_words_are_explained_where_it_uses_them(visit):
     curves = (Curve("torch 2_1_1 portable", (1, 2), (2.0, 1.0)),)
     gaps = (Gaps("torch 2_1_1 portable against the referee", (1,), (1e-7,), (1e-6,)),)
@@ -259,6 +268,7 @@ def test_a_check_lists_the_state_that_differs_with_no_figures(visit, tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("results", [RUN.results, [FAILURE]], ids=["several", "one"])
 @pytest.mark.parametrize("by", ["browser", "server"])
 def test_blocked_scripts_are_named_as_the_cause(browser, results, by):

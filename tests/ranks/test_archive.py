@@ -58,6 +58,7 @@ def test_an_archive_of_format_1_from_older_frameworks_replays(replay):
     }
 
 
+@pytest.mark.slow
 def test_what_is_recorded_replays_and_is_never_replaced(command, replay, monkeypatch, tmp_path):
     every = selection.cases
     monkeypatch.setattr(selection, "cases", lambda name: list(every(name))[:1])

@@ -53,6 +53,7 @@ def shadow(folder):
         (folder / f"{name}.py").write_text(f"raise SystemExit('this is my own {name}')")
 
 
+@pytest.mark.slow_except("text")
 @pytest.mark.parametrize("links", ["text", "absent"])
 def test_the_commands_and_discovery_need_no_links(tmp_path, links):
     checkout, python = copy(tmp_path / "checkout", links), bare_python(tmp_path / "venv")
@@ -62,6 +63,7 @@ def test_the_commands_and_discovery_need_no_links(tmp_path, links):
     assert "PASS" in run(python, *check, cwd=checkout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [[], ["--editable"]], ids=["plain", "editable"])
 def test_pip_needs_no_links(tmp_path, how):
     checkout, python = copy(tmp_path / "checkout", "text"), bare_python(tmp_path / "venv")
@@ -72,6 +74,7 @@ def test_pip_needs_no_links(tmp_path, how):
     assert sorted(found) == [f"sameloss.{name}" for name in IDS]
 
 
+@pytest.mark.slow
 def test_run_all_needs_no_links_and_imports_nothing_of_the_working_folder(tmp_path):
     checkout, python = copy(tmp_path / "checkout", "text"), bare_python(tmp_path / "venv")
     shadow(checkout)
@@ -79,6 +82,7 @@ def test_run_all_needs_no_links_and_imports_nothing_of_the_working_folder(tmp_pa
     assert output.splitlines()[-1] == "1 passed, 0 failed, 0 skipped"
 
 
+@pytest.mark.slow
 def test_setting_up_imports_nothing_of_the_working_folder(tmp_path):
     shadow(tmp_path)
     script = 'has_module "$ACTIVE" torch; environment new --no-index pip'

@@ -134,6 +134,7 @@ def test_a_framework_that_fails_to_import_is_an_error(command, monkeypatch, tmp_
     assert "libcudart.so: cannot open" in output
 
 
+@pytest.mark.slow
 def test_the_selftest_records_its_device_and_work_as_a_run_does(command, tmp_path):
     (mine := tmp_path / "paddle.data_starts_over/notes").parent.mkdir()
     mine.touch()
@@ -160,6 +161,7 @@ def test_reshard_runs_one_hand_over_and_keeps_it(command, tmp_path):
     assert "Step 1," in command("inspect", next(tmp_path.glob("*/2-*/checkpoints")))[1]
 
 
+@pytest.mark.slow
 def test_reshard_takes_the_further_axes_and_fits_a_family_to_them(command, tmp_path):
     line = ("reshard", "paddle:1_1_3_ep3", "torch:2_1_1_sp", "--steps", 2, "--out", tmp_path)
     status, output, _ = command(*line)
@@ -186,6 +188,7 @@ class TestMine(ScenarioTest):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("runner_name", "told"),
     [("unittest", "FAILED (failures=1, skipped=1)"), ("pytest", "1 failed, 1 passed, 1 skipped")],

@@ -38,6 +38,7 @@ def chained(recipe, *phases):
     return last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "phases",
     [
@@ -54,6 +55,7 @@ def test_it_resumes_exactly(runner, framework, phases):
     assert result.status == "pass", result.message
 
 
+@pytest.mark.slow
 def test_it_goes_on_from_a_portable_checkpoint(runner, framework):
     recipe = replace(RECIPE.without_dropout(), data=replace(RECIPE.data, irregular=True))
     last = chained(recipe, [Train(4), Save()], [Convert(), Load(), Train(3)])
@@ -81,6 +83,7 @@ def note_the_workers(context, folder, raises):
         raise RuntimeError("on purpose")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["finishes", "raises", "is_killed"])
 def test_nothing_of_a_loader_outlives_its_run(framework, end, tmp_path_factory, monkeypatch):
     noted, temporary = tmp_path_factory.mktemp("w"), tmp_path_factory.mktemp("t")

@@ -198,6 +198,7 @@ def test_a_result_lists_a_workaround_only_where_it_was_needed(runner):
     assert listed == {"foreach": ("foreach_takes_plain_and_distributed_tensors",), "loop": ()}
 
 
+@pytest.mark.slow
 def test_to_static_keeps_its_backend_where_there_is_cinn(runner):
     result = runner.result(replace(case("test_eager_to_compiled"), plant="in_ranks:refuse_cinn"))
     assert result.status == "pass", result.message

@@ -5,11 +5,13 @@ import shlex
 import subprocess
 import sys
 
+import pytest
 from helpers import ROOT, blocks
 
 SCENARIOS, COMMANDS = ((ROOT / f"docs/{name}.md").read_text() for name in ("scenarios", "commands"))
 
 
+@pytest.mark.slow
 def test_the_hand_over_commands_run(tmp_path):
     (block,) = (each for each in blocks(COMMANDS, "sh") if "reshard" in each)
     script = f'sameloss() {{ {shlex.quote(sys.executable)} -m sameloss "$@"; }}\n{block}'

@@ -248,6 +248,7 @@ def test_a_bad_file_stops_the_command(path, tmp_path):
     assert done.stderr == f"sameloss: {path}:2: unknown key 'fromat': did you mean format?\n"
 
 
+@pytest.mark.slow_except("sameloss")
 @pytest.mark.parametrize("driver", ["sameloss", "unittest"])
 def test_a_vendors_file_adds_to_the_built_in_ones(path, tmp_path, driver):
     """In real ranks: a case that passes despite its entry, and one with a built-in entry."""

@@ -193,6 +193,7 @@ def test_a_token_cannot_go_to_one_expert_twice():
     assert Referee(REFEREED, Routes({Pass(1): routes})).truth(1).misrouted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_case_of_near_ties_really_meets_some(runner, framework):
     (case,) = select(["*TestMoe.test_near_ties"], framework=framework)
@@ -200,6 +201,7 @@ def test_the_case_of_near_ties_really_meets_some(runner, framework):
     assert (result.status, NEAR_TIES in result.notes) == ("pass", True)
 
 
+@pytest.mark.slow
 def test_runs_that_route_differently_are_each_held_to_the_referee(runner):
     """The frameworks break these ties differently. A fault in either run must still show."""
     torch, paddle = (Phase("1_1_1", TIED, [Train(2)], framework=name) for name in FRAMEWORKS)

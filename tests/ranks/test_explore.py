@@ -52,12 +52,14 @@ def sample():
     return drawn(1, 24)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_scenarios_in_any_process(python, sample):
     code = "from ranks.test_explore import drawn; print(drawn(1, 3))"
     assert python("-c", code, PYTHONHASHSEED="7").stdout == f"{sample[:3]}\n"
     assert drawn(2, 3) != sample[:3]
 
 
+@pytest.mark.slow
 def test_pairs_that_have_not_met_are_favoured(monkeypatch, sample):
     def repeated(draws):
         pairs = [pair for choices in draws for pair in drawing.pairs(choices)]
@@ -124,6 +126,7 @@ def shows_it(choices):
     return RARE.items() <= choices.items() and choices.get("save_at") != 0 and is_quick
 
 
+@pytest.mark.slow
 def test_a_rare_fault_is_found_shrunk_and_written_as_a_test(python, runner, tmp_path):
     for phase in (p for case in catalogue.all_cases() for p in case.scenario.phases):
         assert not (phase.recipe.schedule.kind == "piecewise" and phase.recipe.optimizer.momentum)

@@ -38,6 +38,7 @@ def result_of(runner, framework, choices):
     return runner.result(Case(f"explored.{name}", scenario))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "choices"), PASS)
 def test_it_passes(runner, framework, choices):
     result = result_of(runner, framework, choices)

@@ -20,6 +20,7 @@ def case_of(checks, plant=None):
     return Case("export", Scenario("export", checks), plant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt", "bloom"])
 @pytest.mark.parametrize(("giver", "taker"), DIRECTIONS)
 def test_the_other_families_export(runner, family, giver, taker):

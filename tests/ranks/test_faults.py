@@ -67,6 +67,7 @@ def test_only_a_hang_catches_the_fault_that_hangs(status, message, caught):
     assert trial.caught(Result("x", status, message=message)) == caught
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -81,6 +82,7 @@ def test_nothing_of_ours_stands_in_for_a_broken_function(runner, name):
     assert TRIALS[name].caught(runner.result(TRIALS[name].planted(0)))
 
 
+@pytest.mark.slow_except("missing_shard")
 @pytest.mark.parametrize("trouble", ["truncated_shard", "missing_shard", "killed_save"])
 def test_a_loader_that_swallows_its_errors_is_red(runner, trouble):
     (case,) = select([f"*TestOwnLoader.test_dcp_{trouble}"])

@@ -23,6 +23,7 @@ def written(tmp_path_factory):
     return by
 
 
+@pytest.mark.slow_except("torch", "paddle")
 @pytest.mark.parametrize("script", ["torch", "paddle", "trainers"])
 def test_every_value_is_what_the_own_loader_gives(written, script, command, tmp_path):
     check_all(written(script), command, tmp_path)
@@ -86,6 +87,7 @@ def test_a_shard_of_zeros_is_damage(written, command, tmp_path):
     assert (status, "__1_0.distcp is damaged" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_runs_folder_is_listed_in_numeric_order(written, command, tmp_path):
     run = shutil.copytree(written("trainers") / "trainer", tmp_path / "my run")
     assert command("inspect", run)[0] == 0
@@ -100,6 +102,7 @@ def test_a_runs_folder_is_listed_in_numeric_order(written, command, tmp_path):
     assert [each["step"] for each in listed["checkpoints"]] == list(range(2, 23, 2))
 
 
+@pytest.mark.slow
 def test_a_trainers_folder_without_its_weights_is_damaged(written, command, tmp_path):
     copy = shutil.copytree(written("trainers") / "trainer/checkpoint-2", tmp_path / "copy")
     (copy / "optimizer.pt").unlink()  # people delete it to save space
@@ -110,6 +113,7 @@ def test_a_trainers_folder_without_its_weights_is_damaged(written, command, tmp_
     assert (status, "has no weights" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_spoiled_files_give_no_traceback_no_hang_and_no_huge_allocation(written, python):
     folders = map(written, ("torch", "paddle", "trainers"))
     done = python("tests/writers/fuzzing.py", 0, 400, *folders, OPENBLAS_NUM_THREADS="1")

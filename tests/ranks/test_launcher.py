@@ -45,6 +45,7 @@ def test_the_death_is_reported_and_not_the_peer_that_trips_over_it(runner):
     assert "rank 1 was killed by SIGKILL" in result.message
 
 
+@pytest.mark.slow
 def test_a_hang_gives_every_ranks_stack(runner):
     result = runner.result(replace(calling("misbehave", "hang"), timeout=8))
     assert result.status == "timeout"
@@ -76,6 +77,7 @@ print({0}.distributed.is_initialized(), layer.weight.name, layer.weight.tolist()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "seed"), [("torch", "manual_seed"), ("paddle", "seed")])
 def test_a_rehearsal_leaves_no_thread_group_name_or_draw_behind(framework, seed):
     code = f"import {framework}; {framework}.{seed}(1)" + REHEARSAL.format(framework)
@@ -89,6 +91,7 @@ def test_a_rehearsal_leaves_no_thread_group_name_or_draw_behind(framework, seed)
     assert plain.startswith("1 ")
 
 
+@pytest.mark.slow_except("paddle-1_2_1")
 @pytest.mark.parametrize(
     ("framework", "layout"), [("torch", TWO), ("torch", Layout(dp=2)), ("paddle", TWO)], ids=str
 )
@@ -121,6 +124,7 @@ sys.exit(main(["run", "--launcher", sys.argv[2], "--out", "out"]))
 """
 
 
+@pytest.mark.slow_except("9-fork-training")
 @pytest.mark.parametrize(
     ("ending", "launcher", "moment"),
     [
@@ -165,6 +169,7 @@ node.run_with_heartbeat(here, 0, lambda: in_ranks.hang_with_a_daemon(place, here
 """
 
 
+@pytest.mark.slow_except("0")
 @pytest.mark.parametrize("attempt", range(6))  # a race, which one attempt in three would hit
 def test_a_slurm_task_outlasts_a_suspension_and_cleans_up_under_many_signals(tmp_path, attempt):
     """A slurmstepd that is killed tells its task so once for each of its threads."""

@@ -176,6 +176,7 @@ STARTS = "event in ('subprocess.Popen', 'os.fork')"
 TIDIES = "event in ('open', 'os.rename', 'os.kill', 'os.remove', 'shutil.rmtree')"
 
 
+@pytest.mark.slow_except("run")
 @pytest.mark.parametrize("words", [(*RUN, "--out", "out"), CHECK], ids=["run", "check"])
 def test_a_killed_run_reads_as_unfinished(command, out, monkeypatch, tmp_path, words):
     shutil.copytree(out, "before")
@@ -190,6 +191,7 @@ def test_a_killed_run_reads_as_unfinished(command, out, monkeypatch, tmp_path, w
     assert Path("summary").read_text().count("## ") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "moment"),
     [
@@ -233,6 +235,7 @@ def limited(size):
     return f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))"
 
 
+@pytest.mark.slow
 def test_without_room_for_the_last_page_the_verdict_is_still_told(out):
     done = sameloss(*CHECK, prelude=limited(1 << 20))
     assert (done.returncode, "\nPASS\n" in done.stdout) == (2, True)
@@ -255,6 +258,7 @@ def test_without_room_a_run_that_is_drawn_again_is_not_lost(out):
     assert contents(out) == before
 
 
+@pytest.mark.slow
 def test_files_that_cannot_be_kept_cost_no_verdict(command, out, monkeypatch):
     def copy(source, target, real=shutil.copyfile, **options):
         real(source, target, **options)
@@ -268,12 +272,14 @@ def test_files_that_cannot_be_kept_cost_no_verdict(command, out, monkeypatch):
     assert not list(out.glob("reshard.*"))
 
 
+@pytest.mark.slow
 def test_a_check_that_fails_on_a_full_disk_says_so(command, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 30, free=0))
     status, _, error = command(*CHECK, "load_fails")
     assert (status, "No space is left on the device of out/check.resume" in error) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("closing", [">&-", "2>&-", "<&- >&- 2>&-"])
 def test_closed_streams_change_no_verdict(out, closing):
     for words, status in ((["report", out, "--out", "again"], 0), (["diff", out, "absent"], 2)):

@@ -109,6 +109,7 @@ def test_a_mistyped_option_stops_the_bisection(command):
     assert command("run", "--bisect", "-k", "no_such_case")[0] == 128
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_a_planted_commit_past_one_that_does_not_import(tmp_path):
     def git(*words):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]

@@ -67,6 +67,7 @@ def test_a_change_that_the_referee_cannot_follow_is_named(runner):
     assert (result.status, "keeps other state" in result.message) == ("error", True), result.message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "sharding"), [("paddle", "stage3"), ("torch", "fsdp2")])
 def test_a_sharded_model_may_be_evaluated_just_before_a_save(runner, framework, sharding):
     layout = Layout(dp=2, sharding=sharding)

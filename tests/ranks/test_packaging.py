@@ -46,6 +46,7 @@ def test_discovery_works_once_installed(installed, python, tmp_path, start):
     assert sorted(found) == sorted(name for name in expected if name.startswith(start))
 
 
+@pytest.mark.slow
 def test_it_runs_next_to_a_users_own_common_and_suite(installed, python, tmp_path):
     for name in ("common", "suite"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('this is not ours')")
@@ -54,6 +55,7 @@ def test_it_runs_next_to_a_users_own_common_and_suite(installed, python, tmp_pat
     assert done.stdout.splitlines()[-1] == "2 passed, 0 failed, 0 skipped"
 
 
+@pytest.mark.slow
 def test_run_all_installs_nothing_where_the_frameworks_are(tmp_path):
     (tmp_path / "link").symlink_to(ROOT / "run_all.sh")
     variables = {

@@ -72,6 +72,7 @@ def test_the_frameworks_own_encoder_goes_on_and_each_fault_shows(here, there, tm
         assert shares["losses"] > 100, fault
 
 
+@pytest.mark.slow_except("torch-adamw", "paddle-adamw", "torch-momentum", "paddle-momentum")
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_each_kind_of_layer_goes_on_with_each_optimizer(
     sides, origin, here, there, optimizer, tmp_path
@@ -120,6 +121,7 @@ def test_a_load_also_clears_state_that_the_saved_optimizer_did_not_have(here, th
     assert used.train(1, 3) == unused.train(1, 3)
 
 
+@pytest.mark.slow
 def test_on_a_device_with_master_weights(stand_in, tmp_path):
     stand_in("testdevice", OMP_NUM_THREADS="1")
     with process_of("torch") as torch, process_of("paddle") as paddle:
@@ -305,6 +307,7 @@ def test_what_is_not_supported_is_refused(here, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "message"),
     [

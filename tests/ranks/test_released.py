@@ -4,6 +4,8 @@ import argparse
 import importlib
 from pathlib import Path
 
+import pytest
+
 from sameloss.suite.report.reading import read_run
 from sameloss.suite.run import catalogue, expectations_file
 
@@ -25,6 +27,7 @@ def test_results_without_a_family_get_it_from_their_id():
     assert passed.id.endswith(f".Test{passed.family}.test_{passed.scenario}")
 
 
+@pytest.mark.slow
 def test_a_program_against_the_whole_released_api_passes(python, tmp_path):
     program = RELEASED / "program-1.py"
     done = python(program, cwd=tmp_path)

@@ -55,6 +55,7 @@ def test_a_script_is_short_and_stands_alone(case):
         assert (int(ranks[1]) if ranks else 1) == phase.layout.world
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [

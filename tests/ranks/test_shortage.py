@@ -75,6 +75,7 @@ def small_disk(tmp_path):
     assert not (tmp_path / "left").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "moment"),
     [
@@ -95,6 +96,7 @@ def test_too_few_processes(limited_processes, short, words, moment):
     assert PROCESSES in short(words, f"NPROC {moment}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "scarce", "said"),
     [
@@ -109,6 +111,7 @@ def test_limits_on_files(short, words, scarce, said):
     assert said in short(words, scarce)
 
 
+@pytest.mark.slow
 def test_a_limit_that_paddle_meets_without_a_word_is_named_too(short):
     said = short(RUN, within=["sh", "-c", 'ulimit -n 16; exec "$@"', "sh"])
     assert "too many open files: `ulimit -n` is 16" in said
@@ -119,6 +122,7 @@ def test_a_low_limit_is_pointed_out_beside_any_failure(short):
     assert "`ulimit -n` is only 200, which may be the cause" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "options"), [(RUN, "size=8k"), (RUN, "size=600k"), (CHECK, "nr_inodes=2")]
 )

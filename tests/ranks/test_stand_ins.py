@@ -33,6 +33,7 @@ def resume(runner, framework, folder):
     return result, [json.loads(path.read_text()) for path in folder.iterdir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("driver", "forks"), [("", True), ("thread", False), ("silent", False)])
 def test_ranks_are_forked_only_where_no_driver_has_started(stand_in, tmp_path, driver, forks):
     stand_in("testdevice", TESTDEVICE_COUNT="2", TESTDEVICE_DRIVER=driver)
@@ -46,6 +47,7 @@ def test_ranks_are_forked_only_where_no_driver_has_started(stand_in, tmp_path, d
             assert (len(processes), indices, host_ids) == (6, {0, 1}, {None})
 
 
+@pytest.mark.slow
 def test_ranks_that_share_a_device_are_hosts_of_their_own_to_nccl(stand_in, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="1")
     with Runner(Settings(share_devices=True), BOTH, None) as runner:
@@ -57,6 +59,7 @@ def test_ranks_that_share_a_device_are_hosts_of_their_own_to_nccl(stand_in, tmp_
             assert result.notes == ("2 ranks shared 1 testdevice device.",)
 
 
+@pytest.mark.slow
 def test_the_stock_launchers_start_ranks_on_devices(stand_in, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="2")
     with Runner(Settings(launcher="stock"), BOTH, None) as runner:
@@ -65,6 +68,7 @@ def test_the_stock_launchers_start_ranks_on_devices(stand_in, tmp_path):
             assert {index for _, index, _ in noted} == {0, 1}
 
 
+@pytest.mark.slow
 def test_an_archive_from_the_cpu_and_ddp_run_on_a_device(stand_in, command, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="4")
     replay = ("replay", Path(__file__).parents[1] / "released" / "archive-1", "-k", "pipeline")
@@ -83,6 +87,7 @@ def test_check_reads_the_state_and_the_generator_of_a_device(stand_in, command, 
     assert "testdevice:1's generator differs at the resume" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lost", "name"), [("global", "Paddle testdevice:1"), ("tracker", "fleet's heads:1")]
 )
@@ -100,6 +105,7 @@ def test_check_reads_paddles_generators_on_the_device_in_use(
     assert f"{name}'s generator differs at the resume" in output
 
 
+@pytest.mark.slow
 def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
     stand_in("testdevice")
     trainer = [sys.executable, Path(__file__).parents[1] / "trainers/replayed.py", "{dir}"]
@@ -107,6 +113,7 @@ def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path
     assert status == 0, output
 
 
+@pytest.mark.slow
 def test_the_generator_of_an_idle_device_is_not_read(stand_in, python):
     stand_in("testdevice")
     for framework, use, names in (
@@ -118,6 +125,7 @@ def test_the_generator_of_an_idle_device_is_not_read(stand_in, python):
         assert done.stdout == f"{names}\n", done.stderr
 
 
+@pytest.mark.slow
 def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, command, tmp_path):
     stand_in("testdevice", TESTDEVICE_COUNT="1")
     names = [f"_cases.test_parity.TestParity.test_{each}" for each in ("one_process", "two_stages")]
@@ -133,6 +141,7 @@ def test_with_too_few_devices_a_run_uses_both_and_names_the_flag(stand_in, comma
     }
 
 
+@pytest.mark.slow
 def test_doctor_names_the_device_and_another_kind_is_refused(stand_in, command, tmp_path):
     stand_in("testdevice")
     status, output, _ = command("doctor")
@@ -143,6 +152,7 @@ def test_doctor_names_the_device_and_another_kind_is_refused(stand_in, command, 
     assert (status, "The kinds found are: cpu, testdevice." in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_bf16_skips_on_a_plug_in_that_paddle_does_not_list(stand_in, monkeypatch):
     stand_in("testdevice")
     monkeypatch.delenv("PYTHONPATH")  # and with it the test device's entries on those lists
@@ -172,6 +182,7 @@ def quick(pattern):
     return case
 
 
+@pytest.mark.slow
 def test_cudas_defaults_break_only_a_torch_trainer_that_ignores_them(stand_in):
     stand_in("cuda-defaults")
     with Runner(Settings(device="cpu"), ["torch"], None) as runner:
@@ -196,6 +207,7 @@ def test_cudas_defaults_break_only_a_paddle_trainer_that_ignores_them(stand_in):
         assert_red(runner, quick("expert_parallel"), "leave_fused_buffers_shared", "_share_cuda")
 
 
+@pytest.mark.slow
 def test_fleet_averages_in_the_test_devices_collectives(stand_in):
     stand_in("testdevice", TESTDEVICE_COUNT="2")
     with Runner(Settings(device="testdevice"), ["paddle"], None) as runner:

@@ -88,6 +88,7 @@ def names(ids):
     return sorted(each.rpartition(".test_")[2] for each in ids)
 
 
+@pytest.mark.slow_except("fail-1")
 @pytest.mark.parametrize(("last", "status"), [("pass", 0), ("fail", 1)])
 def test_workers_add_up_their_results_and_start_only_their_own_cases(drive, last, status):
     cases = ["a_pass", "b_pass", "c_pass", f"d_{last}"]
@@ -101,6 +102,7 @@ def test_workers_add_up_their_results_and_start_only_their_own_cases(drive, last
     assert Path("summary").read_text().count("## ") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cases", "more"), [("a_pass b_SIGKILL c_pass", ""), ("a_pass", OTHER)], ids=["case", "other"]
 )
@@ -111,11 +113,13 @@ def test_a_worker_that_dies_leaves_the_run_red(drive, cases, more):
     assert "earlier.case" not in [result.id for result in run.results]
 
 
+@pytest.mark.slow
 def test_a_killed_run_reads_as_unfinished(drive):
     assert drive("a_pass b_SIGKILL", "unittest").returncode == -9
     assert names(read_run(OUT).unfinished) == ["a_pass", "b_SIGKILL"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["unittest", "pytest"])
 def test_repeated_signals_cut_nothing_short(drive, driver):
     assert drive("a_pass b_SIGTERM c_pass", driver).returncode
@@ -124,18 +128,21 @@ def test_repeated_signals_cut_nothing_short(drive, driver):
     assert not list(Path("scratch").glob("sameloss-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("unittest", "-f"), ("pytest", "-x")])
 def test_what_an_early_stop_left_out_is_unfinished(drive, words):
     drive("a_fail b_pass", *words)
     assert names(read_run(OUT).unfinished) == ["b_pass"]
 
 
+@pytest.mark.slow
 def test_what_is_deselected_is_neither_started_nor_missed(drive):
     assert drive("a_pass b_fail", "pytest", "-k", "a_pass").returncode == 0
     assert read_run(OUT).exit_status == 0
     assert names(set(Path("started").read_text().split())) == ["a_pass"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("unittest",), XDIST], ids=["unittest", "xdist"])
 def test_what_the_test_runner_skips_is_not_missed(drive, words):
     skip = "TestMine.test_b_fail = unittest.skip('Not today.')(TestMine.test_b_fail)"
@@ -143,6 +150,7 @@ def test_what_the_test_runner_skips_is_not_missed(drive, words):
     assert read_run(OUT).exit_status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [("unittest",), XDIST], ids=["unittest", "xdist"])
 def test_a_case_that_never_got_its_turn_is_missed(drive, words):
     set_up = "TestMine.setUp = lambda self: 1 / self.id().endswith('a_pass')"
@@ -157,6 +165,7 @@ def test_a_file_of_the_users_is_not_replaced(drive):
     assert (OUT / "report.html").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_without_room_the_run_is_not_green(drive):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))"
     done = drive("a_pass", "unittest", text=TESTS + limit, PYTHONDONTWRITEBYTECODE="1")

@@ -106,6 +106,7 @@ NEEDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NEEDED)
 def test_a_case_lists_the_workaround_without_which_it_is_red(runner, name):
     case, complaint = NEEDED[name]
@@ -125,6 +126,7 @@ def test_a_phase_that_is_killed_keeps_its_list(runner):
     assert "background_save_takes_a_snapshot" in result.workarounds
 
 
+@pytest.mark.slow
 def test_no_workarounds_shows_the_framework_as_it_is(command, tmp_path):
     line = ("run", "-k", "torch*test_before_first_step", "--no-workarounds", "--out", tmp_path)
     status, output, _ = command(*line)

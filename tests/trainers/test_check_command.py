@@ -77,6 +77,7 @@ def test_an_endless_trainer_passes_and_leaves_only_the_reports(check, tmp_path):
     assert not living(pids)
 
 
+@pytest.mark.slow
 def test_a_failure_keeps_its_folders_and_the_next_check_does_not_resume_from_them(check):
     assert check("--", *TRAINER, "no_velocity") == 1
     result = check.run["results"][0]
@@ -86,6 +87,7 @@ def test_a_failure_keeps_its_folders_and_the_next_check_does_not_resume_from_the
     assert check("--", *TRAINER, "first=0", "steps=9") == 0, check.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "quirk", "advice"),
     [
@@ -105,6 +107,7 @@ def test_a_trainer_that_ignores_its_folder_gets_no_verdict(check, tmp_path):
     assert "{dir}" in check.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quirks", "said"),
     [
@@ -121,11 +124,13 @@ def test_a_command_that_does_not_do_its_part_is_status_2(check, quirks, said):
     assert check.run["results"][0]["status"] == "error"
 
 
+@pytest.mark.slow
 def test_a_stop_does_not_wait_for_ever_for_a_rank_that_never_calls_the_probe(check):
     assert check("--", "env", "RANK=0", "WORLD_SIZE=2", *TRAINER, "steps=9") == 3
     assert "Only 1 of 2 ranks" in check.output
 
 
+@pytest.mark.slow
 def test_a_save_of_one_small_write_is_caught_half_done(check):
     assert check("--kill-during-save", "--", *TRAINER) == 1
     assert "after step 7, just after checkpoint.json was emptied" in check.output
@@ -136,6 +141,7 @@ def test_a_save_behind_a_link_is_caught_half_done(check, tmp_path):
     assert "just after scratch/checkpoint.json was emptied" in check.output
 
 
+@pytest.mark.slow
 def test_a_log_in_the_folder_is_no_save(check):
     assert check("--kill-during-save", "--", *TRAINER, "drafts", "logs") == 0, check.output
     assert "just after draft was created" in check.output
@@ -160,6 +166,7 @@ def test_nothing_outlives_a_check_that_is_ended(check, tmp_path, ending):
         assert (process.returncode, check.run["unfinished"]) == (1, ["check.resume"])
 
 
+@pytest.mark.slow
 def test_two_trainers_are_compared_whichever_number_they_start_from(check):
     assert check("--against", shlex.join([*TRAINER, "first=0"]), "--", *TRAINER) == 0
     assert "128 times float32's epsilon" in check.output

@@ -27,6 +27,7 @@ os.unlink(tensor)
 """
 
 
+@pytest.mark.slow_except("paddle")
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_a_loaders_files_go_and_the_trainers_own_stay(tmp_path_factory, framework):
     work, temporary = tmp_path_factory.mktemp("w"), tmp_path_factory.mktemp("t")

@@ -77,6 +77,7 @@ def test_it_reads_a_frameworks_objects_and_changes_none(framework, tmp_path):
     python(script, tmp_path / "store", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_the_hooks_read_nothing_while_a_cuda_graph_is_captured(framework):
     if not importlib.util.find_spec(framework):
