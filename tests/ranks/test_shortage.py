@@ -87,8 +87,8 @@ def small_disk(tmp_path):
         (RUN, "os.fork supervisor.py:_start"),
         (RUN, "open rank.py:run_rank"),  # for its watchdog
         (RUN, "open rank.py:_run"),  # for the framework's threads
-        (CHECK, "os.fork supervisor.py:_run"),
-        (CHECK, "os.fork supervisor.py:_supervise"),
+        (CHECK, "os.fork command.py:_run"),
+        (CHECK, "os.fork command.py:_supervise"),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else value,
 )
@@ -103,7 +103,7 @@ def test_too_few_processes(limited_processes, short, words, moment):
         (RUN, "NOFILE open supervisor.py:__init__", "too many open files: `ulimit -n` is "),
         (RUN, "NOFILE open journal.py:record", "too many open files: `ulimit -n` is "),
         (RUN, "FSIZE open journal.py:record", "temporary (TMPDIR) is too large: `ulimit -f`"),
-        (CHECK, "NOFILE open supervisor.py:_supervise", "too many open files: `ulimit -n` is "),
+        (CHECK, "NOFILE open command.py:_supervise", "too many open files: `ulimit -n` is "),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else value[:6],
 )
