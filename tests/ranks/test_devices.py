@@ -190,6 +190,7 @@ def test_a_foreach_case_that_runs_the_loop_fails(runner, framework):
     assert "The optimizer implementation that ran is loop, not foreach." in result.message
 
 
+@pytest.mark.slow
 def test_a_result_lists_a_workaround_only_where_it_was_needed(runner):
     listed = {
         name: runner.result(select([f"torch*TestImplementations.test_{name}"])[0]).workarounds

@@ -200,6 +200,7 @@ def test_the_work_of_a_killed_rank_counts_towards_the_floor(runner):
     assert history.work_seconds > 0
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_collide(tmp_path):
     command = [
         sys.executable,

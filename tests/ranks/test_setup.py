@@ -116,6 +116,7 @@ def test_versions_compare_by_number_and_a_development_build_is_newest(
     assert backend_for(framework).supports(version) == supported
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["__version__ = '2.6.2'", "raise ImportError('NumPy 1 only')"])
 def test_an_old_framework_gets_one_line_and_the_other_still_runs(
     command, monkeypatch, tmp_path, body
@@ -133,6 +134,7 @@ def test_an_old_framework_gets_one_line_and_the_other_still_runs(
     assert (status, output.splitlines()[-1]) == (0, "1 passed, 0 failed, 0 skipped")
 
 
+@pytest.mark.slow
 def test_the_gpu_script_records_that_there_is_no_gpu(tmp_path):
     done = shell('"$ROOT/scripts/test_gpu.sh" "my record"', tmp_path, CUDA_VISIBLE_DEVICES="")
     record = (tmp_path / "my record/record.txt").read_text()
