@@ -1,6 +1,5 @@
 """Runs one check, and turns its verdict into a result."""
 
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,11 +16,9 @@ from sameloss.suite.check.runner.command import HarmPrevented
 from sameloss.suite.check.runner.launcher import CommandError, Launcher
 from sameloss.suite.check.runner.save_folders import Folders
 from sameloss.suite.check.runs import Runs
-from sameloss.suite.launch import processes, signals
+from sameloss.suite.launch import processes, shortage, signals
 from sameloss.suite.report import case_folders
 from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Curve, Result
-
-FULL_BYTES = 1 << 14  # a disk with less room than this counts as full
 
 
 def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
@@ -34,14 +31,14 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
         with folders.borrowed(), signals.allowed():
             result = judged(Runs(request, launcher.launch, folders.root, say))
     except (OSError, ValueError):  # such as from a file that a full disk left empty
-        if not _is_full(out):
+        if not shortage.is_full(out):
             raise
         result = _result(request, "error")
     finally:
         with suppress(OSError):
             case_folders.record(folder)
     passed, notes = result.status == "pass", result.notes
-    if not passed and _is_full(out):  # then neither the command nor the probe could write
+    if not passed and shortage.is_full(out):  # then neither the command nor the probe could write
         full = f"No space is left on the device of {folder}: choose another --out."
         result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
     elif strays := launcher.strays():
@@ -102,8 +99,3 @@ def _curve(run: Recording, reference: Recording) -> Curve:
         loads = [number for number in reference.numbers if number < run.numbers[0]][-1:]
     losses, saves = (step.loss for step in run.steps), (save.step for save in run.saves)
     return Curve(run.label, tuple(run.numbers), tuple(losses), tuple(saves), tuple(loads))
-
-
-def _is_full(folder: Path) -> bool:
-    disk = shutil.disk_usage(folder)
-    return disk.total > 0 and disk.free < FULL_BYTES  # some file systems report no sizes

@@ -100,7 +100,8 @@ def describe(number: int, *folders: Path) -> str:
         return (
             f"a file in {where} is too large: `ulimit -f` is {_limit(resource.RLIMIT_FSIZE, 1024)}"
         )
-    return f"no space is left in {where}" + ": the disk quota is used up" * (number == errno.EDQUOT)
+    quota = ": the disk quota is used up" if number == errno.EDQUOT else ""
+    return f"no space is left in {where}{quota}"
 
 
 def _where(folder: Path) -> str:

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?!\d)")
 
 
 def say(line: str = "") -> None:
-    """Names come from files, so they may hold what a terminal would obey or cannot encode."""
+    """Print a line safely: names from files may hold what a terminal obeys or cannot encode."""
     indent, encoding = line[: len(line) - len(line.lstrip(" "))], sys.stdout.encoding
     text = line if line.isprintable() else indent + one_line(line)
     print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -12,7 +12,7 @@ MAX_CASES, MAX_CHARACTERS = 50, 4000
 
 def summary(run: Run, trouble: str = "") -> str:
     """Render the run. `trouble` says why the reports could not be written, if so."""
-    status = run.exit_status or 2 * bool(trouble)
+    status = run.exit_status or (2 if trouble else 0)
     icon = {0: ":white_check_mark:", 1: ":x:", 2: ":warning:"}[status]
     blocks = [f"## {icon} sameloss: {sentences.headline(run)}", f"**{run.summary}**"]
     blocks += [f"**{line}**" for line in sentences.absences(run)]

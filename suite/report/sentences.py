@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from sameloss.common.wording import abridged
 from sameloss.suite.report.text import counted
 from sameloss.suite.results import Result, Run
 
@@ -28,9 +29,8 @@ def absences(run: Run) -> list[str]:
     if run.unfinished:
         lines.append(f"Interrupted: {counted(len(run.unfinished), 'case')} did not finish")
     if missing := [f"{index}/{count}" for index, count in run.missing_shards]:
-        if len(missing) > MAX_SHARDS_NAMED:
-            missing[MAX_SHARDS_NAMED:] = [f"and {len(missing) - MAX_SHARDS_NAMED} more"]
-        lines.append(f"Missing shard{'s' * (len(missing) > 1)}: {', '.join(missing)}")
+        shards = "shards" if missing[1:] else "shard"
+        lines.append(f"Missing {shards}: {abridged(missing, MAX_SHARDS_NAMED, ', and')}")
     return lines
 
 

@@ -274,7 +274,8 @@ def test_files_that_cannot_be_kept_cost_no_verdict(command, out, monkeypatch):
 
 @pytest.mark.slow
 def test_a_check_that_fails_on_a_full_disk_says_so(command, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 30, free=0))
+    full = SimpleNamespace(f_files=0, f_blocks=1 << 20, f_frsize=4096, f_bavail=0, f_bfree=0)
+    monkeypatch.setattr(os, "statvfs", lambda _: full)
     status, _, error = command(*CHECK, "load_fails")
     assert (status, "No space is left on the device of out/check.resume" in error) == (2, True)
 
