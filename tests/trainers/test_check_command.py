@@ -102,6 +102,13 @@ def test_it_says_when_it_cannot_tell(check, options, quirk, advice):
     assert check.run["results"][0]["status"] == "skip"
 
 
+def test_the_printed_command_keeps_an_argument_of_several_lines(check):
+    assert check("--", *TRAINER, "no_velocity", "note=one\n  two") == 1
+    line = check.output.partition("Repeat:")[2].splitlines()[0]
+    shown = subprocess.run(["bash", "-c", f"printf '%s\\0' {line}"], capture_output=True, text=True)
+    assert shown.stdout.split("\0")[-2] == "note=one\n  two"
+
+
 def test_a_trainer_that_ignores_its_folder_gets_no_verdict(check, tmp_path):
     assert check("--", *TRAINER, f"--dir={tmp_path}") == 3
     assert "{dir}" in check.output

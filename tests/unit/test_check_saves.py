@@ -113,3 +113,11 @@ def test_a_note_of_progress_gets_no_long_wait(tmp_path, monkeypatch):
 def test_only_logs_and_clocks_count_as_no_state(tmp_path, name, value, form):
     (tmp_path / "time.json").write_text(json.dumps({name: value}))
     assert read_files(tmp_path, ["time.json"], [])["time.json"][name].form is form
+
+
+def test_the_order_of_a_set_of_names_is_no_difference(tmp_path):
+    def entries(*names):
+        (tmp_path / "config.json").write_text(json.dumps({"target_modules": names}))
+        return read_files(tmp_path, ["config.json"], [])
+
+    assert entries("q", "v") == entries("v", "q") != entries("q", "k")

@@ -50,7 +50,8 @@ for dtype, tensor in of_types([*TYPES, "complex64"]).items():
 note("binary", {f"{dtype}/": {"0": t} for dtype, t in of_types([*TYPES, "complex64"]).items()})
 paddle.jit.save(model[0], str(OUT / "jit/model"), [paddle.static.InputSpec([1, 200])])
 note("jit/model.pdiparams", {"": {"0": model[0].bias, "1": model[0].weight}})
-(OUT / "dumped.pkl").write_bytes(pickle.dumps(model.state_dict()))
+if not paddle.__version__.startswith("3.2."):  # which cannot pickle a parameter
+    (OUT / "dumped.pkl").write_bytes(pickle.dumps(model.state_dict()))
 
 HAS_SAFETENSORS = "safetensors" in inspect.signature(dist.save_state_dict).parameters
 for name, options in [("flex", {})] + [

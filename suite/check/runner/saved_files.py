@@ -87,6 +87,8 @@ def _entries(path: Path) -> Entries:
 
 
 def _of_value(name: str, value: object) -> Saved:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        value = sorted(value)  # it may come from a set, whose order differs in each process
     mark = digest(repr(value).encode())
     if isinstance(value, list) and ("int64", len(value)) in GENERATORS:
         return Saved(Form.VALUE, mark, Kind.RNG)
