@@ -141,7 +141,7 @@ class Backend(ABC):
         return []
 
     def reader(self) -> Reader:
-        return cast(Reader, self._module("live").READER)
+        return cast(Reader, self._module("live.reader").READER)
 
     def device_module(self) -> parts.DeviceModule:
         return cast(parts.DeviceModule, self._module("device"))

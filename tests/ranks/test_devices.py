@@ -182,6 +182,7 @@ def test_a_gpu_that_lacks_the_type_gives_a_skip(run_in_bf16):
     assert result.message == "Paddle's bf16 needs compute capability 8.0, and this GPU has 7.0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_a_foreach_case_that_runs_the_loop_fails(runner, framework):
     (foreach,) = select(["*TestImplementations.test_foreach"], framework=framework)

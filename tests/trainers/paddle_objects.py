@@ -5,7 +5,7 @@ import sys
 import paddle
 from paddle import nn
 
-from sameloss.paddle_cases.backend.live import READER
+from sameloss.paddle_cases.backend.live.reader import READER
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values

@@ -19,7 +19,7 @@ from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
 from sameloss.suite.live.pieces import PIECE
-from sameloss.torch_cases.backend.live import READER
+from sameloss.torch_cases.backend.live.reader import READER
 
 CPU = torch.device("cpu")
 
