@@ -15,7 +15,7 @@ from typing import Any
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.spec.recipe import MAX_SEED
 from sameloss.common.spec.scenario import TIERS
-from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.backend import FRAMEWORK_OF, FRAMEWORKS
 
 LAUNCHERS = ("fork", "stock", "slurm")
 
@@ -51,6 +51,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "expectations": Path,
     "torch_python": str,
     "paddle_python": str,
+    "paddleformers_python": str,
 }
 
 
@@ -67,6 +68,7 @@ class Settings:
     expectations: Path | None = None
     torch_python: str | None = None
     paddle_python: str | None = None
+    paddleformers_python: str | None = None
     share_devices: bool = False
     no_workarounds: bool = False
     fail_on_skip: bool = False
@@ -97,12 +99,14 @@ class Settings:
                     raise UsageError(f"{variable} must be a number, not {text!r}") from None
         return cls(**{name: value for name, value in values.items() if value is not None})
 
-    def chosen_python(self, framework: str) -> str | None:
-        chosen: str | None = getattr(self, f"{framework}_python")
+    def chosen_python(self, package: str) -> str | None:
+        chosen: str | None = getattr(self, f"{package}_python", None)
         return chosen
 
-    def python(self, framework: str) -> str:
-        chosen = self.chosen_python(framework) or sys.executable
+    def python(self, package: str) -> str:
+        """The interpreter that has a package. By default, a library's is its framework's."""
+        name = package if self.chosen_python(package) else FRAMEWORK_OF[package]
+        chosen = self.chosen_python(name) or sys.executable
         found = shutil.which(os.path.expanduser(chosen))
-        require(found, f"--{framework}-python: {chosen} is no program that can be run")
+        require(found, f"--{name}-python: {chosen} is no program that can be run")
         return os.path.abspath(str(found))  # not resolved: a virtual environment's is a link

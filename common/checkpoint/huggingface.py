@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sameloss.common.arrays import Array, Shape
+from sameloss.common.arrays import Array, Shape, Tensors
 from sameloss.common.checkpoint.tensorfile import TensorFile
 from sameloss.common.models import family_of, parameter_shapes
 from sameloss.common.models.decoder import NORM_EPSILON
@@ -56,6 +56,7 @@ QWEN2 = {
 }
 LAYERS = {"gpt": GPT2, "bloom": BLOOM, "qwen2": QWEN2}
 CONFIG = "config.json"
+PUBLISHED = ".published"  # beside the checkpoints, the folder from which a library's model starts
 
 
 class Pair(NamedTuple):
@@ -123,6 +124,10 @@ def write_config(model: Model, folder: Path) -> None:
 
 def files(folder: Path) -> list[TensorFile]:
     return [TensorFile(path) for path in sorted(folder.glob("*.safetensors"))]
+
+
+def weights(folder: Path) -> Tensors:
+    return {name: file[name] for file in files(folder) for name in file}
 
 
 def is_used(phase: Phase) -> bool:

@@ -98,6 +98,7 @@ class History:
     workarounds: set[str] = field(default_factory=set)
     left_off: set[str] = field(default_factory=set)  # the workarounds that would have applied
     unproven: set[str] = field(default_factory=set)  # what a stand-in did for the framework
+    strays: set[str] = field(default_factory=set)  # a library's parameters that it did not load
     complaints: list[str] = field(default_factory=list)  # problems that the ranks found
     calls: int = 0
     setup_seconds: float = 0.0  # CPU time, over all ranks, before the first action

@@ -1,6 +1,8 @@
 """Canonical keys for training state. A key starts with its kind, as in `scheduler/step`."""
 
-from sameloss.common.arrays import Shape
+from collections.abc import Mapping
+
+from sameloss.common.arrays import Array, Shape, Tensors
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.state.keys import Kind
 
@@ -22,6 +24,12 @@ def optimizer_key(name: str, slot: str) -> str:
 
 def gradient_key(name: str) -> str:
     return f"gradient/{name}"
+
+
+def weights_in(tensors: Mapping[str, Array]) -> Tensors:
+    """The parameters among some state, by their names."""
+    keys = (key for key in tensors if kind_of(key) is Kind.PARAMETERS)
+    return {key.partition("/")[2]: tensors[key] for key in keys}
 
 
 def kind_of(key: str) -> Kind | None:

@@ -20,13 +20,12 @@ from sameloss.common.generation import continuations, greedy
 from sameloss.common.models import initial_weights
 from sameloss.common.models.routing import Routing
 from sameloss.common.recording import state
-from sameloss.common.referee.network import Network, cross_entropy
+from sameloss.common.referee.network import Network, NetworkTraining, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
-from sameloss.common.referee.training import Progress, Training
+from sameloss.common.referee.training import MULTIPLE, Progress, Training
 from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state import dtypes
 
-MULTIPLE = 16
 EPSILONS = {name: dtypes.EPSILONS[dtype] for name, dtype in dtypes.PRECISIONS.items()}
 OWN_ROUTES = Routes({})
 
@@ -53,13 +52,25 @@ class Truth:
 
 
 class Referee:
-    """Computes the results that a recipe without dropout must give. Steps count from 1."""
+    """Computes the results that a recipe without dropout must give. Steps count from 1.
 
-    def __init__(self, recipe: Recipe, routes: Routes = OWN_ROUTES) -> None:
+    A library's model brings its own `trainings`: the exact one, and the one that rounds.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        routes: Routes = OWN_ROUTES,
+        trainings: tuple[Training, Training] | None = None,
+    ) -> None:
         _require_no_dropout(recipe)
+        require(trainings or not recipe.model.config, "only a scenario can referee a Model.config")
         self.recipe, self._routes = recipe, routes
         self._recipes = [(0, recipe)]  # each with the number of steps that came before it
-        self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)
+        self._exact, self._working = trainings or (
+            NetworkTraining(recipe, "fp64"),
+            NetworkTraining(recipe, recipe.precision),
+        )
         self._epsilon = EPSILONS[recipe.precision]
         self._loss_rounding = 0.0
         self._magnified: Tensors = {}

@@ -5,15 +5,17 @@ from typing import Any
 
 import autograd.numpy as np
 import numpy
+from autograd import grad_and_aux
 from autograd.extend import defvjp, primitive
 from autograd.tracer import getval
 
 from sameloss.common.arrays import Array, Tensors
 from sameloss.common.data import Batch
-from sameloss.common.models import family_of
+from sameloss.common.models import family_of, initial_weights
 from sameloss.common.models.decoder import Arithmetic
 from sameloss.common.models.routing import Routing
-from sameloss.common.spec.recipe import Model
+from sameloss.common.referee.training import Training
+from sameloss.common.spec.recipe import Model, Recipe
 
 
 @functools.cache
@@ -61,6 +63,33 @@ class Network:
         if self._precision == "fp64" and values.dtype == numpy.float64:
             return values  # nothing to round, so spare autograd the step
         return _stored(values, self._precision)
+
+
+class NetworkTraining(Training):
+    """The training of one of our own families."""
+
+    def __init__(self, recipe: Recipe, precision: str) -> None:
+        super().__init__(recipe, precision, initial_weights(recipe.model, recipe.seed))
+
+    def backward(self, batch: Batch, routing: Routing) -> tuple[Tensors, Array]:
+        def scaled_loss(flat: Any) -> tuple[Any, Any]:
+            network = Network(self.recipe.model, self._split(flat), self.precision, routing)
+            losses = token_losses(network.logits(batch), batch.labels)
+            return (losses.sum() / losses.size + routing.auxiliary_loss) * self.scale, losses
+
+        # One vector, because autograd goes through a whole dictionary for each key that is read.
+        weights = numpy.concatenate([values.ravel() for values in self.weights.values()])
+        with numpy.errstate(over="ignore", invalid="ignore"):
+            gradient, losses = grad_and_aux(scaled_loss)(weights)
+        routing.auxiliary_loss = 0.0  # it holds the whole graph
+        return self._split(gradient), losses
+
+    def _split(self, flat: Any) -> Tensors:
+        tensors, start = {}, 0
+        for name, values in self.weights.items():
+            tensors[name] = flat[start : start + values.size].reshape(values.shape)
+            start += values.size
+        return tensors
 
 
 def cross_entropy(logits: Any, labels: Array) -> Any:

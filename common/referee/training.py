@@ -1,21 +1,21 @@
 """Training in NumPy, one step at a time, in a chosen precision."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from autograd import grad_and_aux
 
 from sameloss.common.arrays import Array, Tensors, largest
-from sameloss.common.data import Sampler
-from sameloss.common.models import initial_weights
+from sameloss.common.data import Batch, Sampler
 from sameloss.common.models.moe import balance_of, balance_step
 from sameloss.common.models.routing import Routing, as_mask
+from sameloss.common.models.table import Parameter
 from sameloss.common.recording import state
-from sameloss.common.referee.network import Network, token_losses
 from sameloss.common.spec.recipe import AVERAGE, LossScale, Recipe
 
 CLIP_EPSILON = 1e-6
+MULTIPLE = 16  # a bound is this many times what rounding does
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,13 @@ def _first_scale(recipe: Recipe) -> float:
     return LossScale.INITIAL if recipe.precision == "fp16" else 1.0
 
 
-class Training:
-    def __init__(self, recipe: Recipe, precision: str) -> None:
+class Training(ABC):
+    """Does all of a step but the backward pass, which a subclass gives."""
+
+    def __init__(self, recipe: Recipe, precision: str, start: Tensors) -> None:
         self.recipe, self.precision = recipe, precision
         # The type of the master weights and the moments.
         self.real: Any = np.float64 if precision == "fp64" else np.float32
-        start = initial_weights(recipe.model, recipe.seed)
         self.weights: Tensors = {name: values.astype(self.real) for name, values in start.items()}
         self.averages = {name: self.weights[name.removeprefix(AVERAGE)] for name in recipe.averages}
         self.slots: dict[str, Tensors] = {}
@@ -51,6 +52,14 @@ class Training:
         self.sampler = Sampler(recipe)
         self.done = self.good_steps = 0
         self.scale = _first_scale(recipe)
+
+    @property
+    def table(self) -> dict[str, Parameter]:
+        return self.recipe.parameters
+
+    @abstractmethod
+    def backward(self, batch: Batch, routing: Routing) -> tuple[Tensors, Array]:
+        """Return the gradients of the scaled loss, and the losses of which that is the mean."""
 
     def change(self, recipe: Recipe) -> None:
         """Continue with another recipe, from the same weights, moments and data position."""
@@ -65,7 +74,7 @@ class Training:
 
     def _fit_slots(self) -> None:
         """A parameter's state starts from zeros when it is thawed, and goes when it is frozen."""
-        for name, parameter in self.recipe.parameters.items():
+        for name, parameter in self.table.items():
             held = self.slots.get(name, {})
             self.slots[name] = {
                 slot: held.get(slot, np.zeros(shape, self.real if shape else np.int64))
@@ -77,19 +86,9 @@ class Training:
         batch, rate = self.sampler.next_batch(), self.recipe.schedule.at(self.done)
         self.done += 1
         scale, routing = self.scale, Routing(routes or {})
-
-        def scaled_loss(flat: Any) -> tuple[Any, Any]:
-            network = Network(self.recipe.model, self._split(flat), self.precision, routing)
-            losses = token_losses(network.logits(batch), batch.labels)
-            return (losses.sum() / losses.size + routing.auxiliary_loss) * scale, losses
-
-        # One vector, because autograd goes through a whole dictionary for each key that is read.
-        weights = np.concatenate([values.ravel() for values in self.weights.values()])
-        with np.errstate(over="ignore", invalid="ignore"):
-            gradient, losses = grad_and_aux(scaled_loss)(weights)
-        routing.auxiliary_loss = 0.0  # it holds the whole graph
-        table = self.recipe.parameters
-        gradients = {name: g for name, g in self._split(gradient).items() if table[name].trains}
+        gradients, losses = self.backward(batch, routing)
+        table = self.table
+        gradients = {name: grad for name, grad in gradients.items() if table[name].trains}
         if self.recipe.precision == "fp16" and self._overflows(gradients):
             gradients = {}
         gradients = {name: (grad / scale).astype(self.real) for name, grad in gradients.items()}
@@ -129,13 +128,6 @@ class Training:
         if self.recipe.precision == "fp16":
             tensors[state.SCALE] = np.array(self.scale)
             tensors[state.GOOD_STEPS] = np.array(self.good_steps)
-        return tensors
-
-    def _split(self, flat: Any) -> Tensors:
-        tensors, start = {}, 0
-        for name, values in self.weights.items():
-            tensors[name] = flat[start : start + values.size].reshape(values.shape)
-            start += values.size
         return tensors
 
     def _overflows(self, gradients: Tensors) -> bool:

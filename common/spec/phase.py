@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from sameloss.common.errors import require, require_choice, require_counts
@@ -14,6 +14,7 @@ from sameloss.common.spec.recipe import Recipe
 
 MAX_STEPS = 1000  # Paddle keeps its step count as a power of beta, which underflows later on
 KILL_MOMENTS = ("now", "shards", "manifest", "rename", "latest", "prune")
+LIBRARIES = {"torch": "transformers", "paddle": "paddleformers"}  # of models, by framework
 DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 
 
@@ -100,6 +101,14 @@ class Damage:
 
 
 @dataclass(frozen=True)
+class Publish:
+    """Make the tiny checkpoint of a library's model, and referee its training.
+
+    No scenario asks for this. Each phase of such a model has a `publisher` that comes before it.
+    """
+
+
+@dataclass(frozen=True)
 class Call:
     """Run `function(context, *arguments)` in every rank. An AssertionError fails the case.
 
@@ -150,7 +159,9 @@ def _locate(function: str | Callable[..., object]) -> tuple[str, str]:
     return f"{module}:{name}", "" if is_installed else str(folder)
 
 
-Action = Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call
+Action = (
+    Train | Save | Convert | Load | Evaluate | Generate | Kill | FillDisk | Damage | Call | Publish
+)
 
 
 @dataclass(frozen=True)
@@ -183,6 +194,10 @@ class Phase:
         if self.trains:
             _require_fit(self.layout, self.recipe)
         require(
+            not self.recipe.model.config or steps <= self.recipe.schedule.total,
+            f"a library's model is refereed for Schedule.total steps, so make that {steps} or more",
+        )
+        require(
             self.layout.sequence_parts == 1 or not self.has(Generate),
             f"layout {self.layout} cannot generate: a growing sequence does not split evenly",
         )
@@ -193,8 +208,30 @@ class Phase:
         return (*self.after.chain, self) if self.after else (self,)
 
     @property
+    def publisher(self) -> Phase | None:
+        """For a library's model, the phase that makes its first checkpoint and referees it."""
+        if not (self.recipe.model.config and self.trains):
+            return None
+        whole_batches = replace(self.recipe.data, micro_batch=self.recipe.data.batch)
+        recipe = replace(self.recipe, data=whole_batches)
+        return Phase(Layout(), recipe, (Publish(),), framework="torch")
+
+    @property
+    def source(self) -> Phase | None:
+        """The phase with whose folder of checkpoints this one starts."""
+        return self.after or self.publisher
+
+    @property
+    def package(self) -> str:
+        """What its ranks run on: its framework, or that framework's library if it uses that."""
+        library = LIBRARIES.get(str(self.framework))
+        calls = (action for action in self.actions if isinstance(action, Call))
+        needed = {name.partition(".")[0] for call in calls for name in call.needs}
+        return str(library if self.recipe.model.config or library in needed else self.framework)
+
+    @property
     def trains(self) -> bool:
-        return not all(isinstance(action, Call) for action in self.actions)
+        return not all(isinstance(action, Call | Publish) for action in self.actions)
 
     @property
     def is_killed(self) -> bool:
@@ -211,6 +248,8 @@ class Phase:
 
     @property
     def label(self) -> str:
+        if self.has(Publish):
+            return "the referee"
         layout = self.layout
         words = [self.framework, str(layout), "auto" if layout.auto else None, layout.sharding]
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
@@ -240,7 +279,7 @@ def _require_fit(layout: Layout, recipe: Recipe) -> None:
         ),
         (micro_batches >= layout.pp, f"{micro_batches} micro-batches cannot fill the stages"),
         (
-            layout.ep == 1 or recipe.has_experts,
+            layout.ep == 1 or recipe.has_experts or model.config,
             f"the family {model.family} has no experts to split",
         ),
         (
@@ -252,7 +291,7 @@ def _require_fit(layout: Layout, recipe: Recipe) -> None:
             f"a length of {model.length} does not split into {layout.sequence_parts} equal parts",
         ),
         (
-            layout.pp == 1 or len(trained_blocks) == model.layers,
+            layout.pp == 1 or len(trained_blocks) == model.layers or model.config,
             "in a pipeline, each block needs a parameter that is trained",
         ),
     ):

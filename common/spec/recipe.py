@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -17,6 +20,7 @@ from sameloss.common.optimizers import RULES
 from sameloss.common.optimizers.rule import Rule
 
 MAX_SEED = 2**31 - 1
+MAX_LAYERS = 10_000
 AVERAGE = "average."  # starts the name of a parameter's moving average
 
 
@@ -26,6 +30,8 @@ class Model:
 
     Only the family `moe` has experts. Its `router` starts out `random`, or with a last expert that
     is `idle` for two steps, or with two experts whose scores are `tied` within rounding.
+
+    With a `config`, the model is one of Transformers' or paddleformers' own: see `from_config`.
     """
 
     family: str = "gpt"
@@ -41,9 +47,20 @@ class Model:
     lora: int = 0  # the rank of an adapter beside each QKV, or 0 for none
     experts: int = 4
     router: str = "random"
+    config: str | None = None  # the text of a config.json
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Model:
+        """The library's model that a `config.json` describes. Only its sizes become this one's."""
+        family, layers = config.get("model_type"), config.get("num_hidden_layers", 1)
+        is_named = isinstance(family, str) and re.fullmatch(r"[\w-]{1,99}", family, re.ASCII)
+        require(is_named, 'a configuration needs a "model_type", such as "llama"')
+        is_count = type(layers) is int and 0 < layers <= MAX_LAYERS
+        require(is_count, f'"num_hidden_layers" must be from 1 to {MAX_LAYERS:,}, not {layers!r}')
+        tiny = cls(vocabulary=61, hidden=64, layers=2, queries_per_key=2, length=32, dropout=0.0)
+        return replace(tiny, family=str(family), config=json.dumps(dict(config)))
 
     def __post_init__(self) -> None:
-        require_choice("Model.family", self.family, tuple(FAMILIES))
         require_counts(self, "vocabulary", "hidden", "layers", "heads", "queries_per_key", "length")
         require_counts(self, "experts")
         require_counts(self, "lora", least=0)
@@ -57,7 +74,9 @@ class Model:
             self.heads % self.queries_per_key == 0,
             f"{self.queries_per_key} queries per key do not divide {self.heads} heads",
         )
-        family_of(self)  # a family may check the sizes further
+        if not self.config:
+            require_choice("Model.family", self.family, tuple(FAMILIES))
+            family_of(self)  # a family may check the sizes further
 
     @property
     def head_size(self) -> int:
@@ -212,7 +231,9 @@ class Recipe:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """The model's parameters and buffers, by name."""
+        """The model's parameters and buffers, by name. Only a library knows those of its models."""
+        if self.model.config:
+            return {}
         return {
             name: row
             if any(fnmatchcase(name, pattern) for pattern in self.trained)

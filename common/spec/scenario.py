@@ -85,7 +85,8 @@ class Scenario:
     @property
     def phases(self) -> tuple[Phase, ...]:
         named = (phase for check in self.checks for phase in _phases_of(check).values())
-        return tuple(dict.fromkeys(phase for last in named for phase in last.chain))
+        chains = (phase for last in named for phase in last.chain)
+        return tuple(dict.fromkeys(p for phase in chains for p in (phase.publisher, phase) if p))
 
     def bound(self, framework: str | None = None, seed: int | None = None) -> Scenario:
         """Return a copy with `framework` in each phase that has none, and with `seed` if given."""
@@ -125,6 +126,11 @@ class Case:
     @property
     def frameworks(self) -> list[str]:
         return list(dict.fromkeys(str(phase.framework) for phase in self.scenario.phases))
+
+    @property
+    def packages(self) -> list[str]:
+        """The frameworks and libraries that its ranks run on."""
+        return list(dict.fromkeys(phase.package for phase in self.scenario.phases))
 
 
 def _phases_of(check: Check) -> dict[str, Phase]:

@@ -10,6 +10,7 @@ from sameloss.common.checkpoint import huggingface
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
+from sameloss.paddle_cases.backend import library
 from sameloss.paddle_cases.backend.training import auto_parallel
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
 
@@ -82,7 +83,9 @@ class Paddle(Backend):
         "v2_recovers_from_an_overflow",
         "v2_sums_the_first_step_over_sep",
         *auto_parallel.WORKAROUNDS,
+        *library.WORKAROUNDS,
     )
+    library_needs = library.NEEDS
     cpu_precisions = ("fp32",)
     cpu_precision_gap = "Paddle has no CPU kernel of matmul or adamw for that type"
 
@@ -128,6 +131,9 @@ class Paddle(Backend):
         if huggingface.is_used(phase):  # before 3.3, `full_param` takes a layer and no state
             names.append("distributed.flex_checkpoint.dcp.full_param.BaseAssembler")
         return [f"paddle.{name}" for name in names]
+
+    def library_obstacle(self, layout: Layout) -> str | None:
+        return library.obstacle(layout)
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
         layout, recipe, optimizer = phase.layout, phase.recipe, phase.recipe.optimizer

@@ -16,11 +16,13 @@ from typing import cast
 from sameloss.common.errors import require_choice
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
-from sameloss.common.spec.phase import Phase
+from sameloss.common.spec.phase import LIBRARIES, Phase
 from sameloss.suite.backend import parts
 from sameloss.suite.live.reader import Reader
 
 FRAMEWORKS = ("torch", "paddle")
+# The framework of each package that ranks can run on.
+FRAMEWORK_OF = {name: name for name in FRAMEWORKS} | {LIBRARIES[name]: name for name in FRAMEWORKS}
 AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
 
 
@@ -59,6 +61,7 @@ class Backend(ABC):
     full_sharding: str
     multi_tensor: Mapping[str, tuple[str, ...]]  # the optimizers that have `foreach` and `fused`
     workarounds: tuple[str, ...]  # the `test_known` scenarios whose bugs have a workaround
+    library_needs: tuple[str, ...]  # the APIs without which its library's models are skipped
     cpu_precisions: tuple[str, ...]
     cpu_precision_gap: str = ""
 
@@ -71,6 +74,10 @@ class Backend(ABC):
     @abstractmethod
     def needs(self, phase: Phase, device: Device) -> list[str]:
         """The APIs, as dotted names, that this phase uses and that some versions lack."""
+
+    @abstractmethod
+    def library_obstacle(self, layout: Layout) -> str | None:
+        """Why the models of this framework's library cannot run in the layout, if they cannot."""
 
     def supports(self, version: str) -> bool:
         """Whether the version is new enough. Paddle's development build, 0.0.0, is the newest."""
@@ -151,6 +158,12 @@ class Backend(ABC):
 
     def loader_module(self) -> parts.LoaderModule:
         return cast(parts.LoaderModule, self._module("training.loader"))
+
+    def library_module(self) -> parts.LibraryModule:
+        return cast(parts.LibraryModule, self._module("library.trainer"))
+
+    def referee_module(self) -> parts.RefereeModule:
+        return cast(parts.RefereeModule, self._module("library.referee"))
 
     def trainer_module(self) -> parts.TrainerModule:
         return cast(parts.TrainerModule, self._module("training.trainer"))

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from sameloss.common.checkpoint.manifest import Manifest
 from sameloss.common.data import Batch
+from sameloss.common.recording.journal import Journal
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.backend.trainer import Trainer
+from sameloss.suite.backend.trainer import LibraryTrainer, Trainer
 
 
 class DeviceModule(Protocol):
@@ -42,6 +43,21 @@ class TrainerModule(Protocol):
 
     def rehearse(self) -> None:
         """Do the slow work of first use once, in a warm process that sees no device."""
+
+
+class LibraryModule(Protocol):
+    """Trains the models of the framework's library."""
+
+    def build(self, context: RankContext, recipe: Recipe, published: Path) -> LibraryTrainer: ...
+
+    def warm_up(self, families: list[str]) -> None:
+        """Import what these families need once, before ranks are forked."""
+
+
+class RefereeModule(Protocol):
+    """Runs the action `Publish`. Only Torch's backend has one."""
+
+    def publish(self, context: RankContext, recipe: Recipe, journal: Journal) -> None: ...
 
 
 class ExportModule(Protocol):

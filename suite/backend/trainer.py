@@ -32,7 +32,7 @@ class Saving(NamedTuple):
     wait: Callable[[], object] = lambda: None  # returns once this rank's files are written
 
 
-class Trainer(Protocol):
+class Learner(Protocol):
     """One rank's model and optimizer. Every rank makes the same calls in the same order.
 
     A batch holds only the samples of this rank's data-parallel replica.
@@ -41,6 +41,25 @@ class Trainer(Protocol):
     facts: dict[str, str]  # what really ran, such as the schedule and the precision
 
     def train(self, batch: Batch) -> Stepped: ...
+
+    def tensors(self) -> Iterable[Shard]:
+        """This rank's weights, buffers, averages and optimizer state, from the live objects."""
+
+    def scalars(self) -> dict[str, float]:
+        """The scheduler's and the loss scaler's state, under canonical keys."""
+
+    def restore(self, state: Mapping[str, Array]) -> None:
+        """Set this rank's part from unsharded canonical state. Other state stays as it is."""
+
+    def save(self, folder: Path, request: Save) -> Saving: ...
+
+    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
+        """Load a native checkpoint. Where this trainer's recipe differs from the saved one, keep
+        this trainer's settings. If the schedule is new, the loop then sets its position."""
+
+
+class Trainer(Learner, Protocol):
+    """The trainer of our own models, which also evaluate, route, generate and drop out."""
 
     def evaluate(self, batch: Batch) -> Array | None:
         """Return the logits on the last pipeline stage, and None on the others."""
@@ -53,19 +72,17 @@ class Trainer(Protocol):
 
     def generate(self, prompt: list[int], end: int | None) -> list[int]: ...
 
-    def tensors(self) -> Iterable[Shard]:
-        """This rank's weights, buffers, averages and optimizer state, from the live objects."""
-
-    def scalars(self) -> dict[str, float]:
-        """The scheduler's and the loss scaler's state, under canonical keys."""
-
     def random_state(self) -> bytes: ...
 
-    def restore(self, state: Mapping[str, Array]) -> None:
-        """Set this rank's part from unsharded canonical state. Other state stays as it is."""
 
-    def save(self, folder: Path, request: Save) -> Saving: ...
+class LibraryTrainer(Learner, Protocol):
+    """The trainer of a library's model. Its state has the names that the library's files have."""
 
-    def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
-        """Load a native checkpoint. Where this trainer's recipe differs from the saved one, keep
-        this trainer's settings. If the schedule is new, the loop then sets its position."""
+    @property
+    def strays(self) -> set[str]:
+        """The parameters that the library did not load from the first checkpoint."""
+
+    def export(self, folder: Path) -> None: ...
+
+    def open(self, folder: Path) -> None:
+        """Replace the model with the one that `from_pretrained` makes of this folder."""

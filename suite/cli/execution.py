@@ -36,7 +36,7 @@ def execute_cases(
     `work` must add a result to `run` for each id in `run.unfinished`. `unlisted` has the ids of any
     other cases that it runs, and `frameworks` those that it needs besides the cases' own.
     """
-    needed = dict.fromkeys([*frameworks, *(name for case in cases for name in case.frameworks)])
+    needed = dict.fromkeys([*frameworks, *(name for case in cases for name in case.packages)])
     hint = runner = None
     run.environment = {"sameloss": sameloss.__version__}
     with outputs.claimed(settings.out, run, [*run.unfinished, *unlisted]) as out:

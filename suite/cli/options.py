@@ -29,7 +29,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def add_interpreters(parser: argparse.ArgumentParser) -> None:
-    for name in FRAMEWORKS:
+    for name in (*FRAMEWORKS, "paddleformers"):  # which needs an older Transformers than Torch's
         parser.add_argument(f"--{name}-python", metavar="PATH", help=f"the Python that has {name}")
 
 

@@ -63,7 +63,7 @@ def repeated_options(settings: Settings) -> str:
     """The options that a case's repeat command needs to run it in the same way."""
     names = ("share_devices", "no_workarounds", "fail_on_skip", "seed", "device", "launcher")
     words = []
-    for name in (*names, "torch_python", "paddle_python"):
+    for name in (*names, "torch_python", "paddle_python", "paddleformers_python"):
         if (value := getattr(settings, name)) != getattr(Settings, name):
             words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
     return f" {command_line(words)}" if words else ""

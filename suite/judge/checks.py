@@ -6,8 +6,9 @@ from dataclasses import replace
 from sameloss.common.arrays import Tensors
 from sameloss.common.recording.history import History, Pass, Snapshot, Step
 from sameloss.common.recording.state import display_name, kind_of, parameter_key, tensor_shapes
-from sameloss.common.referee.bounds import MULTIPLE, referee_for
+from sameloss.common.referee.bounds import Referee, referee_for
 from sameloss.common.referee.routes import Routes
+from sameloss.common.referee.training import MULTIPLE
 from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import (
@@ -19,7 +20,9 @@ from sameloss.common.spec.scenario import (
     Scenario,
 )
 from sameloss.common.state.keys import Kind
+from sameloss.common.wording import abridged
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_by_tag
+from sameloss.suite.judge.libraries import ignored_setting, referee_from
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
 from sameloss.suite.judge.verdict import Verdict
@@ -93,7 +96,7 @@ def _standard(
         bounds = _referee(check.actual, histories)
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
-        referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
+        referee, last = _own_referee(check.actual, histories), expected.steps[-1]
         if spread.loss > (rounding := float(referee.truth(last.number).loss.bound)):
             verdict.problems.append(
                 f"Two identical runs differ by {spread.loss:.2g} in the loss, which is more than "
@@ -110,7 +113,16 @@ def _standard(
     return AnotherRun(name, [histories[phase] for phase in check.expected.chain], bounds)
 
 
+def _own_referee(phase: Phase, histories: Histories) -> Referee:
+    """The referee of a run that keeps to this phase's recipe from the start."""
+    if phase.publisher:
+        return referee_from(phase.recipe, histories[phase.publisher])
+    return referee_for(phase.recipe.without_dropout())
+
+
 def _referee(phase: Phase, histories: Histories) -> TheReferee:
+    if phase.publisher:
+        return TheReferee(_own_referee(phase, histories))
     # A phase that only evaluates loaded weights has them from the recipes that trained them.
     lineage = _lineage(phase, histories, weights_too=not phase.has(Train))
     recipes = [(step, each.recipe.without_dropout()) for step, each in lineage]
@@ -157,7 +169,7 @@ def _compare(
         if first and isinstance(check, MatchesReferee):
             yield (
                 f"{followed.label.capitalize()} leaves the referee at step {first.step}, first in "
-                f"{first.part}: {first.text}."
+                f"{first.part}: {first.text}.{ignored_setting(followed, histories)}"
             )
         elif first:
             first = mismatches.first("the forward pass") or first
@@ -204,6 +216,9 @@ def _unsound(
 ) -> Iterator[str]:
     """Yield each way in which the phase did not do what its scenario asked for."""
     yield from history.complaints
+    if history.strays:
+        strays = abridged(sorted(history.strays))
+        yield f"In {phase.label}, from_pretrained did not load {strays} from the checkpoint."
     may_refuse = resumes and resumes.step is None
     for load in history.loads:
         if load.tag is None and not may_refuse:

@@ -14,7 +14,7 @@ class Findings:
     """Describes an installed framework. If it cannot be used, `missing`, `outdated` or `broken`
     holds the reason."""
 
-    version: str = ""
+    version: str = ""  # the framework's
     python: str = ""
     cpu_transport: str = ""
     gpu_build: bool = False
@@ -23,15 +23,24 @@ class Findings:
     missing: str = ""
     outdated: str = ""
     broken: str = ""
+    library_version: str = ""
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Findings":
         return cls(**{**fields, "devices": tuple(Device(**each) for each in fields["devices"])})
 
 
-def not_installed(framework: str) -> Findings | None:
-    if (spec := importlib.util.find_spec(framework)) is None or spec.origin is None:
-        return Findings(missing=f"{framework} is not installed for {sys.executable}")
+HOW_TO_GET = {
+    "transformers": ": `pip install transformers accelerate` adds it",
+    "paddleformers": ": `./run_all.sh --with-libraries` sets it up, or give --paddleformers-python",
+}
+
+
+def not_installed(framework: str, package: str) -> Findings | None:
+    for name in (framework, package):
+        if (spec := importlib.util.find_spec(name)) is None or spec.origin is None:
+            hint = HOW_TO_GET.get(name, "")
+            return Findings(missing=f"{name} is not installed for {sys.executable}{hint}")
     if importlib.util.find_spec("numpy") is None:
         return Findings(broken=f"{sys.executable} has {framework}, but needs NumPy as well")
     return None

@@ -10,9 +10,10 @@ import re
 import signal
 import traceback
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from sameloss.common.models.published import CONFIGS
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.backend.parts import DeviceModule
@@ -32,7 +33,7 @@ def import_for_ranks(framework: str) -> DeviceModule:
     return device
 
 
-def discover(framework: str) -> Findings:
+def discover(framework: str, package: str) -> Findings:
     backend, python = backend_for(framework), platform.python_version()
     try:
         version = _version(backend)
@@ -43,15 +44,21 @@ def discover(framework: str) -> Findings:
             )
             return Findings(version, python, outdated=outdated)
         device = import_for_ranks(framework)
+        if package != framework:  # in a process of its own, since a library patches its framework
+            with suppress(Exception):  # a rank that needs what is missing will say so
+                backend.library_module().warm_up([config["model_type"] for config in CONFIGS])
         devices, forks = _devices(device)
         if not devices:  # on a device, a rehearsal would start the driver
             with suppress(Exception):  # it only saves time, and some versions lack what it uses
                 backend.trainer_module().rehearse()
         on_cpu = backend.transport_module().ON_CPU
-        return Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
+        found = Findings(device.version(), python, on_cpu, device.built_for_gpu(), devices, forks)
+        if package == framework:
+            return found
+        return replace(found, library_version=str(importlib.import_module(package).__version__))
     except BaseException:
         reason = "\n".join(traceback.format_exc().splitlines()[-6:])
-        return Findings(broken=f"{framework} is installed but fails to import:\n{reason}")
+        return Findings(broken=f"{package} is installed but fails to import:\n{reason}")
 
 
 def _version(backend: Backend) -> str:

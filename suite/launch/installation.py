@@ -1,11 +1,11 @@
-"""One framework in one interpreter, as the runner sees it."""
+"""One framework, or its library of models, in one interpreter, as the runner sees it."""
 
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 from sameloss.common.spec.device import Device
-from sameloss.suite.backend import backend_for
+from sameloss.suite.backend import FRAMEWORK_OF, backend_for
 from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.warm_handle import WarmHandle
 
@@ -15,16 +15,24 @@ class Installation:
     CPU ranks come from a second one that sees none, since a framework touches a visible GPU even
     for work on the CPU."""
 
-    def __init__(self, framework: str, python: str, scratch: Path, wants_devices: bool) -> None:
-        self.framework, self.python, self._scratch = framework, python, scratch
-        self._hiding = backend_for(framework).without_devices()
-        first = WarmHandle(framework, python, scratch, {} if wants_devices else self._hiding)
+    def __init__(self, package: str, python: str, scratch: Path, wants_devices: bool) -> None:
+        self.package, self.framework = package, FRAMEWORK_OF[package]
+        self.python, self._scratch = python, scratch
+        self._hiding = backend_for(self.framework).without_devices()
+        first = WarmHandle(package, python, scratch, {} if wants_devices else self._hiding)
         self._warm, self._wants_devices = [first], wants_devices
         self._lock, self._closed = threading.Lock(), False
 
     @property
     def findings(self) -> Findings:
         return self._warm[0].findings
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The framework's version, and the library's if this is one."""
+        return {self.package: self.findings.library_version} | {
+            self.framework: self.findings.version
+        }
 
     @property
     def devices(self) -> Sequence[Device]:
@@ -35,7 +43,7 @@ class Installation:
             return self._warm[0]
         with self._lock:
             if len(self._warm) == 1 and not self._closed:
-                second = WarmHandle(self.framework, self.python, self._scratch, self._hiding)
+                second = WarmHandle(self.package, self.python, self._scratch, self._hiding)
                 self._warm.append(second)
             return self._warm[-1]
 

@@ -20,7 +20,7 @@ import psutil
 from sameloss.common.recording.history import History
 from sameloss.common.recording.journal import read_history
 from sameloss.common.spec.device import CPU, Device
-from sameloss.common.spec.phase import FillDisk, Phase
+from sameloss.common.spec.phase import FillDisk, Phase, Publish
 from sameloss.suite.launch import memory, processes, shortage, slurm
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.installation import Installation
@@ -43,9 +43,14 @@ class PhaseRequest:
     timeout: float | None = None
     twin: bool = False  # a second run of the same phase, to see if the device repeats itself
 
+    def __post_init__(self) -> None:
+        if self.phase.has(Publish):  # a referee never runs on the device that it judges
+            object.__setattr__(self, "device", "cpu")
+
     @property
     def source(self) -> PhaseRequest | None:
-        return replace(self, phase=self.phase.after, twin=False) if self.phase.after else None
+        source = self.phase.source
+        return replace(self, phase=source, twin=False) if source else None
 
 
 @dataclass
@@ -157,14 +162,14 @@ class Pool:
             for entry in self._running:
                 entry.devices.cancel()
 
-    def count(self, framework: str | None, kind: str) -> int:
+    def count(self, package: str, kind: str) -> int:
         """How many devices of that kind there are, on all nodes."""
-        return len(self._devices(framework, kind)) * self._nodes
+        return len(self._devices(package, kind)) * self._nodes
 
-    def room(self, framework: str | None, kind: str) -> int:
+    def room(self, package: str, kind: str) -> int:
         """How many ranks the devices of that kind can hold at a time."""
         share = self._settings.share_devices
-        return sum(capacity(each, share) for each in self._devices(framework, kind)) * self._nodes
+        return sum(capacity(each, share) for each in self._devices(package, kind)) * self._nodes
 
     def lacks_memory(self, request: PhaseRequest) -> str | None:
         need, have = self._bytes(request) / 2**30, self._total_memory / 2**30
@@ -182,7 +187,7 @@ class Pool:
             if not self._has_room():
                 return
             request = entry.request
-            demand = request.phase.framework, request.device, request.phase.layout.world
+            demand = request.phase.package, request.device, request.phase.layout.world
             if demand in refused or (entry.source and not entry.source.done()):
                 continue
             if self._admit(entry):
@@ -221,10 +226,10 @@ class Pool:
         if self._settings.launcher != "fork" or self._is_forked(request):
             return False
         ranks = sum(entry.request.phase.layout.world for entry in self._waiting)
-        return ranks < 2 * self.room(request.phase.framework, request.device)
+        return ranks < 2 * self.room(request.phase.package, request.device)
 
     def _is_forked(self, request: PhaseRequest) -> bool:
-        findings = self._installations[str(request.phase.framework)].findings
+        findings = self._installations[request.phase.package].findings
         return self._settings.launcher == "fork" and (request.device == "cpu" or findings.forks)
 
     def _fits_memory(self, request: PhaseRequest) -> bool:
@@ -241,13 +246,13 @@ class Pool:
     def _nodes(self) -> int:
         return slurm.nodes() if self._on_slurm else 1
 
-    def _devices(self, framework: str | None, kind: str) -> list[Device]:
-        return [each for each in self._installations[str(framework)].devices if each.kind == kind]
+    def _devices(self, package: str, kind: str) -> list[Device]:
+        return [each for each in self._installations[package].devices if each.kind == kind]
 
     def _give_devices(self, entry: _Entry) -> bool:
         request, share = entry.request, self._settings.share_devices
         world = request.phase.layout.world
-        candidates = self._devices(request.phase.framework, request.device)
+        candidates = self._devices(request.phase.package, request.device)
         holders = [e for e in self._running if e.request.device != "cpu" and e.devices.done()]
         devices: tuple[Device, ...] | None = (CPU,)
         if request.device != "cpu" and self._on_slurm:
@@ -290,7 +295,7 @@ class Pool:
             return self._archived[request.phase].unpacked(request, folder)
         if source and not source.as_planned:
             return PhaseResult(request.phase, folder, Outcome("skip", "the phase before it failed"))
-        warm = self._installations[str(request.phase.framework)].warm_process(request.device)
+        warm = self._installations[request.phase.package].warm_process(request.device)
         if warm.findings.broken:
             return PhaseResult(request.phase, folder, Outcome("error", warm.findings.broken))
         folder.mkdir()

@@ -1,4 +1,4 @@
-"""The warm process: it imports one framework once, and forks a supervisor for each phase.
+"""The warm process: it imports one package once, and forks a supervisor for each phase.
 
 It reads folders from standard input and writes each back when its phase is over, with the exit
 status of its supervisor. When the input closes, as it does however the runner dies, it ends all its
@@ -22,15 +22,15 @@ from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.availability import Findings, not_installed
 
 
-def warm_up(framework: str) -> Findings:
-    if absent := not_installed(framework):
+def warm_up(framework: str, package: str) -> Findings:
+    if absent := not_installed(framework, package):
         return absent
     gc.disable()  # an import makes many objects, and little garbage
     # These need NumPy. The supervisor is imported here, once, and not in each of its forks.
     from sameloss.suite.launch import supervisor  # noqa: F401
     from sameloss.suite.launch.discovery import discover
 
-    found = discover(framework)
+    found = discover(framework, package)
     # Otherwise a garbage collection would copy every page of the framework into each rank.
     gc.freeze()
     gc.set_threshold(50_000)
@@ -87,7 +87,7 @@ def _send(replies: int, message: object) -> None:
 
 
 def main() -> None:
-    framework, scratch = sys.argv[1], Path(sys.argv[2])
+    framework, package, scratch = sys.argv[1], sys.argv[2], Path(sys.argv[3])
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
@@ -110,7 +110,7 @@ def main() -> None:
 
     try:
         guard = processes.fork(await_runner, orphaned=signal.SIGCONT)
-        found = warm_up(framework)
+        found = warm_up(framework, package)
         processes.end([guard])
         signal.signal(signal.SIGTERM, leave)  # after the import: Paddle installs its own handler
         with suppress(BrokenPipeError):

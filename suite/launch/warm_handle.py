@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from sameloss.suite.backend import FRAMEWORK_OF
 from sameloss.suite.launch import processes, shortage
 from sameloss.suite.launch.availability import Findings
 from sameloss.suite.launch.plan import Outcome
@@ -32,9 +33,9 @@ class WarmHandle:
     """Starts a warm process (see `warm`), and asks it to run phases."""
 
     def __init__(
-        self, framework: str, python: str, scratch: Path, variables: Mapping[str, str]
+        self, package: str, python: str, scratch: Path, variables: Mapping[str, str]
     ) -> None:
-        self.framework, self.python = framework, python
+        self.package, self.python = package, python
         self._findings: Future[Findings] = Future()
         self._waiting: dict[str, Future[Outcome]] = {}
         self._lock, self._gone = threading.Lock(), False
@@ -47,7 +48,14 @@ class WarmHandle:
         ):
             self._log = Path(log.name)
             self._process = subprocess.Popen(
-                [python, "-m", "sameloss.suite.launch.warm", framework, str(scratch)],
+                [
+                    python,
+                    "-m",
+                    "sameloss.suite.launch.warm",
+                    FRAMEWORK_OF[package],
+                    package,
+                    str(scratch),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -66,9 +74,7 @@ class WarmHandle:
     @property
     def findings(self) -> Findings:
         if not wait([self._findings], IMPORT_SECONDS).done:
-            self._settle(
-                Findings(broken=f"importing {self.framework} took over {IMPORT_SECONDS} s")
-            )
+            self._settle(Findings(broken=f"importing {self.package} took over {IMPORT_SECONDS} s"))
         return self._findings.result()
 
     def start(self, folder: Path) -> Future[Outcome]:
@@ -128,4 +134,4 @@ class WarmHandle:
 
     def _death_message(self) -> str:
         log = processes.tail(self._log, 8)
-        return f"the process that imports {self.framework} with {self.python} died\n{log}".strip()
+        return f"the process that imports {self.package} with {self.python} died\n{log}".strip()

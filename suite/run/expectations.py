@@ -32,7 +32,7 @@ class Expectation:
         """Whether it may apply to the case. For a drawn case, only the message can tell."""
         is_drawn = case.family == DRAWN and not self.case.startswith("replay.")
         is_named = is_drawn or fnmatchcase(case.id, self.case)
-        return is_named and set(self.versions) <= set(case.frameworks)
+        return is_named and set(self.versions) <= {*case.frameworks, *case.packages}
 
     def covers(self, device: str, versions: Mapping[str, str]) -> bool:
         return self.device in ("any", device) and all(

@@ -14,7 +14,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.backend import FRAMEWORK_OF, FRAMEWORKS
 from sameloss.suite.results import RED
 from sameloss.suite.run.catalogue import USERS_CASES, all_cases
 from sameloss.suite.run.expectations import Expectation
@@ -125,7 +125,7 @@ def _versions(table: object) -> dict[str, SpecifierSet]:
         complaint = f'{text!r} is no version specifier, such as ">=2.7,<3"'
         require(isinstance(text, str) and text.strip(", "), complaint)
         try:
-            found[_choice("a key of versions", name, FRAMEWORKS)] = SpecifierSet(text)
+            found[_choice("a key of versions", name, tuple(FRAMEWORK_OF))] = SpecifierSet(text)
         except InvalidSpecifier:
             raise UsageError(complaint) from None
     return found

@@ -7,7 +7,7 @@ from dataclasses import replace
 from sameloss.common.recording.history import History
 from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case, Close, Identical, Scenario
-from sameloss.suite.backend import backend_for
+from sameloss.suite.backend import backend_for, libraries
 from sameloss.suite.judge.checks import judge
 from sameloss.suite.launch.pool import PhaseResult
 from sameloss.suite.results import Curve, Result
@@ -66,6 +66,8 @@ def result_of(
 
 
 def classes_asked_for(phase: Phase) -> dict[str, str]:
+    if phase.recipe.model.config:
+        return {libraries.SPLIT: libraries.split_asked_for(phase.layout)}
     return backend_for(phase.framework).classes_asked_for(phase.layout)
 
 

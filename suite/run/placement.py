@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sameloss.common.spec.phase import Phase
+from sameloss.common.spec.phase import Phase, Publish
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.backend import FRAMEWORKS, backend_for, libraries
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import PhaseRequest, Pool
 from sameloss.suite.report.text import count_of
@@ -24,32 +24,39 @@ def place(
 ) -> Placement | Result:
     if mistake := next(filter(None, map(_mistyped, case.scenario.phases)), None):
         return Result.of(case, "error", message=mistake)
-    found = [installations[name].findings for name in case.frameworks]
+    found = [installations[name].findings for name in case.packages]
     if unusable := next(filter(None, (each.broken or each.outdated for each in found)), None):
         return Result.of(case, "error", message=unusable)
     if missing := next((each.missing for each in found if each.missing), None):
         return Result.of(case, "skip", message=missing)
 
-    kinds = [each.kind for name in case.frameworks for each in installations[name].devices]
+    phases = [phase for phase in case.scenario.phases if not phase.has(Publish)]
+    kinds = [each.kind for phase in phases for each in installations[phase.package].devices]
     kind = settings.device if settings.device != "auto" else next(iter(kinds), "cpu")
-    phases, notes = case.scenario.phases, []
-    widest = max(phases, key=lambda phase: phase.layout.world - pool.room(phase.framework, kind))
+    notes = []
+    widest = max(phases, key=lambda phase: phase.layout.world - pool.room(phase.package, kind))
     if kind != "cpu" and (shortage := _shortage(widest, kind, pool)):
         if settings.device != "auto":
             return Result.of(case, "skip", message=shortage)
         kind, notes = "cpu", [f"Ran on CPU: {shortage}."]
     for phase in phases:
-        own = backend_for(phase.framework).obstacle(phase, kind)
-        if obstacle := own or pool.lacks_memory(PhaseRequest(phase, kind)):
+        if obstacle := _obstacle(phase, kind) or pool.lacks_memory(PhaseRequest(phase, kind)):
             return Result.of(case, "skip", message=obstacle)
     if kind != "cpu":
         world, count = max(
-            ((phase.layout.world, pool.count(phase.framework, kind)) for phase in phases),
+            ((phase.layout.world, pool.count(phase.package, kind)) for phase in phases),
             key=lambda pair: pair[0] / pair[1],
         )
         notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
     notes += [each for phase in phases for each in backend_for(phase.framework).remarks(phase)]
     return Placement(kind, tuple(dict.fromkeys(notes)))
+
+
+def _obstacle(phase: Phase, kind: str) -> str | None:
+    backend = backend_for(phase.framework)
+    if phase.recipe.model.config:
+        return libraries.obstacle(phase) or backend.library_obstacle(phase.layout)
+    return backend.obstacle(phase, kind)
 
 
 def _mistyped(phase: Phase) -> str | None:
@@ -67,10 +74,10 @@ def _mistyped(phase: Phase) -> str | None:
 
 
 def _shortage(phase: Phase, kind: str, pool: Pool) -> str | None:
-    framework, world = phase.framework, phase.layout.world
-    count, room = pool.count(framework, kind), pool.room(framework, kind)
+    package, world = phase.package, phase.layout.world
+    count, room = pool.count(package, kind), pool.room(package, kind)
     if world <= room:
         return None
     if room > count:
         return f"it has {world} ranks, and only {room} fit on {count_of(kind, count)}"
-    return f"it needs {count_of(kind, world)}, and {framework} sees {count}"
+    return f"it needs {count_of(kind, world)}, and {package} sees {count}"

@@ -53,7 +53,7 @@ class Runner:
     def __init__(
         self,
         settings: Settings,
-        frameworks: Iterable[str],
+        packages: Iterable[str],
         out: Path | None,
         keep_all: bool = False,
         archived: Mapping[Phase, Archived] | None = None,
@@ -64,7 +64,7 @@ class Runner:
         self.artifact_error = ""  # why the files of some case could not be kept
         self._began = time.monotonic()
         self._expectations = expectations_file.load(settings.expectations)
-        pythons = {framework: settings.python(framework) for framework in frameworks}
+        pythons = {package: settings.python(package) for package in packages}
         shared = None
         if settings.launcher == "slurm":
             slurm.require_allocation()
@@ -79,8 +79,8 @@ class Runner:
             with shortage.named(self.scratch):
                 (library := self.scratch / "lib").mkdir()
                 (library / "sameloss").symlink_to(Path(sameloss.__file__).resolve().parent)
-            for framework, python in pythons.items():
-                self._install(framework, python)
+            for package, python in pythons.items():
+                self._install(package, python)
         except BaseException:
             self.close()
             raise
@@ -101,9 +101,9 @@ class Runner:
 
     def require_what_was_asked_for(self, all_frameworks: bool = False) -> None:
         """A framework or a device that the user named must be there, and none may be too old."""
-        for framework, installation in self.installations.items():
+        for package, installation in self.installations.items():
             findings = installation.findings
-            named = framework == self.settings.framework or self.settings.chosen_python(framework)
+            named = package == self.settings.framework or self.settings.chosen_python(package)
             if lack := findings.outdated or ((named or all_frameworks) and findings.missing):
                 raise BuildError(lack)
         wanted = self.settings.device
@@ -117,13 +117,15 @@ class Runner:
     def environment(self) -> dict[str, str]:
         found = {"sameloss": sameloss.__version__, "python": platform.python_version()}
         found["platform"] = f"{platform.system()} {platform.machine()}"
-        for framework, installation in self.installations.items():
-            findings = installation.findings
-            found[framework] = findings.version or ("missing" if findings.missing else "broken")
+        for package, installation in self.installations.items():
+            findings, version = installation.findings, installation.versions[package]
+            if findings.version:
+                found.setdefault(installation.framework, findings.version)
+            found[package] = version or ("missing" if findings.missing else "broken")
             if findings.python not in ("", found["python"]):
-                found[f"{framework} python"] = findings.python
+                found[f"{package} python"] = findings.python
             if devices := installation.devices:
-                found[f"{framework} {devices[0].kind}s"] = names_of(devices)
+                found[f"{installation.framework} {devices[0].kind}s"] = names_of(devices)
         found["launcher"] = self.settings.launcher
         if self.settings.no_workarounds:
             found["workarounds"] = "off"
@@ -157,9 +159,9 @@ class Runner:
             wait({f for futures in pending.values() for f in futures}, None, FIRST_COMPLETED)
 
     def place(self, case: Case) -> Placement | Result:
-        for framework in case.frameworks:
-            if framework not in self.installations:
-                self._install(framework, self.settings.python(framework))
+        for package in case.packages:
+            if package not in self.installations:
+                self._install(package, self.settings.python(package))
         return place(case, self.settings, self.installations, self._pool)
 
     def sharing_hint(self, cases: Iterable[Case]) -> str | None:
@@ -177,6 +179,10 @@ class Runner:
         )
         hint = "Too few devices for {}: --share-devices puts several ranks on one."
         return hint.format(counted(gained, "case")) if gained else None
+
+    def ahead(self, phase: Phase) -> PhaseResult:
+        """Run a phase on CPU before the cases that need it. They then share its result."""
+        return self._pool.submit(PhaseRequest(phase)).result()
 
     def start(self, case: Case) -> None:
         if case.id in self._started:
@@ -229,7 +235,8 @@ class Runner:
         # With a planted fault, a failure means "caught", so a skip must not become a failure.
         if result.status == "skip" and self.settings.fail_on_skip and not case.plant:
             result = replace(failed_skip(result), repeat=case.repeat)
-        versions = {name: self.installations[name].findings.version for name in case.frameworks}
+        used = (self.installations[package].versions for package in case.packages)
+        versions = {name: version for each in used for name, version in each.items()}
         links = workaround_links(self._expectations, result, versions)
         result = replace(result, workaround_links=links)
         return reconcile(self._expectations, case, result, versions)
@@ -242,12 +249,10 @@ class Runner:
             self.artifact_error = self.artifact_error or str(error)
             return replace(result, notes=(*result.notes, f"Its files were not kept: {error}."))
 
-    def _install(self, framework: str, python: str) -> None:
+    def _install(self, package: str, python: str) -> None:
         wants_devices = self.settings.device != "cpu"
         try:
-            self.installations[framework] = Installation(
-                framework, python, self.scratch, wants_devices
-            )
+            self.installations[package] = Installation(package, python, self.scratch, wants_devices)
         except OSError as error:
             raise UsageError(f"{python} cannot be run: {error.strerror}") from None
 

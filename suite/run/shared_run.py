@@ -85,10 +85,8 @@ class SharedRun:
 
         settings, ids = Settings.from_environment(), list(dict.fromkeys(case.id for case in cases))
         self._expect(settings, ids)
-        frameworks = {framework for case in cases for framework in case.frameworks}
-        self._runner = Runner(
-            settings, sorted(frameworks), settings.out or folder_for_failures(ids)
-        )
+        packages = {package for case in cases for package in case.packages}
+        self._runner = Runner(settings, sorted(packages), settings.out or folder_for_failures(ids))
         self._close_at_exit()
         self._run.environment = self._runner.environment()
         self._runner.require_what_was_asked_for()

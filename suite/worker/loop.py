@@ -74,14 +74,18 @@ class Loop:
         seed_text += f" {context.cp_rank}" if context.cp_rank else ""
         random_seed = zlib.crc32(seed_text.encode()) >> 1
         self.backend = backend_for(phase.framework)
-        build = self.backend.trainer_module().build
-        self.trainer: Trainer = build(context, self.recipe, random_seed)
-        weights = initial_weights(self.recipe.model, self.recipe.seed + seed_offset)
-        weights |= {name: weights[name.removeprefix(AVERAGE)] for name in self.recipe.averages}
-        self.trainer.restore({state.parameter_key(name): weights[name] for name in weights})
+        self.trainer = self.start(random_seed, seed_offset)
         self.loader = None
         if self.recipe.data.workers:
             self.loader = self.backend.loader_module().build(context, self.recipe)
+
+    def start(self, random_seed: int, seed_offset: int) -> Trainer:
+        """Build the trainer, and give it its starting weights."""
+        trainer = self.backend.trainer_module().build(self.context, self.recipe, random_seed)
+        weights = initial_weights(self.recipe.model, self.recipe.seed + seed_offset)
+        weights |= {name: weights[name.removeprefix(AVERAGE)] for name in self.recipe.averages}
+        trainer.restore({state.parameter_key(name): weights[name] for name in weights})
+        return trainer
 
     def run(self, action: Action) -> None:
         if isinstance(action, Save | Load | Convert | Damage):
@@ -174,7 +178,7 @@ class Loop:
             unproven("a background save's copy from a device to the host")
         release = sabotage.hold_background_writes() if request.background else None
         if request.huggingface:
-            self.backend.export_module().save(self.trainer, folder)
+            self.export(folder)
             saving = Saving(HUGGINGFACE)
         else:
             if self.loader:
@@ -185,6 +189,9 @@ class Loop:
         self.journal.record("save", step=self.step)
         if not request.background:
             self.commit()
+
+    def export(self, folder: Path) -> None:
+        self.backend.export_module().save(self.trainer, folder)
 
     def manifest(self, kind: str) -> Manifest:
         scalars = self.trainer.scalars()
@@ -225,8 +232,7 @@ class Loop:
             self.journal.record("load", step=self.step, tag=None, damage=damage, extra={})
             raise Refused
         manifest, tag = Manifest.read(folder), folder.name.removesuffix(CONVERTED)
-        if parameter_shapes(manifest.recipe.model) != parameter_shapes(self.recipe.model):
-            raise CheckpointError(f"{folder} holds another model: {manifest.recipe.model}")
+        self.require_same_model(folder, manifest)
         require(
             request.weights_only or bool(manifest.recipe.average) == bool(self.recipe.average),
             "a resume cannot start or stop keeping an average: load with weights_only=True",
@@ -234,8 +240,7 @@ class Loop:
         if request.weights_only:
             self.snapshot("loading", tag)
         if manifest.kind == HUGGINGFACE:
-            require(request.weights_only, f"{tag} has only weights: load it with weights_only=True")
-            self.backend.export_module().load(self.trainer, folder)
+            self.load_export(folder, manifest, request)
         elif manifest.kind == PORTABLE:
             saved = portable.read(folder, manifest)
             if request.weights_only:
@@ -261,6 +266,15 @@ class Loop:
         extra = {n: path.read_bytes().decode() for n, path in manifest.extra_files(folder).items()}
         self.journal.record("load", step=self.step, tag=tag, damage=damage, extra=extra)
         self.snapshot("loaded", tag)
+
+    def require_same_model(self, folder: Path, manifest: Manifest) -> None:
+        if parameter_shapes(manifest.recipe.model) != parameter_shapes(self.recipe.model):
+            raise CheckpointError(f"{folder} holds another model: {manifest.recipe.model}")
+
+    def load_export(self, folder: Path, manifest: Manifest, request: Load) -> None:
+        problem = f"{folder.name} has only weights: load it with weights_only=True"
+        require(request.weights_only, problem)
+        self.backend.export_module().load(self.trainer, folder)
 
     def choose(self, tag: str | None) -> tuple[Path | None, list[str]]:
         """Return the checkpoint to load and any damage found. Rank 0 chooses for all ranks."""

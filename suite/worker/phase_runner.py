@@ -9,16 +9,21 @@ from pathlib import Path
 
 from sameloss.common.recording.journal import Journal
 from sameloss.common.spec.device import Device
-from sameloss.common.spec.phase import Call, Phase
+from sameloss.common.spec.phase import Call, Phase, Publish
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.worker import workarounds
+from sameloss.suite.worker.library_loop import LibraryLoop
 from sameloss.suite.worker.loop import Loop, Refused
 
 
 def missing_api(phase: Phase, device: Device) -> str | None:
     """The first thing that the phase needs and this interpreter lacks."""
-    needs = backend_for(phase.framework).needs(phase, device) if phase.trains else []
+    backend = backend_for(phase.framework)
+    if phase.recipe.model.config:
+        needs = list(backend.library_needs)
+    else:
+        needs = backend.needs(phase, device) if phase.trains else []
     needs += [name for call in phase.actions if isinstance(call, Call) for name in call.needs]
     return next((name for name in needs if not _exists(name)), None)
 
@@ -42,13 +47,17 @@ def _exists(dotted: str) -> bool:
 def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> None:
     journal = Journal(context.folder, context.rank)
     workarounds.start(journal, with_workarounds)
+    if phase.has(Publish):
+        backend_for(phase.framework).referee_module().publish(context, phase.recipe, journal)
+        return
     is_unaided = any(isinstance(each, Call) and each.unaided for each in phase.actions)
     if is_unaided and context.device.is_cpu:
         transport = ""
     else:
         transport = backend_for(phase.framework).transport_module().join(context)
     facts = {"transport": f"{transport} on shared devices" if context.shares_device else transport}
-    loop = Loop(phase, context, journal) if phase.trains else None
+    kind = LibraryLoop if phase.recipe.model.config else Loop
+    loop = kind(phase, context, journal) if phase.trains else None
     journal.record("facts", facts=facts)
     try:
         for action in phase.actions:

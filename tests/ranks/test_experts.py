@@ -14,9 +14,8 @@ from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.models.routing import Routing
 from sameloss.common.recording.history import Pass
 from sameloss.common.referee.bounds import MULTIPLE, Referee
-from sameloss.common.referee.network import Network
+from sameloss.common.referee.network import Network, NetworkTraining
 from sameloss.common.referee.routes import Routes
-from sameloss.common.referee.training import Training
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.judge.mismatches import NEAR_TIES
@@ -163,7 +162,7 @@ def test_the_idle_expert_gets_its_first_token_after_the_save(seed):
 
 def with_one_token_rerouted(recipe, tied):
     """A referee that is told that one token of the last block took its third expert."""
-    routing = Training(recipe, "fp64").step({}).routing
+    routing = NetworkTraining(recipe, "fp64").step({}).routing
     scores, routes = routing.scores["blocks.1"], {k: v.copy() for k, v in routing.routes.items()}
     ranked = np.sort(scores, -1)
     margins = ranked[..., -2] - ranked[..., -3]
@@ -188,7 +187,7 @@ def test_a_route_that_no_rounding_explains_is_named():
 
 
 def test_a_token_cannot_go_to_one_expert_twice():
-    routes = Training(REFEREED, "fp64").step({}).routing.routes
+    routes = NetworkTraining(REFEREED, "fp64").step({}).routing.routes
     routes["blocks.0"][0, 0, 1] = routes["blocks.0"][0, 0, 0]
     assert Referee(REFEREED, Routes({Pass(1): routes})).truth(1).misrouted
 

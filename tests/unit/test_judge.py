@@ -8,7 +8,7 @@ import pytest
 
 from sameloss import Close, Identical, Layout, Load, MatchesReferee, Phase, Save, Scenario, Train
 from sameloss.common.recording.history import History, Loading, Snapshot, Step
-from sameloss.common.referee.training import Training
+from sameloss.common.referee.network import NetworkTraining
 from sameloss.common.spec.scenario import ResumesFrom
 from sameloss.common.state.regions import Shard
 from sameloss.suite.judge.checks import judge
@@ -22,7 +22,7 @@ WEIGHT, MOMENT = "parameters/blocks.1.up.weight", "optimizer/blocks.1.up.weight/
 
 @pytest.fixture(scope="module")
 def recorded():
-    training, steps, states = Training(REFEREED, "fp32"), [], {}
+    training, steps, states = NetworkTraining(REFEREED, "fp32"), [], {}
     for number in range(1, 5):
         done = training.step()
         norm = math.sqrt(sum(float(np.sum(g.astype(float) ** 2)) for g in done.gradients.values()))

@@ -16,8 +16,7 @@ from sameloss import (
     assert_same_losses,
 )
 from sameloss.common.data import Sampler
-from sameloss.common.referee.network import Network
-from sameloss.common.referee.training import Training
+from sameloss.common.referee.network import Network, NetworkTraining
 from sameloss.suite.scenarios import precision, resize
 from sameloss.suite.scenarios.patterns import REFEREED
 
@@ -27,7 +26,7 @@ def test_gradients_agree_with_finite_differences(family):
     recipe = REFEREED.with_model(family=family, queries_per_key=2)
     recipe = replace(recipe, data=Data(irregular=True))
     training, batch, random = (
-        Training(recipe, "fp64"),
+        NetworkTraining(recipe, "fp64"),
         Sampler(recipe).next_batch(),
         np.random.RandomState(0),
     )
@@ -44,14 +43,14 @@ def test_gradients_agree_with_finite_differences(family):
 
 
 def test_the_working_run_really_works_in_its_precision():
-    exact, working = (Training(REFEREED, each).step() for each in ("fp64", "fp32"))
+    exact, working = (NetworkTraining(REFEREED, each).step() for each in ("fp64", "fp32"))
     assert 1e-9 < abs(exact.loss - working.loss) < 1e-5
-    assert 1e-5 < abs(exact.loss - Training(REFEREED, "bf16").step().loss) < 1e-1
+    assert 1e-5 < abs(exact.loss - NetworkTraining(REFEREED, "bf16").step().loss) < 1e-1
 
 
 @pytest.mark.parametrize("layers", [2, 4])
 def test_in_the_default_recipe_the_clip_bites_and_the_rate_moves_at_every_step(layers):
-    training = Training(REFEREED.with_model(layers=layers), "fp64")
+    training = NetworkTraining(REFEREED.with_model(layers=layers), "fp64")
     steps = [training.step() for _ in range(8)]
     assert all(step.clip_factor < 0.9 for step in steps)
     assert len({step.rate for step in steps}) == 8
@@ -60,7 +59,7 @@ def test_in_the_default_recipe_the_clip_bites_and_the_rate_moves_at_every_step(l
 
 @pytest.mark.parametrize("working", ["fp64", "fp16"])
 def test_fp16_skips_its_first_step_and_no_other(working):
-    training = Training(precision.FP16.without_dropout(), working)
+    training = NetworkTraining(precision.FP16.without_dropout(), working)
     assert [bool(training.step().gradients) for _ in range(5)] == [False, True, True, True, True]
     assert (training.slots["embed.weight"]["step"], training.scale) == (4, 2.0**9)
 
@@ -68,7 +67,7 @@ def test_fp16_skips_its_first_step_and_no_other(working):
 @pytest.mark.parametrize("changed", ["positions", "mask"])
 def test_positions_and_masks_change_the_logits(changed):
     batch = Sampler(resize.RECIPE).held_out
-    network = Network(resize.RECIPE.model, Training(resize.RECIPE, "fp64").weights, "fp64")
+    network = Network(resize.RECIPE.model, NetworkTraining(resize.RECIPE, "fp64").weights, "fp64")
     other = replace(batch, **{changed: getattr(batch, changed)[::-1]})
     assert np.abs(network.logits(batch) - network.logits(other)).max() > 0.01
 
@@ -114,7 +113,7 @@ def test_one_bit_is_a_difference_and_the_message_shows_it():
 
 def test_the_referee_takes_rounding_but_not_another_recipe():
     def losses(recipe):
-        training = Training(recipe, "fp32")
+        training = NetworkTraining(recipe, "fp32")
         return [training.step().loss for _ in range(4)]
 
     assert_matches_referee(losses(REFEREED), REFEREED)

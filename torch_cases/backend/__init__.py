@@ -6,8 +6,10 @@ from pathlib import Path
 from sameloss.common.checkpoint import huggingface
 from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
+from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Load, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
+from sameloss.torch_cases.backend import library
 
 # These schedules work out the inputs' gradients first, and the weights' later.
 SPLIT_BACKWARD = ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
@@ -69,6 +71,7 @@ class Torch(Backend):
         "zero_bubble_keeps_fsdp2_gradients",
         "zero_describes_its_state",
     )
+    library_needs = library.NEEDS
     cpu_precisions = ("fp32", "bf16", "fp16")
 
     def stock_launcher(
@@ -104,6 +107,9 @@ class Torch(Backend):
         if phase.recipe.optimizer.kind == "muon":
             names.append("optim.Muon")
         return [f"torch.{name}" for name in names] + packages
+
+    def library_obstacle(self, layout: Layout) -> str | None:
+        return library.obstacle(layout)
 
     def obstacle(self, phase: Phase, device: str) -> str | None:
         layout, recipe = phase.layout, phase.recipe

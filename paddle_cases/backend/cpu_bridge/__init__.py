@@ -12,6 +12,7 @@ from typing import Any
 
 STREAMS = "the order of work on streams, since the CPU bridge passes a pipeline's tensors itself"
 COLLECTIVES = "a device's own reduce-scatter and all-to-all, which the CPU bridge stands in for"
+CONCAT = "the kernel c_concat, which the CPU bridge stands in for"
 OVERLAPPING = "work that overlaps a collective, since the CPU bridge runs the two in turn"
 COPIES = "copies between host and device, which the CPU bridge stands in for"
 

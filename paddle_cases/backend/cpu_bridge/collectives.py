@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.distributed import fleet
 
-from sameloss.paddle_cases.backend.cpu_bridge import COLLECTIVES, BridgeError, patch
+from sameloss.paddle_cases.backend.cpu_bridge import COLLECTIVES, CONCAT, BridgeError, patch
 from sameloss.paddle_cases.backend.cpu_bridge.groups import GLOO, Task
 from sameloss.suite.worker.workarounds import unproven
 
@@ -15,6 +16,22 @@ def install() -> None:
     for suffix in ("", "_on_calc_stream"):
         patch(f"{GLOO}.reduce_scatter_tensor{suffix}", lambda _: reduce_scatter)
         patch(f"{GLOO}.all_to_all_single{suffix}", lambda _: all_to_all)
+    patch("paddle._C_ops:c_concat", lambda _: lambda part, *_: _Concat.apply(part))
+
+
+class _Concat(paddle.autograd.PyLayer):
+    """Joins the TP ranks' parts along the last axis, for `c_concat`, which has no CPU kernel."""
+
+    @staticmethod
+    def forward(saved: Any, part: Tensor) -> Tensor:
+        unproven(CONCAT)
+        saved.group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+        parts = _gather(saved.group.process_group, part.numpy())
+        return paddle.to_tensor(np.concatenate(parts, -1))
+
+    @staticmethod
+    def backward(saved: Any, gradient: Tensor) -> Tensor:
+        return gradient.chunk(saved.group.nranks, -1)[saved.group.rank].contiguous()
 
 
 def reduce_scatter(group: Any, output: Tensor, own: Tensor, op: Any, sync_op: bool = True) -> Task:

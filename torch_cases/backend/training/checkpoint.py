@@ -17,7 +17,7 @@ from sameloss.common.spec.recipe import Recipe
 from sameloss.suite.backend.trainer import Saving
 from sameloss.torch_cases.backend import device
 from sameloss.torch_cases.backend.live.optimizers import unwrap
-from sameloss.torch_cases.backend.training import workarounds, zero
+from sameloss.torch_cases.backend.training import optimizer, workarounds, zero
 from sameloss.torch_cases.backend.training.steps import Training
 
 # Unflattened, the optimizer's groups are keyed by position and collide across stages.
@@ -129,12 +129,7 @@ def load_optimizer(trainer: Training, saved: dict[str, Any]) -> None:
 
 def load_scheduler(trainer: Training, saved: dict[str, Any]) -> None:
     for scheduler in trainer.schedulers:
-        own = copy.deepcopy(saved)
-        # All groups have one rate, but their number differs between stages and between layouts.
-        for part in (own, *own.get("_schedulers", ())):
-            for key in part.keys() & {"base_lrs", "_last_lr"}:
-                part[key] = part[key][:1] * len(scheduler.optimizer.param_groups)
-        scheduler.load_state_dict(own)
+        optimizer.load_scheduler(scheduler, saved)
 
 
 def load_scaler(trainer: Training, saved: dict[str, Any]) -> None:

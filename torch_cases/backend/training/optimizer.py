@@ -1,5 +1,6 @@
 """Builds the optimizer and the learning-rate scheduler, and clips gradients by the global norm."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -154,6 +155,15 @@ def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -
     for _ in range(done):
         scheduler.step()
     return scheduler
+
+
+def load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
+    own = copy.deepcopy(saved)
+    # All groups have one rate, but their number differs between stages and between layouts.
+    for part in (own, *own.get("_schedulers", ())):
+        for key in part.keys() & {"base_lrs", "_last_lr"}:
+            part[key] = part[key][:1] * len(scheduler.optimizer.param_groups)
+    scheduler.load_state_dict(own)
 
 
 def clip_gradients(parallel: Parallel, limit: float) -> None:

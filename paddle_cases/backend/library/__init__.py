@@ -1,0 +1,14 @@
+"""Which layouts paddleformers' own models can run in. This module imports no framework."""
+
+from sameloss.common.spec.layout import Layout
+
+NEEDS = ("paddle.nn.Layer.sharded_state_dict", "paddle.nn.Layer.full")
+WORKAROUNDS = ("pipe_attention_is_causal", "pipe_finds_its_layers")
+
+
+def obstacle(layout: Layout) -> str | None:
+    if layout.ep > 1:
+        return "paddleformers has no plan to split experts without PaddleFleet"
+    if layout.sharding not in (None, "stage1"):
+        return f"paddleformers' models are sharded by stage1 here, and not by {layout.sharding}"
+    return None

@@ -1,0 +1,61 @@
+"""What the suite can do with a library's own model, in either framework."""
+
+from dataclasses import fields, replace
+
+from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call, Load, Phase, Publish, Save, Train
+from sameloss.common.spec.recipe import Data, Optimizer, Recipe
+
+SPLIT = "split of the model"  # the fact under which a trainer gives the axes that are at work
+CHANGES = "changes"  # the fact that lists, line by line, how a configuration was made tiny
+
+
+def split(**axes: bool) -> str:
+    """Word the axes that are at work, for the fact `SPLIT`."""
+    return ", ".join(sorted(axis for axis, is_used in axes.items() if is_used)) or "none"
+
+
+def split_asked_for(layout: Layout) -> str:
+    is_sharded = bool(layout.sharding) or layout.ep > 1
+    return split(tp=layout.tp > 1, pp=layout.pp > 1, ep=layout.ep > 1, sharding=is_sharded)
+
+
+def obstacle(phase: Phase) -> str | None:
+    """What the phase asks for that sameloss does only with its own models, if anything."""
+    layout, recipe = phase.layout, phase.recipe
+    data, optimizer = recipe.data, recipe.optimizer
+    driven = {
+        "Layout": (
+            layout,
+            Layout(layout.tp, layout.pp, layout.dp, "1f1b", layout.sharding, layout.ep),
+        ),
+        "Data": (data, Data(data.samples, data.batch, data.micro_batch)),
+        "Optimizer": (optimizer, _driven(optimizer)),
+        "Recipe": (
+            recipe,
+            Recipe(recipe.model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed),
+        ),
+    }
+    others = [
+        f"{name}.{field.name}={getattr(asked, field.name)!r}"
+        for name, (asked, plain) in driven.items()
+        for field in fields(asked)
+        if getattr(asked, field.name) != getattr(plain, field.name)
+    ]
+    others += [repr(action) for action in phase.actions if not _is_driven(action)]
+    if phase.after and phase.after.recipe != recipe:
+        others.append("a change of recipe")
+    return f"a library's model does not run with {others[0]}" if others else None
+
+
+def _driven(optimizer: Optimizer) -> Optimizer:
+    kind = "sgd" if optimizer.kind == "sgd" else "adamw"
+    return replace(optimizer, kind=kind, momentum=0.0, implementation="default")
+
+
+def _is_driven(action: object) -> bool:
+    if isinstance(action, Save):
+        return not action.background
+    if isinstance(action, Load):
+        return not action.weights_only
+    return isinstance(action, Train | Call | Publish)

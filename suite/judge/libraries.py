@@ -1,0 +1,36 @@
+"""Judging a library's model, by what its `Publish` phase recorded."""
+
+from collections.abc import Mapping
+
+from sameloss.common.recording.history import History
+from sameloss.common.referee.bounds import Referee
+from sameloss.common.referee.library import LOSS, PRECISIONS, START, WITHOUT, LibraryTraining
+from sameloss.common.spec.phase import Phase
+from sameloss.common.spec.recipe import Recipe
+
+
+def referee_from(recipe: Recipe, published: History) -> Referee:
+    """Replay the recorded gradients into a referee."""
+
+    def replayed(precision: str) -> LibraryTraining:
+        steps = [snapshot.tensors for snapshot in published.at(precision)]
+        start, trained = published.at(START)[0].tensors, set(steps[0])
+        return LibraryTraining(recipe, precision, start, trained, lambda *_: steps.pop(0))
+
+    exact, working = map(replayed, PRECISIONS)
+    return Referee(recipe, trainings=(exact, working))
+
+
+def ignored_setting(phase: Phase, histories: Mapping[Phase, History]) -> str:
+    """Name the setting without which Transformers gives this run's wrong first loss, if any."""
+    if not (phase.publisher and histories[phase].steps) or phase.resumes:
+        return ""
+    published, loss = histories[phase.publisher], histories[phase].steps[0].loss
+    right, bound = referee_from(phase.recipe, published).truth(1).loss
+    matching = [
+        f"`{snapshot.tag}`"
+        for snapshot in published.at(WITHOUT)
+        if abs(snapshot.tensors[LOSS] - loss) <= bound < abs(right - loss) / 2
+    ]
+    said = "\nTransformers gives that loss without {}, so this run ignores the setting."
+    return said.format(" or ".join(matching)) if matching else ""
