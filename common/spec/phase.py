@@ -194,10 +194,6 @@ class Phase:
         if self.trains:
             _require_fit(self.layout, self.recipe)
         require(
-            not self.recipe.model.config or steps <= self.recipe.schedule.total,
-            f"a library's model is refereed for Schedule.total steps, so make that {steps} or more",
-        )
-        require(
             self.layout.sequence_parts == 1 or not self.has(Generate),
             f"layout {self.layout} cannot generate: a growing sequence does not split evenly",
         )

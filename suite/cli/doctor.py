@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 from sameloss.common.spec.device import names_of
-from sameloss.suite.backend import FRAMEWORKS
+from sameloss.suite.backend import FRAMEWORK_OF
 from sameloss.suite.cli import options
 from sameloss.suite.cli.drivers import visible_gpus
 from sameloss.suite.launch.installation import Installation
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    with Runner(options.settings_from(arguments), FRAMEWORKS, None) as runner:
+    with Runner(options.settings_from(arguments), FRAMEWORK_OF, None) as runner:
         environment, gpus = runner.environment(), visible_gpus()
         print(f"sameloss {environment['sameloss']}, Python {environment['python']}, ", end="")
         print(
@@ -52,6 +52,8 @@ def _describe(installation: Installation) -> str:
     findings, devices = installation.findings, installation.devices
     if trouble := findings.missing or findings.broken or findings.outdated:
         return trouble
+    if installation.package != installation.framework:
+        return f"{installation.package} {findings.library_version} ({installation.python})"
     has = "sees no GPU" if findings.gpu_build else "a CPU build, so it uses no GPU"
     if devices:
         starts = "are forked" if findings.forks else "start ahead, as its import starts the driver"

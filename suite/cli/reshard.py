@@ -9,18 +9,20 @@ from sameloss.common.errors import UsageError, require, require_choice
 from sameloss.common.models import FAMILIES, parameter_count
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import MAX_STEPS, Convert, Load, Phase, Save, Train
-from sameloss.common.spec.recipe import Recipe
+from sameloss.common.spec.recipe import MAX_LAYERS, Recipe
 from sameloss.common.spec.scenario import Case, Scenario
 from sameloss.common.spec.sizing import fit
 from sameloss.suite.backend import FRAMEWORKS
-from sameloss.suite.cli import options
+from sameloss.suite.cli import model_configs, options, reshard_model
 from sameloss.suite.cli.run import execute
 from sameloss.suite.launch import memory
 from sameloss.suite.report.shell import command_line
+from sameloss.suite.scenarios import models
 from sameloss.suite.scenarios.patterns import REFEREED, goes_on
+from sameloss.suite.settings import Settings
 
 SIZES = ("layers", "hidden", "heads", "vocabulary", "length")
-MAX_LAYERS, MAX_SIZE = 10_000, 1_000_000
+MAX_SIZE = 1_000_000
 # The referee runs in NumPy on one core, so these limits apply however much memory there is.
 MAX_PARAMETER_STEPS = 200_000_000
 MAX_ACTIVATIONS = 50_000_000
@@ -30,7 +32,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("source", metavar="SRC", help="who saves, as FRAMEWORK:LAYOUT, such as torch:1_2_2_ep2")
     add("target", metavar="DST", help="who goes on, such as paddle:1_2_1")
-    add(
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--model",
+        metavar="CONFIG",
+        help="a library's own model, made tiny: a config.json, its folder, or a name on the hub",
+    )
+    which.add_argument(
         "--family",
         type=str.lower,
         choices=FAMILIES,
@@ -51,17 +59,24 @@ def main(arguments: argparse.Namespace) -> int:
     stop = steps // 2 if arguments.save_at is None else arguments.save_at
     require(0 < steps <= MAX_STEPS // 2, f"--steps must be from 1 to {MAX_STEPS // 2}")
     require(0 <= stop < steps, f"--save-at must be from 0 to {steps - 1}, to leave a step to judge")
-    recipe = _recipe(arguments, first, second)
+    settings = options.settings_from(arguments)
+    recipe = _recipe(arguments, settings, first, second)
+    save, routes = Save(reshardable=True), [(Load(),), (Convert(), Load())]
+    if recipe.model.config:  # by the libraries' own routes alone
+        routes = routes[:1]
+        if giver != taker:
+            recipe, save = models.for_export(recipe), Save(huggingface=True)
+    elif giver != taker:
+        routes = routes[1:]
     before, after = [Train(stop)] if stop else [], Train(steps - stop)
-    saver = Phase(first, recipe, (*before, Save(reshardable=True), after), framework=giver)
-    routes = [(Load(),), (Convert(), Load())] if giver == taker else [(Convert(), Load())]
+    saver = Phase(first, recipe, (*before, save, after), framework=giver)
     loaders = [Phase(second, recipe, (*route, after), saver, taker) for route in routes]
     _require_room([saver, *loaders], steps)
     name = f"{giver}_{first}_to_{taker}_{second}"
     scenario = Scenario(name, tuple(check for loader in loaders for check in goes_on(loader)))
     given = {
         key: value
-        for key in ("family", *SIZES, "save_at")
+        for key in ("model", "family", *SIZES, "save_at")
         if (value := vars(arguments)[key]) is not None
     }
     words = [
@@ -69,7 +84,9 @@ def main(arguments: argparse.Namespace) -> int:
     ]
     repeat = command_line(["sameloss", "reshard", f"{giver}:{first}", f"{taker}:{second}", *words])
     case = Case(f"reshard.{name}", scenario, repeat=repeat, family="reshard")
-    return execute([case], options.settings_from(arguments), keep_all=arguments.keep, asked=True)
+    if recipe.model.config:
+        return reshard_model.execute(case, settings, arguments.keep)
+    return execute([case], settings, keep_all=arguments.keep, asked=True)
 
 
 def _endpoint(text: str) -> tuple[str, Layout]:
@@ -81,7 +98,7 @@ def _endpoint(text: str) -> tuple[str, Layout]:
     return framework, Layout.parse(layout)
 
 
-def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
+def _recipe(arguments: argparse.Namespace, settings: Settings, *layouts: Layout) -> Recipe:
     """Fit the recipe to the layouts. The user's sizes are kept, even if a layout refuses them."""
     given = {size: value for size in SIZES if (value := vars(arguments)[size]) is not None}
     for size, value in given.items():
@@ -89,11 +106,15 @@ def _recipe(arguments: argparse.Namespace, *layouts: Layout) -> Recipe:
         require(value > 0, f"--{size} must be 1 or more")
         require(value <= most, f"--{size} is too large: it is limited to {most:,}")
     family = arguments.family or ("moe" if any(each.ep > 1 for each in layouts) else "gpt")
-    recipe = fit(REFEREED.with_model(family=family), *layouts)
+    recipe = REFEREED.with_model(family=family)
+    total = max(recipe.schedule.total, 2 * arguments.steps)
+    recipe = replace(recipe, schedule=replace(recipe.schedule, total=total))
+    if arguments.model is not None:
+        recipe = models.recipe_for(model_configs.read(arguments.model, settings), arguments.steps)
+    recipe = fit(recipe, *layouts)
     if "heads" in given and "hidden" not in given:
         given["hidden"] = given["heads"] * recipe.model.head_size
-    schedule = replace(recipe.schedule, total=max(recipe.schedule.total, 2 * arguments.steps))
-    return replace(recipe.with_model(**given), schedule=schedule)
+    return recipe.with_model(**given)
 
 
 def _require_room(phases: list[Phase], steps: int) -> None:
@@ -109,7 +130,7 @@ def _require_room(phases: list[Phase], steps: int) -> None:
         f"too large for the referee: a step's scores and logits are limited to {MAX_ACTIVATIONS:,}",
     )
     require(
-        parameter_count(recipe.model) * steps <= MAX_PARAMETER_STEPS,
+        _parameters(recipe) * steps <= MAX_PARAMETER_STEPS,
         f"too large for the referee: parameters times steps is limited to {MAX_PARAMETER_STEPS:,}",
     )
 
@@ -123,11 +144,17 @@ def _bytes_needed(phases: list[Phase], steps: int) -> int:
     # The referee keeps each step's state in float64, with its bounds. Each replica records its own.
     recorded = 45 * sum(phase.layout.dp * phase.layout.cp for phase in phases)
     in_files = recorded + 50 if memory.is_in_memory(Path(tempfile.gettempdir()).resolve()) else 0
-    states = parameter_count(model) * (60 + 42 * steps + recorded + in_files)
+    states = _parameters(recipe) * (60 + 42 * steps + recorded + in_files)
     features = recipe.data.batch * model.length * model.hidden * model.layers
     features += features * model.experts // 4 * recipe.has_experts
     one_step = 50 * (scores + logits) + 300 * features
     return processes + states + one_step + 40_000 * model.layers * steps
+
+
+def _parameters(recipe: Recipe) -> int:
+    """How many parameters the model has. A library's has about as many as ours of its sizes."""
+    model = recipe.model
+    return parameter_count(replace(model, family="qwen2", config=None) if model.config else model)
 
 
 def _activations(recipe: Recipe) -> tuple[int, int]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from sameloss.common.arrays import Tensors
+from sameloss.common.errors import require
 from sameloss.common.recording.history import History
 from sameloss.common.referee.bounds import Referee
 from sameloss.common.referee.library import LOSS, PRECISIONS, START, WITHOUT, LibraryTraining
@@ -14,8 +16,13 @@ def referee_from(recipe: Recipe, published: History) -> Referee:
 
     def replayed(precision: str) -> LibraryTraining:
         steps = [snapshot.tensors for snapshot in published.at(precision)]
-        start, trained = published.at(START)[0].tensors, set(steps[0])
-        return LibraryTraining(recipe, precision, start, trained, lambda *_: steps.pop(0))
+
+        def backward(*_: object) -> Tensors:
+            require(steps, "a library's model is refereed only up to step Schedule.total")
+            return steps.pop(0)
+
+        start = published.at(START)[0].tensors
+        return LibraryTraining(recipe, precision, start, set(steps[0]), backward)
 
     exact, working = map(replayed, PRECISIONS)
     return Referee(recipe, trainings=(exact, working))

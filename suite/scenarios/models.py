@@ -49,8 +49,9 @@ def within(framework: str) -> Iterator[Scenario]:
             first = source(layout, recipe)
             yield Scenario(f"{family}_{name}", (MatchesReferee(first),))
             yield Scenario(f"{family}_{name}_resumes", goes_on(resumed(first))[:1])
-        moved = resumed(source(layouts[[*layouts][-1]], recipe), TENSOR_PARALLEL)
-        yield Scenario(f"{family}_reshards", goes_on(moved))
+            if layout != SHARDED[framework]:
+                moved = resumed(source(SHARDED[framework], recipe), layout)
+                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved))
 
 
 def across() -> Iterator[Scenario]:

@@ -3,7 +3,11 @@
 from sameloss.common.spec.layout import Layout
 
 NEEDS = ("paddle.nn.Layer.sharded_state_dict", "paddle.nn.Layer.full")
-WORKAROUNDS = ("pipe_attention_is_causal", "pipe_finds_its_layers")
+WORKAROUNDS = (
+    "no_token_is_padding_by_default",
+    "pipe_attention_is_causal",
+    "pipe_finds_its_layers",
+)
 
 
 def obstacle(layout: Layout) -> str | None:

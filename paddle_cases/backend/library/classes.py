@@ -1,12 +1,14 @@
 """Finds paddleformers' class for a type of model, and loads it into a layout."""
 
 import importlib
+import json
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import paddleformers
 
+from sameloss.common.checkpoint import huggingface
 from sameloss.paddle_cases.backend.library import shims
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Unsupported
@@ -55,6 +57,13 @@ def from_pretrained(folder: Path, family: str, context: RankContext) -> Any:
     }
     for name, value in settings.items():
         setattr(config, name, value)
+    has_padding = "pad_token_id" in json.loads((folder / huggingface.CONFIG).read_text())
+    if (
+        not has_padding
+        and config.pad_token_id is not None
+        and use("no_token_is_padding_by_default")
+    ):
+        config.pad_token_id = None
     # Some families name their own layers' class, but a pipeline renames it to DecoderLayerPipe.
     if layout.pp > 1 and hasattr(config, "pp_seg_method") and use("pipe_finds_its_layers"):
         config.pp_seg_method = "layer:DecoderLayer|EmptyLayer"
