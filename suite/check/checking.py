@@ -11,11 +11,12 @@ from sameloss.common.wording import abridged
 from sameloss.suite.check.against.running import check_port
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.resume.running import check_resume
+from sameloss.suite.check.resume.running import ResumeCheck
 from sameloss.suite.check.runner.command import HarmPrevented
 from sameloss.suite.check.runner.launcher import CommandError, Launcher
 from sameloss.suite.check.runner.save_folders import Folders
 from sameloss.suite.check.runs import Runs
+from sameloss.suite.check.verdict import verdict
 from sameloss.suite.launch import processes, shortage, signals
 from sameloss.suite.report import case_folders
 from sameloss.suite.results import LOG_LINES_GREEN, LOG_LINES_RED, Curve, Result
@@ -33,7 +34,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
     except (OSError, ValueError):  # such as from a file that a full disk left empty
         if not shortage.is_full(out):
             raise
-        result = _result(request, "error")
+        result = verdict("error")
     finally:
         with suppress(OSError):
             case_folders.record(folder)
@@ -50,6 +51,10 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
             case_folders.clear(folder)
     return replace(
         result,
+        id=request.id,
+        family="check",
+        scenario=request.name,
+        repeat=request.repeat,
         seconds=round(time.monotonic() - started, 2),
         notes=notes,
         logs={name: text for name, text in logs.items() if text},
@@ -59,37 +64,16 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
 
 def judged(runs: Runs) -> Result:
     """Make the runs that the request needs, and give their verdict. "Cannot tell" is a `skip`."""
-    request = runs.request
     try:
-        verdict = check_port(runs) if request.against else check_resume(runs)
-        result = replace(
-            _result(request, verdict.outcome.value, "\n".join(verdict.lines)),
-            lost=tuple(verdict.lost),
-            notes=tuple(verdict.notes),
-            closest=verdict.closest,
-            gaps=tuple(verdict.gaps),
-            layers=tuple(verdict.layers),
-            differences=tuple(verdict.differences),
-        )
+        result = check_port(runs) if runs.request.against else ResumeCheck(runs).verdict()
     except CommandError as error:
-        result = _result(request, error.status, str(error))
+        result = verdict(error.status, str(error))
     except HarmPrevented as reason:
-        result = _result(request, "error", str(reason))
+        result = verdict("error", str(reason))
     return replace(
         result,
         notes=(*result.notes, *(runs.ignoring.notes() if runs.recordings else ())),
         curves=tuple(_curve(run, runs.recordings[0]) for run in runs.recordings if run.steps),
-    )
-
-
-def _result(request: Request, status: str, message: str = "") -> Result:
-    return Result(
-        request.id,
-        status,
-        message=message,
-        repeat=request.repeat,
-        family="check",
-        scenario=request.name,
     )
 
 

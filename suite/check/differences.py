@@ -1,13 +1,14 @@
 """What it means for two recorded steps to differ."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import pairwise
 
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.probe.log import ELEMENTS, RATES, State
 from sameloss.suite.check.recording import Step
 
+Pair = tuple[Step, Step]  # a step, and the one that it should equal
 ALL_RANKS = -1
 # A difference in these is one of the training itself. Any other may only lead to one.
 _TRAINING = (Role.BATCH, Role.INPUT, Role.LEARNING_RATE, Role.LOSS_SCALE, Role.UPDATE_COUNT)
@@ -47,16 +48,17 @@ def relative_gap(step: Step, right: Step) -> float:
     return gap and (gap / abs(right.loss) if right.loss and math.isfinite(gap) else math.inf)
 
 
-def pooled(ours: Sequence[Step], theirs: Sequence[Step]) -> tuple[list[Step], list[Step]]:
-    """Keep of two runs only what can be compared when their ranks and tensors do not line up."""
-    runs = [[(step, _pool(step.end)) for step in run] for run in (ours, theirs)]
-    first, second = ({key for _, state in run for key in state} for run in runs)
-    shared = first & second
-    a, b = (
-        [step._replace(end={k: v for k, v in state.items() if k in shared}) for step, state in run]
-        for run in runs
-    )
-    return a, b
+def paired(ours: Iterable[Step], theirs: Iterable[Step]) -> list[Pair]:
+    """Pair the steps that have the same number."""
+    by_number = {step.number: step for step in theirs}
+    return [(step, by_number[step.number]) for step in ours if step.number in by_number]
+
+
+def pooled(ours: Iterable[Step], theirs: Iterable[Step]) -> list[Pair]:
+    """Pair them with only the state that can be compared when ranks and tensors do not line up."""
+    runs = [[step._replace(end=_pool(step.end)) for step in run] for run in (ours, theirs)]
+    shared = set.intersection(*({key for step in run for key in step.end} for run in runs))
+    return paired(*([step.only(shared.__contains__) for step in run] for run in runs))
 
 
 def _may_be_unseen(key: Key) -> bool:

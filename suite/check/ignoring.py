@@ -24,16 +24,12 @@ class Ignoring:
             )
             for pattern in patterns
         }
-        self._names: dict[str, set[str]] = {pattern: set() for pattern in patterns}
-        self._known: dict[str, bool] = {}
+        self._matches: dict[str, list[str]] = {}  # the patterns that each name has matched
 
     def __call__(self, name: str) -> bool:
-        if name not in self._known:
-            matching = [p for p, expression in self._expressions.items() if expression.search(name)]
-            for pattern in matching:
-                self._names[pattern].add(name)
-            self._known[name] = bool(matching)
-        return self._known[name]
+        if name not in self._matches:
+            self._matches[name] = [p for p, each in self._expressions.items() if each.search(name)]
+        return bool(self._matches[name])
 
     def applied(self, run: Recording) -> Recording:
         """Return the recording without the state and the files that the patterns name."""
@@ -74,7 +70,8 @@ class Ignoring:
     def notes(self) -> list[str]:
         """Say what each pattern has left out."""
         notes = []
-        for pattern, names in self._names.items():
-            what = f"left out {abridged(sorted(names))}" if names else "matches no name"
+        for pattern in self._expressions:
+            names = sorted(name for name, matched in self._matches.items() if pattern in matched)
+            what = f"left out {abridged(names)}" if names else "matches no name"
             notes.append(f"--ignore {pattern} {what}.")
         return notes

@@ -1,17 +1,42 @@
 """The sentences that both kinds of check need: on steps, state, bounds and repeatability."""
 
-from collections.abc import Callable, Sequence
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sameloss.common.assertions import describe_gap
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.common.wording import abridged
-from sameloss.suite.check.probe.log import PROBE, State
-from sameloss.suite.check.repeatability import Bound, Pair
+from sameloss.suite.check.differences import Pair
+from sameloss.suite.check.probe.log import State
+from sameloss.suite.check.repeatability import Bound
 from sameloss.suite.check.verdict import Finding
 from sameloss.suite.results import Gaps
 
-Messages = dict[str, Callable[..., str]]  # each takes the values of its finding
+# Each is filled in with the values of the finding that has its name.
+MESSAGES = {
+    "loss_not_finite": "The loss is {step.loss} at step {step.number} with no interruption. Fix "
+    "that first, or end the runs before it with --steps.",
+    "loss_constant": "The loss is {step.loss:.7g} at every step, so any resume would match. Give "
+    "the probe the training loss, and let it see two steps or more.",
+    "not_fresh": "Started on a fresh folder, the command made {reference.numbers:span} once and "
+    "{run.numbers:span} another time.\nIt must keep its checkpoints in {{dir}} ($SAMELOSS_DIR), or "
+    "in the folder that --dir names.",
+    "ranks_vary": "Ranks {reference.ranks} made steps in one run, and {run.ranks} in another. If "
+    "it calls the probe, it must on every rank.",
+    "not_repeatable": "The command does not repeat itself: two uninterrupted runs have losses "
+    "{right.loss:.7g} and {step.loss:.7g} at step {step.number}.{keys:also}\nSeed every generator "
+    "and the data order, and choose deterministic kernels. It must keep its checkpoints in "
+    "{{dir}}, or in the folder that --dir names.",
+    "ranks_unseen": "Only {seen} of {world} ranks reported their steps: the rest went unseen.\n"
+    "Call the probe on every rank, or pass --losses-only.",
+    "given_bound": "The bound is {bound:.2g} of the loss, from --rtol.",
+    "noise_bound": "The command has rounding noise: uninterrupted runs differ by {spread:.2g} of "
+    "the loss.{keys:also} The bound is {bound:.2g} of the loss, "
+    f"{MULTIPLE} times that spread or float32's epsilon, whichever is more.",
+    "rounding_bound": "The bound is {bound:.2g} of the loss, {multiple} times {dtype}'s epsilon.",
+}
 
 
 def span(numbers: Sequence[int]) -> str:
@@ -56,51 +81,16 @@ def agreement(gaps: Sequence[Gaps]) -> str:
     return f"The same within the bound in {steps}: the largest gap in a loss is {largest:.2g}."
 
 
-def _also_in(keys: Sequence[Key]) -> str:
-    return f" They also differ in {', '.join(dict.fromkeys(map(str, keys)))}." if keys else ""
-
-
-MESSAGES: Messages = {
-    "loss_not_finite": lambda step: (
-        f"The loss is {step.loss} at step {step.number} with no interruption. Fix that first, or "
-        "end the runs before it with --steps."
-    ),
-    "loss_constant": lambda step: (
-        f"The loss is {step.loss:.7g} at every step, so any resume would match. Give the probe the "
-        "training loss, and let it see two steps or more."
-    ),
-    "not_fresh": lambda reference, run: (
-        f"Started on a fresh folder, the command made {span(reference.numbers)} once and "
-        f"{span(run.numbers)} another time.\nIt must keep its checkpoints in {{dir}} "
-        "($SAMELOSS_DIR), or in the folder that --dir names."
-    ),
-    "ranks_vary": lambda reference, run: (
-        f"Ranks {reference.ranks} made steps in one run, and {run.ranks} in another. If it calls "
-        "the probe, it must on every rank."
-    ),
-    "not_repeatable": lambda step, right, keys: (
-        f"The command does not repeat itself: two uninterrupted runs have losses {right.loss:.7g} "
-        f"and {step.loss:.7g} at step {step.number}.{_also_in(keys)}\nSeed every generator and the "
-        "data order, and choose deterministic kernels. It must keep its checkpoints in {dir}, or "
-        "in the folder that --dir names."
-    ),
-    "ranks_unseen": lambda run: (
-        f"Only {len(run.ranks)} of {run.world} ranks "
-        f"{'called the probe' if run.channel == PROBE else 'made steps'}: the rest went unseen.\n"
-        "Call the probe on every rank, or pass --losses-only."
-    ),
-    "given_bound": lambda bound: f"The bound is {bound:.2g} of the loss, from --rtol.",
-    "noise_bound": lambda bound, spread, keys: (
-        f"The command has rounding noise: uninterrupted runs differ by {spread:.2g} of the loss."
-        f"{_also_in(keys)} The bound is {bound:.2g} of the loss, {MULTIPLE} times that spread or "
-        "float32's epsilon, whichever is more."
-    ),
-    "rounding_bound": lambda bound, multiple, dtype: (
-        f"The bound is {bound:.2g} of the loss, {multiple} times {dtype}'s epsilon."
-    ),
-}
-
-
-def said(finding: Finding, messages: Messages = MESSAGES) -> str:
+def said(finding: Finding, messages: Mapping[str, str] = MESSAGES) -> str:
     """Word a finding."""
-    return messages[finding.name](**finding.values)
+    return _Formatter().format(messages[finding.name], **finding.values)
+
+
+class _Formatter(string.Formatter):
+    """Knows two more forms: `span` for the numbers of steps, and `also` for keys that differ."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec == "also":
+            names = ", ".join(dict.fromkeys(map(str, value)))
+            return names and f" They also differ in {names}."
+        return span(value) if format_spec == "span" else format(value, format_spec)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
@@ -38,6 +38,10 @@ class Step(NamedTuple):
                 end |= at_rank({INPUT: digest(" ".join(inputs).encode())}, rank)
         return Step(number, loss, start, end)
 
+    def only(self, keeps: Callable[[Key], bool]) -> Step:
+        """Keep only some of the state at its end."""
+        return self._replace(end={key: value for key, value in self.end.items() if keeps(key)})
+
 
 class Form(Enum):
     """What an entry of a saved file is."""
@@ -59,6 +63,9 @@ class Saved(NamedTuple):
     epsilon: float = 0.0  # of their type
 
 
+Entries = dict[str, Saved]  # of one file, by name
+
+
 class FileEvent(NamedTuple):
     """One change in `{dir}` during a save."""
 
@@ -76,7 +83,7 @@ class Save:
 
     step: int
     paths: tuple[str, ...]
-    files: dict[str, dict[str, Saved]] = field(default_factory=dict)  # those that were read
+    files: dict[str, Entries] = field(default_factory=dict)  # those that were read
     size: int = 0
     with_tensors: tuple[str, ...] = ()  # the paths that hold tensors, or may
 

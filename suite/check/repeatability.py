@@ -8,7 +8,7 @@ from sameloss.common.assertions import within
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
-from sameloss.suite.check.differences import changing, differing, is_training, relative_gap
+from sameloss.suite.check.differences import Pair, changing, differing, is_training, relative_gap
 from sameloss.suite.check.recording import Recording, Step
 from sameloss.suite.check.verdict import Finding
 from sameloss.suite.results import Gaps
@@ -18,7 +18,6 @@ from sameloss.suite.results import Gaps
 MULTIPLES = {"bfloat16": 2, "float16": 2, "float32": 128, "float64": 128}
 # Runs that share fewer than half of float32's digits differ by more than rounding.
 NOISE_LIMIT = math.sqrt(EPSILONS["float32"])
-Pair = tuple[Step, Step]  # a step, and the one that it should equal
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,10 @@ class Bound:
     rtol: float = 0.0  # the share by which each loss may differ
     is_exact: bool = True  # whether tensors must have the same bits after each step
     origin: Finding | None = None
+    unsteady: frozenset[Key] = frozenset()  # what differs even between the uninterrupted runs
+
+    def compares(self, key: Key) -> bool:
+        return key not in self.unsteady and (self.is_exact or not key.is_tensor)
 
     def holds(self, step: Step, right: Step) -> bool:
         return within(step.loss, right.loss, self.rtol * abs(right.loss))
@@ -58,23 +61,21 @@ def obstacle(
     return None
 
 
-def measure(
-    reference: Recording, repeats: Sequence[Recording], rtol: float | None
-) -> tuple[Bound, frozenset[Key]]:
-    """Return the bound on another run, and the keys that differ even between these."""
+def measure(reference: Recording, repeats: Sequence[Recording], rtol: float | None) -> Bound:
+    """Return the bound on another run, from how far these differ."""
     pairs = _pairs(reference, repeats)
     unsteady = frozenset(key for step, right in pairs for key in differing(step.end, right.end))
     spread = max(relative_gap(*pair) for pair in pairs)
     trained = (key for key in unsteady & changing(reference.steps) if key.kind is not Kind.EXTRA)
     noisy = sorted(key for key in trained if key.is_tensor and is_training(key))
     if rtol is not None:
-        return Bound(rtol, not noisy and not rtol, Finding("given_bound", bound=rtol)), unsteady
+        return Bound(rtol, not noisy and not rtol, Finding("given_bound", bound=rtol), unsteady)
     if not spread and not noisy:
-        return Bound(), unsteady
+        return Bound(unsteady=unsteady)
     # Two losses can round to the same float32, and so hide a spread.
     rtol = MULTIPLE * max(spread, EPSILONS["float32"])
     origin = Finding("noise_bound", bound=rtol, spread=spread, keys=[] if spread else noisy[:1])
-    return Bound(rtol, not noisy, origin), unsteady
+    return Bound(rtol, not noisy, origin, unsteady)
 
 
 def coarsest_type(runs: Iterable[Recording]) -> str:
@@ -88,18 +89,18 @@ def coarsest_type(runs: Iterable[Recording]) -> str:
     return next(name for name in EPSILONS if name in types)
 
 
-def rounding_bound(runs: Iterable[Recording]) -> Bound:
-    """Return the bound for runs that compute the same in another order."""
+def with_rounding(bound: Bound, runs: Iterable[Recording]) -> Bound:
+    """Widen the bound, if need be, for runs that compute the same in another order."""
     dtype = coarsest_type(runs)
-    epsilon, multiple = EPSILONS[dtype], MULTIPLES[dtype]
-    origin = Finding("rounding_bound", bound=multiple * epsilon, multiple=multiple, dtype=dtype)
-    return Bound(multiple * epsilon, False, origin)
+    rtol = MULTIPLES[dtype] * EPSILONS[dtype]
+    origin = Finding("rounding_bound", bound=rtol, multiple=MULTIPLES[dtype], dtype=dtype)
+    return Bound(rtol, False, origin, bound.unsteady) if rtol > bound.rtol else bound
 
 
 def unseen_ranks(runs: Iterable[Recording]) -> Finding | None:
     """Find a run of which only some ranks were seen."""
-    partial = (Finding("ranks_unseen", run=run) for run in runs if 0 < len(run.ranks) < run.world)
-    return next(partial, None)
+    run = next((each for each in runs if 0 < len(each.ranks) < each.world), None)
+    return run and Finding("ranks_unseen", seen=len(run.ranks), world=run.world)
 
 
 def _pairs(reference: Recording, repeats: Sequence[Recording]) -> list[Pair]:

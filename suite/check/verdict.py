@@ -1,18 +1,11 @@
 """What a check finds, and what it decides."""
 
-from dataclasses import dataclass, field
-from enum import Enum
+from collections.abc import Iterable
 from typing import Any
 
-from sameloss.suite.results import Difference, Gaps
+from sameloss.suite.results import Difference, Gaps, Result
 
-
-class Outcome(Enum):
-    """How a check ends. The values are statuses of `results.json`."""
-
-    PASS = "pass"
-    FAIL = "fail"
-    CANNOT_TELL = "skip"
+PASS, FAIL, CANNOT_TELL = "pass", "fail", "skip"  # as `results.json` has them
 
 
 class Finding:
@@ -22,19 +15,12 @@ class Finding:
         self.name, self.values = name, values
 
 
-@dataclass(frozen=True)
-class Verdict:
-    outcome: Outcome
-    lines: list[str]
-    lost: list[str] = field(default_factory=list)  # the kinds of state not restored, cause first
-    notes: list[str] = field(default_factory=list)
-    differences: list[Difference] = field(default_factory=list)  # the state that differs
-    gaps: list[Gaps] = field(default_factory=list)
-    closest: Difference | None = None  # the gap that is largest relative to its bound
-    layers: list[Difference] = field(default_factory=list)  # of a port, in the order of a step
+def verdict(status: str, *lines: str, **fields: Any) -> Result:
+    """Make the result of a check from the lines of its message. It gets its id at the end."""
+    return Result("", status, message="\n".join(lines), **fields)
 
 
-def closest_of(gaps: list[Gaps]) -> Difference | None:
+def closest_of(gaps: Iterable[Gaps]) -> Difference | None:
     """Find the loss that is nearest to its bound, among those that have one."""
     rows = (row for each in gaps for row in zip(each.steps, each.gaps, each.bounds, strict=True))
     bounded = [Difference("loss", *row) for row in rows if row[2]]

@@ -41,7 +41,7 @@ def test_the_manual_has_the_table_of_rules():
 
 def test_each_rule_for_a_finding_has_its_message():
     named = {rule.name for rule in rules.RULES if rule.of is rules.Finding}
-    assert named - messages.MESSAGES.keys() == {"diverges"}
+    assert named <= messages.MESSAGES.keys()
 
 
 def test_a_thorough_pass_has_resumed_twice_and_been_killed_in_a_save():

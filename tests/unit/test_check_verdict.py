@@ -24,7 +24,7 @@ from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume import judging
 from sameloss.suite.check.resume.facts import gather
 from sameloss.suite.check.runner.controller import Controller, Schedule
-from sameloss.suite.check.verdict import Outcome
+from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS
 
 WEIGHT, MOMENT = Key(Role.PARAMETER, "w"), Key(Role.SLOT, "w", "exp_avg")
 COUNT, EPOCH = Key(Role.UPDATE_COUNT, "step count"), Key(Role.SCHEDULER_COUNTER, "last_epoch")
@@ -86,21 +86,21 @@ def judge_against(original, twin, port):
 
 
 def passes(verdict):
-    return verdict.outcome is Outcome.PASS
+    return verdict.status == PASS
 
 
 def fails(verdict, said=""):
-    return verdict.outcome is Outcome.FAIL and said in "\n".join(verdict.lines)
+    return verdict.status == FAIL and said in verdict.message
 
 
 def cannot_tell(verdict, said):
-    return verdict.outcome is Outcome.CANNOT_TELL and said in "\n".join(verdict.lines)
+    return verdict.status == CANNOT_TELL and said in verdict.message
 
 
 @pytest.mark.parametrize("first", [2, 5, 7])
 def test_any_checkpoint_up_to_the_stop_will_do(first):
     verdict = judge(life(first))
-    assert (verdict.outcome, verdict.notes) == (Outcome.PASS, [])
+    assert (verdict.status, verdict.notes) == (PASS, ())
     assert verdict.gaps[0].steps == tuple(range(first, 12))
 
 
@@ -123,7 +123,7 @@ def test_a_step_that_counts_from_the_resume_gets_advice():
 
 
 def test_loading_the_weights_but_not_the_step_fails():
-    assert judge(spoilt(life(), WEIGHT, gap=0.01)).lost == ["data"]
+    assert judge(spoilt(life(), WEIGHT, gap=0.01)).lost == ("data",)
 
 
 @pytest.mark.parametrize(
@@ -204,14 +204,14 @@ def test_state_that_may_tell_later_passes_only_if_the_training_has_ended(key):
     ],
 )
 def test_with_no_hooks_the_cause_is_read_from_the_state_after_the_step(keys, lag, lost):
-    assert judge(spoilt(life(5), WEIGHT, *keys, gap=0.1, lag=lag)).lost == lost
+    assert judge(spoilt(life(5), WEIGHT, *keys, gap=0.1, lag=lag)).lost == tuple(lost)
 
 
 @pytest.mark.parametrize("lag", [0, 1])
 def test_no_cause_is_guessed_from_losses_alone(lag):
     verdict = judge(only(spoilt(life(5), gap=0.1, lag=lag)), only(life()))
-    assert verdict.lost == []
-    assert "give the probe" in verdict.lines[-1]
+    assert verdict.lost == ()
+    assert "give the probe" in verdict.message
 
 
 def test_rounding_noise_is_judged_against_its_spread():
@@ -220,7 +220,7 @@ def test_rounding_noise_is_judged_against_its_spread():
     assert passes(verdict)
     assert "rounding noise" in verdict.notes[0]
     assert fails(judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin))
-    assert judge(spoilt(life(5), COUNT), twin=twin).lost == ["optimizer"]
+    assert judge(spoilt(life(5), COUNT), twin=twin).lost == ("optimizer",)
 
 
 def test_more_than_rounding_noise_allows_no_verdict():
@@ -231,7 +231,7 @@ def test_more_than_rounding_noise_allows_no_verdict():
 
 def test_an_unseeded_generator_does_not_loosen_the_check():
     verdict = judge(spoilt(life(5), MOMENT), twin=spoilt(life(), IDLE))
-    assert verdict.lost == ["optimizer"]
+    assert verdict.lost == ("optimizer",)
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_another_command_is_judged_within_its_types_rounding(kind, gap):
 
 def test_a_loose_bound_does_not_hide_a_lost_optimizer():
     resumed = spoilt(life(5, layout="other"), COUNT)
-    assert judge(resumed, resume_with=("other",), rtol=0.5).lost == ["optimizer"]
+    assert judge(resumed, resume_with=("other",), rtol=0.5).lost == ("optimizer",)
 
 
 @pytest.mark.parametrize("key", [SELDOM, DRAWN])
@@ -268,7 +268,7 @@ def test_a_nan_hides_no_saved_tensor():
         entry = Saved(Form.TENSOR, mark, sample=(float("nan"),))
         return replace(run, saves=(Save(8, ("last",), {"last": {"shadow": entry}}),))
 
-    assert judge(saving(life(5), "b"), saving(life(), "a"), saving(life(), "a")).lost == ["extra"]
+    assert judge(saving(life(5), "b"), saving(life(), "a"), saving(life(), "a")).lost == ("extra",)
 
 
 def test_an_input_that_only_one_run_shows_is_no_difference():
@@ -278,12 +278,12 @@ def test_an_input_that_only_one_run_shows_is_no_difference():
 
 def test_against_names_what_parts_the_two():
     verdict = judge_against(life(), life(), spoilt(life(), ELEMENTS, since=4, gap=0.1))
-    assert "at step 4" in verdict.lines[0]
-    assert verdict.lost == ["data"]
+    assert "at step 4" in verdict.message
+    assert verdict.lost == ("data",)
 
 
 def test_against_fails_a_trainer_that_ends_early():
-    assert "makes step 9" in judge_against(life(), life(), life(1, 8, halted=False)).lines[0]
+    assert "makes step 9" in judge_against(life(), life(), life(1, 8, halted=False)).message
 
 
 def write(folder, rank, losses):

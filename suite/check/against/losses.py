@@ -6,7 +6,8 @@ from sameloss.suite.check.differences import differing, pooled
 from sameloss.suite.check.messages import agreement, loss_differs, said, span
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.verdict import Outcome, Verdict, closest_of
+from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, closest_of, verdict
+from sameloss.suite.results import Result
 
 HINTS = {
     Role.ELEMENTS: (Kind.DATA, "batches"),
@@ -16,24 +17,21 @@ HINTS = {
 
 def judge_losses(
     request: Request, original: Recording, twin: Recording, port: Recording, reason: str
-) -> Verdict:
+) -> Result:
     """Give the verdict on a port's losses. `reason` says why nothing else was compared.
 
     Only losses decide, since the two may store a batch or a learning rate in different forms."""
-    bound, _ = repeatability.measure(original, [twin], request.rtol)
+    bound = repeatability.measure(original, [twin], request.rtol)
     if request.rtol is None:
-        bound = max(repeatability.rounding_bound([original, port]), bound, key=lambda b: b.rtol)
+        bound = repeatability.with_rounding(bound, [original, port])
     notes = [said(bound.origin)] if bound.origin else []
     if shift := original.numbers[0] - port.numbers[0]:
         notes.append(f"Step {port.numbers[0]} of the port counts as step {original.numbers[0]}.")
-    ours, theirs = pooled(original.steps, port.steps)
-    by_number = {step.number - shift: step for step in ours}
-    matched = ((step, by_number[step.number]) for step in theirs if step.number in by_number)
-    pairs = [(step._replace(number=right.number), right) for step, right in matched]
-    gaps, lost = [bound.gaps("port against original", pairs)], []
+    pairs = pooled((s._replace(number=s.number + shift) for s in port.steps), original.steps)
+    gaps, lost = (bound.gaps("port against original", pairs),), []
 
     if first := next((pair for pair in pairs if not bound.holds(*pair)), None):
-        outcome, number = Outcome.FAIL, first[0].number
+        outcome, number = FAIL, first[0].number
         lines = [f"The port leaves the original at step {number}: {loss_differs(first, bound)}."]
         for role, (kind, plural) in HINTS.items():
             apart = (
@@ -43,14 +41,16 @@ def judge_losses(
                 lost.append(str(kind))
                 lines.append(f"Their {plural} differ at step {since}.")
     elif problem := missing_step(original, port):
-        outcome, lines = Outcome.FAIL, [problem]
+        outcome, lines = FAIL, [problem]
     elif doubt := _doubt(request, original, port, len(pairs), reason):
-        outcome, lines = Outcome.CANNOT_TELL, [doubt]
+        outcome, lines = CANNOT_TELL, [doubt]
     else:
-        outcome, lines = Outcome.PASS, [agreement(gaps)]
-    if outcome is not Outcome.CANNOT_TELL:
+        outcome, lines = PASS, [agreement(gaps)]
+    if outcome != CANNOT_TELL:
         notes.append(f"This verdict rests on the losses alone: {reason}.")
-    return Verdict(outcome, lines, lost, notes, gaps=gaps, closest=closest_of(gaps))
+    return verdict(
+        outcome, *lines, lost=tuple(lost), notes=tuple(notes), gaps=gaps, closest=closest_of(gaps)
+    )
 
 
 def missing_step(original: Recording, port: Recording) -> str | None:

@@ -1,8 +1,9 @@
-"""Says where a port first differs, and what is set differently there."""
+"""Words a port's verdict: where it first differs, and what is set differently there."""
 
 import math
 from collections.abc import Sequence
 
+from sameloss.common.state.keys import Kind
 from sameloss.suite.check.against import framework_differences
 from sameloss.suite.check.against.calls import Call
 from sameloss.suite.check.against.places import (
@@ -17,7 +18,9 @@ from sameloss.suite.check.against.places import (
     TracedStep,
 )
 from sameloss.suite.check.probe.trace import Trace
+from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, verdict
 from sameloss.suite.live.protocol import Settings
+from sameloss.suite.results import Difference, Result
 
 SIDES = ("original", "port")
 SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32
@@ -36,7 +39,7 @@ RANDOM = (
 )
 
 
-def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Place]) -> list[str]:
+def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Place]) -> Result:
     """Say where the port first differs. `earlier` has the places of this step that agree."""
     difference, layers = place.difference(number), _layers(step, place)
     lines = [f"The port first differs at step {number}, {_where(step, place, earlier)}."]
@@ -47,23 +50,57 @@ def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Pla
     lines.append(
         f"  {'gap:':<10}{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}"
     )
-    settings = differing_settings(step, place)
+    settings = _differing_settings(step, place).values()
     lines += [f"  {'' if at else 'settings:':<10}{each}" for at, each in enumerate(settings)]
     facts = _facts(step, place)
     advice = "" if settings or facts else ADVICE.get(place.stage, "")
-    return (
-        lines
-        + facts
-        + list(filter(None, [framework_differences.explanation(step, place) or advice]))
+    lines += filter(None, [*facts, framework_differences.explanation(step, place) or advice])
+    drawing = _draws(step, place, earlier)
+    if len(drawing) == 1:
+        lines.append(f"Only the {drawing[0]} draws random numbers there, as dropout does.")
+    elif drawing and not settings:
+        return verdict(CANNOT_TELL, *lines, RANDOM)
+    return verdict(FAIL, *lines)
+
+
+def later_batch(number: int) -> Result:
+    """Say that a batch differs, past the traced steps."""
+    line = f"The port first differs at step {number}, in the batch."
+    return verdict(FAIL, line, ADVICE[BATCH], lost=(str(Kind.DATA),))
+
+
+def later_loss(difference: Difference) -> Result:
+    """Say that a loss differs, past the traced steps."""
+    return verdict(
+        FAIL,
+        f"The port first differs at step {difference.step}, in the loss: the gap is "
+        f"{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}.",
+        "The traced steps agree layer by layer, so look at what happens only later, such as an "
+        "evaluation that leaves the model in its mode.",
     )
 
 
-def differing_settings(step: TracedStep, place: Place) -> list[str]:
+def later_rates(number: int, *sides: Sequence[float]) -> Result:
+    """Say that the learning rates differ, past the traced steps."""
+    ours, theirs = (", ".join(map(_shown, side)) for side in sides)
+    line = f"in the learning rate: {ours} in the original, and {theirs} in the port."
+    return verdict(
+        FAIL, f"The port first differs at step {number}, {line}", lost=(str(Kind.SCHEDULER),)
+    )
+
+
+def unfelt(number: int, name: str, contrast: str) -> Result:
+    """Say that a setting differs, although no value does yet."""
+    line = f"The port differs at step {number}, in a setting of `{name}`: {contrast}."
+    return verdict(FAIL, line, "The effect is within rounding so far, and adds up in a longer run.")
+
+
+def _differing_settings(step: TracedStep, place: Place) -> dict[str, str]:
     if place.stage == UPDATE:
         rules = step.original.rules, step.port.rules
         return contrasted(rules[0].get(place.names[0], {}), rules[1].get(place.names[1], {}))
     if place.stage in (START, BATCH, LOSS):
-        return []
+        return {}
     ours, theirs = _layers(step, place)
     if place.calls and place.stage == INPUT:  # it comes from the code of the layer around it
         ours, theirs = (
@@ -72,15 +109,16 @@ def differing_settings(step: TracedStep, place: Place) -> list[str]:
     return contrasted(step.original.layers[ours].settings, step.port.layers[theirs].settings)
 
 
-def contrasted(ours: Settings, theirs: Settings) -> list[str]:
-    return [
-        f"{name} is {_shown(value)} in the original, and {_shown(theirs[name])} in the port"
+def contrasted(ours: Settings, theirs: Settings) -> dict[str, str]:
+    """Word each setting that differs, by its name."""
+    return {
+        name: f"{name} is {_shown(value)} in the original, and {_shown(theirs[name])} in the port"
         for name, value in ours.items()
         if name in theirs and not _same(value, theirs[name])
-    ]
+    }
 
 
-def draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]:
+def _draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str]:
     """The sides that drew random numbers between the last place that agrees and this one."""
     if place.stage not in (INPUT, OUTPUT, LOSS):
         return []

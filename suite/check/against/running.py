@@ -22,23 +22,23 @@ from sameloss.suite.check.request import Command
 from sameloss.suite.check.runner.controller import Schedule
 from sameloss.suite.check.runner.launcher import CommandError, Job
 from sameloss.suite.check.runs import Runs, require_steps
-from sameloss.suite.check.verdict import Outcome, Verdict
+from sameloss.suite.check.verdict import CANNOT_TELL, verdict
+from sameloss.suite.results import Result
 
 # A warm-up may start at a rate of 0, and momentum and betas first show in the second update.
 TRACED_STEPS = 3
 MAX_ELEMENTS = 500_000_000  # the store takes 12 bytes for each, and 16 with --same-start
 
 
-def check_port(runs: Runs) -> Verdict:
+def check_port(runs: Runs) -> Result:
     """Run the original and the port, and compare them layer by layer where that is possible."""
-    request, last = runs.request, runs.request.route().last
-    reference = _run(runs, "original", request.command, last, TracePlan())
+    request = runs.request
+    reference = _run(runs, "original", request.command, TracePlan())
     if request.losses_only:
         return _by_losses(runs, reference, "you asked for that (--losses-only)")
     if obstacle := _obstacle(reference, SIDES[0]):
         return _by_losses(runs, reference, obstacle)
-    outline = _run(runs, "port, one step", request.against, reference.numbers[0], TracePlan())
-    runs.recordings.pop()  # its one loss is no part of the report
+    outline = _run(runs, "port, one step", request.against, TracePlan(), reference.numbers[0])
     if obstacle := _obstacle(outline, SIDES[1]):
         return _by_losses(runs, reference, obstacle)
     if not (pairing := pair(reference.traces[0], outline.traces[0])).tensors:
@@ -50,29 +50,27 @@ def check_port(runs: Runs) -> Verdict:
         shutil.rmtree(runs.scratch / "store", ignore_errors=True)
 
 
-def _by_losses(runs: Runs, reference: Recording, reason: str) -> Verdict:
-    request, last = runs.request, runs.request.route().last
+def _by_losses(runs: Runs, reference: Recording, reason: str) -> Result:
+    request = runs.request
     if request.same_start:
-        return Verdict(Outcome.CANNOT_TELL, [f"--same-start cannot copy the weights: {reason}."])
-    twin = _run(runs, "original, repeated", request.command, last, None)
+        return verdict(CANNOT_TELL, f"--same-start cannot copy the weights: {reason}.")
+    twin = _run(runs, "original, repeated", request.command)
     if unrepeatable := repeatability.obstacle(reference, [twin], request.rtol):
-        return Verdict(Outcome.CANNOT_TELL, [said(unrepeatable)])
-    port = _run(runs, "port", request.against, last, None)
+        return verdict(CANNOT_TELL, said(unrepeatable))
+    port = _run(runs, "port", request.against)
     return judge_losses(request, reference, twin, port, reason)
 
 
-def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pairing) -> Verdict:
-    request, last = runs.request, runs.request.route().last
+def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pairing) -> Result:
+    request = runs.request
     ours, theirs = reference.traces[0], outline.traces[0]
     lacking = [name for name in pairing.unpaired[1] if theirs.tensors[name].is_trained]
     if request.same_start and lacking:
-        return Verdict(
-            Outcome.CANNOT_TELL,
-            [
-                f"--same-start finds no tensor of the original for {abridged(lacking, 4)}.",
-                "Give them the original's names and shapes, or load the weights with "
-                "`load_portable` and a mapping.",
-            ],
+        return verdict(
+            CANNOT_TELL,
+            f"--same-start finds no tensor of the original for {abridged(lacking, 4)}.",
+            "Give them the original's names and shapes, or load the weights with `load_portable` "
+            "and a mapping.",
         )
     store = runs.scratch / "store"
     store.mkdir(parents=True)
@@ -80,32 +78,21 @@ def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pa
     _require_room(store, ours, list(slots), TRACED_STEPS + request.same_start)
     plan = TracePlan(TRACED_STEPS, ours.passes, str(store), slots)
     filling = replace(plan, fills_store=True, same_start=request.same_start)
-    original = _run(runs, "original, repeated", request.command, last, filling)
+    original = _run(runs, "original, repeated", request.command, filling)
     if unrepeatable := repeatability.obstacle(reference, [original], request.rtol):
-        return Verdict(Outcome.CANNOT_TELL, [said(unrepeatable)])
+        return verdict(CANNOT_TELL, said(unrepeatable))
 
     rounding = Rounding(repeatability.coarsest_type([reference, outline]))
     finely = replace(plan, steps=1, perturbation=rounding.fine_share)
-    fine = _run(runs, "original, one step", request.command, original.numbers[0], finely)
-    runs.recordings.pop()
-    coarse = _run(
-        runs,
-        "original, perturbed",
-        request.command,
-        last,
-        replace(plan, perturbation=rounding.coarse_share, seed=1),
-    )
+    fine = _run(runs, "original, one step", request.command, finely, original.numbers[0])
+    coarsely = replace(plan, perturbation=rounding.coarse_share, seed=1)
+    coarse = _run(runs, "original, perturbed", request.command, coarsely)
     plan = replace(plan, passes=theirs.passes, same_start=request.same_start, swaps_axes=True)
     plan.slots = {names[1]: slots[names[0]] for names in pairing.tensors}
-    port = _run(runs, "port", request.against, last, plan)
+    port = _run(runs, "port", request.against, plan)
 
-    traces = zip(
-        original.traces,
-        port.traces,
-        [*fine.traces, *[None] * TRACED_STEPS],
-        coarse.traces,
-        strict=False,
-    )
+    fines = [*fine.traces, *[None] * TRACED_STEPS]
+    traces = zip(original.traces, port.traces, fines, coarse.traces, strict=False)
     steps = [TracedStep(*each, pairing, rounding) for each in traces]
     # The gradients are taken after as many backward passes as the first step has.
     steps[1:] = takewhile(
@@ -113,18 +100,22 @@ def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pa
         steps[1:],
     )
     run = WholeRun(original, port, fine, coarse, rounding, request.rtol)
-    verdict, notes = judge_port(steps, run, runs.ignoring), []
+    result, notes = judge_port(steps, run, runs.ignoring), []
     if request.same_start:
         notes.append("The port was given the original's starting weights (--same-start).")
     if request.rtol is not None:
         notes.append(f"The bound on each loss is {request.rtol:.2g} of it, from --rtol.")
-    return replace(verdict, notes=[*verdict.notes, *notes, rounding.origin])
+    return replace(result, notes=(*result.notes, *notes, rounding.origin))
 
 
-def _run(runs: Runs, label: str, command: Command, last: int, plan: TracePlan | None) -> Recording:
-    folder = label.replace(",", "").replace(" ", "-")
-    recording = runs.run(Job(label, command, folder, Schedule.until(last), trace=plan))
-    require_steps(recording)
+def _run(
+    runs: Runs, label: str, command: Command, plan: TracePlan | None = None, only: int | None = None
+) -> Recording:
+    """Make a run to the last step, or one of `only` the first, which the report leaves out."""
+    last = runs.request.route().last if only is None else only
+    require_steps(recording := runs.run(Job(label, command, Schedule.until(last), trace=plan)))
+    if only is not None:
+        runs.recordings.pop()
     return recording
 
 

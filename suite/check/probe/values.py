@@ -74,7 +74,7 @@ class Values:
         if isinstance(generator, np.random.Generator):
             return self.fingerprint(generator.bit_generator.state)
         if any(reader.models.role(type(generator)) == "generator" for reader in self.readers):
-            return self.fingerprint(generator.get_state())
+            return digest(b"".join(each.tobytes() for each in self.arrays(generator.get_state())))
         return None
 
     def _parts(self, value: object) -> Iterator[tuple[int, Iterable[Array]]]:

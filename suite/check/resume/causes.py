@@ -1,4 +1,4 @@
-"""Ranks the kinds of state that a resume lost, once its training differs.
+"""Finds the first step in which a resumed run differs, and ranks the kinds of state it lost.
 
 The evidence is what differs as the first step begins. Only state that no hook saw is judged after
 the step, when the step has changed it too.
@@ -7,8 +7,7 @@ the step, when the step has changed it too.
 from typing import NamedTuple
 
 from sameloss.common.state.keys import Key, Kind, Role
-from sameloss.suite.check.differences import changing, differing
-from sameloss.suite.check.recording import Step
+from sameloss.suite.check.differences import Pair, changing, differing, is_training
 from sameloss.suite.check.resume.comparison import Comparison
 
 FORWARD, UPDATE = list(Kind)[:4], list(Kind)[4:]
@@ -21,11 +20,32 @@ class Cause(NamedTuple):
     step: int = 0  # that the message speaks of
 
 
-class Divergence:
-    """The first step in which a resumed run differs, and the uninterrupted one."""
+def first_divergence(resume: Comparison) -> "Divergence | None":
+    """Find the first step in which the loss differs, or the training's state."""
+    pairs, bound = resume.pairs, resume.bound
+    loss = next((pair for pair in pairs if not bound.holds(*pair)), None)
+    for pair in pairs:
+        if pair is loss:
+            return Divergence(resume, pair, [], loss)
+        keys = filter(is_training, differing(pair[0].end, pair[1].end))
+        # Another command may hold the same batch in another form.
+        if found := [key for key in keys if key.kind is not Kind.DATA or not resume.other_command]:
+            found.sort(key=lambda key: key.role is not Role.LEARNING_RATE)
+            return Divergence(resume, pair, found, loss)
+        # Where tensors are compared after each step, state that changes nothing may still differ.
+        if resume.surely_lost and not bound.is_exact:
+            return Divergence(resume, pair, resume.surely_lost, loss)
+    return None
 
-    def __init__(self, resume: Comparison, step: Step, right: Step, same_loss: bool) -> None:
-        self.resume, self.step, self.right, self._same_loss = resume, step, right, same_loss
+
+class Divergence:
+    """The first step that differs. It does so in the state of `keys`, or else in its loss. `loss`
+    is the first pair of steps whose losses differ."""
+
+    def __init__(self, resume: Comparison, pair: Pair, keys: list[Key], loss: Pair | None) -> None:
+        step, right = self.step, self.right = pair
+        self.resume, self.keys, self.loss, self._same_loss = resume, keys, loss, bool(keys)
+        self.states = resume.starts if keys is resume.surely_lost else (step.end, right.end)
         self._after = differing(step.end, right.end)
         self._is_first = step.number == resume.number
         self._so_far = [each for each in resume.reference.steps if each.number <= step.number]

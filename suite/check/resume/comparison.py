@@ -6,33 +6,38 @@ from functools import cached_property
 
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import (
+    Pair,
     changing,
     differing,
     is_training,
     may_be_rebuilt,
+    paired,
     pooled,
 )
 from sameloss.suite.check.probe.log import State
-from sameloss.suite.check.recording import Recording, Step
-from sameloss.suite.check.repeatability import Bound, Pair
+from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.repeatability import Bound
 from sameloss.suite.check.request import Request
 
 UPDATED = (Kind.PARAMETERS, Kind.OPTIMIZER, Kind.SCHEDULER)
 
 
 class Comparison:
-    """Compares a resumed run, which must have made a step, with the uninterrupted one. `earlier`
-    are the runs that wrote to its folder."""
+    """Compares the last run of a chain, which must have made a step, with the uninterrupted one.
+    The earlier runs of the chain wrote to its folder."""
 
     def __init__(
         self,
         request: Request,
-        run: Recording,
         reference: Recording,
-        earlier: Sequence[Recording],
-        unsteady: frozenset[Key],
+        twin: Recording,
+        chain: Sequence[Recording],
+        bound: Bound,
     ) -> None:
-        self.number, self.earlier, self.unsteady = run.numbers[0], earlier, unsteady
+        *earlier, run = chain
+        self.number, self.earlier, self.twin, self.bound = run.numbers[0], earlier, twin, bound
+        self.has_ended = not reference.halted  # the training, by itself
+        self.is_restart = bool(chain[0].killed_at)  # a short run: longer ones have shown the rest
         self.other_command = bool(request.resume_with)
         layouts = [{r: entry.layout for r, entry in e.first.items()} for e in (run, reference)]
         lines_up = not self.other_command or layouts[0] == layouts[1]
@@ -47,23 +52,17 @@ class Comparison:
             reference, saver = (_aligned(each, self.number, run) for each in (reference, saver))
             run = _aligned(run, self.number, reference)
         self.run, self.reference, self._saver = run, reference, saver
-        self.changing = changing(reference.steps)
+        self._right = reference.by_number.get(self.number)
+        self.changing, self.drawn = changing(reference.steps), reference.drawn(reference.numbers)
 
-    def pairs(self, bound: Bound) -> list[Pair]:
-        """Pair each resumed step with the uninterrupted one, as far as the bound compares them."""
-
-        def cut(step: Step) -> Step:
-            kept = (
-                k
-                for k in step.end
-                if k not in self.unsteady and (bound.is_exact or not k.is_tensor)
-            )
-            return step._replace(end={key: step.end[key] for key in kept})
-
-        ours, theirs = ([cut(step) for step in each.steps] for each in (self.run, self.reference))
-        ours, theirs = (ours, theirs) if self.has_tensors else pooled(ours, theirs)
-        by_number = {step.number: step for step in theirs}
-        return [(step, by_number[step.number]) for step in ours if step.number in by_number]
+    @cached_property
+    def pairs(self) -> list[Pair]:
+        """Each resumed step with the uninterrupted one, as far as the bound compares them."""
+        ours, theirs = (
+            [step.only(self.bound.compares) for step in each.steps]
+            for each in (self.run, self.reference)
+        )
+        return paired(ours, theirs) if self.has_tensors else pooled(ours, theirs)
 
     @cached_property
     def starts(self) -> tuple[State, State]:
@@ -74,16 +73,13 @@ class Comparison:
         actual, expected = self.run.steps[0].start, dict(saved.start if saved else {})
         last = self.earlier[-1].steps[-1]
         if self._saver_ended and (right := self.reference.by_number.get(last.number)):
-            noisy = (k for k in differing(last.end, right.end) if k.is_tensor or k in self.unsteady)
+            keys = differing(last.end, right.end)
+            noisy = (key for key in keys if key.is_tensor or key in self.bound.unsteady)
             expected |= {key: last.end[key] for key in noisy if key in last.end}
         unseen = [] if self._same_split else [Kind.DATA]
         # An update that a loss scaler skipped has shown no optimizer.
-        ranks = (
-            e
-            for each in (self.run, self._saver)
-            for e in each.entries.get(self.number, {}).values()
-        )
-        unseen += [] if all(entry.before for entry in ranks) else UPDATED
+        ranks = (each.entries.get(self.number, {}).values() for each in (self.run, self._saver))
+        unseen += [] if all(entry.before for each in ranks for entry in each) else UPDATED
         a, b = ({k: v for k, v in s.items() if k.kind not in unseen} for s in (actual, expected))
         return a, b
 
@@ -100,20 +96,7 @@ class Comparison:
     @cached_property
     def surely_lost(self) -> list[Key]:
         """Those of them that the training uses, however little it shows."""
-        right = self.reference.by_number.get(self.number)
-
-        def is_used(key: Key) -> bool:
-            if key.kind is Kind.RNG:  # then the model itself must draw from it
-                return not self.same_first_loss and bool(
-                    right and right.start.get(key) != right.end.get(key)
-                )
-            if key.kind is Kind.MODE:
-                return not self.same_first_loss and not key.model
-            if key.kind is Kind.DATA:  # another command may hold the same batch in another form
-                return not self.other_command
-            return key.is_tensor or is_training(key)
-
-        return list(filter(is_used, self.lost))
+        return list(filter(self._is_used, self.lost))
 
     @property
     def same_first_loss(self) -> bool:
@@ -122,7 +105,7 @@ class Comparison:
 
     def is_unseeded(self, key: Key) -> bool:
         """Whether it differs between any two runs. A tensor that training changes is only noisy."""
-        return key in self.unsteady and not (key.is_tensor and key in self.changing)
+        return key in self.bound.unsteady and not (key.is_tensor and key in self.changing)
 
     def is_resized(self, key: Key, number: int) -> bool:
         """Whether a non-persistent buffer has two shapes after that step, as a cache may."""
@@ -132,10 +115,20 @@ class Comparison:
         ours, theirs = (entry.shapes.get(key._replace(rank=0)) for entry in entries)
         return ours != theirs
 
+    def _is_used(self, key: Key) -> bool:
+        if key.kind is Kind.RNG:  # then the model itself must draw from it
+            is_drawn = self._right and self._right.start.get(key) != self._right.end.get(key)
+            return not self.same_first_loss and bool(is_drawn)
+        if key.kind is Kind.MODE:
+            return not self.same_first_loss and not key.model
+        if key.kind is Kind.DATA:  # another command may hold the same batch in another form
+            return not self.other_command
+        return key.is_tensor or is_training(key)
+
     def _is_rebuilt(self, key: Key) -> bool:
-        if not may_be_rebuilt(key) or not (right := self.reference.by_number.get(self.number)):
+        if not may_be_rebuilt(key) or not self._right:
             return False
-        same_again = self.run.steps[0].end.get(key) == right.end.get(key)
+        same_again = self.run.steps[0].end.get(key) == self._right.end.get(key)
         return same_again or self.is_resized(key, self.number)
 
 

@@ -6,15 +6,15 @@ first step that differs must also have the same gradients and weights, within ro
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.state.distances import relative_distance
 from sameloss.common.state.dtypes import EPSILONS, HALVES
-from sameloss.common.state.keys import Kind
+from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import differing, may_be_rebuilt, relative_gap
 from sameloss.suite.check.probe.log import ALL_GRADIENTS, ALL_WEIGHTS
-from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.recording import Entries, Form, Saved
 from sameloss.suite.check.repeatability import MULTIPLES, NOISE_LIMIT, coarsest_type
 from sameloss.suite.check.resume.comparison import Comparison
 
@@ -50,17 +50,36 @@ def is_rounding(resume: Comparison, number: int) -> bool:
     return loss <= loss_bound and gradients <= gradient_bound and weights <= weight_bound
 
 
-def drift_bound(run: Recording, reference: Recording, number: int) -> float:
-    """Bound the state that follows the weights, given how far rounding has moved those."""
-    if number not in run.entries or number not in reference.entries:
-        return NOISE_LIMIT
-    gap = relative_distance(*(each.samples(number, ALL_WEIGHTS) for each in (run, reference)))
-    return max(NOISE_LIMIT, MULTIPLE * gap)
+def drifted(resume: Comparison, number: int, sides: Sequence[Entries]) -> Iterator[str]:
+    """Name the floats that have moved further by this step than rounding and noise explain.
+
+    The sides are those of the resumed, the uninterrupted and the repeated run. Tensors count in
+    groups, such as all of `shadow`, since a bias near zero has no scale."""
+    runs, right, bound = (resume.run, resume.reference), sides[1], NOISE_LIMIT
+    if number in resume.run.entries and number in resume.reference.entries:
+        weights = relative_distance(*(each.samples(number, ALL_WEIGHTS) for each in runs))
+        bound = max(bound, MULTIPLE * weights)  # such state follows the weights
+    groups: dict[tuple[Form, str], list[str]] = {}
+    for name, (form, *_) in sorted(right.items()):
+        group = name.partition(".")[0] if form is Form.TENSOR else name
+        groups.setdefault((form, group), []).append(name)
+    for (form, _), names in groups.items():
+        actual, expected, repeated = (
+            [x for name in names if name in side for x in side[name].sample] for side in sides
+        )
+        gap, noise = relative_distance(actual, expected), relative_distance(repeated, expected)
+        is_steady = form is Form.TENSOR or (form is Form.VALUE and noise <= bound)
+        if is_steady and gap > max(bound, MULTIPLE * noise, *(right[n].epsilon for n in names)):
+            yield from names
 
 
-def has_drifted(samples: Sequence[Sequence[float]], bound: float) -> bool:
-    """Whether a resumed run's sample is further from the uninterrupted one's than the bound, and
-    than noise explains. The samples are of those two runs and of the repeated one."""
-    actual, expected, repeated = samples
-    noise = relative_distance(repeated, expected)
-    return relative_distance(actual, expected) > max(bound, MULTIPLE * noise)
+def drifted_extra(resume: Comparison) -> list[Key]:
+    """List the groups of the probe's `extra` that have drifted after the first step."""
+    number, entries = resume.number, resume.reference.entries[resume.number].values()
+    keys = {key for entry in entries for key in entry.samples.keys() & entry.after.keys()}
+    sides = [
+        {key.name: Saved(Form.TENSOR, "", sample=tuple(run.samples(number, key))) for key in keys}
+        for run in (resume.run, resume.reference, resume.twin)
+    ]
+    groups = {name.partition(".")[0] for name in drifted(resume, number, sides)}
+    return [Key(Role.EXTRA, group) for group in sorted(groups)]

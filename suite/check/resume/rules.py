@@ -7,43 +7,41 @@ decides. A pass needs evidence: what differs, or was not compared, passes only w
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sameloss.common.state.keys import Kind, Role
+from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.recording import Form
 from sameloss.suite.check.request import Request
-from sameloss.suite.check.resume.facts import Fact, Facts, StateFacts
+from sameloss.suite.check.resume.causes import Divergence
+from sameloss.suite.check.resume.comparison import Comparison
+from sameloss.suite.check.resume.facts import Fact, Facts
 from sameloss.suite.check.resume.saved import Compared
 from sameloss.suite.check.resume.written import LoneFile
-from sameloss.suite.check.verdict import Finding, Outcome
+from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, Finding
 
-FAIL, CANNOT_TELL, NOTE = Outcome.FAIL, Outcome.CANNOT_TELL, Outcome.PASS
+NOTE = PASS
 
 
 class Rule(NamedTuple):
     name: str  # of its message, and of the finding that it is for
-    outcome: Outcome
+    outcome: str
     when: str  # as the manual says it
     of: type[Fact] = Finding
-    fits: Callable[[Any, Facts], bool] = lambda fact, facts: True
+    fits: Callable[[Any, Comparison], bool] = lambda fact, last_resume: True
 
 
-def _is_idle_generator(state: StateFacts, _: Facts) -> bool:
+def _is_idle_generator(key: Key, resume: Comparison) -> bool:
     # An object of the user's has a purpose. It has shown that only if it gave a loader's seed.
-    is_known = state.key.role is Role.GLOBAL_GENERATOR or state.changes
-    return state.key.kind is Kind.RNG and is_known and not state.is_drawn
+    is_known = key.role is Role.GLOBAL_GENERATOR or key in resume.changing
+    return key.kind is Kind.RNG and is_known and key not in resume.drawn
 
 
-def _is_weight(state: StateFacts, _: Facts) -> bool:
-    is_kept = state.key.role is not Role.UNSAVED_BUFFER or state.changes
-    return state.key.kind is Kind.PARAMETERS and is_kept and not state.is_unseeded
+def _is_weight(key: Key, resume: Comparison) -> bool:
+    is_kept = key.role is not Role.UNSAVED_BUFFER or key in resume.changing
+    return key.kind is Kind.PARAMETERS and is_kept and not resume.is_unseeded(key)
 
 
-def _has_shown_no_effect(state: StateFacts, _: Facts) -> bool:
-    key = state.key
-    return (
-        key.kind is Kind.DATA
-        or key.role is Role.MODE
-        or (key.role is Role.FROZEN and bool(key.model))
-    )
+def _has_shown_no_effect(key: Key, _: Comparison) -> bool:
+    is_a_second_models = key.role is Role.FROZEN and bool(key.model)
+    return key.kind is Kind.DATA or key.role is Role.MODE or is_a_second_models
 
 
 # fmt: off
@@ -63,37 +61,39 @@ RULES = (
     Rule("skips_steps", FAIL, "the resumed run goes on past the stop"),
     Rule("place_lost", FAIL, "the resumed run loads something, and counts from the first step"),
     Rule("rounding_grows", CANNOT_TELL, "rounding takes ten steps or more to outgrow its bound"),
-    Rule("diverges", FAIL, "a loss, a batch, a weight, a rate or the optimizer's state differs"),
-    Rule("other_steps", FAIL, "the resumed run leaves out a step, or adds one"),
+    Rule("diverges", FAIL, "a loss, a batch, a weight, a rate or the optimizer's state differs",
+         Divergence),
+    Rule("step_missing", FAIL, "the resumed run leaves out a step"),
+    Rule("step_added", FAIL, "the resumed run adds a step"),
     Rule("one_step", CANNOT_TELL, "only one loss follows a resume, and no weight is compared"),
     Rule("other_layout", CANNOT_TELL, "the losses agree, and the tensors have another layout"),
 
     Rule("cache", NOTE, "a non-persistent buffer has another shape, as a cache does",
-         StateFacts, lambda state, _: state.is_resized),
+         Key, lambda key, resume: resume.is_resized(key, resume.pairs[-1][0].number)),
     Rule("idle_generator", NOTE, "a generator differs that gives nothing but a loader's seed",
-         StateFacts, _is_idle_generator),
+         Key, _is_idle_generator),
     Rule("no_effect", NOTE, "a mode or a batch's form differs, and each step is the same with it",
-         StateFacts, _has_shown_no_effect),
+         Key, _has_shown_no_effect),
     Rule("weights", FAIL, "a second model, or a buffer that training changes, differs to the end",
-         StateFacts, _is_weight),
+         Key, _is_weight),
     Rule("extra", FAIL, "the probe's `extra` differs by more than rounding",
-         StateFacts, lambda state, _: state.key.kind is Kind.EXTRA),
+         Key, lambda key, _: key.kind is Kind.EXTRA),
     Rule("saved_record", NOTE, "a saved log or time differs",
-         Compared, lambda entry, _: entry.saved.form is Form.RECORD),
+         Compared, lambda entry, _: entry.form is Form.RECORD),
     Rule("saved_tensor", FAIL, "a saved tensor differs", Compared,
-         lambda entry, _: entry.saved.form is Form.TENSOR and entry.saved.kind is not Kind.RNG),
+         lambda entry, _: entry.form is Form.TENSOR and entry.kind is not Kind.RNG),
     Rule("lone_file", FAIL, "only one run writes or keeps a file of tensors, such as a best model",
          LoneFile, lambda file, _: file.is_certain),
     Rule("lone_file_in_doubt", CANNOT_TELL, "the same, if noise or timing may explain it",
          LoneFile),
     Rule("unread_file", CANNOT_TELL, "a saved file that sameloss cannot read has other bytes",
-         Compared, lambda entry, _: entry.saved.form is Form.BYTES),
+         Compared, lambda entry, _: entry.form is Form.BYTES),
     Rule("state_unused", NOTE, "other state differs, and the training has ended without using it",
-         StateFacts, lambda state, f: f.is_restart or (f.has_ended and not state.is_drawn)),
+         Key, lambda key, r: r.is_restart or (r.has_ended and key not in r.drawn)),
     Rule("saved_unused", NOTE, "another saved value differs, and the training has ended",
-         Compared, lambda _, facts: facts.is_restart or facts.has_ended),
+         Compared, lambda _, resume: resume.is_restart or resume.has_ended),
     Rule("state", CANNOT_TELL, "other state differs, such as a generator that training draws from",
-         StateFacts),
+         Key),
     Rule("saved_value", CANNOT_TELL, "another saved value differs, such as a count or a best score",
          Compared),
 
@@ -119,4 +119,4 @@ def apply(request: Request, facts: Facts) -> list[tuple[Rule, list[Fact]]]:
 def _fits(rule: Rule, fact: Fact, facts: Facts) -> bool:
     if isinstance(fact, Finding):
         return fact.name == rule.name
-    return isinstance(fact, rule.of) and rule.fits(fact, facts)
+    return isinstance(fact, rule.of) and rule.fits(fact, facts.resumes[-1])

@@ -17,18 +17,16 @@ from sameloss.suite.check.runner.launcher import CommandError, Job
 from sameloss.suite.check.runner.save_folders import KILLED
 from sameloss.suite.check.runner.stepping import points
 from sameloss.suite.check.runs import Runs, require_steps
-from sameloss.suite.check.verdict import Finding, Outcome, Verdict
+from sameloss.suite.check.verdict import PASS, Finding
+from sameloss.suite.results import Result
 
 SAVES_READ = 2  # past each stop, since reading a save takes longer than writing it
 STEPS_AFTER_SIGNAL = 2  # those that are left to compare, if the trainer does not end on a signal
 
 
-def check_resume(runs: Runs) -> Verdict:
-    """Run the trainer with and without interruptions, and judge that."""
-    return _ResumeCheck(runs).verdict()
+class ResumeCheck:
+    """Runs the trainer with and without interruptions, and judges that."""
 
-
-class _ResumeCheck:
     def __init__(self, runs: Runs) -> None:
         self._runs, request = runs, runs.request
         self._request, stops = request, request.route().stops
@@ -36,9 +34,7 @@ class _ResumeCheck:
             lambda saves, epochs: request.route(saves, epochs).last,
             detailed=math.inf if request.kills or request.signal else stops[-1] + 1,
         )
-        reference = runs.run(
-            Job("uninterrupted", request.command, "first", self._reading(schedule))
-        )
+        reference = self._run("uninterrupted", "first", self._reading(schedule))
         require_steps(reference, stops[-1])
         end = reference.numbers[-1]
         saves = checkpoints([save for save in reference.saves if save.step < end])
@@ -49,9 +45,9 @@ class _ResumeCheck:
         traced = route.save if request.kills else None
         schedule = self._reading(Schedule.until(last, trace=traced, logs=reference.logs))
         self._reference = reference
-        self._twin = runs.run(Job("repeated", request.command, "second", schedule))
+        self._twin = self._run("repeated", "second", schedule)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Result:
         request, reference, stop = self._request, self._reference, self._route.stops[0]
         if obstacle := repeatability.obstacle(reference, [self._twin], request.rtol):
             return judge(request, Facts([obstacle]))
@@ -60,16 +56,16 @@ class _ResumeCheck:
         if request.signal and not any(save.step >= stop for save in chain[0].saves):
             facts.found.append(Finding("nothing_on_signal", signal=request.signal.name))
         verdict = judge(request, facts)
-        if not request.kills or verdict.outcome is not Outcome.PASS:
+        if not request.kills or verdict.status != PASS:
             return verdict
         kills = 0
         for attempt, point in enumerate(points(self._twin.events), 1):
             if after_kill := self._kill(point, f"{KILLED}-{attempt}", kills + 1):
-                if after_kill.outcome is not Outcome.PASS:
+                if after_kill.status != PASS:
                     return after_kill
                 kills += 1
         if not kills:
-            facts.found.append(Finding("no_kill", last=reference.numbers[-1], stop=stop))
+            facts.found.append(Finding("no_kill", last=reference.numbers[-1], after=stop - 1))
         return judge(request, facts, kills)
 
     def _chain(self) -> list[Recording]:
@@ -88,11 +84,12 @@ class _ResumeCheck:
                 label = f"resumed {len(chain)}" if stops[1:] else "resumed"
                 chain.append(self._resume(label, "resumed", schedule, chain))
             else:
-                chain.append(
-                    self._runs.run(Job("interrupted", request.command, "resumed", schedule))
-                )
+                chain.append(self._run("interrupted", "resumed", schedule))
                 require_steps(chain[0])
         return chain
+
+    def _run(self, label: str, folder: str, schedule: Schedule) -> Recording:
+        return self._runs.run(Job(label, self._request.command, schedule, folder))
 
     def _resume(
         self, label: str, folder: str, schedule: Schedule, chain: Sequence[Recording]
@@ -100,20 +97,20 @@ class _ResumeCheck:
         numbering = partial(first_step, reference=self._reference, earlier=list(chain))
         schedule = replace(self._reading(schedule), first_step=numbering)
         command = self._request.resume_with or self._request.command
-        return self._runs.run(Job(label, command, folder, schedule))
+        return self._runs.run(Job(label, command, schedule, folder))
 
     def _reading(self, schedule: Schedule) -> Schedule:
         most = math.inf if self._request.thorough else SAVES_READ
         return replace(schedule, read_past=self._request.route().stops, most_saves=most)
 
-    def _kill(self, point: FileEvent, folder: str, number: int) -> Verdict | None:
+    def _kill(self, point: FileEvent, folder: str, number: int) -> Result | None:
         """Kill a fresh run at that point and start it again. Give None if it never got there.
 
         Each has a folder of its own, whose name may be part of a path on other storage."""
         request, save, logs = self._request, self._route.save, self._reference.logs
         assert save is not None
         schedule = Schedule.until(save + 1, detailed=save + 1, trace=save, kill=point, logs=logs)
-        killed = self._runs.run(Job(f"killed {number}", request.command, folder, schedule))
+        killed = self._run(f"killed {number}", folder, schedule)
         if not killed.killed_at:
             return None
         last = min(save + STEPS_PAST_SAVE, self._route.last)
@@ -126,4 +123,5 @@ class _ResumeCheck:
             facts = Facts([Finding("restart_fails", error=error)])
         verdict = judge(request, facts)
         heading = f"It was killed during the save after step {save}, {killed.killed_at}."
-        return replace(verdict, lines=[heading, *verdict.lines], notes=[*verdict.notes, SAFE_SAVES])
+        message = f"{heading}\n{verdict.message}"
+        return replace(verdict, message=message, notes=(*verdict.notes, SAFE_SAVES))

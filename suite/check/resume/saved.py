@@ -1,18 +1,18 @@
 """Compares what the resumed and the uninterrupted run saved after the same step."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sameloss.common.state.distances import relative_distance
 from sameloss.common.state.keys import Kind
-from sameloss.suite.check.recording import Form, Recording, Save, Saved, sort_of
+from sameloss.suite.check.differences import differing
+from sameloss.suite.check.recording import Entries, Form, Save, sort_of
 from sameloss.suite.check.resume.comparison import Comparison
-from sameloss.suite.check.resume.rounding import drift_bound, has_drifted
+from sameloss.suite.check.resume.rounding import drifted
 
 # A background save may show a step later in one run than in another.
 SHIFTS = (0, -1, 1)
-Entries = dict[str, Saved]
 
 
 class Compared(NamedTuple):
@@ -21,16 +21,17 @@ class Compared(NamedTuple):
     step: int
     path: str
     name: str
-    saved: Saved
+    form: Form
+    kind: Kind
     differs: bool
 
 
-def compare_saves(resume: Comparison, twin: Recording, is_exact: bool) -> Iterator[Compared]:
-    """Yield each entry that can be compared. Unless it `is_exact`, floats may be rounded."""
-    references, repeats = (_Saves(each.saves) for each in (resume.reference, twin))
+def compare_saves(resume: Comparison) -> Iterator[Compared]:
+    """Yield each entry that can be compared. Unless the bound is exact, floats may be rounded."""
+    references, repeats = (_Saves(each.saves) for each in (resume.reference, resume.twin))
     seen = {key.kind for key in resume.starts[0] if key.is_tensor} - {Kind.EXTRA}  # in memory
-    for save in (each for each in resume.run.saves if each.files):
-        bound = 0 if is_exact else drift_bound(resume.run, resume.reference, save.step)
+    generators = _generators_apart(resume)
+    for save in resume.run.saves:
         for path, ours in save.files.items():
             versions = references.versions(save, path)
             if not versions or not (repeated := repeats.versions(*versions[0])):
@@ -38,18 +39,31 @@ def compare_saves(resume: Comparison, twin: Recording, is_exact: bool) -> Iterat
             right, *nearby = (each.files[name] for each, name in versions)
             repeat = repeated[0][0].files[repeated[0][1]]
             names = [n for n in right if n in repeat and (n in ours or not resume.other_command)]
-            floats = {name for name in names if bound and right[name].sample}
-            drifted = set(_drifted(sorted(floats), (ours, right, repeat), bound, seen))
+            floats = {name for name in names if right[name].sample and not resume.bound.is_exact}
+            unseen = {name: right[name] for name in floats if right[name].kind not in seen}
+            too_far = set(drifted(resume, save.step, (ours, unseen, repeat)))
             for name in names:
-                saved = right[name]
-                # Paddle numbers its optimizer's names by how many layers a process has built.
-                is_renamed = name not in ours and saved.kind is Kind.OPTIMIZER
+                form, mark, kind, *_ = right[name]
                 differs = all(_mark(each, name) != _mark(ours, name) for each in (right, *nearby))
+                # Paddle numbers its optimizer's names by how many layers a process has built.
+                is_renamed = name not in ours and kind is Kind.OPTIMIZER
+                is_judged = kind is Kind.RNG and generators & {mark, *re.split(r"[\W_]", name)}
                 if name in floats:
-                    yield Compared(save.step, path, name, saved, name in drifted)
+                    yield Compared(save.step, path, name, form, kind, name in too_far)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.
-                elif _mark(repeat, name) == saved.fingerprint or saved.form is Form.BYTES:
-                    yield Compared(save.step, path, name, saved, differs and not is_renamed)
+                elif _mark(repeat, name) == mark or form is Form.BYTES:
+                    differs = differs and not is_renamed and not is_judged
+                    yield Compared(save.step, path, name, form, kind, differs)
+
+
+def _generators_apart(resume: Comparison) -> set[str]:
+    """The fingerprints and names of the generators that differ in memory, and are judged there.
+
+    A file does not say which generator it holds, so only these tell a saved copy of one."""
+    keys = {k for a, b in resume.pairs for k in differing(a.end, b.end) if k.kind is Kind.RNG}
+    states = [state for step in resume.reference.steps for state in (step.start, step.end)]
+    marks = {state[key] for state in states for key in keys if key in state}
+    return marks | {key.name.lower() for key in keys}
 
 
 class _Saves:
@@ -83,24 +97,3 @@ class _Saves:
 
 def _mark(entries: Entries, name: str) -> str | None:
     return entries[name].fingerprint if name in entries else None
-
-
-def _drifted(
-    names: list[str], files: tuple[Entries, ...], bound: float, seen: set[Kind]
-) -> Iterator[str]:
-    """Tensors count in groups, such as all of `shadow`, since a bias near zero has no scale."""
-    _, right, repeat = files
-    groups: dict[tuple[Form, str], list[str]] = {}
-    for name in names:
-        form = right[name].form
-        if form is Form.TENSOR and right[name].kind not in seen:
-            groups.setdefault((form, name.partition(".")[0]), []).append(name)
-        elif (
-            form is Form.VALUE
-            and relative_distance(repeat[name].sample, right[name].sample) <= bound
-        ):
-            groups[form, name] = [name]
-    for group in groups.values():
-        samples = [[x for n in group if n in each for x in each[n].sample] for each in files]
-        if has_drifted(samples, max(bound, *(right[name].epsilon for name in group))):
-            yield from group

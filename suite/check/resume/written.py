@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+from sameloss.common.state.keys import Kind
 from sameloss.suite.check.recording import Recording, sort_of
 from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.saved import SHIFTS
@@ -18,11 +19,12 @@ class LoneFile(NamedTuple):
     path: str
     how: str  # "extra", "missing" or "deleted", in the resumed run
     is_certain: bool  # or noise, timing or another interval between saves may explain it
+    kind: Kind = Kind.EXTRA
 
 
-def lone_files(resume: Comparison, twin: Recording, is_exact: bool) -> Iterator[LoneFile]:
+def lone_files(resume: Comparison) -> Iterator[LoneFile]:
     """Yield the files in which the resumed run's folder goes another way."""
-    run, reference = resume.run, resume.reference
+    run, reference, twin = resume.run, resume.reference, resume.twin
     first, last = run.numbers[0], run.numbers[-1]
     end = run.signalled or (last if run.halted else math.inf)
     entries = (
@@ -46,7 +48,7 @@ def lone_files(resume: Comparison, twin: Recording, is_exact: bool) -> Iterator[
     renamed = Counter(step for step, _ in extra) & Counter(step for step, _ in missing)
     most = max(sorts.values(), default=0)
     checkpoint = {sort for sort, count in sorts.items() if count == most}
-    is_exact = is_exact and not resume.other_command and not in_background
+    is_exact = resume.bound.is_exact and not resume.other_command and not in_background
     for how, writes in (("extra", extra), ("missing", missing)):
         for step, group in groupby(writes, key=lambda write: write[0]):
             paths = [path for _, path in group]

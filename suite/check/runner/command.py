@@ -40,13 +40,6 @@ def run(
     """Run the command. Return its exit status, or None if the controller ended it.
 
     Raises HarmPrevented, TimeoutError or UsageError."""
-    with shortage.named(controller.plan.folder, Path(tempfile.gettempdir())):
-        return _run(command, controller, guard, timeout)
-
-
-def _run(
-    command: Sequence[str], controller: Controller, guard: Guard | None, timeout: float
-) -> int | None:
     plan, checkpoint_dir = controller.plan, controller.checkpoint_dir
     controller.begin()
     command = [word.replace("{dir}", str(checkpoint_dir)) for word in command]

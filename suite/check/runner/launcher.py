@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
 from sameloss.suite.check.runner.guard.caches import is_cached
 from sameloss.suite.check.runner.guard.watching import Guard, made_files
 from sameloss.suite.check.runner.save_folders import Folders
-from sameloss.suite.launch import processes
+from sameloss.suite.launch import processes, shortage
 
 OUTPUT_LINES = 30
 NO_STEP = (
@@ -34,8 +35,8 @@ class Job:
 
     label: str
     command: Command
-    folder: str  # jobs with the same name share a `{dir}`
     schedule: Schedule
+    folder: str = ""  # jobs with the same name share a `{dir}`; without one, it has its own
     channel: str | None = None  # None until it is known whether the command calls the probe
     trace: TracePlan | None = None
 
@@ -67,8 +68,9 @@ class Launcher:
     def launch(self, job: Job) -> Recording:
         """Run the job. Raises CommandError, or HarmPrevented if the guard has stopped it."""
         request, top = self._request, self._folders.root.parent
-        folder = top / f"{len(self.logs) + 1}-{'-'.join(job.label.replace(',', '').split())}"
-        checkpoint_dir = self._folders.use(job.folder)
+        name = job.label.replace(",", "").replace(" ", "-")
+        folder = top / f"{len(self.logs) + 1}-{name}"
+        checkpoint_dir = self._folders.use(job.folder or name)
         folder.mkdir(parents=True)
         self.logs.append(folder / command.LOG)
         if job.trace:
@@ -78,7 +80,8 @@ class Launcher:
         controller = Controller(plan, checkpoint_dir, job.schedule)
         guard = Guard([top], self._folders.journal) if request.guard else None
         try:
-            status = command.run(job.command, controller, guard, request.timeout)
+            with shortage.named(folder, Path(tempfile.gettempdir())):
+                status = command.run(job.command, controller, guard, request.timeout)
         except command.HarmPrevented as reason:
             raise command.HarmPrevented(f"The command ({job.label}) {reason}.") from None
         except TimeoutError:

@@ -21,7 +21,7 @@ from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.fingerprints import digest, fingerprint
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
-from sameloss.suite.check.recording import Form, Saved
+from sameloss.suite.check.recording import Entries, Form, Saved
 from sameloss.suite.live.pieces import spread
 
 # What a checkpoint tells of the run, and no training reads: logs, clocks, and the private counts of
@@ -34,7 +34,6 @@ ABOUT_THE_RESUME = re.compile(r"resum|load|start|restor")
 DAY = 24 * 60 * 60
 # The states of Torch's generator and of a Mersenne Twister, which a trainer may give any name.
 GENERATORS = {("uint8", 5056), ("uint32", 624), ("int64", 624), ("int64", 625)}
-Entries = dict[str, Saved]
 
 
 def read_files(
@@ -105,6 +104,8 @@ def _of_value(name: str, value: object) -> Saved:
 
 
 def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
+    if kind is Kind.RNG or (tensor.dtype, tensor.size) in GENERATORS:
+        return Saved(Form.TENSOR, digest(tensor.read().tobytes()), Kind.RNG)  # as in memory
     sums = [fingerprint(shard.array.blocks(), shard.region) for shard in tensor.shards]
     mark = digest(f"{tensor.dtype} {tensor.shape}".encode() + np.sum(sums, axis=0).tobytes())
     sample: list[float] = []
@@ -113,11 +114,10 @@ def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
         for block in islice(shard.array.blocks(), 1):
             chosen = np.ascontiguousarray(block[spread(block.size, SAMPLED_VALUES)])
             sample += numbers.typed(chosen, tensor.dtype).tolist()
-    kind = Kind.RNG if (tensor.dtype, tensor.size) in GENERATORS else kind
     return Saved(Form.TENSOR, mark, kind, tuple(sample), EPSILONS.get(tensor.dtype, 0.0))
 
 
-def _of_numpy(path: Path) -> dict[str, Saved]:
+def _of_numpy(path: Path) -> Entries:
     loaded = np.load(path, allow_pickle=False)
     found = {}
     for name, array in {path.stem: loaded}.items() if path.suffix == ".npy" else loaded.items():

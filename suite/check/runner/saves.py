@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats
-from sameloss.suite.check.recording import Save, sort_of
+from sameloss.suite.check.recording import Save, checkpoints, sort_of
 from sameloss.suite.check.runner.changes import Changes, Stamp
 from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
 from sameloss.suite.check.runner.saved_files import read_files
@@ -38,9 +38,7 @@ class Saves:
         """Start anew, since the steps are numbered anew."""
         self._found: list[Save] = []
         self._counts: Counter[tuple[int, str]] = Counter()
-        self._large: list[Save] = []
-        self._smallest = self._largest = 0
-        self.checkpoints: list[int] = []  # the steps of the saves of at least half the largest
+        self.checkpoints: list[int] = []  # the steps of those that hold tensors and are large
 
     @property
     def found(self) -> tuple[Save, ...]:
@@ -76,7 +74,9 @@ class Saves:
             self._counts.update(set(wanted.values()))
             files = read_files(self._root, wanted, heavy)
             size = sum(changed[path].size for path in paths)
-            self._add(Save(step, tuple(paths), files, size, tuple(heavy)))
+            self._found.append(Save(step, tuple(paths), files, size, tuple(heavy)))
+            if heavy:  # until then, a note of progress must not pass for a checkpoint
+                self.checkpoints = checkpoints(self._found)
 
     def close(self) -> None:
         self._changes.close()
@@ -98,19 +98,6 @@ class Saves:
                 may_be_a_save(p, p not in changed and p not in self._tails) for p in more
             )
             changed |= more
-
-    def _add(self, save: Save) -> None:
-        self._found.append(save)
-        if not save.with_tensors or 2 * save.size < self._largest:
-            return
-        self._large.append(save)
-        self.checkpoints.append(save.step)
-        self._smallest = min(self._smallest, save.size)
-        self._largest = max(self._largest, save.size)
-        if 2 * self._smallest < self._largest:
-            self._large = [each for each in self._large if 2 * each.size >= self._largest]
-            self._smallest = min(each.size for each in self._large)
-            self.checkpoints = [each.step for each in self._large]
 
     def _wanted(self, step: int | None, paths: Iterable[str]) -> dict[str, tuple[int, str]]:
         passed = 0 if step is None else bisect.bisect(self._stops, step)
