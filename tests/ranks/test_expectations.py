@@ -219,6 +219,12 @@ def test_each_built_in_entry_names_a_case(built_in):
     assert expectations_file.read(built_in, CASES)
 
 
+def test_each_entry_for_the_test_device_names_a_case_that_runs_there():
+    for entry in expectations_file.read(ROOT / "tests/devices/expectations.toml", CASES):
+        for phase in (p for case in CASES if entry.names(case) for p in case.scenario.phases):
+            assert not backend_for(phase.framework).obstacle(phase, "testdevice")
+
+
 def test_the_findings_page_has_every_finding_and_its_link():
     page = (ROOT / "docs/findings.md").read_text(encoding="utf-8")
     patterns = re.findall(r"\| `sameloss run -k (\w+)` \|", page)
