@@ -36,6 +36,7 @@ def tooltip_at(chart, x, y):
     return chart.locator(".tooltip > *").all_text_contents()
 
 
+@pytest.mark.slow
 def test_a_tooltip_has_one_place_with_its_own_bound(visit):
     layers, _, gaps = charts_of(visit, PORT)
     assert tooltip_at(layers, 10, 1e-7) == ["<b>10", "□gap 1.0e-7, bound 2.0e-6"]

@@ -46,6 +46,7 @@ def test_a_trainer_that_keeps_the_old_schedule_is_blamed_at_the_resume(runner):
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.slow_except("paddle")
 def test_the_referee_follows_the_checkpoint_that_was_loaded(runner, framework):
     """The third life goes back to the first one's checkpoint, past the second one's recipe."""
     slower = replace(REFEREED, schedule=Schedule(rate=1e-3))

@@ -74,6 +74,7 @@ def test_an_environment_that_exists_is_judged_by_its_own_python(tmp_path):
     assert f"remove {tmp_path}/.venv " in done.stderr
 
 
+@pytest.mark.slow
 def test_an_environment_comes_from_a_folder_of_wheels_alone(tmp_path):
     wheels = tmp_path / "my wheels"
     subprocess.run(

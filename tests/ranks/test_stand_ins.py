@@ -194,6 +194,7 @@ def test_cudas_defaults_break_only_a_torch_trainer_that_ignores_them(stand_in):
         assert name in result.workarounds
 
 
+@pytest.mark.slow
 def test_cudas_defaults_break_only_a_paddle_trainer_that_ignores_them(stand_in):
     stand_in("cuda-defaults")
     with Runner(Settings(device="cpu"), ["paddle"], None) as runner:

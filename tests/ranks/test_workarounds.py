@@ -116,6 +116,7 @@ def test_a_case_lists_the_workaround_without_which_it_is_red(runner, name):
     assert (without.red, complaint in without.message) == (True, True), without.message
 
 
+@pytest.mark.slow
 def test_a_case_that_needs_none_lists_none(runner):
     for case in (ours("torch", "TestResume.test_mid_epoch"), ours("paddle", "Pipeline.test_new*")):
         assert runner.result(case).workarounds == ()

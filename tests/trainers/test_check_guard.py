@@ -149,6 +149,7 @@ def test_where_no_guard_is_possible_nothing_runs_unasked(command, home, monkeypa
 
 
 @pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.slow_except("True")
 def test_a_fixed_folder_serves_every_run_and_is_left_as_it_was(command, home, exists):
     if exists:
         (home / "fixed/inner").mkdir(parents=True)
