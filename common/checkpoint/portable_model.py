@@ -41,7 +41,6 @@ def write(
     target = Path(os.path.realpath(target))
     if target == Path.cwd():
         raise CheckpointError(f"{target} is the working directory: name a folder inside it")
-    portable.require_own_leftovers(target)
     with portable.writing(target) as folder:
         store.recover(target)
         _require_replaceable(target)

@@ -99,8 +99,8 @@ def with_rounding(bound: Bound, runs: Iterable[Recording]) -> Bound:
 
 def unseen_ranks(runs: Iterable[Recording]) -> Finding | None:
     """Find a run of which only some ranks were seen."""
-    run = next((each for each in runs if 0 < len(each.ranks) < each.world), None)
-    return run and Finding("ranks_unseen", seen=len(run.ranks), world=run.world)
+    partial = (run for run in runs if 0 < len(run.ranks) < run.world)
+    return next((Finding("ranks_unseen", seen=len(r.ranks), world=r.world) for r in partial), None)
 
 
 def _pairs(reference: Recording, repeats: Sequence[Recording]) -> list[Pair]:

@@ -23,7 +23,6 @@ from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
 from sameloss.suite.results import Run
 
-DEFAULT_TIMEOUT = 600.0
 MAX_STEP = 10**9
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # The heading, style and exit status for each verdict. Any other status means the command failed.
@@ -63,8 +62,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--no-guard", action="store_true",
         help="do not protect the checkpoints outside {dir}, on a system that cannot")  # fmt: skip
     add("--rtol", type=float, metavar="R", help="let each loss differ by R times its size")
-    add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS",
-        help=f"for each start of the command (default: {DEFAULT_TIMEOUT:g})")  # fmt: skip
+    add("--timeout", type=float, default=Request.timeout, metavar="SECONDS",
+        help=f"for each start of the command (default: {Request.timeout:g})")  # fmt: skip
     add("--out", type=Path, metavar="DIR", help="where the results go (default: results)")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="your trainer")
 

@@ -51,6 +51,30 @@ class Outermost:
                 self._owner.__call__ = self._replacement
 
 
+def report_backward(
+    owner: Any, listener: Callable[[], Listener], patch: Outermost, is_loss: Callable[..., bool]
+) -> None:
+    """Make `owner.backward` report each pass. `is_loss` gets its first tensor and that one's
+    gradient."""
+    original = owner.backward
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        given = dict(zip(("tensors", "grad_tensors"), args, strict=False)) | kwargs
+        first, gradient = (
+            next(iter(each), None) if isinstance(each, list | tuple) else each
+            for each in (given.get("tensors"), given.get("grad_tensors", given.get("grad_tensor")))
+        )
+        with patch.aside() as is_outermost:  # recomputation calls layers, and backward too
+            if is_outermost:
+                listener().backward(first if is_loss(first, gradient) else None)
+            original(*args, **kwargs)
+            if is_outermost:
+                listener().backward_ends()
+
+    owner.backward = backward
+
+
 def unless_capturing(
     listener: Callable[[], Listener], is_capturing: Callable[[], bool]
 ) -> Callable[[], Listener]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from sameloss.common.errors import UsageError
-from sameloss.common.state.keys import Key, Role
+from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.against.losses import judge_losses
 from sameloss.suite.check.probe.log import (
     BATCH,
@@ -269,6 +269,19 @@ def test_a_nan_hides_no_saved_tensor():
         return replace(run, saves=(Save(8, ("last",), {"last": {"shadow": entry}}),))
 
     assert judge(saving(life(5), "b"), saving(life(), "a"), saving(life(), "a")).lost == ("extra",)
+
+
+@pytest.mark.parametrize(
+    ("name", "mark", "is_a_copy"),
+    [("augment", "a", False), ("rng", "0", True), ("NumPy_state.1", "a", True)],
+)
+def test_an_idle_generator_speaks_only_for_a_saved_copy_of_itself(name, mark, is_a_copy):
+    def saving(run, mark):
+        entry = Saved(Form.TENSOR, mark, Kind.RNG)
+        return replace(run, saves=(Save(8, ("last",), {"last": {name: entry}}),))
+
+    verdict = judge(saving(spoilt(life(5), IDLE), "b"), saving(life(), mark))
+    assert passes(verdict) if is_a_copy else cannot_tell(verdict, "a saved generator differs")
 
 
 def test_an_input_that_only_one_run_shows_is_no_difference():

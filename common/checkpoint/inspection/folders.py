@@ -25,7 +25,7 @@ MAX_DEPTH = 32
 HAND_WRITTEN = re.compile(r"//|/\*|#|,?\s*[}\]]")  # where a strict parser stops at such JSON
 
 
-def read_file(path: Path) -> Contents:
+def _read_one(path: Path) -> Contents:
     if kind := formats.recognise(path):
         return formats.read(path, kind)
     if not path.stat().st_size:
@@ -87,10 +87,13 @@ def holds_checkpoint(folder: Path) -> bool:
     return False
 
 
-def read_folder(root: Path, without: Collection[Path] = ()) -> Checkpoint:
-    """Read a folder's files, naming entries after each stem, as in `optimizer/state.0.exp_avg`."""
+def read_all(root: Path, without: Collection[Path] = ()) -> Checkpoint:
+    """Read a file, or a folder's: then entries get each stem, as in `optimizer/state.0.exp_avg`."""
     reader = _Reader(root, without)
-    reader.read(root, 0)
+    if root.is_file():
+        reader.add(root, _read_one(root))
+    else:
+        reader.read(root, 0)
     if not usability.has_flat_weights(reader.found.contents):
         reader.found.unusable += reader.lacking
     return reader.found
@@ -111,7 +114,7 @@ class _Reader:
         if kind := formats.recognise(folder):
             self._done.update(each for each in paths if _is_shard(each, kind))
             with self._noting_errors(folder):
-                self._add(folder, formats.read(folder, kind))
+                self.add(folder, formats.read(folder, kind))
         for path in paths:
             if path not in self.found.contents.files and path not in self._done:
                 with self._noting_errors(path):
@@ -141,7 +144,7 @@ class _Reader:
         self._seen.add(real)
         is_source = folder.name == "sharded" and formats.recognise(folder) == "shards"
         if is_source and any(folder.parent.glob("*.safetensors")):
-            self._note(f"Not read: {folder}, from which it was consolidated.")
+            self.found.contents.notes.append(f"Not read: {folder}, from which it was consolidated.")
         elif folder.name != "lost+found":  # only root may list it
             self.read(folder, depth)
 
@@ -155,8 +158,8 @@ class _Reader:
         elif part := names.PART.fullmatch(path.name):
             self._read_parts(path, part)
         else:
-            contents = read_file(path)
-            self._add(path, contents)
+            contents = _read_one(path)
+            self.add(path, contents)
             index, sharded = self._indexes.get(path, (path, None))
             if sharded:
                 self.found.unusable += usability.stale_beside(index, sharded, path, contents)
@@ -178,7 +181,7 @@ class _Reader:
         self._indexes[single] = path, None  # its parts are its own, even if it fails
         contents = formats.read(path, "index")
         self._indexes[single] = path, contents
-        self._add(path, contents)
+        self.add(path, contents)
 
     def _read_parts(self, path: Path, part: re.Match[str]) -> None:
         """Transformers writes the index last, and needs it. DCP's Hugging Face reader does not."""
@@ -194,10 +197,10 @@ class _Reader:
         last = max(int(number), first + int(count) - 1)
         for each in range(first, last + 1):
             with reading(file := path.with_name(f"{stem}-{each:05}-of-{count}{suffix}")):
-                contents.add_shard(read_file(file))
-        self._add(single, contents)
+                contents.add_shard(_read_one(file))
+        self.add(single, contents)
 
-    def _add(self, path: Path, part: Contents) -> None:
+    def add(self, path: Path, part: Contents) -> None:
         self.found.unusable += usability.conflicts_in(path, part)
         if reason := usability.lacking_values(path, part):
             self.lacking.append(reason)
@@ -215,9 +218,6 @@ class _Reader:
 
     def _leave(self, path: Path) -> None:
         self.found.others[path.relative_to(self.root).as_posix()] = path
-
-    def _note(self, note: str) -> None:
-        self.found.contents.notes.append(note)
 
 
 def _is_shard(file: Path, kind: str) -> bool:

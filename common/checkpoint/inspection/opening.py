@@ -11,7 +11,7 @@ from sameloss.common.checkpoint import formats, huggingface, portable, portable_
 from sameloss.common.checkpoint.formats.contents import Contents, head, load_json
 from sameloss.common.checkpoint.formats.views import BLOCK
 from sameloss.common.checkpoint.inspection import trainers, usability
-from sameloss.common.checkpoint.inspection.folders import read_file, read_folder
+from sameloss.common.checkpoint.inspection.folders import read_all
 from sameloss.common.checkpoint.inspection.kinds import has_weights
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.manifest import (
@@ -49,29 +49,20 @@ def _open(path: Path, without: Collection[Path], is_optional: bool) -> Checkpoin
     if path.is_file():
         if formats.is_shard(path) and formats.recognise(path.parent):
             return open_checkpoint(path.parent)
-        return _file(path)
+        return read_all(path)
     if not path.is_dir():
         raise CheckpointError(f"{path} is neither a file nor a folder")
     if not any(path.iterdir()):
         raise CheckpointError(f"{path} is empty")
     if is_ours(path):
         return _portable_model(path) if portable_model.recognises(path) else _ours(path)
-    found = read_folder(path, without)
+    found = read_all(path, without)
     try:
         found.writer = trainers.writer_of(path, found.contents)
         if not (found.errors or found.unusable or has_weights(found.contents)):
             _judge_without_weights(found, is_optional)
     except CheckpointError as error:
         found.errors.append(error)
-    return found
-
-
-def _file(path: Path) -> Checkpoint:
-    found = Checkpoint(path, read_file(path))
-    found.unusable += usability.conflicts_in(path, found.contents)
-    reason = usability.lacking_values(path, found.contents)
-    if reason and not usability.has_flat_weights(found.contents):
-        found.unusable.append(reason)
     return found
 
 

@@ -10,7 +10,7 @@ from paddle.io.dataloader.dataloader_iter import _DataLoaderIterMultiProcess as 
 from paddle.optimizer import Optimizer
 
 from sameloss.paddle_cases.backend.live.process import is_capturing
-from sameloss.suite.live.patching import Outermost, surround, unless_capturing
+from sameloss.suite.live.patching import Outermost, report_backward, surround, unless_capturing
 from sameloss.suite.live.protocol import Listener
 
 # Fleet's sharding calls the last one directly.
@@ -20,8 +20,8 @@ UPDATES = ("step", "minimize", "_apply_optimize")
 def install(listener: Callable[[], Listener]) -> None:
     listener = unless_capturing(listener, is_capturing)
     patch = _hook_forward(listener)
-    _hook_backward(listener, patch, paddle.Tensor, "grad_tensor")
-    _hook_backward(listener, patch, paddle.autograd, "grad_tensors")
+    for owner in (paddle.Tensor, paddle.autograd):
+        report_backward(owner, listener, patch, _is_loss)
     _hook_updates(listener)
     surround(Optimizer, "__init__", lambda: listener().optimizer_is_built())
     surround(paddle.io.DataLoader, "__iter__", lambda: listener().loader_starts())
@@ -58,24 +58,6 @@ def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
     return patch
 
 
-def _hook_backward(
-    listener: Callable[[], Listener], patch: Outermost, owner: Any, gradient: str
-) -> None:
-    original = owner.backward
-
-    @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        with patch.aside() as is_outermost:  # recomputation calls layers, and backward too
-            if is_outermost:
-                given = args[1] if args[1:] else kwargs.get(gradient)
-                listener().backward(_loss(args[0] if args else kwargs.get("tensors"), given))
-            original(*args, **kwargs)
-            if is_outermost:
-                listener().backward_ends()
-
-    owner.backward = backward
-
-
 def _hook_updates(listener: Callable[[], Listener]) -> None:
     """Paddle has no hooks for all optimizers, so the methods of each class are wrapped."""
     running: list[Any] = []
@@ -106,12 +88,8 @@ def _hook_updates(listener: Callable[[], Listener]) -> None:
     Optimizer.__init_subclass__ = classmethod(wrap)
 
 
-def _loss(tensors: Any, gradients: Any) -> Any:
-    first, given = (
-        next(iter(each), None) if isinstance(each, list | tuple) else each
-        for each in (tensors, gradients)
-    )
-    return first if isinstance(first, paddle.Tensor) and given is None else None
+def _is_loss(tensor: Any, gradient: Any) -> bool:
+    return isinstance(tensor, paddle.Tensor) and gradient is None
 
 
 def _autocast() -> str | None:

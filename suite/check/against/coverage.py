@@ -8,7 +8,6 @@ from sameloss.suite.check.against.calls import calls_of
 from sameloss.suite.check.against.messages import SIDES
 from sameloss.suite.check.against.places import Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
-from sameloss.suite.check.ignoring import Ignoring
 from sameloss.suite.check.messages import span
 from sameloss.suite.results import Difference
 
@@ -24,11 +23,7 @@ COUNTED = {
 
 
 def covered(
-    agreeing: Sequence[Place],
-    closest: Difference | None,
-    steps: Sequence[TracedStep],
-    run: WholeRun,
-    is_ignored: Ignoring,
+    agreeing: list[Place], closest: Difference | None, steps: Sequence[TracedStep], run: WholeRun
 ) -> list[str]:
     """Say what a pass rests on."""
     numbers, judged = run.original.numbers, [p for p in agreeing if not p.is_noise]
@@ -42,18 +37,17 @@ def covered(
         )
     compared = ", ".join(f"{text} ({count})" for text, count in counts.items() if count)
     lines.append(f"Compared in {traced}: {compared}.")
-    has_losses = bool(run.losses) and not is_ignored(places.LOSS)
     every = {
-        "losses": has_losses and max(run.losses) == numbers[-1],
-        "batches": run.batches_apart() is not None and not is_ignored(places.BATCH),
+        "losses": numbers[-1] in run.losses,
+        "batches": run.batches_apart() is not None and not run.is_ignored(places.BATCH),
         "learning rates": all(each.rates for each in (run.original, run.port, run.coarse))
-        and not is_ignored(RATE),
+        and not run.is_ignored(RATE),
     }
     if names := [name for name, is_compared in every.items() if is_compared]:
         lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
     if run.batches_apart() is None:
         lines.append("Later batches were not compared: the two store or report them differently.")
-    if has_losses and not every["losses"]:
+    if run.losses and not every["losses"]:
         lines.append(
             f"Losses were compared in {span(list(run.losses))}. After that, rounding alone moves "
             "the original's too far."
@@ -69,14 +63,12 @@ def covered(
     return lines + _unpaired_calls(steps[0])
 
 
-def doubt(
-    agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring
-) -> list[str]:
+def doubt(agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun) -> list[str]:
     """Say why the places that agree are too few for a pass, if they are."""
     if min(len(run.original.steps), len(run.port.steps)) < 2:
         return ["Only one step could be compared. Raise --steps."]
     changed = dict.fromkeys(name for step in steps for name in _changed_and_unpaired(step))
-    if names := [name for name in changed if not is_ignored(name)]:
+    if names := [name for name in changed if not run.is_ignored(name)]:
         return [
             f"All that was compared agrees, but training also changes {abridged(names, 4)}.",
             "Give such tensors the same names and shapes on both sides, or leave them out with "

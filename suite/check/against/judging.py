@@ -7,7 +7,6 @@ from sameloss.suite.check.against import coverage, framework_differences, messag
 from sameloss.suite.check.against.losses import missing_step
 from sameloss.suite.check.against.places import BATCH, BUFFER, LOSS, Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
-from sameloss.suite.check.ignoring import Ignoring
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, verdict
 from sameloss.suite.live.protocol import Settings
 from sameloss.suite.results import Difference, Gaps, Result
@@ -16,9 +15,9 @@ from sameloss.suite.results import Difference, Gaps, Result
 LAYER_SETTINGS = ("epsilon", "approximate", "negative_slope")
 
 
-def judge_port(steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring) -> Result:
+def judge_port(steps: Sequence[TracedStep], run: WholeRun) -> Result:
     """Give the verdict on a port: the first place at which it differs, or what a pass rests on."""
-    losses = {} if is_ignored(LOSS) else run.losses
+    losses = run.losses
     rows = [(number, place.gap, place.bound) for number, place in losses.items()]
     gaps = (Gaps("port against original", *zip(*rows, strict=True)),) if rows else ()
     agreeing: list[tuple[int, Place]] = []
@@ -30,7 +29,7 @@ def judge_port(steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring)
         places = [] if index else list(step.starts())
         places += [*step.forward(), *filter(None, [losses.get(number)])]
         places += [*step.gradients(), *step.updates(), *step.buffers()]
-        places = [p for p in places if not any(map(is_ignored, _names(p)))]
+        places = [p for p in places if not any(map(run.is_ignored, _names(p)))]
         earlier: list[Place] = []
         for place in places:
             if not place.differs:
@@ -50,20 +49,20 @@ def judge_port(steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring)
     ]
     closest = max((each for each in weighed if each.bound), key=lambda d: d.ratio, default=None)
     judged = [place for _, place in agreeing]
-    result = problem or _later(run, losses, is_ignored) or _unfelt(steps, run, is_ignored) or unread
-    if not result and (doubt := coverage.doubt(judged, steps, run, is_ignored)):
+    result = problem or _later(run) or _unfelt(steps, run) or unread
+    if not result and (doubt := coverage.doubt(judged, steps, run)):
         result = verdict(CANNOT_TELL, *doubt)
-    result = result or verdict(PASS, *coverage.covered(judged, closest, steps, run, is_ignored))
+    result = result or verdict(PASS, *coverage.covered(judged, closest, steps, run))
     notes = tuple(coverage.left_out(steps[0]))
     return replace(result, notes=notes, gaps=gaps, closest=closest, layers=layers)
 
 
-def _unfelt(steps: Sequence[TracedStep], run: WholeRun, is_ignored: Ignoring) -> Result | None:
+def _unfelt(steps: Sequence[TracedStep], run: WholeRun) -> Result | None:
     """The first setting that differs, though by too little to show in these steps."""
     for number, step in enumerate(steps, run.original.numbers[0]):
         for name, ours, theirs in _settings(step):
             for setting, contrast in messages.contrasted(ours, theirs).items():
-                if not is_ignored(setting) and not is_ignored(name):
+                if not run.is_ignored(setting) and not run.is_ignored(name):
                     return messages.unfelt(number, name, contrast)
     return None
 
@@ -87,12 +86,12 @@ def _names(place: Place) -> list[str]:
     )
 
 
-def _later(run: WholeRun, losses: dict[int, Place], is_ignored: Ignoring) -> Result | None:
+def _later(run: WholeRun) -> Result | None:
     """The first difference past the traced steps. Within a step, the cause comes first."""
-    batches = [] if is_ignored(BATCH) else run.batches_apart() or []
-    rates = [] if is_ignored(RATE) else run.rates_apart()
+    batches = [] if run.is_ignored(BATCH) else run.batches_apart() or []
+    rates = [] if run.is_ignored(RATE) else run.rates_apart()
     found = [(number, messages.later_batch(number)) for number in batches]
-    found += [(n, messages.later_loss(p.difference(n))) for n, p in losses.items() if p.differs]
+    found += [(n, messages.later_loss(n, p)) for n, p in run.losses.items() if p.differs]
     found += [(number, messages.later_rates(number, *sides)) for number, *sides in rates]
     if found:
         return min(found, key=lambda each: each[0])[1]

@@ -20,7 +20,7 @@ from sameloss.suite.check.against.places import (
 from sameloss.suite.check.probe.trace import Trace
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, verdict
 from sameloss.suite.live.protocol import Settings
-from sameloss.suite.results import Difference, Result
+from sameloss.suite.results import Result
 
 SIDES = ("original", "port")
 SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32
@@ -69,11 +69,12 @@ def later_batch(number: int) -> Result:
     return verdict(FAIL, line, ADVICE[BATCH], lost=(str(Kind.DATA),))
 
 
-def later_loss(difference: Difference) -> Result:
+def later_loss(number: int, place: Place) -> Result:
     """Say that a loss differs, past the traced steps."""
+    difference = place.difference(number)
     return verdict(
         FAIL,
-        f"The port first differs at step {difference.step}, in the loss: the gap is "
+        f"The port first differs at step {number}, in the loss: the gap is "
         f"{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}.",
         "The traced steps agree layer by layer, so look at what happens only later, such as an "
         "evaluation that leaves the model in its mode.",

@@ -99,8 +99,8 @@ def _by_layers(runs: Runs, reference: Recording, outline: Recording, pairing: Pa
         lambda step: (step.original.passes, step.port.passes) == (ours.passes, theirs.passes),
         steps[1:],
     )
-    run = WholeRun(original, port, fine, coarse, rounding, request.rtol)
-    result, notes = judge_port(steps, run, runs.ignoring), []
+    run = WholeRun(original, port, fine, coarse, rounding, request.rtol, runs.ignoring)
+    result, notes = judge_port(steps, run), []
     if request.same_start:
         notes.append("The port was given the original's starting weights (--same-start).")
     if request.rtol is not None:

@@ -9,6 +9,7 @@ from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.suite.check.against.bounds import Rounding, epsilon
 from sameloss.suite.check.against.messages import SETTING_ROUNDING
 from sameloss.suite.check.against.places import LOSS, Place
+from sameloss.suite.check.ignoring import Ignoring
 from sameloss.suite.check.probe.log import ELEMENTS
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.repeatability import MULTIPLES
@@ -24,10 +25,13 @@ class WholeRun:
     coarse: Recording
     rounding: Rounding
     rtol: float | None
+    is_ignored: Ignoring
 
     @cached_property
     def losses(self) -> dict[int, Place]:
         """Pair the losses by step, until rounding alone may change the whole loss."""
+        if self.is_ignored(LOSS):
+            return {}
         shift = self.port.numbers[0] - self.original.numbers[0]
         theirs = {step.number - shift: step.loss for step in self.port.steps}
         floor = epsilon(self.rounding.dtype) * MULTIPLES[self.rounding.dtype]

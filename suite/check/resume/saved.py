@@ -47,7 +47,8 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
                 differs = all(_mark(each, name) != _mark(ours, name) for each in (right, *nearby))
                 # Paddle numbers its optimizer's names by how many layers a process has built.
                 is_renamed = name not in ours and kind is Kind.OPTIMIZER
-                is_judged = kind is Kind.RNG and generators & {mark, *re.split(r"[\W_]", name)}
+                words = re.split(r"[\W_]", name.lower())
+                is_judged = kind is Kind.RNG and not generators.isdisjoint([mark, *words])
                 if name in floats:
                     yield Compared(save.step, path, name, form, kind, name in too_far)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.

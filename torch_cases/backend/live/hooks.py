@@ -1,6 +1,5 @@
 """Tells `sameloss check` when a Torch trainer runs a model, a backward pass or an update."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.optim import optimizer as optimizers
 from torch.utils.data import dataloader
 
-from sameloss.suite.live.patching import Outermost, surround, unless_capturing
+from sameloss.suite.live.patching import Outermost, report_backward, surround, unless_capturing
 from sameloss.suite.live.protocol import Listener
 from sameloss.torch_cases.backend.live.process import is_capturing
 
@@ -18,7 +17,8 @@ untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dy
 
 def install(listener: Callable[[], Listener]) -> None:
     listener = unless_capturing(listener, is_capturing)
-    _hook_backward(listener, _hook_forward(listener))
+    report_backward(torch.autograd, listener, _hook_forward(listener), _is_loss)
+    torch.autograd.backward = untraced(torch.autograd.backward)
     _hook_updates(listener)
     _hook_loaders(listener)
     surround(optimizers.Optimizer, "__init__", lambda: listener().optimizer_is_built())
@@ -57,21 +57,6 @@ def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
     return patch
 
 
-def _hook_backward(listener: Callable[[], Listener], patch: Outermost) -> None:
-    original = torch.autograd.backward
-
-    @untraced
-    def backward(tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with patch.aside() as is_outermost:  # recomputation calls modules, and backward too
-            if is_outermost:
-                listener().backward(_loss(tensors, grad_tensors))
-            original(tensors, grad_tensors, *args, **kwargs)
-            if is_outermost:
-                listener().backward_ends()
-
-    torch.autograd.backward = functools.wraps(original)(backward)
-
-
 def _hook_updates(listener: Callable[[], Listener]) -> None:
     running: list[Any] = []  # a container's step runs those of its optimizers
 
@@ -101,13 +86,8 @@ def _hook_loaders(listener: Callable[[], Listener]) -> None:
     surround(iterator, "__init__", *seed)
 
 
-def _loss(tensors: Any, gradients: Any) -> Any:
-    first, given = (
-        next(iter(each), None) if isinstance(each, list | tuple) else each
-        for each in (tensors, gradients)
-    )
-    is_loss = isinstance(first, torch.Tensor) and (given is None or first.numel() == 1)
-    return first if is_loss else None
+def _is_loss(tensor: Any, gradient: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and (gradient is None or tensor.numel() == 1)
 
 
 def _autocast(device: torch.device) -> str | None:
