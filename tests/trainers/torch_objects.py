@@ -5,6 +5,7 @@ Arguments: a file for the ranks to meet at.
 
 import os
 import sys
+from pathlib import Path
 
 import torch
 import torch._dynamo
@@ -18,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
+from sameloss.suite.check.runner.saved_files import read_files
 from sameloss.suite.live.pieces import PIECE
 from sameloss.torch_cases.backend.live.reader import READER
 
@@ -101,6 +103,15 @@ def train(kind, watched):
     return [part.tolist() for part in held], torch.get_rng_state().tolist()
 
 
+def saved_generators():
+    """A saved state has the fingerprint of the generator in memory, which tells whose it is."""
+    own, folder = torch.Generator().manual_seed(1), Path(sys.argv[1]).parent
+    torch.save({"a": torch.get_rng_state(), "b": own.get_state()}, folder / "last.pt")
+    saved = read_files(folder, ["last.pt"], [])["last.pt"]
+    assert saved["a"].fingerprint == marks_of()["rng/Torch"]
+    assert saved["b"].fingerprint == Values([READER]).generator(own)
+
+
 child = os.fork()
 rank = int(child == 0)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
@@ -111,5 +122,6 @@ dist.destroy_process_group()
 if child:
     assert os.waitpid(child, 0)[1] == 0
     tensors()
+    saved_generators()
     cuda_generators()
     assert "paddle" not in sys.modules
