@@ -21,8 +21,8 @@ from sameloss.common.checkpoint.manifest import PORTABLE, Manifest
 from sameloss.common.data import Sampler
 from sameloss.common.errors import UsageError, require
 from sameloss.common.recording import state
-from sameloss.common.referee.bounds import MULTIPLE
 from sameloss.common.spec.scenario import Case, ResumesFrom, Scenario
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.suite.run.runner import Runner
 from sameloss.suite.settings import Settings
 

@@ -10,7 +10,7 @@ source "$ROOT/scripts/parts.sh"
 cd "$ROOT"
 
 QUICK=(lint types imports tests quick)
-ALL=("${QUICK[@]}" slow selftest cuda-defaults testdevice full ports trainers formats versions slurm)
+ALL=("${QUICK[@]}" slow selftest cuda-defaults testdevice full models ports trainers formats versions slurm)
 
 tests_marked() { python -m pytest -q -ra -n 2 --dist loadfile -m "$1"; }
 
@@ -30,6 +30,10 @@ part_testdevice() {
     scripts/test_gpu.sh results-testdevice testdevice
 }
 part_full() { sameloss run; }
+part_models() {
+  ./run_all.sh --with-libraries --out results-models \
+    -k paddle_cases.test_models -k suite.test_models -k paddle_cases.test_known
+}
 part_ports() { scripts/test_ports.sh; }
 part_trainers() { scripts/test_trainers.sh; }
 part_formats() { scripts/test_formats.sh; }

@@ -6,6 +6,14 @@ NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
 # It takes any Torch, so it keeps the pinned one if both are in one request.
 TORCHDATA="torchdata==0.11.0"
+# Transformers' parallel plans need it. It takes any Torch too.
+ACCELERATE="accelerate>=1.16"
+PADDLEFORMERS="paddleformers==1.2.0"
+# Those of its requirements that it imports. The whole list would replace the framework.
+PADDLEFORMERS_NEEDS=(
+  "$NUMPY" "transformers<5.4" aistudio-sdk binpacking colorlog datasets GPUtil importlib_metadata
+  jinja2 ml_dtypes multiprocess omegaconf orjson scikit-learn sentencepiece setuptools tiktoken
+)
 # A build, the CUDA that it needs of the driver, and the lowest and highest compute capability that
 # it has kernels for. A driver runs later builds of its own major version.
 CUDA_BUILDS=(
@@ -107,7 +115,8 @@ takes_paddle() {
 cpu_environment() {
   local frameworks=("$TORCH")
   if takes_paddle .venv; then frameworks+=("paddlepaddle==$PADDLE_VERSION"); fi
-  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" --editable "$ROOT"
+  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA" \
+    --editable "$ROOT"
 }
 
 # Other libraries' trainers. Most come without their requirements, which would replace a framework.
@@ -117,17 +126,15 @@ library_environments() {
     safetensors setuptools tensorboard tokenizers tqdm trl==1.20.0 tyro
   DS_ACCELERATOR=cpu DS_BUILD_OPS=0 environment trainers-torch --no-deps deepspeed==0.19.8 \
     torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
-  environment trainers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "$NUMPY" \
-    "transformers<5.4" aistudio-sdk binpacking colorlog datasets GPUtil importlib_metadata jinja2 \
-    ml_dtypes multiprocess omegaconf orjson scikit-learn sentencepiece setuptools tiktoken
-  environment trainers-paddle --no-deps paddleformers==1.2.0
+  environment trainers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "${PADDLEFORMERS_NEEDS[@]}"
+  environment trainers-paddle --no-deps "$PADDLEFORMERS"
 }
 
 # gpu_environments BUILD. The frameworks pin different versions of NVIDIA's libraries, so each gets
 # its own Python, which is then named to sameloss.
 gpu_environments() {
   runner_environment
-  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" \
+  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA" \
     --extra-index-url "https://download.pytorch.org/whl/$1"
   export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
   if takes_paddle .venv-paddle; then
@@ -187,4 +194,33 @@ set_up() {
     cpu_environment
     RUNNER="$VENVS/.venv/bin/python"
   fi
+}
+
+# python_for FRAMEWORK OPTION...: the interpreter in which `sameloss run` will look for it.
+python_for() {
+  local variable="SAMELOSS_${1^^}_PYTHON" option="--$1-python"
+  local chosen="${!variable:-$RUNNER}"
+  while shift && (($#)); do
+    [[ "$1" != "$option" ]] || chosen="${2:-}"
+    [[ "$1" != "$option="* ]] || chosen="${1#*=}"
+  done
+  command -v "$chosen" || fail "$option: $chosen is no program that can be run"
+}
+
+# set_up_libraries OPTION...: after set_up, adds what the cases of paddleformers' models need.
+set_up_libraries() {
+  local paddle torch name=.venv-paddleformers
+  paddle="$(python_for paddle "$@")"
+  torch="$(python_for torch "$@")"
+  has_module "$paddle" paddle || fail "--with-libraries needs Paddle, and $paddle has none"
+  if ! has_module "$torch" torch; then # Transformers is their referee
+    environment .venv-referee "$TORCH" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA"
+    export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-referee/bin/python"
+  fi
+  # paddleformers needs an older Transformers, so it has an environment of its own. That borrows
+  # the packages of Paddle's interpreter, so that the cases test the same build of Paddle.
+  ACTIVE="$paddle" environment "$name" "${PADDLEFORMERS_NEEDS[@]}"
+  ACTIVE="$paddle" environment "$name" --no-deps "$PADDLEFORMERS"
+  "$paddle" "$ROOT/scripts/lend_packages.py" "$VENVS/$name" || exit 2
+  export SAMELOSS_PADDLEFORMERS_PYTHON="$VENVS/$name/bin/python"
 }

@@ -38,8 +38,8 @@ check() {
 }
 
 status=0
-check full torch 2.8.0 3.11 3.10 "$TRANSFORMERS" "$TORCHDATA"
-check full torch 2.11.0 3.11 3.13 "$TRANSFORMERS" "$TORCHDATA"
+check full torch 2.8.0 3.11 3.10 "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA"
+check full torch 2.11.0 3.11 3.13 "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA"
 check quick torch 2.14.1 3.11 3.10
 # Paddle imports setuptools without asking for it, and the fleet of 3.2 breaks on protobuf 7.
 check full paddle 3.2.2 3.13 3.10 setuptools "protobuf<7"

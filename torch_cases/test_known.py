@@ -70,5 +70,10 @@ class TestKnown(ScenarioTest):
         script("fsdp1_loads_a_compiled_block", Layout(dp=2)),
         script("fsdp1_loads_plain_sgd", Layout(dp=2)),
         script("compiled_block_passes_its_gradient", Layout(tp=2)),
+        script(
+            "accumulation_sums_norm_gradients_once",
+            Layout(tp=2),
+            ("transformers.distributed.tensor_parallel",),
+        ),
         script("linear_takes_a_split_sequence", Layout(tp=2)),
     )

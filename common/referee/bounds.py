@@ -22,9 +22,10 @@ from sameloss.common.models.routing import Routing
 from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, NetworkTraining, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
-from sameloss.common.referee.training import MULTIPLE, Progress, Training
+from sameloss.common.referee.training import Progress, Training
 from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state import dtypes
+from sameloss.common.state.distances import MULTIPLE
 
 EPSILONS = {name: dtypes.EPSILONS[dtype] for name, dtype in dtypes.PRECISIONS.items()}
 OWN_ROUTES = Routes({})

@@ -15,7 +15,6 @@ from sameloss.common.recording import state
 from sameloss.common.spec.recipe import AVERAGE, LossScale, Recipe
 
 CLIP_EPSILON = 1e-6
-MULTIPLE = 16  # a bound is this many times what rounding does
 
 
 @dataclass(frozen=True)

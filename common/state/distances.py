@@ -11,6 +11,8 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 
+MULTIPLE = 16  # a bound is this many times the distance that rounding makes
+
 
 def unequal(ours: Array | float, theirs: Array | float) -> Array:
     """Mark the elements that differ."""

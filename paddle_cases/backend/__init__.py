@@ -12,7 +12,7 @@ from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Phase, Save
 from sameloss.paddle_cases.backend import library
 from sameloss.paddle_cases.backend.training import auto_parallel
-from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
+from sameloss.suite.backend import Backend, PipelineSchedule, Sharding, libraries
 
 STAGE3 = "distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3"
 V2, OVERLAP = "stage1_v2", "stage1_v2_overlap"
@@ -132,10 +132,9 @@ class Paddle(Backend):
             names.append("distributed.flex_checkpoint.dcp.full_param.BaseAssembler")
         return [f"paddle.{name}" for name in names]
 
-    def library_obstacle(self, layout: Layout) -> str | None:
-        return library.obstacle(layout)
-
     def obstacle(self, phase: Phase, device: str) -> str | None:
+        if phase.recipe.model.config:
+            return libraries.obstacle(phase) or library.obstacle(phase.layout)
         layout, recipe, optimizer = phase.layout, phase.recipe, phase.recipe.optimizer
         if optimizer.kind == "muon":
             return "paddle.optimizer has no Muon"

@@ -207,3 +207,11 @@ def average_restarts_from_the_weights(phase: Phase) -> None:
             average.write(trainer.local_shards.unrounded(trainer.inner, name).read())
 
     after(LOAD, restart)
+
+
+def library_optimizer_not_loaded(phase: Phase) -> None:
+    def load(original: Any, state: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if not any("moment1" in key for key in state):
+            original(state, *arguments, **options)
+
+    instead("paddle.distributed:load_state_dict", load)

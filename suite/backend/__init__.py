@@ -75,10 +75,6 @@ class Backend(ABC):
     def needs(self, phase: Phase, device: Device) -> list[str]:
         """The APIs, as dotted names, that this phase uses and that some versions lack."""
 
-    @abstractmethod
-    def library_obstacle(self, layout: Layout) -> str | None:
-        """Why the models of this framework's library cannot run in the layout, if they cannot."""
-
     def supports(self, version: str) -> bool:
         """Whether the version is new enough. Paddle's development build, 0.0.0, is the newest."""
         release, oldest = ([*map(int, re.findall(r"\d+", v)[:3])] for v in (version, self.oldest))

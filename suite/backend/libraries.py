@@ -1,6 +1,7 @@
 """What the suite can do with a library's own model, in either framework."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call, Load, Phase, Publish, Save, Train
@@ -24,7 +25,7 @@ def obstacle(phase: Phase) -> str | None:
     """What the phase asks for that sameloss does only with its own models, if anything."""
     layout, recipe = phase.layout, phase.recipe
     data, optimizer = recipe.data, recipe.optimizer
-    driven = {
+    driven: dict[str, tuple[Any, Any]] = {
         "Layout": (
             layout,
             Layout(layout.tp, layout.pp, layout.dp, "1f1b", layout.sharding, layout.ep),

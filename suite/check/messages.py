@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sameloss.common.assertions import describe_gap
-from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.common.wording import abridged
 from sameloss.suite.check.differences import Pair

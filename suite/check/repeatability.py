@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sameloss.common.assertions import within
-from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import Pair, changing, differing, is_training, relative_gap

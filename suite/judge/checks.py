@@ -8,7 +8,6 @@ from sameloss.common.recording.history import History, Pass, Snapshot, Step
 from sameloss.common.recording.state import display_name, kind_of, parameter_key, tensor_shapes
 from sameloss.common.referee.bounds import Referee, referee_for
 from sameloss.common.referee.routes import Routes
-from sameloss.common.referee.training import MULTIPLE
 from sameloss.common.spec.phase import Call, FillDisk, Load, Phase, Train
 from sameloss.common.spec.recipe import Recipe
 from sameloss.common.spec.scenario import (
@@ -19,6 +18,7 @@ from sameloss.common.spec.scenario import (
     ResumesFrom,
     Scenario,
 )
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.keys import Kind
 from sameloss.common.wording import abridged
 from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_by_tag

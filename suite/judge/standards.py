@@ -9,7 +9,7 @@ import numpy as np
 from sameloss.common.arrays import Array, largest
 from sameloss.common.recording.history import History, Snapshot, Step
 from sameloss.common.referee.bounds import Bounded, Referee
-from sameloss.common.referee.training import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
 
 STATE_MOMENTS = ("saving", "stepped", "end")

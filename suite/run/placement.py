@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sameloss.common.spec.phase import Phase, Publish
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.backend import FRAMEWORKS, backend_for, libraries
+from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import PhaseRequest, Pool
 from sameloss.suite.report.text import count_of
@@ -40,7 +40,8 @@ def place(
             return Result.of(case, "skip", message=shortage)
         kind, notes = "cpu", [f"Ran on CPU: {shortage}."]
     for phase in phases:
-        if obstacle := _obstacle(phase, kind) or pool.lacks_memory(PhaseRequest(phase, kind)):
+        own = backend_for(phase.framework).obstacle(phase, kind)
+        if obstacle := own or pool.lacks_memory(PhaseRequest(phase, kind)):
             return Result.of(case, "skip", message=obstacle)
     if kind != "cpu":
         world, count = max(
@@ -50,13 +51,6 @@ def place(
         notes += [f"{world} ranks shared {count_of(kind, count)}."] if world > count else []
     notes += [each for phase in phases for each in backend_for(phase.framework).remarks(phase)]
     return Placement(kind, tuple(dict.fromkeys(notes)))
-
-
-def _obstacle(phase: Phase, kind: str) -> str | None:
-    backend = backend_for(phase.framework)
-    if phase.recipe.model.config:
-        return libraries.obstacle(phase) or backend.library_obstacle(phase.layout)
-    return backend.obstacle(phase, kind)
 
 
 def _mistyped(phase: Phase) -> str | None:

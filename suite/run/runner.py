@@ -18,6 +18,7 @@ from sameloss.common.errors import BuildError, UsageError, require
 from sameloss.common.spec.device import names_of
 from sameloss.common.spec.phase import Phase
 from sameloss.common.spec.scenario import Case, Identical
+from sameloss.suite.backend import FRAMEWORK_OF
 from sameloss.suite.launch import shortage, slurm
 from sameloss.suite.launch.installation import Installation
 from sameloss.suite.launch.pool import Archived, PhaseRequest, PhaseResult, Pool
@@ -64,7 +65,6 @@ class Runner:
         self.artifact_error = ""  # why the files of some case could not be kept
         self._began = time.monotonic()
         self._expectations = expectations_file.load(settings.expectations)
-        pythons = {package: settings.python(package) for package in packages}
         shared = None
         if settings.launcher == "slurm":
             slurm.require_allocation()
@@ -79,8 +79,8 @@ class Runner:
             with shortage.named(self.scratch):
                 (library := self.scratch / "lib").mkdir()
                 (library / "sameloss").symlink_to(Path(sameloss.__file__).resolve().parent)
-            for package, python in pythons.items():
-                self._install(package, python)
+            for package in packages:
+                self._install(package)
         except BaseException:
             self.close()
             raise
@@ -117,10 +117,15 @@ class Runner:
     def environment(self) -> dict[str, str]:
         found = {"sameloss": sameloss.__version__, "python": platform.python_version()}
         found["platform"] = f"{platform.system()} {platform.machine()}"
-        for package, installation in self.installations.items():
+        for package in (name for name in FRAMEWORK_OF if name in self.installations):
+            installation = self.installations[package]
             findings, version = installation.findings, installation.versions[package]
-            if findings.version:
-                found.setdefault(installation.framework, findings.version)
+            # A library's interpreter may have another build of the framework.
+            if (
+                findings.version
+                and found.setdefault(installation.framework, findings.version) != findings.version
+            ):
+                found[f"{package} {installation.framework}"] = findings.version
             found[package] = version or ("missing" if findings.missing else "broken")
             if findings.python not in ("", found["python"]):
                 found[f"{package} python"] = findings.python
@@ -160,8 +165,7 @@ class Runner:
 
     def place(self, case: Case) -> Placement | Result:
         for package in case.packages:
-            if package not in self.installations:
-                self._install(package, self.settings.python(package))
+            self._install(package)
         return place(case, self.settings, self.installations, self._pool)
 
     def sharing_hint(self, cases: Iterable[Case]) -> str | None:
@@ -182,6 +186,7 @@ class Runner:
 
     def ahead(self, phase: Phase) -> PhaseResult:
         """Run a phase on CPU before the cases that need it. They then share its result."""
+        self._install(phase.package)
         return self._pool.submit(PhaseRequest(phase)).result()
 
     def start(self, case: Case) -> None:
@@ -249,8 +254,10 @@ class Runner:
             self.artifact_error = self.artifact_error or str(error)
             return replace(result, notes=(*result.notes, f"Its files were not kept: {error}."))
 
-    def _install(self, package: str, python: str) -> None:
-        wants_devices = self.settings.device != "cpu"
+    def _install(self, package: str) -> None:
+        if package in self.installations:
+            return
+        python, wants_devices = self.settings.python(package), self.settings.device != "cpu"
         try:
             self.installations[package] = Installation(package, python, self.scratch, wants_devices)
         except OSError as error:

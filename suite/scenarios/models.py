@@ -51,7 +51,7 @@ def within(framework: str) -> Iterator[Scenario]:
             yield Scenario(f"{family}_{name}_resumes", goes_on(resumed(first))[:1])
             if layout != SHARDED[framework]:
                 moved = resumed(source(SHARDED[framework], recipe), layout)
-                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved))
+                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved)[::-1])
 
 
 def across() -> Iterator[Scenario]:

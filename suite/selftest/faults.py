@@ -47,6 +47,7 @@ def _broken(framework: str, api: Api) -> Fault:
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 EXPERTS, SEQUENCE = _case("moe", "expert_parallel"), _case("sequence", "sequence_parallel")
+LLAMA = _case("models", "llama_sharded")
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
 # Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.
@@ -175,6 +176,13 @@ KINDS = {
     "fine-tuning": (
         Fault("frozen_weights_not_saved", _case("finetune", "lora"), ("parameters",)),
         Fault("average_restarts_from_the_weights", _case("finetune", "average"), ("parameters",)),
+    ),
+    "a library's model": (
+        Fault("library_optimizer_not_loaded", f"{LLAMA}_resumes", ("optimizer",)),
+        Fault("float32_kernel_off_by_1e_4", LLAMA, (), ("torch",), message="leaves the referee"),
+        Fault("library_ignores_rope_scaling", LLAMA, (), ("torch",), message="`rope_scaling`"),
+        Fault("library_leaves_a_tensor_unloaded", LLAMA, (), ("torch",), message="did not load"),
+        Fault("library_plan_not_applied", LLAMA, (), ("torch",), message="none, not sharding"),
     ),
     **{
         f"{framework} API": tuple(_broken(framework, api) for api in apis)

@@ -13,10 +13,11 @@ from sameloss.common.models import initial_weights, moe
 from sameloss.common.models.decoder import NORM_EPSILON
 from sameloss.common.models.routing import Routing
 from sameloss.common.recording.history import Pass
-from sameloss.common.referee.bounds import MULTIPLE, Referee
+from sameloss.common.referee.bounds import Referee
 from sameloss.common.referee.network import Network, NetworkTraining
 from sameloss.common.referee.routes import Routes
 from sameloss.common.spec.scenario import Case
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.suite.backend import FRAMEWORKS
 from sameloss.suite.judge.mismatches import NEAR_TIES
 from sameloss.suite.run.catalogue import select

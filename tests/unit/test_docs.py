@@ -11,7 +11,8 @@ import pytest
 from helpers import blocks
 
 import sameloss
-from sameloss import Data, Generate, Layout, Optimizer, Phase, Recipe, Save, Train
+from sameloss import Data, Generate, Layout, Model, Optimizer, Phase, Recipe, Save, Train
+from sameloss.common.models.published import CONFIGS
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.run import catalogue
 from sameloss.suite.selftest.apis import APIS
@@ -63,6 +64,14 @@ def features():
     yield "LAMB under tensor parallelism", phase(Layout(2), optimizer=Optimizer("lamb"))
     yield "background save", phase(action=Save(background=True))
     yield "generation, without a pipeline", phase(Layout(2), Generate())
+    for where, layout in {
+        " under tensor parallelism": Layout(tp=2),
+        ", sharded by `fsdp2`": Layout(dp=2, sharding="fsdp2"),
+        ", sharded by `stage1`": Layout(dp=2, sharding="stage1"),
+        " in a pipeline": Layout(pp=2),
+        " under expert parallelism": Layout(dp=2, ep=2),
+    }.items():
+        yield f"a library's model{where}", phase(layout, model=Model.from_config(CONFIGS[-1]))
 
 
 def test_the_feature_table_is_what_the_backends_declare():

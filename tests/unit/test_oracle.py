@@ -9,9 +9,10 @@ from autograd import grad
 from sameloss.common.arrays import largest
 from sameloss.common.data import Sampler
 from sameloss.common.models import initial_weights
-from sameloss.common.referee.bounds import MULTIPLE, Referee
+from sameloss.common.referee.bounds import Referee
 from sameloss.common.referee.network import Network
 from sameloss.common.spec.recipe import Data, Model, Recipe
+from sameloss.common.state.distances import MULTIPLE
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")

@@ -6,9 +6,8 @@ from pathlib import Path
 from sameloss.common.checkpoint import huggingface
 from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
-from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Evaluate, Generate, Load, Phase, Save
-from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
+from sameloss.suite.backend import Backend, PipelineSchedule, Sharding, libraries
 from sameloss.torch_cases.backend import library
 
 # These schedules work out the inputs' gradients first, and the weights' later.
@@ -108,10 +107,9 @@ class Torch(Backend):
             names.append("optim.Muon")
         return [f"torch.{name}" for name in names] + packages
 
-    def library_obstacle(self, layout: Layout) -> str | None:
-        return library.obstacle(layout)
-
     def obstacle(self, phase: Phase, device: str) -> str | None:
+        if phase.recipe.model.config:
+            return libraries.obstacle(phase) or library.obstacle(phase.layout)
         layout, recipe = phase.layout, phase.recipe
         is_fsdp1, generates = str(layout.sharding).startswith("fsdp1"), phase.has(Generate)
         has_bias = recipe.data.irregular or family_of(recipe.model).slopes().any()

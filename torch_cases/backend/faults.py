@@ -14,6 +14,7 @@ from sameloss.torch_cases.backend.live.tensors import local
 
 OURS = "sameloss.torch_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
+LIBRARY = "sameloss.torch_cases.backend.library.trainer:Trainer"
 
 
 def generator_not_restored(phase: Phase) -> None:
@@ -224,3 +225,36 @@ def average_restarts_from_the_weights(phase: Phase) -> None:
             local(average).copy_(local(trainer.average.weights[name]))
 
     after(LOAD, restart)
+
+
+def library_optimizer_not_loaded(phase: Phase) -> None:
+    skip("transformers.distributed.checkpoint:load_optimizer_distributed")
+
+
+def float32_kernel_off_by_1e_4(phase: Phase) -> None:
+    """Break a kernel in every process, the referee's too. It must not widen its own bound."""
+
+    def silu(kernel: Any, x: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        return kernel(x, *arguments, **options) * (1.0001 if x.dtype is torch.float32 else 1)
+
+    instead("torch.nn.functional:silu", silu)
+
+
+def library_ignores_rope_scaling(phase: Phase) -> None:
+    def unscaled(build: Any, rotary: Any, config: Any, *arguments: Any) -> None:
+        config.rope_parameters["rope_type"] = "default"
+        build(rotary, config, *arguments)
+
+    if phase.trains:
+        instead("transformers.models.llama.modeling_llama:LlamaRotaryEmbedding.__init__", unscaled)
+
+
+def library_leaves_a_tensor_unloaded(phase: Phase) -> None:
+    def reset(trainer: Any, _folder: object) -> None:
+        local(trainer.model.model.norm.weight).fill_(1)
+
+    after(f"{LIBRARY}.open", reset)
+
+
+def library_plan_not_applied(phase: Phase) -> None:
+    instead(f"{LIBRARY}._placement", lambda *_: {})

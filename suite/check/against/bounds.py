@@ -10,7 +10,7 @@ such kinks about a thousand times as often as a port does. It bounds gradients a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
 
 EPSILON = EPSILONS["float32"]

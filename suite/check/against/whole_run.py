@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.suite.check.against.bounds import Rounding, epsilon
 from sameloss.suite.check.against.messages import SETTING_ROUNDING
 from sameloss.suite.check.against.places import LOSS, Place

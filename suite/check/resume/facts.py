@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from sameloss.common.assertions import within
-from sameloss.common.referee.bounds import MULTIPLE
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.differences import differing, relative_gap

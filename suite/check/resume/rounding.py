@@ -8,8 +8,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from sameloss.common.referee.bounds import MULTIPLE
-from sameloss.common.state.distances import relative_distance
+from sameloss.common.state.distances import MULTIPLE, relative_distance
 from sameloss.common.state.dtypes import EPSILONS, HALVES
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import differing, may_be_rebuilt, relative_gap

@@ -16,8 +16,8 @@ from sameloss.common.data import Batch, Sampler
 from sameloss.common.models.tiny_config import Config, differences
 from sameloss.common.recording.journal import Journal
 from sameloss.common.referee.library import LOSS, PRECISIONS, START, WITHOUT, LibraryTraining
-from sameloss.common.referee.training import MULTIPLE
 from sameloss.common.spec.recipe import Recipe
+from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.places import Places
 from sameloss.common.state.regions import Shard
 from sameloss.suite.backend.context import RankContext

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.distributed import DistributedConfig, checkpoint
 
 from sameloss.common.arrays import Array
@@ -100,7 +101,8 @@ class Trainer:
             loss = self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
             (loss / count).backward()
             total += loss.item() / count
-        rate, gradients = self.optimizer.param_groups[0]["lr"], []
+        rate = self.optimizer.param_groups[0]["lr"]
+        gradients: list[Shard] = []
         for name, parameter in self.model.named_parameters():
             if isinstance(grad := parameter.grad, DTensor):  # it may still be a partial sum
                 grad = grad.redistribute(placements=parameter.placements)
@@ -189,3 +191,4 @@ def warm_up(families: list[str]) -> None:
     transformers.logging.disable_progress_bar()
     for family in families:
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING[transformers.CONFIG_MAPPING[family]]
+        get_checkpoint_conversion_mapping(family)  # its first call compiles a thousand patterns

@@ -1,0 +1,76 @@
+"""Transformers' own models, in real ranks."""
+
+import json
+
+import pytest
+
+from sameloss import Layout, Phase, Train
+from sameloss.common.models.published import CONFIGS
+from sameloss.common.referee.library import LOSS, WITHOUT
+from sameloss.suite.judge.libraries import referee_from
+from sameloss.suite.scenarios.models import recipe_for
+
+pytest.importorskip("accelerate")
+
+ROWS = {config["model_type"]: config for config in CONFIGS}
+RESHARD = ("reshard", "torch:1_1_1", "torch:1_1_1", "--steps", 2, "--model")
+
+
+def published(runner, config):
+    recipe = recipe_for(config, steps=1)
+    done = runner.ahead(Phase(Layout(), recipe, [Train(1)]).publisher)
+    return recipe, done
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"rope_theta", "rope_scaling"}),
+        ("phi3", {"sliding_window"}),
+        ("gemma3_text", {"sliding_window"}),
+        ("gpt_oss", {"rope_scaling", "sliding_window"}),
+        ("qwen3_moe", {"norm_topk_prob", "rope_theta"}),
+    ],
+)
+def test_a_setting_still_changes_the_loss_of_the_tiny_model(runner, family, settings):
+    recipe, done = published(runner, ROWS[family])
+    right, bound = referee_from(recipe, done.history).truth(1).loss
+    without = {each.tag: each.tensors[LOSS] for each in done.history.at(WITHOUT)}
+    assert {name for name in without if abs(without[name] - right) > 10 * bound} >= settings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "made_up"}, "has no causal language model of the type made_up"),
+        ({"model_type": "gemma3"}, "has several parts (text_config, vision_config)"),
+        (ROWS["llama"] | {"hidden_size": "wide"}, "refuses this configuration"),
+    ],
+    ids=["type", "parts", "value"],
+)
+def test_a_model_that_cannot_be_built_is_refused_with_the_reason(runner, config, reason):
+    status, message = published(runner, config)[1].outcome
+    assert status == "skip"
+    assert reason in message
+
+
+def test_anyones_model_is_made_tiny_and_runs_none_of_its_code(command, tmp_path):
+    remote = {"auto_map": {"AutoModelForCausalLM": "mine.Model", "AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(ROWS["llama"] | remote))
+    (tmp_path / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    status, output, _ = command(*RESHARD, tmp_path, "--out", tmp_path / "out")
+    assert (status, output.splitlines()[-1]) == (0, "2 passed, 0 failed, 0 skipped")
+    assert "  hidden_size 4096 to 64\n" in output
+    assert "  auto_map left out\n" in output
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "mine.py", "out"]
+
+
+@pytest.mark.slow
+def test_a_layout_without_a_plan_is_refused(command, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(ROWS["llama"]))
+    layouts = ("torch:1_1_1", "torch:1_1_2_ep2")
+    status, _, error = command("reshard", *layouts, "--model", tmp_path, "--out", tmp_path / "out")
+    assert (status, len(error.splitlines())) == (2, 1)
+    assert "`LlamaForCausalLM` has no `ep_plan`" in error
