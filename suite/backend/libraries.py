@@ -25,28 +25,26 @@ def obstacle(phase: Phase) -> str | None:
     """What the phase asks for that sameloss does only with its own models, if anything."""
     layout, recipe = phase.layout, phase.recipe
     data, optimizer = recipe.data, recipe.optimizer
-    driven: dict[str, tuple[Any, Any]] = {
-        "Layout": (
-            layout,
-            Layout(layout.tp, layout.pp, layout.dp, "1f1b", layout.sharding, layout.ep),
-        ),
-        "Data": (data, Data(data.samples, data.batch, data.micro_batch)),
-        "Optimizer": (optimizer, _driven(optimizer)),
-        "Recipe": (
-            recipe,
-            Recipe(recipe.model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed),
-        ),
-    }
+    axes = Layout(layout.tp, layout.pp, layout.dp, sharding=layout.sharding, ep=layout.ep)
+    plain = Recipe(recipe.model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed)
     others = [
-        f"{name}.{field.name}={getattr(asked, field.name)!r}"
-        for name, (asked, plain) in driven.items()
-        for field in fields(asked)
-        if getattr(asked, field.name) != getattr(plain, field.name)
+        *_differing(layout, axes),
+        *_differing(data, Data(data.samples, data.batch, data.micro_batch)),
+        *_differing(optimizer, _driven(optimizer)),
+        *_differing(recipe, plain),
     ]
     others += [repr(action) for action in phase.actions if not _is_driven(action)]
     if phase.after and phase.after.recipe != recipe:
         others.append("a change of recipe")
     return f"a library's model does not run with {others[0]}" if others else None
+
+
+def _differing(asked: Any, driven: Any) -> list[str]:
+    return [
+        f"{type(asked).__name__}.{field.name}={getattr(asked, field.name)!r}"
+        for field in fields(asked)
+        if getattr(asked, field.name) != getattr(driven, field.name)
+    ]
 
 
 def _driven(optimizer: Optimizer) -> Optimizer:

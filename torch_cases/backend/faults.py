@@ -257,4 +257,7 @@ def library_leaves_a_tensor_unloaded(phase: Phase) -> None:
 
 
 def library_plan_not_applied(phase: Phase) -> None:
-    instead(f"{LIBRARY}._placement", lambda *_: {})
+    def replicated(config: Any, *, tp_size: int, fsdp_size: int) -> Any:
+        return config(tp_size=tp_size, dp_replicate_size=fsdp_size)
+
+    instead(f"{LIBRARY.partition(':')[0]}:DistributedConfig", replicated)
