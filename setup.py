@@ -55,6 +55,7 @@ setup(
             "pytest-xdist",
             "ruff",
             "safetensors",
+            "torchao",
             "torchdata",
             "transformers",
             "types-psutil",

@@ -6,6 +6,7 @@ NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
 # It takes any Torch, so it keeps the pinned one if both are in one request.
 TORCHDATA="torchdata==0.11.0"
+TORCHAO="torchao==0.18.0"
 # A build, the CUDA that it needs of the driver, and the lowest and highest compute capability that
 # it has kernels for. A driver runs later builds of its own major version.
 CUDA_BUILDS=(
@@ -107,14 +108,15 @@ takes_paddle() {
 cpu_environment() {
   local frameworks=("$TORCH")
   if takes_paddle .venv; then frameworks+=("paddlepaddle==$PADDLE_VERSION"); fi
-  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" --editable "$ROOT"
+  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" "$TORCHAO" \
+    --editable "$ROOT"
 }
 
 # Other libraries' trainers. Most come without their requirements, which would replace a framework.
 library_environments() {
   environment trainers-torch --no-compile "$TORCH" "$NUMPY" "$TORCHDATA" "$TRANSFORMERS" accelerate \
     datasets einops hjson msgpack ninja packaging peft==0.22.0 pillow psutil py-cpuinfo pydantic \
-    safetensors setuptools tensorboard tokenizers tqdm trl==1.20.0 tyro
+    safetensors setuptools tensorboard tokenizers "$TORCHAO" tqdm trl==1.20.0 tyro
   DS_ACCELERATOR=cpu DS_BUILD_OPS=0 environment trainers-torch --no-deps deepspeed==0.19.8 \
     torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
   environment trainers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "$NUMPY" \
@@ -127,7 +129,7 @@ library_environments() {
 # its own Python, which is then named to sameloss.
 gpu_environments() {
   runner_environment
-  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" \
+  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$TORCHDATA" "$TORCHAO" \
     --extra-index-url "https://download.pytorch.org/whl/$1"
   export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
   if takes_paddle .venv-paddle; then

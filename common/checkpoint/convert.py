@@ -31,6 +31,11 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
             f"{source} is a Hugging Face export: it has only the weights, "
             "and a portable checkpoint needs the rest of the training state"
         )
+    if manifest.recipe.optimizer.state_bits == 8:
+        raise CheckpointError(
+            f"{source} has 8-bit optimizer state, and a portable checkpoint has no place for "
+            "its codes and scales"
+        )
     target = Path(os.path.realpath(target))
     _require_free(source.resolve(), target, overwrite)
     manifest.check_sizes(source)

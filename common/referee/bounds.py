@@ -23,6 +23,7 @@ from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
 from sameloss.common.referee.training import Progress, Training
+from sameloss.common.spec import quantization
 from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state import dtypes
 
@@ -57,6 +58,7 @@ class Referee:
 
     def __init__(self, recipe: Recipe, routes: Routes = OWN_ROUTES) -> None:
         _require_no_dropout(recipe)
+        quantization.require_none(recipe)
         self.recipe, self._routes = recipe, routes
         self._recipes = [(0, recipe)]  # each with the number of steps that came before it
         self._exact, self._working = Training(recipe, "fp64"), Training(recipe, recipe.precision)

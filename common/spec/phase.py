@@ -216,6 +216,8 @@ class Phase:
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
         implementation = self.recipe.optimizer.implementation
         words.append(implementation if implementation != "default" else None)
+        words.append(self.recipe.float8 and f"float8 {self.recipe.float8}")
+        words.append("adamw8bit" if self.recipe.optimizer.state_bits == 8 else None)
         words.append("recomputing" if self.recipe.recompute else None)
         words.append("compiled" if self.recipe.compile else None)
         words.append("portable" if self.has(Convert) else "resumed" if self.resumes else None)

@@ -99,6 +99,7 @@ class Optimizer:
 
     `implementation` is how the framework computes the update: a `loop` over the parameters, the
     multi-tensor kernels of `foreach`, one `fused` kernel, or its `default` for the device.
+    With a `state_bits` of 8, AdamW keeps its large moments as 8-bit codes with a scale per block.
     """
 
     kind: str = "adamw"
@@ -108,6 +109,7 @@ class Optimizer:
     weight_decay: float = 0.1
     decay_vectors: bool = False
     implementation: str = "default"
+    state_bits: int = 32
 
     def __post_init__(self) -> None:
         require_choice("Optimizer.kind", self.kind, tuple(RULES))
@@ -120,6 +122,10 @@ class Optimizer:
         )
         require(self.epsilon > 0, "Optimizer.epsilon must be above 0")
         require(self.momentum >= 0 and self.weight_decay >= 0, "momentum and decay must be >= 0")
+        require(
+            self.state_bits == 32 or (self.state_bits, self.kind) == (8, "adamw"),
+            f"Optimizer.state_bits must be 32, or 8 for adamw, not {self.state_bits!r}",
+        )
 
     @property
     def rule(self) -> Rule:
@@ -196,9 +202,12 @@ class Recipe:
     average: float | None = None  # the decay of a moving average of the weights, if one is kept
     loss_parallel: bool = False  # each TP rank computes the loss from its part of the vocabulary
     compile: bool = False  # the blocks go through `torch.compile` or `paddle.jit.to_static`
+    float8: str | None = None  # the linear layers multiply in float8, with scales of this kind
 
     def __post_init__(self) -> None:
         require_choice("Recipe.precision", self.precision, ("fp32", "bf16", "fp16"))
+        if self.float8 is not None:
+            require_choice("Recipe.float8", self.float8, ("tensorwise", "rowwise"))
         require_counts(self, "seed", least=0)
         require(self.seed <= MAX_SEED, f"the seed must be at most {MAX_SEED}")
         require(self.clip is None or self.clip > 0, "Recipe.clip must be above 0, or None")
@@ -235,6 +244,10 @@ class Recipe:
     def has_optimizer_state(self) -> bool:
         return any(map(self.optimizer.slots, self.parameters.values()))
 
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.float8) or self.optimizer.state_bits == 8
+
     def __getstate__(self) -> dict[str, Any]:
         """Leave the cached tables out of what is sent to each rank."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -244,6 +257,9 @@ class Recipe:
 
     def without_dropout(self) -> Recipe:
         return self.with_model(dropout=0.0)
+
+    def without_quantization(self) -> Recipe:
+        return replace(self, float8=None, optimizer=replace(self.optimizer, state_bits=32))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Recipe:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, fields, replace
 
 from sameloss.common.errors import require, require_choice
+from sameloss.common.spec import quantization
 from sameloss.common.spec.phase import Call, Phase
 
 TIERS = ("quick", "full")
@@ -80,6 +81,10 @@ class Scenario:
                 dropout, workers = recipe.model.dropout, recipe.data.workers
                 require(not dropout, f"{needs} recipe.without_dropout(): the masks cannot agree")
                 require(not workers, f"{needs} Data.workers=0: a loader has an order of its own")
+            if isinstance(check, Close):
+                quantization.require_close_is_possible(check.actual, check.expected)
+            if isinstance(check, MatchesReferee):
+                quantization.require_none(*(phase.recipe for phase in check.actual.chain))
             require(not isinstance(check, Holds) or check.actual.has(Call), "Holds needs a Call")
 
     @property

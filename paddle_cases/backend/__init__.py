@@ -133,6 +133,10 @@ class Paddle(Backend):
         layout, recipe, optimizer = phase.layout, phase.recipe, phase.recipe.optimizer
         if optimizer.kind == "muon":
             return "paddle.optimizer has no Muon"
+        if recipe.float8:
+            return "paddle.nn has no linear layer that trains in float8"
+        if optimizer.state_bits == 8:
+            return "paddle.optimizer has no AdamW with 8-bit state"
         if layout.auto and (obstacle := auto_parallel.obstacle(phase, device)):
             return obstacle
         if phase.has(Generate) and layout.pp > 1:

@@ -66,7 +66,7 @@ def _checks(last: Phase, whole: Phase, choices: Choices) -> tuple[Check, ...]:
     elif last.recipe.trained == whole.recipe.trained:
         checks.append(Close(last, whole))
     if not choices["dropout"] and not choices["workers"]:
-        return (*checks, MatchesReferee(last))
+        return tuple(checks) if last.recipe.is_quantized else (*checks, MatchesReferee(last))
     require(choices["resume"] == "native", "only a native checkpoint has generators and loaders")
     return tuple(checks)
 
@@ -102,10 +102,12 @@ def _layout(values: Choices) -> Layout:
 def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
     """The recipe, grown until each layout can train it with its schedule and sharding."""
     heads = values["heads"] * values["queries_per_key"]
+    # Only a large moment gets 8 bits, which takes a hidden size of 64 or more.
+    head_size = 16 * math.ceil(4 / heads) if values["state_bits"] == 8 else values["head_size"]
     model = Model(
         **{name: values[name] for name in MODEL},
         **{name: values[name] for name in ("experts", "router") if values["family"] == "moe"},
-        hidden=heads * values["head_size"],
+        hidden=heads * head_size,
         layers=values["layers"],
         heads=heads,
         queries_per_key=values["queries_per_key"],
@@ -134,11 +136,13 @@ def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
             weight_decay=values["weight_decay"],
             decay_vectors=one_decay,
             implementation=values["implementation"],
+            state_bits=values["state_bits"],
         ),
         Schedule(values["rates"]),
         **{name: values[name] for name in ("clip", "precision", "recompute", "seed", "trained")},
         average=values["average"],
         loss_parallel=values["loss_parallel"] and any(each.tp > 1 for each in layouts),
         compile=values["compile"],
+        float8=values["float8"],
     )
     return fit(recipe, *layouts)

@@ -93,7 +93,7 @@ def _standard(
         bounds = _referee(check.actual, histories)
     elif expected.twin and (spread := Spread(expected, expected.twin)).loss:
         bounds = spread
-        referee, last = referee_for(check.actual.recipe.without_dropout()), expected.steps[-1]
+        referee, last = referee_for(_refereed(check.actual.recipe)), expected.steps[-1]
         if spread.loss > (rounding := float(referee.truth(last.number).loss.bound)):
             verdict.problems.append(
                 f"Two identical runs differ by {spread.loss:.2g} in the loss, which is more than "
@@ -113,11 +113,16 @@ def _standard(
 def _referee(phase: Phase, histories: Histories) -> TheReferee:
     # A phase that only evaluates loaded weights has them from the recipes that trained them.
     lineage = _lineage(phase, histories, weights_too=not phase.has(Train))
-    recipes = [(step, each.recipe.without_dropout()) for step, each in lineage]
+    recipes = [(step, _refereed(each.recipe)) for step, each in lineage]
     if len(lineage) > len(_lineage(phase, histories)):
         recipes[-1] = recipes[-1][0], replace(recipes[-2][1], data=phase.recipe.data)
     (_, first), *changes = recipes
     return TheReferee(referee_for(first, changes, Routes(_routes(phase, histories))))
+
+
+def _refereed(recipe: Recipe) -> Recipe:
+    """The nearest recipe that the referee can train. Its bounds tell how large rounding is."""
+    return recipe.without_dropout().without_quantization()
 
 
 def _routes(phase: Phase, histories: Histories) -> dict[Pass, Tensors]:
@@ -223,6 +228,10 @@ def _unsound(
     # A run that falls back to fp32 is well within the bounds of a coarser type.
     if history.steps and phase.recipe.precision != "fp32":
         asked["precision"] = phase.recipe.precision
+    if history.steps and phase.recipe.float8:
+        asked["matrix product"] = f"{phase.recipe.float8} float8"
+    if history.steps and phase.recipe.optimizer.state_bits == 8:
+        asked["optimizer"] = "one with 8-bit state"
     implementation = phase.recipe.optimizer.implementation
     if implementation != "default" and any(step.gradient_norm for step in history.steps):
         asked["optimizer implementation"] = implementation

@@ -74,11 +74,11 @@ def _await_devices(folder: Path) -> LaunchPlan:
 
 def _run(folder: Path, plan: LaunchPlan, rank: int) -> tuple[str, str]:
     from sameloss.suite.backend.trainer import Unsupported
-    from sameloss.suite.worker.phase_runner import missing_api, run_phase
+    from sameloss.suite.worker.phase_runner import HOW_TO_GET, missing_api, run_phase
 
     context = _context(folder, plan, rank)
     if missing := missing_api(plan.phase, context.device):
-        return "skip", f"{missing} is not in this installation"
+        return "skip", f"{missing} is not in this installation{HOW_TO_GET.get(missing, '')}"
     if plan.plant:
         function, *arguments = plan.plant.split()
         try:

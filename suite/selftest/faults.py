@@ -47,6 +47,7 @@ def _broken(framework: str, api: Api) -> Fault:
 RESUME, PARITY = _case("resume", "mid_epoch"), _case("parity", "two_stages")
 SPLIT, MERGE = _case("reshard", "1_1_1_to_2_1_1"), _case("reshard", "2_1_1_to_1_1_1")
 EXPERTS, SEQUENCE = _case("moe", "expert_parallel"), _case("sequence", "sequence_parallel")
+LOW_PRECISION = "torch_cases.test_low_precision.TestLowPrecision.test_"
 HANDOVER = "suite.test_handover.TestHandover.test_{}_1_1_1_to_{}_1_1_1"
 TENSORS = ("parameters", "optimizer")
 # Matches a rank that is still generating at the timeout, or Paddle's gloo timing out before that.
@@ -87,6 +88,13 @@ KINDS = {
     "optimizer state": (
         Fault("optimizer_silently_empty", RESUME, ("optimizer",)),
         Fault("optimizer_keys_collide", RESUME, ("optimizer",)),
+        Fault(
+            "scales_of_8_bit_state_not_restored",
+            f"{LOW_PRECISION}adamw_8bit",
+            ("optimizer",),
+            ("torch",),
+            message=r"exp_avg scales of rows .* is all zeros",
+        ),
     ),
     "partial or async checkpoint": (
         Fault(
@@ -111,6 +119,12 @@ KINDS = {
         Fault("one_gradient_off_by_1e_4", PARITY),
         Fault("gradients_rescaled_twice", PARITY),
         Fault("clip_by_one_stage", PARITY),
+        Fault(
+            "mean_over_replicas_off_by_1e_4",
+            f"{LOW_PRECISION}float8_rowwise_1_1_2_to_1_1_1",
+            frameworks=("torch",),
+            message="leaves the uninterrupted run at step 3",
+        ),
     ),
     "master weights": (
         Fault("masters_rebuilt_from_bf16", _case("precision", "bf16_pipeline"), ("parameters",)),
@@ -136,6 +150,24 @@ KINDS = {
     ),
     "a silent fallback": (
         Fault("sharding_keeps_whole_copies", _case("sharded", "fsdp1"), (), ("torch",)),
+        Fault(
+            "float8_silently_off",
+            f"{LOW_PRECISION}float8_tensorwise",
+            frameworks=("torch",),
+            message="a plain one, not tensorwise float8",
+        ),
+        Fault(
+            "rowwise_scales_fall_back_to_tensorwise",
+            f"{LOW_PRECISION}float8_rowwise",
+            frameworks=("torch",),
+            message="tensorwise float8, not rowwise float8",
+        ),
+        Fault(
+            "moments_silently_stay_fp32",
+            f"{LOW_PRECISION}adamw_8bit",
+            frameworks=("torch",),
+            message="not one with 8-bit state",
+        ),
     ),
     "shard order": (
         Fault(

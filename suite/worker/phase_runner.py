@@ -15,6 +15,8 @@ from sameloss.suite.backend.context import RankContext
 from sameloss.suite.worker import workarounds
 from sameloss.suite.worker.loop import Loop, Refused
 
+HOW_TO_GET = {"torchao": ": `pip install torchao` adds it"}  # ends the reason for a skip
+
 
 def missing_api(phase: Phase, device: Device) -> str | None:
     """The first thing that the phase needs and this interpreter lacks."""

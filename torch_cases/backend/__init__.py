@@ -8,6 +8,7 @@ from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Evaluate, Generate, Load, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding
+from sameloss.torch_cases.backend import low_precision_limits
 
 # These schedules work out the inputs' gradients first, and the weights' later.
 SPLIT_BACKWARD = ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
@@ -97,6 +98,8 @@ class Torch(Backend):
         if any(isinstance(action, Save) and action.background for action in phase.actions):
             names.append("checkpoint.async_save")
         packages = ["torchdata.stateful_dataloader"] if phase.recipe.data.workers else []
+        if phase.recipe.is_quantized:
+            packages.append("torchao")
         if huggingface.is_used(phase):
             names.append("checkpoint._consolidate_hf_safetensors")
             packages.append("safetensors")
@@ -170,7 +173,7 @@ class Torch(Backend):
         ):
             if blocked:
                 return reason
-        return super().obstacle(phase, device)
+        return super().obstacle(phase, device) or low_precision_limits.obstacle(phase)
 
 
 BACKEND = Torch()

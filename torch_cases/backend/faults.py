@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from sameloss.common.spec.phase import Phase
 from sameloss.suite.selftest.planting import after, at_first_batch_after_a_load, instead, skip
 from sameloss.torch_cases.backend import device
-from sameloss.torch_cases.backend.live.tensors import local
+from sameloss.torch_cases.backend.live.tensors import is_8_bit, local
 
 OURS = "sameloss.torch_cases.backend.training"
 LOAD = f"{OURS}.trainer:Trainer.load"
@@ -70,6 +70,38 @@ def optimizer_keys_collide(phase: Phase) -> None:
             group["weight_decay"] = first["weight_decay"]
 
     after(LOAD, collide)
+
+
+def scales_of_8_bit_state_not_restored(phase: Phase) -> None:
+    """The load brings back the codes, and leaves out the tensor of scales beside them."""
+
+    def forget(trainer: Any, *_: object) -> None:
+        for slots in trainer.optimizers[0].state.values():
+            for moment in filter(is_8_bit, map(local, slots.values())):
+                moment.scale.zero_()
+
+    after(LOAD, forget)
+
+
+def float8_silently_off(phase: Phase) -> None:
+    skip("torchao.float8:convert_to_float8_training")
+
+
+def rowwise_scales_fall_back_to_tensorwise(phase: Phase) -> None:
+    instead("torchao.float8:Float8LinearConfig.from_recipe_name", lambda f, _: f("tensorwise"))
+
+
+def moments_silently_stay_fp32(phase: Phase) -> None:
+    instead("torchao.optim:AdamW8bit._subclass_zeros", lambda _, __, p, *___: torch.zeros_like(p))
+
+
+def mean_over_replicas_off_by_1e_4(phase: Phase) -> None:
+    def scale(parallel: Any) -> None:
+        for parameter in parallel.stages[0].parameters():
+            local(parameter.grad).mul_(1 + 1e-4)
+
+    if phase.layout.dp > 1:
+        after(f"{OURS}.parallel:Parallel.place_gradients", scale)
 
 
 def one_gradient_off_by_1e_4(phase: Phase) -> None:

@@ -37,11 +37,16 @@ def state_or_zeros(
 ) -> dict[str, Tensor]:
     """The parameter's state, or what the first step would start it from."""
     step_device = parameter.device if spec.implementation == "fused" else "cpu"
+
+    def start_of(slot: str) -> Tensor:
+        if slot == STEP:
+            return zeros((), device=step_device)
+        if hasattr(optimizer, "_new_buffer"):  # torchao decides which moments it quantizes
+            return optimizer._new_buffer(parameter, signed=slot not in spec.rule.squared_slots)
+        return zeros_like(parameter)
+
     return slots(optimizer, parameter) or {
-        TORCH_SLOTS.get(slot, slot): (
-            zeros((), device=step_device) if slot == STEP else zeros_like(parameter)
-        )
-        for slot in spec.slots(row)
+        TORCH_SLOTS.get(slot, slot): start_of(slot) for slot in spec.slots(row)
     }
 
 

@@ -15,7 +15,7 @@ from sameloss.common.state.regions import Region, Shard
 from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.common.state.wrappers import plain_name
 from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
-from sameloss.torch_cases.backend.live.tensors import local
+from sameloss.torch_cases.backend.live.tensors import is_8_bit, local
 
 
 class LocalShard(NamedTuple):
@@ -26,7 +26,8 @@ class LocalShard(NamedTuple):
     tensor: Tensor
 
     def shard(self) -> Shard:
-        values = self.tensor.numpy(force=True).reshape(self.region.shape)
+        tensor = self.tensor.dequantize() if is_8_bit(self.tensor) else self.tensor
+        values = tensor.numpy(force=True).reshape(self.region.shape)
         return Shard(
             self.key, self.region, values.copy() if values.ndim else values.astype("int64")
         )
@@ -62,9 +63,21 @@ def training_state(
             if slot == STEP:
                 yield LocalShard(key, Region.all_of(()), tensor)
             else:
-                yield LocalShard(key, region, pick(tensor))
+                yield from _moment(key, region, pick(tensor))
     for name, buffer in stage.named_buffers():
         yield LocalShard(state.parameter_key(plain_name(name)), Region.all_of(buffer.shape), buffer)
+
+
+def _moment(key: str, region: Region, tensor: Tensor) -> Iterator[LocalShard]:
+    """A moment, and before it the scales and codes that it is stored as, if it has 8 bits.
+
+    Each shard is quantized by itself or not at all, so these are named after the shard's rows.
+    """
+    if is_8_bit(tensor):
+        rows = f"rows {region.offset[0]} to {region.offset[0] + region.box[0] - 1}"
+        for name, part in (("scales", tensor.scale), ("codes", tensor.codes)):
+            yield LocalShard(f"{key}/{name} of {rows}", Region.all_of(part.shape), part)
+    yield LocalShard(key, region, tensor)
 
 
 def gradients(stage: nn.Module) -> Iterator[LocalShard]:

@@ -21,6 +21,11 @@ def is_dense(tensor: Any) -> bool:
     return is_plain and not (is_packed or tensor.is_nested or tensor.is_meta)
 
 
+def is_8_bit(tensor: Any) -> bool:
+    """Whether this is one of torchao's moments: 8-bit `codes`, with a `scale` for each block."""
+    return hasattr(tensor, "codes") and tensor.codes.dtype == torch.uint8
+
+
 def obstacle(tensor: Any) -> str | None:
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return "has no values yet"

@@ -18,7 +18,7 @@ from sameloss.common.recording.state import optimizer_key
 from sameloss.common.spec.recipe import Optimizer, Recipe, Schedule
 from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
 from sameloss.torch_cases.backend.live.tensors import local
-from sameloss.torch_cases.backend.training import workarounds
+from sameloss.torch_cases.backend.training import low_precision, workarounds
 from sameloss.torch_cases.backend.training.model import parameters_of
 from sameloss.torch_cases.backend.training.parallel import Parallel
 from sameloss.torch_cases.backend.training.tensor_parallel import whole
@@ -100,6 +100,8 @@ def _class_and_options(spec: Optimizer) -> tuple[Any, dict[str, Any]]:
         return Lamb, adam
     if spec.kind == "muon":
         return optim.Muon, {}
+    if spec.state_bits == 8:
+        return low_precision.adamw_8bit(), adam
     return {"adam": optim.Adam, "adamw": optim.AdamW}[spec.kind], adam | how
 
 
@@ -141,7 +143,9 @@ def settings(stages: list[nn.Module], optimizers: list[optim.Optimizer]) -> dict
 
 def build_scheduler(optimizer: optim.Optimizer, spec: Schedule, done: int = 0) -> Any:
     for group in optimizer.param_groups:
-        group["lr"] = group["initial_lr"] = spec.rate
+        # torchao's optimizers keep their rate as a tensor, and refuse a number.
+        group["lr"] = torch.tensor(spec.rate) if torch.is_tensor(group["lr"]) else spec.rate
+        group["initial_lr"] = spec.rate
     if spec.kind == "piecewise":
         scheduler = lr_scheduler.MultiStepLR(optimizer, [spec.after], spec.factor)
     elif spec.kind == "step":

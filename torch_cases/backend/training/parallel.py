@@ -18,7 +18,7 @@ from sameloss.suite.worker.workarounds import unproven
 from sameloss.torch_cases.backend import BACKEND
 from sameloss.torch_cases.backend.device import device_of
 from sameloss.torch_cases.backend.live.tensors import local
-from sameloss.torch_cases.backend.training import workarounds
+from sameloss.torch_cases.backend.training import low_precision, workarounds
 from sameloss.torch_cases.backend.training.meshes import Meshes
 from sameloss.torch_cases.backend.training.model import Stage, blocks_of
 from sameloss.torch_cases.backend.training.observers import TYPES, observed_compiler
@@ -90,6 +90,8 @@ class Parallel:
     def _build(self, layers: range) -> Stage:
         stage, meshes = Stage(self.recipe, layers, self.peers), self.meshes
         stage.to(self.device)
+        if self.recipe.float8:
+            low_precision.convert_to_float8(stage, self.recipe, self.context, self.facts)
         if self.layout.tp > 1:
             self.peers.parallelize(stage, self.recipe)
         for block in stage.blocks.values():

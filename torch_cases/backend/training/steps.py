@@ -23,7 +23,7 @@ from sameloss.suite.backend.trainer import Stepped
 from sameloss.torch_cases.backend import device
 from sameloss.torch_cases.backend.live import shards
 from sameloss.torch_cases.backend.live.tensors import local
-from sameloss.torch_cases.backend.training import model, observers, optimizer
+from sameloss.torch_cases.backend.training import low_precision, model, observers, optimizer
 from sameloss.torch_cases.backend.training.average import Average
 from sameloss.torch_cases.backend.training.inputs import Feed, Inputs
 from sameloss.torch_cases.backend.training.parallel import Parallel
@@ -55,6 +55,8 @@ class Training:
         self.facts = self.parallel.facts
         self.facts.update(schedule=type(self.schedule).__name__, sharding=self._sharding())
         observers.observe(self.stages[0], recipe, layout, self.facts)
+        if recipe.optimizer.state_bits == 8:
+            low_precision.observe_state(self.optimizers, self.facts)
         # `torch.manual_seed` takes milliseconds to note its stack for each device that is not up.
         (torch.default_generator if context.device.is_cpu else torch).manual_seed(random_seed)
         if layout.sp or (layout.tp > 1 and recipe.model.attention_dropout):
@@ -70,7 +72,7 @@ class Training:
     def train(self, batch: Batch) -> Stepped:
         for stage in self.stages:
             stage.train()
-        rate, scale = self.optimizers[0].param_groups[0]["lr"], self.scaler.get_scale()
+        rate, scale = float(self.optimizers[0].param_groups[0]["lr"]), self.scaler.get_scale()
         with self.feed.inputs(batch) as inputs:
             losses = self._forward_and_backward(inputs)
         self.parallel.place_gradients()
