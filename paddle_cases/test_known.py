@@ -28,6 +28,8 @@ class TestKnown(ScenarioTest):
         script("adam_counts_steps_as_a_power"),
         script("padding_row_is_zeros"),
         script("running_variance_is_biased"),
+        script("rmsprop_adds_epsilon_under_the_root"),
+        script("weight_norm_gain_is_a_vector"),
         script("adam_rounds_beta_first"),
         script("adam_forgets_a_large_step_count"),
         script("float64_has_fp32_settings"),
