@@ -67,7 +67,7 @@ FEATURES: dict[str, Feature] = {
     "compile": Feature(0.04, _SWITCH),  # it takes far longer than the others
     "resume": Feature(1.0, (None, "native", "portable", "weights", "huggingface")),
     "float8": Feature(0.25, (None, "tensorwise", "rowwise")),  # few layouts can take these two
-    "state_bits": Feature(0.25, (32, 8)),
+    "state_bits": Feature(0.7, (32, 8)),
     "save_at": Feature(0.6, (1, 0, 2, 3)),
     "reshardable": Feature(0.25, (True, False)),
     "background": Feature(0.15, _SWITCH),

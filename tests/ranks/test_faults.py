@@ -30,6 +30,14 @@ def test_a_resume_that_loses_state_is_red(runner, framework, fault, lost):
     assert "(stage 0, rank 0)" in result.message
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["scales_of_8_bit_state_not_restored", "float8_silently_off"])
+def test_low_precision_that_is_lost_or_off_is_red(runner, fault):
+    pytest.importorskip("torchao")
+    trial = TRIALS[f"torch.{fault}"]
+    assert trial.judged(runner.result(trial.planted(0))).status == "pass"
+
+
 def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
     trial = TRIALS["torch.gelu_of_the_other_kind"]
     unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.backend.faults:no_such_fault")

@@ -37,6 +37,9 @@ def features():
                 yield f"sharding `{name}` in a pipeline", phase(Layout(1, 2, 4, sharding=name))
     for name in ("bf16", "fp16"):
         yield f"precision `{name}`", phase(precision=name)
+    for name in ("tensorwise", "rowwise"):
+        yield f"float8, with `{name}` scales", phase(float8=name)
+    yield "AdamW with 8-bit state", phase(optimizer=Optimizer(state_bits=8))
     for name in ("foreach", "fused"):
         adam = Optimizer("adam", implementation=name)
         yield f"optimizer implementation `{name}`, of Adam", phase(optimizer=adam)

@@ -173,7 +173,9 @@ class Torch(Backend):
         ):
             if blocked:
                 return reason
-        return super().obstacle(phase, device) or low_precision_limits.obstacle(phase)
+        return super().obstacle(phase, device) or low_precision_limits.obstacle(
+            phase, self.schedules[layout.schedule].chunks
+        )
 
 
 BACKEND = Torch()

@@ -2,17 +2,18 @@
 
 import math
 
-from sameloss.common.spec.phase import Convert, Load, Phase
+from sameloss.common.spec.phase import Convert, Load, Phase, Save
 
 # torchao quantizes a shard of a moment only if it is this large, and is made of whole blocks.
 SMALLEST, BLOCK = 4096, 256
 
 
-def obstacle(phase: Phase) -> str | None:
-    """Why the phase's float8 or 8-bit state cannot run, if it has any."""
+def obstacle(phase: Phase, chunks: int) -> str | None:
+    """Why the phase's float8 or 8-bit state cannot run, with `chunks` stages on each rank."""
     if not phase.trains:
         return None
-    return _state_obstacle(phase) or (_unsupported(phase) if phase.recipe.is_quantized else None)
+    unsupported = _unsupported(phase) if phase.recipe.is_quantized else None
+    return unsupported or _state_obstacle(phase, chunks)
 
 
 def _unsupported(phase: Phase) -> str | None:
@@ -30,7 +31,7 @@ def _unsupported(phase: Phase) -> str | None:
     return None
 
 
-def _state_obstacle(phase: Phase) -> str | None:
+def _state_obstacle(phase: Phase, chunks: int) -> str | None:
     loads_state = any(isinstance(a, Load) and not a.weights_only for a in phase.actions)
     sharers = phase.chain if loads_state or phase.has(Convert) else (phase,)
     if all(each.recipe.optimizer.state_bits == 32 for each in sharers):
@@ -42,6 +43,15 @@ def _state_obstacle(phase: Phase) -> str | None:
             len(holdings) > 1,
             "torchao quantizes each shard by itself, so sameloss resumes 8-bit state only with "
             "the layout, the optimizer and the trained parameters that saved it",
+        ),
+        (
+            any(isinstance(action, Save) and action.background for action in phase.actions),
+            "dcp.async_save raises on 8-bit state (background_save_takes_8_bit_state)",
+        ),
+        (
+            loads_state and chunks > 1,
+            "each of a rank's stages loads a copy of the state, and 8-bit state cannot be copied "
+            "(deepcopy_takes_8_bit_state)",
         ),
         (
             phase.recipe.optimizer.implementation != "default",
