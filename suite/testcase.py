@@ -32,6 +32,7 @@ class ScenarioTest(unittest.TestCase):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        _shared.meet_pytest()
         cls.scenarios = tuple(cls.scenarios)
         prefix = f"{cls.__module__.removeprefix('sameloss.')}.{cls.__qualname__}"
         package = prefix.partition(".")[0]

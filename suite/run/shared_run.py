@@ -40,11 +40,16 @@ class SharedRun:
         self._pytest: Watcher | None = None
         self.outcome: object = None  # unittest's `TestResult`
 
+    def meet_pytest(self) -> None:
+        """Join the pytest session that is loading the tests, if there is one."""
+        self._pytest = self._pytest or Watcher.attach()
+
     def announce(self) -> None:
         """Register as tests are loaded, since a worker may die before its first case."""
         if self._announced:
             return
-        self._announced, self._pytest = True, Watcher.attach()
+        self._announced = True
+        self.meet_pytest()  # a conftest.py may have defined the tests before there was a session
         if self._worker:
             with suppress(UsageError):  # its first case raises this again, and reports it
                 self._expect(Settings.from_environment(), [])

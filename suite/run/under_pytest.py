@@ -1,4 +1,5 @@
-"""What only pytest knows: which of the loaded tests it selected, and which it skipped itself."""
+"""Gives the cases their pytest markers, and learns what only pytest knows: which of the loaded
+tests it selected, and which it skipped itself."""
 
 from __future__ import annotations
 
@@ -8,12 +9,15 @@ from typing import Any
 
 from sameloss.common.spec.scenario import Case
 from sameloss.suite.results import Result
+from sameloss.suite.run import labels
 
 
 class Watcher:
     def __init__(self, session: Any) -> None:
         self._session = session
         self.skips: list[Result] = []
+        for marker, meaning in {**labels.MEANINGS, "ranks(count)": labels.RANKS}.items():
+            session.config.addinivalue_line("markers", f"{marker}: {meaning}")
         session.config.pluginmanager.register(self)
 
     @classmethod
@@ -28,14 +32,23 @@ class Watcher:
 
     def selected(self) -> dict[str, Case]:
         """Return the selected cases, by pytest's node id."""
-        found = {}
-        for item in self._session.items:
-            cases = getattr(getattr(item, "cls", None), "cases", None)
-            if isinstance(cases, dict) and isinstance(case := cases.get(item.name), Case):
-                found[item.nodeid] = case
-        return found
+        return {item.nodeid: case for item in self._session.items if (case := _case_of(item))}
+
+    def pytest_itemcollected(self, item: Any) -> None:
+        import pytest  # only pytest calls this
+
+        if case := _case_of(item):
+            for label in labels.labels_of(case):
+                item.add_marker(label)
+            item.add_marker(pytest.mark.ranks(count=labels.ranks_of(case)))
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.skipped and (case := self.selected().get(report.nodeid)):
             reason = report.longrepr[-1] if isinstance(report.longrepr, tuple) else "by pytest"
             self.skips.append(Result.of(case, "skip", message=reason))
+
+
+def _case_of(item: Any) -> Case | None:
+    cases = getattr(getattr(item, "cls", None), "cases", None)
+    case = cases.get(item.name) if isinstance(cases, dict) else None
+    return case if isinstance(case, Case) else None

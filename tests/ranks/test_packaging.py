@@ -47,6 +47,15 @@ def test_discovery_works_once_installed(installed, python, tmp_path, start):
 
 
 @pytest.mark.slow
+def test_markers_work_once_installed(installed, python, tmp_path):
+    options = ("--strict-markers", "--collect-only", "-q", "-m", "quick and torch")
+    words = ("-m", "pytest", "--pyargs", "sameloss", *options)
+    done = python(*words, cwd=tmp_path, PYTHONPATH=str(installed))
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("::test_") == len(catalogue.select((), "quick", "torch"))
+
+
+@pytest.mark.slow
 def test_it_runs_next_to_a_users_own_common_and_suite(installed, python, tmp_path):
     for name in ("common", "suite"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('this is not ours')")

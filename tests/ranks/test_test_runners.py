@@ -4,6 +4,7 @@ The runner is a stand-in whose cases end as their names say, so no rank starts.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 from sameloss.suite.report.outputs import write_reports
 from sameloss.suite.report.reading import read_run
 from sameloss.suite.results import Result, Run
+from sameloss.suite.run.catalogue import select
 
 TESTS = """
 import os, signal, sys, unittest
@@ -57,6 +59,25 @@ OTHER = """
 class TestOther(unittest.TestCase):
     def test_dies(self):
         signal.raise_signal(signal.SIGKILL)
+"""
+MARKED = """
+def case(name, layout, tier, then=None):
+    first = Phase(layout, Recipe(), [Train(1)])
+    last = Phase("1_1_1", Recipe(), [Train(1)], first, then)
+    return Scenario(name, [Identical(last, first)], tier)
+
+class TestPaddle(ScenarioTest):
+    framework = "paddle"
+    scenarios = [
+        case("chosen_pass", "2_1_1", "quick"),
+        case("full_fail", "2_1_1", "full"),
+        case("wide_fail", "2_2_1", "quick"),
+        case("both_fail", "2_1_1", "quick", "torch"),
+    ]
+
+class TestTorch(ScenarioTest):
+    framework = "torch"
+    scenarios = [case("torch_fail", "2_1_1", "quick")]
 """
 OUT, XDIST = Path("out"), ("pytest", "-n", "2", "-p", "xdist.plugin")
 
@@ -140,6 +161,28 @@ def test_what_is_deselected_is_neither_started_nor_missed(drive):
     assert drive("a_pass b_fail", "pytest", "-k", "a_pass").returncode == 0
     assert read_run(OUT).exit_status == 0
     assert names(set(Path("started").read_text().split())) == ["a_pass"]
+
+
+@pytest.mark.slow_except("alone")
+@pytest.mark.parametrize("words", [("pytest",), XDIST], ids=["alone", "xdist"])
+def test_markers_select_what_is_started(drive, words):
+    choice = ("--strict-markers", "-Werror", "-m", "quick and paddle and ranks(count=2)")
+    done = drive("", *words, *choice, text=TESTS + MARKED)
+    assert (done.returncode, read_run(OUT).unfinished) == (0, []), done.stdout
+    assert names(set(Path("started").read_text().split())) == ["chosen_pass"]
+
+
+@pytest.mark.slow
+def test_markers_select_the_suites_cases_as_the_options_do(python):
+    folders = ("paddle_cases", "suite", "torch_cases")
+    done = python("-m", "pytest", "--collect-only", "-q", "-m", "quick and paddle", *folders)
+    ids = re.findall(r"^(\w+)/(\w+)\.py::(\w+)::(\w+)$", done.stdout, re.MULTILINE)
+    assert sorted(map(".".join, ids)) == sorted(c.id for c in select((), "quick", "paddle"))
+
+
+def test_unittest_needs_no_pytest(drive):
+    hide = "import sys; sys.modules['pytest'] = None\n"
+    assert drive("a_pass", "unittest", text=hide + TESTS).returncode == 0
 
 
 @pytest.mark.slow
