@@ -6,8 +6,9 @@ NUMPY="numpy>=1.24,<2.5"
 TRANSFORMERS="transformers==5.27.1"
 # It takes any Torch, so it keeps the pinned one if both are in one request.
 TORCHDATA="torchdata==0.11.0"
-# Transformers' parallel plans need it. It takes any Torch too.
-ACCELERATE="accelerate>=1.16"
+TORCHAO="torchao==0.18.0"
+# Transformers' parallel plans need accelerate.
+BESIDE_TORCH=("$NUMPY" "$TRANSFORMERS" "accelerate>=1.16" "$TORCHDATA" "$TORCHAO")
 PADDLEFORMERS="paddleformers==1.2.0"
 # Those of its requirements that it imports. The whole list would replace the framework.
 PADDLEFORMERS_NEEDS=(
@@ -115,8 +116,7 @@ takes_paddle() {
 cpu_environment() {
   local frameworks=("$TORCH")
   if takes_paddle .venv; then frameworks+=("paddlepaddle==$PADDLE_VERSION"); fi
-  environment .venv "${frameworks[@]}" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA" \
-    --editable "$ROOT"
+  environment .venv "${frameworks[@]}" "${BESIDE_TORCH[@]}" --editable "$ROOT"
 }
 
 # Other libraries' trainers. Most come without their requirements, which would replace a framework.
@@ -134,7 +134,7 @@ library_environments() {
 # its own Python, which is then named to sameloss.
 gpu_environments() {
   runner_environment
-  environment .venv-torch "$TORCH+$1" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA" \
+  environment .venv-torch "$TORCH+$1" "${BESIDE_TORCH[@]}" \
     --extra-index-url "https://download.pytorch.org/whl/$1"
   export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-torch/bin/python"
   if takes_paddle .venv-paddle; then
@@ -214,7 +214,7 @@ set_up_libraries() {
   torch="$(python_for torch "$@")"
   has_module "$paddle" paddle || fail "--with-libraries needs Paddle, and $paddle has none"
   if ! has_module "$torch" torch; then # Transformers is their referee
-    environment .venv-referee "$TORCH" "$NUMPY" "$TRANSFORMERS" "$ACCELERATE" "$TORCHDATA"
+    environment .venv-referee "$TORCH" "${BESIDE_TORCH[@]}"
     export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-referee/bin/python"
   fi
   # paddleformers needs an older Transformers, so it has an environment of its own. That borrows

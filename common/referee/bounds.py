@@ -23,6 +23,7 @@ from sameloss.common.recording import state
 from sameloss.common.referee.network import Network, NetworkTraining, cross_entropy
 from sameloss.common.referee.routes import Routes, misrouted, near_ties
 from sameloss.common.referee.training import Progress, Training
+from sameloss.common.spec import quantization
 from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state import dtypes
 from sameloss.common.state.distances import MULTIPLE
@@ -66,6 +67,7 @@ class Referee:
     ) -> None:
         _require_no_dropout(recipe)
         require(trainings or not recipe.model.config, "only a scenario can referee a Model.config")
+        quantization.require_none(recipe)
         self.recipe, self._routes = recipe, routes
         self._recipes = [(0, recipe)]  # each with the number of steps that came before it
         self._exact, self._working = trainings or (

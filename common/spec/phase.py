@@ -14,7 +14,9 @@ from sameloss.common.spec.recipe import Recipe
 
 MAX_STEPS = 1000  # Paddle keeps its step count as a power of beta, which underflows later on
 KILL_MOMENTS = ("now", "shards", "manifest", "rename", "latest", "prune")
-LIBRARIES = {"torch": "transformers", "paddle": "paddleformers"}  # of models, by framework
+# The libraries that ranks can run on, each with its framework, and those that have models.
+LIBRARIES = {"transformers": "torch", "torchao": "torch", "paddleformers": "paddle"}
+WITH_MODELS = {"transformers", "paddleformers"}
 DAMAGES = ("truncated", "missing", "flipped", "no_manifest", "dangling_latest")
 
 
@@ -219,11 +221,15 @@ class Phase:
 
     @property
     def package(self) -> str:
-        """What its ranks run on: its framework, or that framework's library if it uses that."""
-        library = LIBRARIES.get(str(self.framework))
+        """What its ranks run on: its framework, or the library of that framework that it uses."""
         calls = (action for action in self.actions if isinstance(action, Call))
-        needed = {name.partition(".")[0] for call in calls for name in call.needs}
-        return str(library if self.recipe.model.config or library in needed else self.framework)
+        used = {name.partition(".")[0] for call in calls for name in call.needs}
+        if self.recipe.model.config:
+            used |= WITH_MODELS
+        elif self.recipe.is_quantized:
+            used.add("torchao")
+        own = (name for name in LIBRARIES if name in used and LIBRARIES[name] == self.framework)
+        return next(own, str(self.framework))
 
     @property
     def trains(self) -> bool:
@@ -251,6 +257,8 @@ class Phase:
         words.append(layout.schedule if layout.schedule != "1f1b" else None)
         implementation = self.recipe.optimizer.implementation
         words.append(implementation if implementation != "default" else None)
+        words.append(self.recipe.float8 and f"float8 {self.recipe.float8}")
+        words.append("adamw8bit" if self.recipe.optimizer.state_bits == 8 else None)
         words.append("recomputing" if self.recipe.recompute else None)
         words.append("compiled" if self.recipe.compile else None)
         words.append("portable" if self.has(Convert) else "resumed" if self.resumes else None)

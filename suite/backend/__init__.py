@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import cast
 
 from sameloss.common.errors import require_choice
+from sameloss.common.models.published import CONFIGS
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import LIBRARIES, Phase
@@ -22,7 +23,7 @@ from sameloss.suite.live.reader import Reader
 
 FRAMEWORKS = ("torch", "paddle")
 # The framework of each package that ranks can run on.
-FRAMEWORK_OF = {name: name for name in FRAMEWORKS} | {LIBRARIES[name]: name for name in FRAMEWORKS}
+FRAMEWORK_OF = {name: name for name in FRAMEWORKS} | LIBRARIES
 AXIS_WORDS = {"tp": "tensor", "pp": "pipeline", "ep": "expert", "cp": "context"}
 
 
@@ -142,6 +143,10 @@ class Backend(ABC):
     def remarks(self, phase: Phase) -> list[str]:
         """What a result must say of how this framework reads the phase's layout."""
         return []
+
+    def warm_up(self, package: str) -> None:
+        """Import what the ranks that run on a library need, once, before they are forked."""
+        self.library_module().warm_up([config["model_type"] for config in CONFIGS])
 
     def reader(self) -> Reader:
         return cast(Reader, self._module("live.reader").READER)

@@ -32,6 +32,7 @@ class Findings:
 
 HOW_TO_GET = {
     "transformers": ": `pip install transformers accelerate` adds it",
+    "torchao": ": `pip install torchao` adds it",
     "paddleformers": ": `./run_all.sh --with-libraries` sets it up, or give --paddleformers-python",
 }
 

@@ -13,7 +13,6 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from sameloss.common.models.published import CONFIGS
 from sameloss.common.spec.device import Device
 from sameloss.suite.backend import Backend, backend_for
 from sameloss.suite.backend.parts import DeviceModule
@@ -46,7 +45,7 @@ def discover(framework: str, package: str) -> Findings:
         device = import_for_ranks(framework)
         if package != framework:  # in a process of its own, since a library patches its framework
             with suppress(Exception):  # a rank that needs what is missing will say so
-                backend.library_module().warm_up([config["model_type"] for config in CONFIGS])
+                backend.warm_up(package)
         devices, forks = _devices(device)
         if not devices:  # on a device, a rehearsal would start the driver
             with suppress(Exception):  # it only saves time, and some versions lack what it uses

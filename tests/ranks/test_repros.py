@@ -19,7 +19,7 @@ SCRIPTS = {
 }
 CASES = {case.id: case for case in catalogue.all_cases() if ".test_known." in case.id}
 LIBRARIES = {
-    "torch_cases": {"torch", "torchdata", "transformers"},
+    "torch_cases": {"torch", "torchao", "torchdata", "transformers"},
     "paddle_cases": {"paddle", "paddleformers", "safetensors"},
 }
 

@@ -148,3 +148,18 @@ def test_the_gpu_script_keeps_a_record_that_it_did_not_write(tmp_path):
     (tmp_path / "record.txt").write_text("mine")
     assert shell('"$ROOT/scripts/test_gpu.sh" .', tmp_path).returncode == 2
     assert (tmp_path / "record.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("has_torch", [True, False])
+def test_paddleformers_borrows_the_paddle_that_was_chosen(tmp_path, has_torch):
+    script = f"""
+        has_module() {{ [[ $2 == paddle ]] || {str(has_torch).lower()}; }}
+        environment() {{ echo "$ACTIVE $*"; "$ACTIVE" -m venv --without-pip "$VENVS/$1"; }}
+        RUNNER=true; set_up_libraries -k x --paddle-python={sys.executable}
+        "$SAMELOSS_PADDLEFORMERS_PYTHON" -c 'import pytest; print("borrowed", pytest.__file__)'
+    """
+    output = shell(script, tmp_path).stdout
+    assert f"{sys.executable} .venv-paddleformers --no-deps paddleformers==" in output
+    assert "paddlepaddle" not in output
+    assert (" torch==" in output) != has_torch
+    assert output.endswith(f"borrowed {pytest.__file__}\n")

@@ -1,5 +1,6 @@
 """What PyTorch can run. This module imports no framework."""
 
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from sameloss.common.models import family_of
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Evaluate, Generate, Load, Phase, Save
 from sameloss.suite.backend import Backend, PipelineSchedule, Sharding, libraries
-from sameloss.torch_cases.backend import library
+from sameloss.torch_cases.backend import library, low_precision_limits
 
 # These schedules work out the inputs' gradients first, and the weights' later.
 SPLIT_BACKWARD = ("interleaved_zero_bubble", "zbv_zero_bubble", "dualpipe_v")
@@ -107,6 +108,13 @@ class Torch(Backend):
             names.append("optim.Muon")
         return [f"torch.{name}" for name in names] + packages
 
+    def warm_up(self, package: str) -> None:
+        if package == "torchao":
+            for name in ("torchao.float8", "torchao.optim", "torch._inductor.codegen.triton"):
+                importlib.import_module(name)
+        else:
+            super().warm_up(package)
+
     def obstacle(self, phase: Phase, device: str) -> str | None:
         if phase.recipe.model.config:
             return libraries.obstacle(phase) or library.obstacle(phase.layout)
@@ -174,7 +182,9 @@ class Torch(Backend):
         ):
             if blocked:
                 return reason
-        return super().obstacle(phase, device)
+        return super().obstacle(phase, device) or low_precision_limits.obstacle(
+            phase, self.schedules[layout.schedule].chunks
+        )
 
 
 BACKEND = Torch()
