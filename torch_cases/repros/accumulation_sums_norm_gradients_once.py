@@ -19,7 +19,7 @@ if not dist.is_initialized():
     dist.init_process_group("gloo")
 
 model = torch.nn.ModuleDict({"q_norm": Qwen3RMSNorm(1, eps=0)}).to(device)
-model.config = Qwen3Config()
+model.config, model._mesh_manager = Qwen3Config(), None
 plan = {"q_norm": Qwen3Config.base_model_tp_plan["layers.*.self_attn.q_norm"]}
 apply_tensor_parallelism(model, init_device_mesh(device.type, (2,)), plan)
 for _ in range(2):  # each rank adds 1 in each micro-batch
