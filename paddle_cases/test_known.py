@@ -24,6 +24,7 @@ class TestKnown(ScenarioTest):
         script("float_of_one_element", needs=("numpy.dtypes",)),
         script("optimizer_of_a_rebuilt_model"),
         script("cosine_from_last_epoch"),
+        script("mean_leaves_out_ignored_labels"),
         script("clip_spans_parameter_groups"),
         script("adam_counts_steps_as_a_power"),
         script("padding_row_is_zeros"),

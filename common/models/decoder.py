@@ -119,7 +119,7 @@ class Decoder:
         positions = numpy.arange(length)[None] if positions is None else positions
         bias = self.attention_bias()[None, ..., :length, :length]
         if mask is not None:
-            hidden_keys = (1 - mask)[:, None, None, None, :] * (1 - numpy.eye(length))
+            hidden_keys = (1 - mask).reshape(len(mask), 1, 1, -1, length) * (1 - numpy.eye(length))
             bias = bias + MASKED * hidden_keys
         bias = ops.constant(bias)
 

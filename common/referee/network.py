@@ -9,7 +9,7 @@ from autograd.extend import defvjp, primitive
 from autograd.tracer import getval
 
 from sameloss.common.arrays import Array, Tensors
-from sameloss.common.data import Batch
+from sameloss.common.data import IGNORED, Batch
 from sameloss.common.models import family_of
 from sameloss.common.models.decoder import Arithmetic
 from sameloss.common.models.routing import Routing
@@ -64,11 +64,13 @@ class Network:
 
 
 def cross_entropy(logits: Any, labels: Array) -> Any:
-    return np.sum(token_losses(logits, labels)) / labels.size
+    losses = token_losses(logits, labels)
+    return np.sum(losses) / losses.size
 
 
 def token_losses(logits: Any, labels: Array) -> Any:
-    flat = np.reshape(logits, (labels.size, -1))
+    """The loss of each label that is not ignored, sample after sample."""
+    flat, counts = np.reshape(logits, (labels.size, -1)), labels.ravel() != IGNORED
     flat = flat - getval(flat).max(-1, keepdims=True)
-    picked = flat[numpy.arange(labels.size), labels.ravel()]
-    return np.log(np.sum(np.exp(flat), -1)) - picked
+    picked = flat[numpy.arange(labels.size), numpy.where(counts, labels.ravel(), 0)]
+    return (np.log(np.sum(np.exp(flat), -1)) - picked)[counts]

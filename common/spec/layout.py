@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from dataclasses import dataclass
@@ -106,6 +107,12 @@ class Layout:
     def fills_every_tp_rank(self, rows: int) -> bool:
         """Whether every TP rank gets some of the `rows` when the shard size is rounded up."""
         return -(-rows // self.tp) * (self.tp - 1) < rows
+
+    def positions_by_cp_rank(self, length: int) -> list[list[int]]:
+        """The positions of a sequence that each CP rank has: an early part and a late one."""
+        edges = [length * part // (2 * self.cp) for part in range(2 * self.cp + 1)]
+        parts = [range(start, stop) for start, stop in itertools.pairwise(edges)]
+        return [[*parts[rank], *parts[-1 - rank]] for rank in range(self.cp)]
 
     def describe(self, rank: int) -> str:
         return f"stage {self.coordinates(rank)['pp']}, rank {rank}"

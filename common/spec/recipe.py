@@ -75,6 +75,9 @@ class Data:
     `irregular` adds random position ids and attention masks. `tokens` names a .npy file of
     token ids to cut the samples from, in place of random ones. With `workers`, the framework's
     own loader and sampler deliver them, in an order of their own, from that many processes.
+
+    `uneven_labels` ignores many of the labels, and the loss is the mean over those of the global
+    batch that remain. `packed` fills each sample with documents that do not see each other.
     """
 
     samples: int = 24
@@ -83,10 +86,21 @@ class Data:
     irregular: bool = False
     tokens: str | None = None
     workers: int = 0
+    uneven_labels: bool = False
+    packed: bool = False
 
     def __post_init__(self) -> None:
         require_counts(self, "samples", "batch", "micro_batch")
         require_counts(self, "workers", least=0)
+        require(
+            not (self.irregular and self.packed),
+            "Data.irregular and Data.packed both set the positions and masks: choose one",
+        )
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether each sample has positions and an attention mask of its own."""
+        return self.irregular or self.packed
 
     def micro_batches(self, replicas: int) -> int:
         """How many micro-batches each data-parallel replica runs in a step."""

@@ -139,7 +139,7 @@ class Paddle(Backend):
             return "fleet's pipeline takes fixed shapes, so it cannot generate"
         if phase.has(Evaluate) and layout.schedule != "1f1b":
             return "fleet returns logits from a pipeline only under 1f1b"
-        if recipe.data.irregular and layout.schedule == "dualpipe_v" and phase.trains:
+        if recipe.data.has_masks and layout.schedule == "dualpipe_v" and phase.trains:
             return "DualPipeV sends one shape in both directions, so no positions or mask"
         micro_batches = recipe.data.micro_batches(layout.dp)
         has_many = micro_batches >= 2 * layout.pp and phase.trains

@@ -18,7 +18,8 @@ class Unsupported(Exception):
 class Stepped(NamedTuple):
     """What one training step produced on this rank."""
 
-    loss: float | None  # None except on the last pipeline stage
+    # None except on the last pipeline stage. The mean over the replicas is the batch's loss.
+    loss: float | None
     rate: float  # the learning rate
     gradients: list[Shard]  # this rank's, from before clipping
     # The optimizer's hyperparameters that a load can overwrite, by canonical key.

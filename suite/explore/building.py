@@ -15,6 +15,7 @@ from sameloss.suite.explore.features import LAYOUT, THEN, Choices, completed
 MAX_RANKS = 8
 AFTER = 2  # the steps that follow the save
 MODEL = ("family", "vocabulary", "length", "tied", "lora")
+DATA = ("micro_batch", "irregular", "workers", "uneven_labels", "packed")
 
 
 def scenario_of(name: str, choices: Choices) -> Scenario:
@@ -127,7 +128,7 @@ def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
         replace(
             model, layers=-(-max(model.layers, *(each.pp for each in layouts)) // parts) * parts
         ),
-        Data(3 * batch, batch, values["micro_batch"], values["irregular"], None, values["workers"]),
+        Data(3 * batch, batch, **{name: values[name] for name in DATA}),
         Optimizer(
             "sgd" if has_momentum else values["optimizer"],
             momentum=0.9 * has_momentum,

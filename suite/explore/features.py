@@ -54,6 +54,8 @@ FEATURES: dict[str, Feature] = {
     "batch": Feature(0.4, (4, 1, 3, 6, 12)),
     "micro_batch": Feature(0.4, (2, 1, 3)),
     "irregular": Feature(0.15, _SWITCH),
+    "uneven_labels": Feature(0.3, _SWITCH),
+    "packed": Feature(0.2, _SWITCH),
     "precision": Feature(0.3, ("fp32", "bf16", "fp16")),
     "weight_decay": Feature(0.4, (0.1, 0.0)),
     "optimizer": Feature(0.5, ("adamw", "sgd", "momentum", "adam", "lamb", "muon")),

@@ -23,6 +23,7 @@ from sameloss.suite.judge.diagnosis import check_checkpoints, infer_lost, saves_
 from sameloss.suite.judge.mismatches import Mismatches
 from sameloss.suite.judge.standards import AnotherRun, Spread, Standard, TheReferee
 from sameloss.suite.judge.verdict import Verdict
+from sameloss.suite.judge.wrong_loss import likely_cause
 
 Histories = Mapping[Phase, History]
 # Gives the framework's classes that a phase must run, keyed as in `History.facts`.
@@ -41,7 +42,7 @@ def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict
         if not histories[phase].is_archived
         for problem in _unsound(phase, histories[phase], resume_checks.get(phase), classes)
     ]
-    inferred = Verdict()
+    inferred, cause = Verdict(), list[str]()
     for check in _comparable(scenario, histories, verdict):
         if isinstance(check, ResumesFrom):
             problems += _resumes_from(check, histories[check.actual])
@@ -53,9 +54,13 @@ def judge(scenario: Scenario, histories: Histories, classes: Classes) -> Verdict
                 first = min(with_tensors, key=lambda each: each.order, default=None)
                 verdict.differences = list(first.differences) if first else []
                 inferred = infer_lost(_suspects(mismatches))
+                if not isinstance(check, Identical):
+                    cause = likely_cause(
+                        check.actual, histories, lambda phase: _referee(phase, histories).referee
+                    )
             problems += found
     problems += [problem for phase in scenario.phases for problem in _drift(histories[phase])]
-    verdict.problems = [*verdict.problems, *problems][:1]
+    verdict.problems = [*verdict.problems, *problems][:1] + cause
 
     diagnoses = (check_checkpoints(phase, histories) for phase in scenario.phases)
     if diagnosis := next((each for each in diagnoses if each.problems), None):

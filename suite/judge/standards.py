@@ -44,10 +44,10 @@ class TheReferee:
     name = "the referee"
 
     def __init__(self, referee: Referee) -> None:
-        self._referee = referee
+        self.referee = referee
 
     def step(self, record: Step) -> Expected:
-        truth = self._referee.truth(record.number)
+        truth = self.referee.truth(record.number)
         norm = float(truth.gradient_norm.value) if truth.gradients else None
         step = Step(record.number, float(truth.loss.value), truth.rate, norm, truth.samples)
         bounds = float(truth.loss.bound), float(truth.gradient_norm.bound)
@@ -55,14 +55,14 @@ class TheReferee:
 
     def snapshot(self, record: Snapshot) -> Mapping[str, Bounded]:
         if record.moment == "gradient":
-            return self._referee.truth(record.step).gradients
-        return self._referee.state(record.step)
+            return self.referee.truth(record.step).gradients
+        return self.referee.state(record.step)
 
     def logits(self, step: int, record: Array) -> Bounded:
-        return self._referee.held_out_logits(step)
+        return self.referee.held_out_logits(step)
 
     def tokens(self, step: int, prompt: int, record: list[list[int]]) -> list[list[int]]:
-        return self._referee.continuations(step, prompt)
+        return self.referee.continuations(step, prompt)
 
 
 class AnotherRun:

@@ -38,6 +38,11 @@ def _case(family: str, scenario: str) -> str:
     return f"{{framework}}_cases.test_{family}.Test{family.title()}.test_{scenario}"
 
 
+def _named(name: str, scenario: str, cause: str) -> Fault:
+    """A fault of `test_tokens`, whose failure must name its cause."""
+    return Fault(name, _case("tokens", scenario), message=f"Likely cause: [^.]*{cause}")
+
+
 def _broken(framework: str, api: Api) -> Fault:
     name = api.target.replace(":", ".").removeprefix(f"{framework}.")
     case = f"{framework}_cases.{api.case}"
@@ -175,6 +180,16 @@ KINDS = {
     "fine-tuning": (
         Fault("frozen_weights_not_saved", _case("finetune", "lora"), ("parameters",)),
         Fault("average_restarts_from_the_weights", _case("finetune", "average"), ("parameters",)),
+    ),
+    "uneven labels and packing": (
+        _named("mean_of_means_by_micro_batch", "accumulation", "over the micro-batches"),
+        _named("mean_of_means_in_a_pipeline", "pipeline", "over the pipeline's micro-batches"),
+        _named("mean_of_means_by_replica", "data_parallel", "over the data-parallel ranks"),
+        _named("mean_of_means_by_cp_rank", "context_parallel", "over the context-parallel ranks"),
+        _named("mean_of_means_by_ep_rank", "expert_parallel", "over the expert-parallel ranks"),
+        _named("ignored_labels_counted", "accumulation", "counts the ignored labels"),
+        _named("attention_crosses_documents", "accumulation", "attention that crosses documents"),
+        _named("positions_do_not_restart", "accumulation", "positions that do not restart"),
     ),
     **{
         f"{framework} API": tuple(_broken(framework, api) for api in apis)

@@ -8,6 +8,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.data import IGNORED, Batch
 from sameloss.common.models import parameter_shapes
 from sameloss.common.models.decoder import EMBEDDING
 from sameloss.common.recording import state
@@ -210,3 +211,56 @@ def ranks_stop_generating_alone(phase: Phase) -> None:
 
 def loader_state_not_restored(phase: Phase) -> None:
     skip(_ours(phase, "loader:Loader.load"))
+
+
+def mean_of_means_by_micro_batch(phase: Phase) -> None:
+    """Each micro-batch is divided by its own labels, and then all of them weigh the same."""
+    count = phase.recipe.data.micro_batches(phase.layout.dp)
+
+    def forward(original: Any, loss: Any, logits: Any, labels: Any) -> Any:
+        loss.label_count = count * max(1, (labels != IGNORED).sum().item())
+        return original(loss, logits, labels)
+
+    instead(_ours(phase, "loss:Loss.forward"), forward)
+
+
+def mean_of_means_in_a_pipeline(phase: Phase) -> None:
+    """The same where the framework's schedule calls the loss."""
+    mean_of_means_by_micro_batch(phase)
+
+
+def _counts_only_its_own_labels(phase: Phase, ranks: int) -> None:
+    instead(_ours(phase, "loss:Loss.sum_over_ranks"), lambda _, __, own: ranks * max(1, own))
+
+
+def mean_of_means_by_replica(phase: Phase) -> None:
+    _counts_only_its_own_labels(phase, phase.layout.dp)
+
+
+def mean_of_means_by_cp_rank(phase: Phase) -> None:
+    _counts_only_its_own_labels(phase, phase.layout.cp)
+
+
+def mean_of_means_by_ep_rank(phase: Phase) -> None:
+    _counts_only_its_own_labels(phase, phase.layout.ep)
+
+
+def ignored_labels_counted(phase: Phase) -> None:
+    tokens = phase.recipe.data.batch * phase.recipe.model.length
+    instead(_ours(phase, "loss:Loss.sum_over_ranks"), lambda *_: tokens)
+
+
+def _on_packed_batches(phase: Phase, change: Callable[[Any], Batch]) -> None:
+    if phase.recipe.data.packed:
+        target = _ours(phase, "trainer:Trainer.train")
+        instead(target, lambda train, trainer, batch: train(trainer, change(batch)))
+
+
+def attention_crosses_documents(phase: Phase) -> None:
+    _on_packed_batches(phase, lambda batch: replace(batch, mask=np.ones_like(batch.mask)))
+
+
+def positions_do_not_restart(phase: Phase) -> None:
+    _on_packed_batches(
+        phase, lambda batch: replace(batch, positions=np.indices(batch.tokens.shape)[1])
+    )

@@ -91,5 +91,5 @@ def test_a_loader_that_swallows_its_errors_is_red(runner, trouble):
 
 
 def test_the_quick_tier_has_every_kind():
-    assert len(KINDS) == 23
+    assert len(KINDS) == 24
     assert {trial.kind for trial in trials("quick")} == set(KINDS)

@@ -108,7 +108,7 @@ class Torch(Backend):
     def obstacle(self, phase: Phase, device: str) -> str | None:
         layout, recipe = phase.layout, phase.recipe
         is_fsdp1, generates = str(layout.sharding).startswith("fsdp1"), phase.has(Generate)
-        has_bias = recipe.data.irregular or family_of(recipe.model).slopes().any()
+        has_bias = recipe.data.has_masks or family_of(recipe.model).slopes().any()
         tracks = layout.tp > 1 and recipe.model.attention_dropout and recipe.model.dropout
         freezes = any(not (row.trains or row.is_buffer) for row in recipe.parameters.values())
         splits_backward = layout.schedule in SPLIT_BACKWARD and phase.trains
@@ -140,7 +140,7 @@ class Torch(Backend):
             ),
             (
                 layout.cp > 1 and has_bias,
-                "Torch's ring attention takes no attention bias, so neither ALiBi nor a mask",
+                "Torch's ring attention takes no attention bias, so no ALiBi, mask or packing",
             ),
             (
                 layout.cp > 1 and device not in ("cpu", "gpu", "xpu"),

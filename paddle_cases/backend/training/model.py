@@ -21,7 +21,7 @@ from sameloss.paddle_cases.backend.training import tracker
 from sameloss.paddle_cases.backend.training.families.decoder import layers_for
 from sameloss.paddle_cases.backend.training.sequence import Split
 
-# What goes from layer to layer: one tensor, or for irregular data (tensor, positions, mask).
+# What goes from layer to layer: one tensor, or for data with masks (tensor, positions, mask).
 Flow = Any
 
 
@@ -199,7 +199,9 @@ class Block(nn.Layer):
         key, value = split.all_keys(key), split.all_keys(value)
         bias = paddle.to_tensor(self.score_bias[..., :length, : key.shape[3]], "float32")
         if mask is not None:
-            hidden_keys = (1 - mask).astype("float32").unsqueeze([1, 2, 3])
+            hidden_keys = (
+                (1 - mask).astype("float32").unsqueeze([1, 2] if mask.ndim == 3 else [1, 2, 3])
+            )
             bias = bias + MASKED * (hidden_keys * paddle.to_tensor(self.is_other, "float32"))
         scores = paddle.matmul(query, key, transpose_y=True) * model.head_size**-0.5
         odds = functional.softmax(scores + bias.astype(scores.dtype))
@@ -221,26 +223,9 @@ class Closing(nn.Layer):
         return self.split.gather(self.final_norm(unpack(flow)[0]))
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+def cross_entropy(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     wide = unpack(logits)[0].astype("float32")
-    return functional.cross_entropy(wide.flatten(0, 1), labels.flatten())
-
-
-class Loss(nn.Layer):
-    """The mean loss of this rank's tokens, weighted for the sum over CP ranks."""
-
-    def __init__(self, split: Split, splits_loss: bool) -> None:
-        super().__init__()
-        self.weight = split.loss_weight
-        self.over_ranks = meta_parallel.ParallelCrossEntropy() if splits_loss else None
-
-    def forward(self, logits: Flow, labels: Tensor) -> Tensor:
-        if self.over_ranks is None:
-            loss = cross_entropy(logits, labels)
-        else:
-            wide = unpack(logits)[0].astype("float32")
-            loss = self.over_ranks(wide.flatten(0, 1), labels.reshape([-1, 1])).mean()
-        return loss if self.weight == 1 else loss * self.weight
+    return functional.cross_entropy(wide.flatten(0, 1), labels.flatten(), reduction=reduction)
 
 
 def canonical_layers(root: nn.Layer) -> Iterator[tuple[str, nn.Layer]]:

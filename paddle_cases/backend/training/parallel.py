@@ -14,6 +14,7 @@ from sameloss.common.spec.layout import Layout, split_layers
 from sameloss.common.spec.recipe import Recipe
 from sameloss.paddle_cases.backend import BACKEND
 from sameloss.paddle_cases.backend.training import model, stage1_v2, workarounds
+from sameloss.paddle_cases.backend.training.loss import Loss
 from sameloss.paddle_cases.backend.training.sequence import Split
 from sameloss.suite.backend.context import RankContext
 
@@ -56,7 +57,7 @@ class Parallel:
         fleet.init(is_collective=True, strategy=self._strategy(), log_level="WARNING")
         self.split = Split(recipe.model.length, self.layout, context.rank)
         self.splits_loss = recipe.loss_parallel and self.layout.tp > 1
-        self.loss = model.Loss(self.split, self.splits_loss)
+        self.loss = Loss(recipe.data, self.split, self.splits_loss)
         is_plain = workarounds.avoids_pipeline_layer(self.layout)
         self.layers = self._plain() if is_plain else self._pipeline()
         for name, parameter in model.canonical_parameters(self.layers).items():
@@ -114,7 +115,7 @@ class Parallel:
             "micro_batch_size": self.recipe.data.batch // layout.dp // self.micro_batches,
         }
         # The shapes of an evaluation would not suit training. Other schedules need their cache.
-        if self.recipe.data.irregular and layout.schedule == "1f1b":
+        if self.recipe.data.has_masks and layout.schedule == "1f1b":
             strategy.pipeline_configs = {"p2p_cache_shape": False}
         if layout.sp:  # a partial send needs TP peers with equal tensors
             strategy.pipeline_configs = {"enable_partial_send_recv": False}

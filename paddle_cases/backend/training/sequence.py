@@ -23,8 +23,8 @@ class Split:
     def __init__(self, length: int, layout: Layout | None = None, rank: int = 0) -> None:
         self.length, self.layout = length, layout or Layout()
         self.sp, self.cp = self.layout.sp, self.layout.cp
-        place, parts = self.layout.coordinates(rank), np.array_split(np.arange(length), 2 * self.cp)
-        by_cp_rank = [np.concatenate([parts[n], parts[-1 - n]]) for n in range(self.cp)]
+        place = self.layout.coordinates(rank)
+        by_cp_rank = np.array(self.layout.positions_by_cp_rank(length))
         self.queries = by_cp_rank[place["cp"]]
         self.keys = np.concatenate(by_cp_rank)  # in the order in which they are gathered
         self.held = np.split(self.queries, self.layout.tp)[place["tp"]] if self.sp else self.queries
@@ -48,6 +48,11 @@ class Split:
     def cut(self, values: Array) -> Array:
         """This CP rank's part of [sample, position]."""
         return values[:, self.queries] if self.cp > 1 else values
+
+    def cut_mask(self, mask: Array) -> Array:
+        """The mask of this CP rank's queries, with the keys as they are gathered."""
+        own = self.cut(mask) if mask.ndim == 3 else mask
+        return own[..., self.keys]
 
     def swapped(self, x: Tensor) -> Tensor:
         """Under SP, go between [sample, position, …] and [position, sample, …]."""

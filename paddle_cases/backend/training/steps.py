@@ -183,6 +183,7 @@ class Training:
         rate, self._gradients = self.inner.get_lr(), []
         scale = self.scaler.state_dict()["scale"].item() if self.scaler else 1.0
         self.routers.start_batch(scale / self.parallel.micro_batches)
+        self.parallel.loss.start_batch(self.split.cut(batch.labels))
         if hasattr(self.model, "train_batch"):
             with self._precision():
                 loss = self.model.train_batch(
@@ -239,7 +240,7 @@ class Training:
         cut = self.split.cut
         flow = paddle.to_tensor(cut(batch.tokens))
         if batch.mask is not None and batch.positions is not None:
-            mask = batch.mask[:, self.split.keys]
+            mask = self.split.cut_mask(batch.mask)
             flow = (flow, paddle.to_tensor(cut(batch.positions)), paddle.to_tensor(mask))
         return [flow, paddle.to_tensor(cut(batch.labels))]
 

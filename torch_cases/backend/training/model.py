@@ -80,8 +80,8 @@ class Block(nn.Module):
         bias = self.score_bias[..., :length, :length].to(scores)
         if mask is None:
             return bias
-        hidden_keys = (1 - mask).to(bias)[:, None, None, None] * (1 - torch.eye(length).to(bias))
-        return bias + MASKED * hidden_keys
+        hidden_keys = (1 - mask).to(bias).reshape(len(mask), 1, 1, -1, length)
+        return bias + MASKED * (hidden_keys * (1 - torch.eye(length).to(bias)))
 
 
 class Stage(nn.Module):
@@ -135,8 +135,9 @@ class Stage(nn.Module):
         return logits if self.loss_parallel and self.training else logits.full_tensor()
 
 
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+def cross_entropy(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    wide = logits.flatten(0, 1).float()
+    return functional.cross_entropy(wide, labels.flatten(), reduction=reduction)
 
 
 def parameters_of(stage: nn.Module) -> dict[str, Tensor]:

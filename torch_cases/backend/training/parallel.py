@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp, pipelining
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,6 +25,8 @@ from sameloss.torch_cases.backend.training.model import Stage, blocks_of
 from sameloss.torch_cases.backend.training.observers import TYPES, observed_compiler
 from sameloss.torch_cases.backend.training.tensor_parallel import Peers
 
+DDP_SHARDINGS, FSDP1_SHARDINGS = ("ddp", "zero"), ("fsdp1", "fsdp1_orig_params")
+
 
 class Parallel:
     """This rank's stages: one, or several under an interleaved schedule.
@@ -37,6 +40,13 @@ class Parallel:
         self.meshes, self.facts = Meshes(layout, self.device.type), dict[str, str]()
         self.mesh = self.meshes.dense
         self.peers = Peers(self.mesh["tp"] if layout.tp > 1 else None, layout.sp)
+        self.micro_batches = recipe.data.micro_batches(layout.dp)
+        # What the sum of the gradients is divided by. With uneven labels, the loss divides by their
+        # count instead. DDP and FSDP1 have no setting for that, so the loss undoes their division.
+        sums = recipe.data.uneven_labels
+        self.micro_batch_divisor = 1 if sums else self.micro_batches
+        always_averages = layout.sharding in DDP_SHARDINGS + FSDP1_SHARDINGS
+        self.replica_divisor = 1 if sums and not always_averages else self.meshes.data.size()
         self.kind = BACKEND.schedules[layout.schedule]
         self.stage_count = layout.pp * self.kind.chunks
         pp_rank = context.pp_rank
@@ -57,10 +67,10 @@ class Parallel:
             )
             for number, stage in zip(self.numbers, self.stages, strict=True)
         ]
-        micro_batches = self.recipe.data.micro_batches(self.layout.dp)
         build = getattr(pipelining, self.kind.class_name)
-        schedule = build(stages if self.kind.chunks > 1 else stages[0], micro_batches, loss)
-        workarounds.make_dualpipe_v_average(schedule, stages, micro_batches)
+        own = stages if self.kind.chunks > 1 else stages[0]
+        schedule = build(own, self.micro_batches, loss, scale_grads=self.micro_batch_divisor > 1)
+        workarounds.make_dualpipe_v_average(schedule, stages, self.micro_batches)
         return schedule
 
     def place_gradients(self) -> None:
@@ -110,9 +120,9 @@ class Parallel:
         return stage
 
     def _wrap(self, stage: Stage) -> nn.Module:
-        if self.layout.sharding in ("fsdp1", "fsdp1_orig_params"):
+        if self.layout.sharding in FSDP1_SHARDINGS:
             return self._fsdp1(stage)
-        if self.layout.sharding in ("ddp", "zero"):
+        if self.layout.sharding in DDP_SHARDINGS:
             return self._ddp(stage)
         # FSDP2 also does the mixed precision: its sharded fp32 parameters are the master weights.
         if self.meshes.data.size() > 1 or self.recipe.precision != "fp32":
@@ -132,14 +142,19 @@ class Parallel:
         options = {"mp_policy": policy, **workarounds.resharding_for(self.layout.schedule)}
         for block in blocks_of(stage).values():
             if mesh := self.meshes.experts and self.meshes.experts["edp"]:
-                experts = fsdp.fully_shard(block.moe.experts, mesh=mesh, **options)
                 # An expert's gradient is summed over the tokens of all replicas, not only edp's.
-                experts.set_gradient_divide_factor(self.meshes.data.size())
-                workarounds.make_fsdp2_divide(experts, mesh)
+                self._set_divisor(fsdp.fully_shard(block.moe.experts, mesh=mesh, **options), mesh)
         for module in (*stage.blocks.values(), stage):
             fsdp.fully_shard(module, mesh=self.meshes.data, **options)
-            workarounds.make_fsdp2_average(module, self.meshes.data)
+            self._set_divisor(module, self.meshes.data)
         fsdp.register_fsdp_forward_method(stage, "generate")
+
+    def _set_divisor(self, module: Any, mesh: DeviceMesh) -> None:
+        if self.replica_divisor == mesh.size():  # which is FSDP2's default
+            workarounds.make_fsdp2_average(module, mesh)
+        else:
+            module.set_gradient_divide_factor(self.replica_divisor)
+            workarounds.make_fsdp2_divide(module, mesh)
 
     def _fsdp1(self, stage: Stage) -> nn.Module:
         # A compiled block is wrapped from outside, or FSDP's own hooks would be compiled too.

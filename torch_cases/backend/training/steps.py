@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,6 +25,7 @@ from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.training import model, observers, optimizer
 from sameloss.torch_cases.backend.training.average import Average
 from sameloss.torch_cases.backend.training.inputs import Feed, Inputs
+from sameloss.torch_cases.backend.training.loss import Loss
 from sameloss.torch_cases.backend.training.parallel import Parallel
 
 
@@ -51,6 +51,7 @@ class Training:
             enabled=recipe.precision == "fp16",
         )
         self.scaler.scale(torch.ones((), device=self.parallel.device))  # this initialises it
+        self.loss = Loss(self.parallel)
         self.schedule = self.parallel.schedule(self._loss) if context.layout.pp > 1 else None
         self.facts = self.parallel.facts
         self.facts.update(schedule=type(self.schedule).__name__, sharding=self._sharding())
@@ -88,7 +89,7 @@ class Training:
         self.average.update()
         for name, routes in self._take_routes(inputs).items():
             self._routed[name].moe.rebalance(routes, self.parallel.meshes.data)
-        loss = self.feed.mean(losses) / scale if losses else None
+        loss = self.feed.mean(losses) / (scale * self.loss.share) if losses else None
         return Stepped(loss, rate, gradients, optimizer.settings(self.stages, self.optimizers))
 
     def _step(self, each: torch.optim.Optimizer, updates: bool) -> None:
@@ -101,9 +102,11 @@ class Training:
         self.facts["optimizer implementation"] = watch.implementation
 
     def _forward_and_backward(self, inputs: Inputs) -> list[Tensor]:
-        count, stage = self.recipe.data.micro_batches(self.context.layout.dp), self.stages[0]
+        count, divisor = self.parallel.micro_batches, self.parallel.micro_batch_divisor
+        stage, scale = self.stages[0], self.scaler.get_scale() * self.loss.share
         for block in self._routed.values():  # a schedule divides the gradients, and not the loss
-            block.moe.loss_scale = self.scaler.get_scale() / (1 if self.schedule else count)
+            block.moe.loss_scale = scale / (1 if self.schedule else divisor)
+        self.loss.start_batch(inputs.labels)
         losses: list[Tensor] = []
         with loss_parallel() if self.recipe.loss_parallel else nullcontext():
             if self.schedule:
@@ -117,14 +120,11 @@ class Training:
                 with stage.no_sync() if defers_sync else nullcontext():
                     tokens, labels, extras = inputs.arguments(index, count)
                     losses.append(self._loss(stage(*tokens, **extras), labels))
-                    (losses[-1] / count).backward()
+                    (losses[-1] / divisor).backward()
         return losses
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        loss = model.cross_entropy(logits, labels)
-        if isinstance(loss, DTensor):
-            self.facts["loss"], loss = "a vocabulary-parallel one", loss.to_local()
-        return self.scaler.scale(loss)
+        return self.scaler.scale(self.loss.forward(logits, labels))
 
     def _take_routes(self, inputs: Inputs) -> dict[str, Tensor]:
         """This batch's routes. Any before them are from a pipeline's pass to find the shapes."""

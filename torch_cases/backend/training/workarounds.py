@@ -212,7 +212,7 @@ def generator_for_a_loader() -> torch.Generator | None:
 def make_dualpipe_v_average(schedule: Any, stages: list[Any], micro_batches: int) -> None:
     """Divide the gradients that DualPipeV leaves undivided if a stage's last backward is split."""
     is_faulty = _before("2.10") and type(schedule).__name__ == "ScheduleDualPipeV"
-    if not (is_faulty and use("dualpipe_v_averages_gradients")):
+    if not (is_faulty and schedule.scale_grads and use("dualpipe_v_averages_gradients")):
         return
     step, schedule.scale_grads = schedule.step, False
 

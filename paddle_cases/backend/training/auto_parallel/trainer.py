@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.data import Batch
+from sameloss.common.data import IGNORED, Batch
 from sameloss.common.errors import require
 from sameloss.common.recording import state
 from sameloss.common.spec.phase import Save
@@ -61,9 +61,13 @@ class AutoTrainer:
         """Train one step. The loss is that of the whole batch, so every replica has the same."""
         self.model.train()
         count, total = self.recipe.data.micro_batches(self.context.layout.dp), 0.0
+        label_count = self._count_labels(batch) if self.recipe.data.uneven_labels else None
         for index in range(count):
             flow, labels = self._inputs(batch.share(index, count))
-            loss = model.cross_entropy(self.model(flow), labels)
+            if label_count:
+                loss = model.cross_entropy(self.model(flow), labels, "sum") * (count / label_count)
+            else:
+                loss = model.cross_entropy(self.model(flow), labels)
             (loss / count).backward()
             total += summed(loss.detach())._local_value().item()
         pairs = [(parameter, parameter.grad) for parameter in self.parameters.values()]
@@ -76,6 +80,11 @@ class AutoTrainer:
         self.splits.observe_moments(self.inner)
         self.is_fresh = False
         return Stepped(total / count, rate, gradients)
+
+    def _count_labels(self, batch: Batch) -> int:
+        """Count the labels of the global batch that are not ignored."""
+        labels = parallel.distribute(batch.labels, self.mesh).numpy()  # which gathers them
+        return int((labels != IGNORED).sum())
 
     def _inputs(self, batch: Batch) -> tuple[model.Flow, paddle.Tensor]:
         flow = parallel.distribute(batch.tokens, self.mesh)
