@@ -23,6 +23,8 @@ REFUSED = [
     ("paddle", {"pp": 3, "schedule": "interleaved_fthenb", "micro_batch": 1}, "as many"),
     ("torch", {"recompute": True, "compile": True}, "from being compiled"),
     ("paddle", {"pp": 2, "schedule": "dualpipe_v", "irregular": True}, "one shape"),
+    ("paddle", {"pp": 2, "schedule": "dualpipe_v", "packed": True}, "one shape"),
+    ("torch", {"cp": 2, "packed": True}, "or packing"),
     ("torch", {"dp": 2, "sharding": "fsdp1_orig_params", "optimizer": "lamb"}, "LAMB"),
     ("torch", {"pp": 2, "schedule": "zbv_zero_bubble", "compile": True}, "torch.compile"),
     ("torch", {"pp": 2, "dp": 2, "schedule": "dualpipe_v", "sharding": "zero"}, "averages_ddp"),

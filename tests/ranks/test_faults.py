@@ -30,6 +30,14 @@ def test_a_resume_that_loses_state_is_red(runner, framework, fault, lost):
     assert "(stage 0, rank 0)" in result.message
 
 
+@pytest.mark.slow_except("paddle")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_mean_of_means_is_red_and_named(runner, framework):
+    result = runner.result(TRIALS[f"{framework}.mean_of_means_by_micro_batch"].planted(0))
+    assert (result.status, result.lost) == ("fail", ())
+    assert "Likely cause: a mean of means over the micro-batches." in result.message
+
+
 def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
     trial = TRIALS["torch.gelu_of_the_other_kind"]
     unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.backend.faults:no_such_fault")

@@ -50,6 +50,13 @@ def features():
     yield "sequence parallelism", phase(Layout(2, sp=True))
     yield "vocabulary-parallel loss", phase(Layout(2), loss_parallel=True)
     yield "context parallelism", phase(Layout(cp=2))
+    uneven, packed = (Data(48, 48, **{name: True}) for name in ("uneven_labels", "packed"))
+    yield (
+        "ignored labels in uneven numbers, on every axis",
+        phase(Layout(2, 2, 2, cp=2), data=uneven),
+    )
+    yield "packed documents", phase(Layout(2, 2, 2), data=packed)
+    yield "packed documents under context parallelism", phase(Layout(cp=2), data=packed)
     yield "random-state tracker under tensor parallelism", phase(Layout(2), model=heads)
     yield "auto-parallel: TP, DP and sharding stages 1 to 3", phase(Layout(2, 1, 2, auto=True))
     tuned = replace(ROOMY.model, lora=2, tied=False)

@@ -23,19 +23,22 @@ from sameloss.torch_cases.backend import transformers_models as counterparts  # 
 # its softmax and its slopes in fp32, and Qwen2 its norms and its rotary angles.
 NARROWEST = {"gpt": np.float64, "bloom": np.float32, "qwen2": np.float32}
 GPT, BLOOM, QWEN2 = (Model(family, dropout=0.0) for family in NARROWEST)
+PLAIN, IRREGULAR, PACKED = Data(), Data(irregular=True), Data(uneven_labels=True, packed=True)
 
 # BLOOM takes no positions, and derives its ALiBi from a mask that it takes to be padding.
 CASES = {
-    "gpt": (GPT, False),
-    "gpt_irregular": (GPT, True),
-    "gpt_3_heads": (replace(GPT, hidden=24, heads=3), False),
-    "bloom": (BLOOM, False),
-    "bloom_6_heads": (replace(BLOOM, hidden=36, heads=6), False),
-    "bloom_11_heads": (replace(BLOOM, hidden=44, heads=11), False),
-    "qwen2": (QWEN2, False),
-    "qwen2_grouped": (replace(QWEN2, hidden=48, heads=6, queries_per_key=3), False),
-    "qwen2_one_key_head": (replace(QWEN2, queries_per_key=4), False),
-    "qwen2_grouped_irregular": (replace(QWEN2, queries_per_key=2), True),
+    "gpt": (GPT, PLAIN),
+    "gpt_irregular": (GPT, IRREGULAR),
+    "gpt_packed": (GPT, PACKED),
+    "gpt_3_heads": (replace(GPT, hidden=24, heads=3), PLAIN),
+    "bloom": (BLOOM, PLAIN),
+    "bloom_6_heads": (replace(BLOOM, hidden=36, heads=6), PLAIN),
+    "bloom_11_heads": (replace(BLOOM, hidden=44, heads=11), PLAIN),
+    "qwen2": (QWEN2, PLAIN),
+    "qwen2_packed": (QWEN2, PACKED),
+    "qwen2_grouped": (replace(QWEN2, hidden=48, heads=6, queries_per_key=3), PLAIN),
+    "qwen2_one_key_head": (replace(QWEN2, queries_per_key=4), PLAIN),
+    "qwen2_grouped_irregular": (replace(QWEN2, queries_per_key=2), IRREGULAR),
 }
 
 
@@ -43,8 +46,8 @@ def weights_of(model):
     return {name: each.astype(np.float64) for name, each in initial_weights(model, 0).items()}
 
 
-def batch_of(model, irregular):
-    return Sampler(Recipe(model, Data(irregular=irregular))).next_batch()
+def batch_of(model, data):
+    return Sampler(Recipe(model, data)).next_batch()
 
 
 def by_referee(model, batch, precision):
@@ -56,11 +59,13 @@ def by_referee(model, batch, precision):
 
 def by_transformers(model, batch):
     network, extras = counterparts.counterpart(model, weights_of(model)), {}
-    if batch.mask is not None:
+    if batch.positions is not None:
+        # Given no mask and no cache, Transformers finds packed documents from their positions.
+        extras = {"position_ids": torch.tensor(batch.positions), "use_cache": False}
+    if batch.mask is not None and batch.mask.ndim == 2:
         # In our data a hidden token still sees itself, which takes a mask of four dimensions.
         seen = np.tril(batch.mask[:, None, None, :] | np.eye(model.length, dtype=int))
         extras["attention_mask"] = torch.tensor(np.where(seen, 0.0, -np.inf))
-        extras["position_ids"] = torch.tensor(batch.positions)
     logits = network(torch.tensor(batch.tokens), **extras).logits
     labels = torch.tensor(batch.labels)
     torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()).backward()
@@ -85,8 +90,8 @@ def outside_their_bounds(model, batch, theirs):
 
 @pytest.mark.parametrize("name", CASES)
 def test_logits_and_gradients_agree(name):
-    model, irregular = CASES[name]
-    batch = batch_of(model, irregular)
+    model, data = CASES[name]
+    batch = batch_of(model, data)
     assert not outside_their_bounds(model, batch, by_transformers(model, batch))
 
 
@@ -99,8 +104,8 @@ def test_logits_and_gradients_agree(name):
     ],
 )
 def test_a_slightly_wrong_referee_is_noticed(name, constant, wrong, monkeypatch):
-    model, irregular = CASES[name]
-    batch = batch_of(model, irregular)
+    model, data = CASES[name]
+    batch = batch_of(model, data)
     theirs = by_transformers(model, batch)
     monkeypatch.setattr(f"sameloss.common.models.{constant}", wrong)
     assert outside_their_bounds(model, batch, theirs)
