@@ -94,7 +94,10 @@ NEEDED = {
         "embed.weight",
     ),
     "lamb_takes_whole_norms": (ours("paddle", "test_lamb_tp2_to_tp4"), "leaves the uninterrupted"),
-    "one_stage_averages_gradients": (ours("paddle", "test_data_parallel"), "in the gradient"),
+    "one_stage_averages_gradients": (
+        ours("paddle", "Parity.test_data_parallel"),
+        "in the gradient",
+    ),
     "one_process_loads_a_distributed_tensor": (
         ours("paddle", "test_stage1_to_one_rank"),
         "Not restored: parameters",
