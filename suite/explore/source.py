@@ -15,7 +15,7 @@ TEMPLATE = '''\
 
 {failure}
 
-import unittest
+{standard_imports}
 
 {imports}
 
@@ -32,17 +32,19 @@ if __name__ == "__main__":
 
 
 def source_of(scenario: Scenario, failure: str) -> str:
-    recipes = dict.fromkeys(phase.recipe for phase in scenario.phases)
+    recipes = list(dict.fromkeys(phase.recipe for phase in scenario.phases))
     names: dict[Any, str] = {}
     lines = []
     for value, name in (
         *zip(recipes, ("recipe", "later"), strict=False),
         *zip(scenario.phases, ("first", "second", "third", "fourth"), strict=False),
     ):
-        parts = _arguments(value, names)
-        line = f"{name} = {type(value).__name__}({', '.join(parts)})"
+        call, parts = type(value).__name__, _arguments(value, names)
+        if name == "later":
+            call, parts = "replace", ["recipe", *_changes(recipes[0], value, names)]
+        line = f"{name} = {call}({', '.join(parts)})"
         if len(line) > WIDTH:
-            line = "\n    ".join([f"{name} = {type(value).__name__}(", *(f"{p}," for p in parts)])
+            line = "\n    ".join([f"{name} = {call}(", *(f"{p}," for p in parts)])
             line += "\n)"
         lines.append(line)
         names[value] = name
@@ -51,7 +53,9 @@ def source_of(scenario: Scenario, failure: str) -> str:
     listed = ", ".join(sorted(used & set(sameloss.__all__)))
     imports = textwrap.fill(listed, WIDTH, initial_indent="    ", subsequent_indent="    ")
     comment = textwrap.wrap(failure, WIDTH - 2, max_lines=4, placeholder=" ...")
+    standard = ["import unittest", *(["from dataclasses import replace"] if recipes[1:] else [])]
     return TEMPLATE.format(
+        standard_imports="\n".join(standard),
         failure="\n".join(f"# {line}" for line in comment),
         imports=f"from sameloss import (\n{imports},\n)",
         definitions=definitions,
@@ -65,6 +69,14 @@ def _code(value: Any, names: dict[Any, str]) -> str:
     if is_dataclass(value):
         return names.get(value) or f"{type(value).__name__}({', '.join(_arguments(value, names))})"
     return json.dumps(value) if isinstance(value, str) else repr(value)
+
+
+def _changes(first: Any, later: Any, names: dict[Any, str]) -> list[str]:
+    return [
+        f"{field.name}={_code(own, names)}"
+        for field in fields(later)
+        if (own := getattr(later, field.name)) != getattr(first, field.name)
+    ]
 
 
 def _arguments(value: Any, names: dict[Any, str]) -> list[str]:
