@@ -81,7 +81,10 @@ def test_one_shared_gpu_takes_every_case(box):
     runner = box(gpus(1), share_devices=True)
     plans = [runner.place(each) for each in all_cases()]
     others = [plan for plan in plans if not isinstance(plan, Placement) or plan.device != "gpu"]
-    assert {plan.message for plan in others} == {"paddle.optimizer has no Muon"}
+    assert {plan.message for plan in others} == {
+        "paddle.optimizer has no Muon",
+        "Torch's ring attention takes no attention bias, so no ALiBi, mask or packing",
+    }
     assert runner.place(FOUR).notes == ("4 ranks shared 1 GPU.",)
 
 
