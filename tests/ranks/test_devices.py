@@ -85,6 +85,7 @@ def test_one_shared_gpu_takes_every_case(box):
         "paddle.nn has no linear layer that trains in float8",
         "paddle.optimizer has no AdamW with 8-bit state",
         "paddle.optimizer has no Muon",
+        "Torch's ring attention takes no attention bias, so no ALiBi, mask or packing",
     }
     assert runner.place(FOUR).notes == ("4 ranks shared 1 GPU.",)
 

@@ -38,6 +38,14 @@ def test_low_precision_that_is_lost_or_off_is_red(runner, fault):
     assert trial.judged(runner.result(trial.planted(0))).status == "pass"
 
 
+@pytest.mark.slow_except("paddle")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_mean_of_means_is_red_and_named(runner, framework):
+    result = runner.result(TRIALS[f"{framework}.mean_of_means_by_micro_batch"].planted(0))
+    assert (result.status, result.lost) == ("fail", ())
+    assert "Likely cause: a mean of means over the micro-batches." in result.message
+
+
 def test_a_fault_whose_own_code_breaks_does_not_count_as_caught(runner):
     trial = TRIALS["torch.gelu_of_the_other_kind"]
     unplanted = replace(trial.planted(0), plant="sameloss.torch_cases.backend.faults:no_such_fault")
@@ -99,5 +107,5 @@ def test_a_loader_that_swallows_its_errors_is_red(runner, trouble):
 
 
 def test_the_quick_tier_has_every_kind():
-    assert len(KINDS) == 23
+    assert len(KINDS) == 24
     assert {trial.kind for trial in trials("quick")} == set(KINDS)
