@@ -9,8 +9,7 @@ from sameloss import Data, Layout, Load, MatchesReferee, Phase, Recipe, Save, Sc
 from sameloss.common.data import IGNORED, Batch, Sampler
 from sameloss.common.errors import UsageError
 from sameloss.common.recording.history import History, Loading, Step
-from sameloss.common.referee.network import Network, token_losses
-from sameloss.common.referee.training import Training
+from sameloss.common.referee.network import Network, NetworkTraining, token_losses
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.judge.checks import judge
 from sameloss.suite.scenarios import tokens
@@ -73,7 +72,7 @@ def test_a_step_leaves_the_samples_as_they_were():
 @pytest.mark.parametrize("family", ["gpt", "bloom", "qwen2"])
 def test_a_packed_document_has_the_logits_that_it_has_alone(family):
     recipe = PACKED.with_model(family=family)
-    network = Network(recipe.model, Training(recipe, "fp64").weights, "fp64")
+    network = Network(recipe.model, NetworkTraining(recipe, "fp64").weights, "fp64")
     batch = Sampler(recipe).next_batch()
     for row, positions, logits in zip(
         batch.tokens, batch.positions, network.logits(batch), strict=True
@@ -103,7 +102,7 @@ def message(layout, wrong_step, wrong_loss, resumed=PACKED):
     """The verdict on a run that resumes after step 1, and has one wrong loss."""
     first = Phase(layout, PACKED, [Train(1), Save()])
     second = Phase(layout, resumed, [Load(), Train(2)], first)
-    training, steps = Training(PACKED, "fp64"), []
+    training, steps = NetworkTraining(PACKED, "fp64"), []
     for number in (1, 2, 3):
         sampler = Sampler(training.recipe)
         sampler.seek(training.sampler.consumed)
