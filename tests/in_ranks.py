@@ -57,6 +57,13 @@ def assert_only_loopback(context):
         assert confined, f"{each.laddr} takes callers from other hosts"
 
 
+def assert_no_shared_cache(_):
+    """Serves as a call, and as a fault to plant."""
+    from sameloss.suite.worker import shared_cache
+
+    assert not shared_cache.takes_part(), "this rank uses the shared cache"
+
+
 def assert_not_imported(context, module):
     assert module not in sys.modules
 

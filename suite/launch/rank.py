@@ -22,6 +22,7 @@ from sameloss.suite.backend.context import RankContext
 from sameloss.suite.launch import node, processes, slurm
 from sameloss.suite.launch.discovery import import_for_ranks
 from sameloss.suite.launch.plan import LaunchPlan
+from sameloss.suite.worker import shared_cache
 
 # NCCL refuses two ranks on one GPU of one host. So each rank gets a host id of its own, and NCCL
 # is kept to sockets, which is the one way between hosts that needs nothing more of the GPU.
@@ -80,6 +81,7 @@ def _run(folder: Path, plan: LaunchPlan, rank: int) -> tuple[str, str]:
     if missing := missing_api(plan.phase, context.device):
         return "skip", f"{missing} is not in this installation"
     if plan.plant:
+        shared_cache.keep_out()
         function, *arguments = plan.plant.split()
         try:
             pkgutil.resolve_name(function)(plan.phase, *arguments)

@@ -12,7 +12,7 @@ from sameloss.common.spec.device import Device
 from sameloss.common.spec.phase import Call, Phase
 from sameloss.suite.backend import backend_for
 from sameloss.suite.backend.context import RankContext
-from sameloss.suite.worker import workarounds
+from sameloss.suite.worker import shared_cache, workarounds
 from sameloss.suite.worker.loop import Loop, Refused
 
 
@@ -64,6 +64,7 @@ def run_phase(phase: Phase, context: RankContext, with_workarounds: bool) -> Non
 
 
 def _call(call: Call, context: RankContext) -> str | None:
+    shared_cache.keep_out()
     if call.folder and call.folder not in sys.path:
         sys.path.insert(0, call.folder)
     # A user's module may define its cases too, but a rank lacks the libraries that run them.

@@ -10,6 +10,9 @@ from sameloss.torch_cases.backend.training import checkpoint
 from sameloss.torch_cases.backend.training.model import Stage
 from sameloss.torch_cases.backend.training.steps import Training
 
+# `shape_inference` knows what a private function reads. Read a new release's before raising this.
+SHARES_SHAPES_BEFORE = "2.15.dev0"
+
 
 class Trainer(Training):
     save = checkpoint.save
@@ -23,8 +26,13 @@ def build(context: RankContext, recipe: Recipe, random_seed: int) -> Trainer:
 def rehearse() -> None:
     """Run one sharded update before ranks are forked, with no thread or process group.
 
-    DTensor infers shapes on fake tensors, which are slow on first use. Forked ranks skip that.
+    DTensor infers shapes on fake tensors, which are slow on first use. Forked ranks skip that, and
+    share the shapes that they infer.
     """
+    if torch.__version__ < SHARES_SHAPES_BEFORE:
+        from sameloss.torch_cases.backend.training import shape_inference
+
+        shape_inference.share_with_forks()
     # DTensor's caches are keyed by mesh, and no rank has a mesh of this name.
     mesh = DeviceMesh("cpu", [0, 1], mesh_dim_names=("rehearsal",), _init_backend=False, _rank=0)
     with torch.random.fork_rng([]):
