@@ -18,7 +18,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from sameloss.suite.launch import processes, shortage
+from sameloss.suite.launch import huge_pages, processes, shortage
 from sameloss.suite.launch.availability import Findings, not_installed
 
 
@@ -50,6 +50,7 @@ def serve(requests: int, replies: int) -> None:
     running: dict[int, tuple[int, str]] = {}
 
     def start(folder: str) -> None:
+        huge_pages.count_a_phase()
         alive, held = os.pipe()
         try:
             pid = processes.fork(partial(supervise, folder, alive), signal.SIGTERM)
