@@ -7,25 +7,54 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sameloss.common.spec.scenario import Scenario
-from sameloss.suite.explore.features import FEATURES, Choices
+from sameloss.suite.explore.cost import cost
+from sameloss.suite.explore.features import FEATURES, LAYOUT, THEN, Choices
 
 CANDIDATES = 6  # of which the one is taken whose pairs of features have met least
+THRIFT = 2  # cheap scenarios get this many times the time of those that are drawn at any cost
 # Gives the scenario that the choices stand for, or None if it is invalid or cannot run here.
 Build = Callable[[Choices], Scenario | None]
 Pair = tuple[tuple[str, Any], ...]
 
 
-def draws(seed: int, frameworks: Sequence[str], build: Build) -> Iterator[Choices]:
+def draws(
+    seed: int, frameworks: Sequence[str], build: Build, thrift: float = THRIFT
+) -> Iterator[Choices]:
+    """Yield choices without end. Each that is drawn at any cost is paid for by cheap ones."""
     generator, met = random.Random(seed), Counter[Pair]()
+    cheap_time_due = dict.fromkeys(frameworks, 0.0)
 
     def novelty(choices: Choices) -> float:
-        own = pairs(choices)
-        return sum(1 / (1 + met[pair]) for pair in own) / max(1, len(own))
+        return sum(1 / (1 + met[pair]) for pair in pairs(choices))
 
     for framework in itertools.cycle(frameworks):
-        chosen = max((_draw(generator, framework, build) for _ in range(CANDIDATES)), key=novelty)
+        candidates = [_draw(generator, framework, build) for _ in range(CANDIDATES)]
+        if cheap_time_due[framework] > 0:
+            candidates = [narrowest(each, build) for each in candidates]
+            chosen = max(candidates, key=lambda each: novelty(each) / cost(each))
+            cheap_time_due[framework] -= cost(chosen)
+        else:
+            chosen = max(candidates, key=lambda each: novelty(each) / max(1, len(pairs(each))))
+            cheap_time_due[framework] += thrift * cost(chosen)
         met.update(pairs(chosen))
         yield chosen
+
+
+def narrowest(choices: Choices, build: Build) -> Choices:
+    """Find the cheapest layouts that have the same features. Each axis keeps two ranks or more."""
+    layout = {n: v for n, v in choices.items() if n.removeprefix(THEN) in LAYOUT}
+    sizes = {n: range(2, v + 1) for n, v in layout.items() if isinstance(v, int) and v > 2}
+
+    def has_the_features(resized: Choices) -> bool:
+        scenario = build(resized)
+        fewer = ({n: v for n, v in resized.items() if n != name} for name in layout)
+        return scenario is not None and all(build(each) != scenario for each in fewer)
+
+    combinations = (
+        dict(zip(sizes, row, strict=True)) for row in itertools.product(*sizes.values())
+    )
+    others = ({**choices, **each} for each in combinations if not each.items() <= choices.items())
+    return min([choices, *filter(has_the_features, others)], key=cost)
 
 
 def pairs(choices: Choices) -> list[Pair]:

@@ -11,6 +11,7 @@ from sameloss.common.errors import UsageError
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.explore import drawing
 from sameloss.suite.explore.building import scenario_of
+from sameloss.suite.explore.cost import cost
 from sameloss.suite.explore.search import Search
 from sameloss.suite.explore.shrinking import explains, shrink, symptom
 from sameloss.suite.explore.source import source_of
@@ -61,12 +62,49 @@ def test_a_seed_gives_the_same_scenarios_in_any_process(python, sample):
 
 @pytest.mark.slow
 def test_pairs_that_have_not_met_are_favoured(monkeypatch, sample):
-    def repeated(draws):
-        pairs = [pair for choices in draws for pair in drawing.pairs(choices)]
-        return 1 - len(set(pairs)) / len(pairs)
-
     monkeypatch.setattr(drawing, "CANDIDATES", 1)
-    assert repeated(sample) < repeated(drawn(1, len(sample)))
+    assert pairs_met(sample) > pairs_met(drawn(1, len(sample)))
+
+
+def pairs_met(draws):
+    return len({pair for choices in draws for pair in drawing.pairs(choices)})
+
+
+@pytest.mark.slow
+def test_cheap_scenarios_meet_more_pairs_in_the_same_time():
+    def within(budget, thrift):
+        for choices in drawing.draws(0, FRAMEWORKS, build, thrift):
+            if (budget := budget - cost(choices)) < 0:
+                return
+            yield choices
+
+    thrifty, at_any_cost = (list(within(1500, thrift)) for thrift in (drawing.THRIFT, 0))
+    assert len(thrifty) > len(at_any_cost)
+    assert pairs_met(thrifty) > pairs_met(at_any_cost)
+
+
+def test_costly_scenarios_keep_a_third_of_the_time(monkeypatch):
+    cheap, costly = {"framework": "torch", "clip": 0.5}, {"framework": "torch", "dp": 4}
+    candidates = itertools.cycle([cheap, costly | {"compile": True}])
+    monkeypatch.setattr(drawing, "_draw", lambda *_: next(candidates))
+    monkeypatch.setattr(drawing, "CANDIDATES", 2)
+    draws = drawn(0, 400, ["torch"])
+    spent = sum(cost(each) for each in draws if costly.items() <= each.items())
+    assert 0.25 < spent / sum(map(cost, draws)) < 0.45
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrower"),
+    [
+        ({"tp": 3, "pp": 2, "schedule": "gpipe"}, {"tp": 2}),
+        ({"family": "moe", "dp": 3, "ep": 3}, {"dp": 2, "ep": 2}),
+        ({"dp": 4, "sharding": "hsdp"}, {}),  # it needs all four
+        ({"resume": "native", "dp": 4, "then_dp": 2}, {"dp": 3}),  # the resume still reshards
+    ],
+)
+def test_the_narrowest_layout_keeps_every_feature(wide, narrower):
+    choices = {"framework": "torch", **wide}
+    assert drawing.narrowest(choices, build) == choices | narrower
 
 
 def test_a_written_test_is_the_scenario_that_was_drawn(tmp_path, sample, monkeypatch):
