@@ -48,7 +48,7 @@ def in_a_fork(name, ranks, placement, first=lambda: None):
             part = whole.chunk(len(ranks))[0] if placement.is_shard() else whole
             sizes = {"shape": whole.shape, "stride": whole.stride()}
             output = operation(DTensor.from_local(part, mesh, [placement], **sizes))
-            outputs.append([output.shape, output.stride(), str(output.dtype)])
+            outputs.append(repr(output._spec.tensor_meta))
         print(json.dumps({"inferred": len(inferred), "outputs": outputs}))
 
     assert os.waitpid(processes.fork(work), 0)[1] == 0
