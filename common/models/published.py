@@ -54,3 +54,4 @@ CONFIGS: tuple[dict[str, Any], ...] = (
      "tie_word_embeddings": False, "max_position_embeddings": 40960, "rope_theta": 1000000.0},
 )
 # fmt: on
+BY_TYPE = {config["model_type"]: config for config in CONFIGS}

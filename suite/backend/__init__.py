@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import cast
 
 from sameloss.common.errors import require_choice
-from sameloss.common.models.published import CONFIGS
+from sameloss.common.models.published import BY_TYPE
 from sameloss.common.spec.device import Device
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import LIBRARIES, Phase
@@ -146,7 +146,7 @@ class Backend(ABC):
 
     def warm_up(self, package: str) -> None:
         """Import what the ranks that run on a library need, once, before they are forked."""
-        self.library_module().warm_up([config["model_type"] for config in CONFIGS])
+        self.library_module().warm_up(list(BY_TYPE))
 
     def reader(self) -> Reader:
         return cast(Reader, self._module("live.reader").READER)

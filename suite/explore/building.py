@@ -1,9 +1,12 @@
 """The scenario that a set of choices stands for."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from sameloss.common.errors import require
+from sameloss.common.models.published import BY_TYPE
+from sameloss.common.models.tiny_config import EXPERTS
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Action, Convert, Evaluate, Kill, Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
@@ -14,6 +17,7 @@ from sameloss.suite.explore.features import LAYOUT, THEN, Choices, completed
 
 MAX_RANKS = 8
 AFTER = 2  # the steps that follow the save
+MOST_STEPS = 6  # the referee of a library's model trains for the whole schedule
 MODEL = ("family", "vocabulary", "length", "tied", "lora")
 DATA = ("micro_batch", "irregular", "workers", "uneven_labels", "packed")
 
@@ -102,19 +106,7 @@ def _layout(values: Choices) -> Layout:
 
 def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
     """The recipe, grown until each layout can train it with its schedule and sharding."""
-    heads = values["heads"] * values["queries_per_key"]
-    # Only a large moment gets 8 bits, which takes a hidden size of 64 or more.
-    head_size = 16 * math.ceil(4 / heads) if values["state_bits"] == 8 else values["head_size"]
-    model = Model(
-        **{name: values[name] for name in MODEL},
-        **{name: values[name] for name in ("experts", "router") if values["family"] == "moe"},
-        hidden=heads * head_size,
-        layers=values["layers"],
-        heads=heads,
-        queries_per_key=values["queries_per_key"],
-        dropout=0.1 if values["dropout"] else 0.0,
-        attention_dropout=values["dropout"] == "attention",
-    )
+    model = _published(values, layouts) if values["published"] else _model(values)
     batch, parts, one_decay = values["batch"], 1, values["decay_vectors"]
     for layout, own in layouts.items():
         backend = backend_for(own["framework"])
@@ -139,7 +131,7 @@ def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
             implementation=values["implementation"],
             state_bits=values["state_bits"],
         ),
-        Schedule(values["rates"]),
+        Schedule(values["rates"], total=MOST_STEPS if model.config else Schedule.total),
         **{name: values[name] for name in ("clip", "precision", "recompute", "seed", "trained")},
         average=values["average"],
         loss_parallel=values["loss_parallel"] and any(each.tp > 1 for each in layouts),
@@ -147,3 +139,28 @@ def _recipe(values: Choices, layouts: dict[Layout, Choices]) -> Recipe:
         float8=values["float8"],
     )
     return fit(recipe, *layouts)
+
+
+def _model(values: Choices) -> Model:
+    heads = values["heads"] * values["queries_per_key"]
+    # Only a large moment gets 8 bits, which takes a hidden size of 64 or more.
+    head_size = 16 * math.ceil(4 / heads) if values["state_bits"] == 8 else values["head_size"]
+    return Model(
+        **{name: values[name] for name in MODEL},
+        **{name: values[name] for name in ("experts", "router") if values["family"] == "moe"},
+        hidden=heads * head_size,
+        layers=values["layers"],
+        heads=heads,
+        queries_per_key=values["queries_per_key"],
+        dropout=0.1 if values["dropout"] else 0.0,
+        attention_dropout=values["dropout"] == "attention",
+    )
+
+
+def _published(values: Choices, layouts: Iterable[Layout]) -> Model:
+    config = BY_TYPE[values["published"]]
+    # The message of a known bug of paddleformers fits any wrong loss, and would hide a new one.
+    require(values["framework"] == "torch", "only Transformers' models are drawn")
+    require(not values["dropout"], "a library's model has no dropout")
+    require(config.keys() & EXPERTS or all(each.ep == 1 for each in layouts), "it has no experts")
+    return replace(Model.from_config(config), layers=values["layers"])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sameloss.common.models import FAMILIES
+from sameloss.common.models.published import BY_TYPE
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 
 Choices = Mapping[str, Any]
@@ -38,6 +39,7 @@ _TRAINED = ("*", "blocks.*", "*.lora_*", "*.weight", "*norm*")
 
 # They are drawn in this order, so each comes after those that it depends on.
 FEATURES: dict[str, Feature] = {
+    "published": Feature(0.1, (None, *BY_TYPE)),  # a model of Transformers, in place of ours
     "family": Feature(0.7, tuple(FAMILIES)),
     **_LAYOUT,
     "layers": Feature(0.3, (1, 2, 3, 5)),

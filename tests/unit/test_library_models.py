@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sameloss import Data, Evaluate, Layout, Load, Model, Phase, Recipe, Save, Train
 from sameloss.common.errors import UsageError
-from sameloss.common.models.published import CONFIGS
+from sameloss.common.models.published import BY_TYPE
 from sameloss.common.models.tiny_config import differences, tiny
 from sameloss.common.state.places import Places, distinct
 from sameloss.common.state.regions import covers, merge
@@ -20,15 +20,13 @@ from sameloss.suite.cli.reshard_model import conclusion
 from sameloss.suite.launch.pool import PhaseRequest
 from sameloss.suite.settings import Settings
 
-ROWS = {config["model_type"]: config for config in CONFIGS}
-
 
 def shrunk(config, defaults=None, aliases=None):
     return tiny(config, defaults or {}, aliases or {}, Model.from_config(config))
 
 
 def test_only_the_sizes_of_llama_change_and_each_change_is_told():
-    assert differences(ROWS["llama"], shrunk(ROWS["llama"])) == [
+    assert differences(BY_TYPE["llama"], shrunk(BY_TYPE["llama"])) == [
         "vocab_size 128256 to 64",
         "hidden_size 4096 to 64",
         "intermediate_size 14336 to 48",
@@ -41,29 +39,29 @@ def test_only_the_sizes_of_llama_change_and_each_change_is_told():
 
 
 def test_a_window_still_hides_tokens_and_one_that_hid_none_does_not():
-    assert shrunk(ROWS["phi3"])["sliding_window"] == 8
-    unused = shrunk(ROWS["qwen2"])
+    assert shrunk(BY_TYPE["phi3"])["sliding_window"] == 8
+    unused = shrunk(BY_TYPE["qwen2"])
     assert unused["sliding_window"] == unused["max_position_embeddings"] > 32
 
 
 def test_a_kind_of_layer_that_only_the_defaults_have_is_kept():
     kinds = (["sliding_attention"] * 5 + ["full_attention"]) * 4 + ["sliding_attention"] * 2
-    config = shrunk(ROWS["gemma3_text"], {"layer_types": kinds})
+    config = shrunk(BY_TYPE["gemma3_text"], {"layer_types": kinds})
     assert config["layer_types"] == ["sliding_attention", "full_attention"]
     assert config["sliding_window_pattern"] == 2
 
 
 def test_a_scaling_of_long_sequences_starts_within_the_sequence():
     factors = {"type": "longrope", "long_factor": [*range(48)], "short_factor": [1.0] * 48}
-    config = shrunk(ROWS["phi3"] | {"rope_scaling": factors, "max_position_embeddings": 131072})
+    config = shrunk(BY_TYPE["phi3"] | {"rope_scaling": factors, "max_position_embeddings": 131072})
     assert config["original_max_position_embeddings"] == 16
     assert config["max_position_embeddings"] == 16 * 32
     assert config["rope_scaling"]["long_factor"] == [0, 6, 12, 18, 24, 30, 36, 42]
 
 
 def test_heads_keep_their_relations():
-    assert shrunk(ROWS["phi3"])["num_key_value_heads"] == 4
-    wider = shrunk(ROWS["ernie4_5"])
+    assert shrunk(BY_TYPE["phi3"])["num_key_value_heads"] == 4
+    wider = shrunk(BY_TYPE["ernie4_5"])
     assert wider["num_attention_heads"] * wider["head_dim"] > wider["hidden_size"]
 
 
@@ -77,9 +75,9 @@ def test_a_family_keeps_its_own_keys():
 
 def test_nothing_that_names_code_is_kept():
     code = {"auto_map": {"AutoModel": "x.Y"}, "attn_implementation": "a/b", "_name_or_path": "c"}
-    config = shrunk(ROWS["llama"] | code)
-    assert config == shrunk(ROWS["llama"])
-    assert differences(ROWS["llama"] | code, config)[-3:] == [f"{key} left out" for key in code]
+    config = shrunk(BY_TYPE["llama"] | code)
+    assert config == shrunk(BY_TYPE["llama"])
+    assert differences(BY_TYPE["llama"] | code, config)[-3:] == [f"{key} left out" for key in code]
 
 
 @given(st.lists(st.sampled_from([-1.0, -0.5, 0.25, 1.0]), min_size=1, max_size=50))
@@ -128,7 +126,7 @@ def test_a_tensor_that_was_cast_or_not_loaded_has_no_place(checkpoint):
     assert Places(checkpoint, live).strays == {"cast", "fresh"}
 
 
-LLAMA = Recipe(Model.from_config(ROWS["llama"]))
+LLAMA = Recipe(Model.from_config(BY_TYPE["llama"]))
 
 
 def test_phases_share_a_referee_that_stays_on_the_cpu():
@@ -176,9 +174,9 @@ def test_the_fault_arises_in_the_smallest_layout_that_has_it(wrong, said):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_configuration_is_read_from_a_file_or_its_folder(tmp_path, encoding):
-    (tmp_path / "config.json").write_text(json.dumps(ROWS["llama"]), encoding)
+    (tmp_path / "config.json").write_text(json.dumps(BY_TYPE["llama"]), encoding)
     for name in (tmp_path, tmp_path / "config.json"):
-        assert model_configs.read(str(name), Settings()) == ROWS["llama"]
+        assert model_configs.read(str(name), Settings()) == BY_TYPE["llama"]
 
 
 @pytest.mark.parametrize(
