@@ -77,7 +77,10 @@ def write_template(config: Config, folder: Path) -> Tensors:
     # In the published spelling, which is what a user gives to both libraries.
     named = {"architectures": [CAUSAL[config["model_type"]]]} | config
     (folder / huggingface.CONFIG).write_text(json.dumps(named, indent=1) + "\n")
-    return huggingface.weights(folder)
+    template = huggingface.weights(folder)
+    if tables := [name for name, values in template.items() if values.dtype.kind != "f"]:
+        raise Unsupported(f"sameloss can draw only floats, and not the table {tables[0]}")
+    return template
 
 
 def write_weights(template: Tensors, width: int, seed: int, draw: int, folder: Path) -> Tensors:
