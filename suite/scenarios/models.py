@@ -51,14 +51,17 @@ def within(framework: str) -> Iterator[Scenario]:
             yield Scenario(f"{family}_{name}_resumes", goes_on(resumed(first))[:1])
             if layout != SHARDED[framework]:
                 moved = resumed(source(SHARDED[framework], recipe), layout)
-                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved))
+                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved)[::-1])
 
 
 def across() -> Iterator[Scenario]:
     for config in CONFIGS:
+        # Accumulation has its claims in `within`, and a bug of it would hide those of the export.
         recipe = for_export(recipe_for(config))
+        recipe = replace(recipe, data=replace(recipe.data, micro_batch=recipe.data.batch))
         actions = (Train(BEFORE), Save(huggingface=True), Train(AFTER))
         for giver, taker in DIRECTIONS:
             first = Phase(TENSOR_PARALLEL, recipe, actions, framework=giver)
             second = Phase(Layout(), recipe, (Load(), Train(AFTER)), first, taker)
-            yield Scenario(f"{config['model_type']}_{giver}_to_{taker}", goes_on(second))
+            # The referee comes first, since it names a fault that the giver had before its export.
+            yield Scenario(f"{config['model_type']}_{giver}_to_{taker}", goes_on(second)[::-1])
