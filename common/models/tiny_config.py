@@ -33,7 +33,7 @@ AT_MOST_TWO = (
 )
 FIRST_LAYERS = ("first_k_dense_replace", "max_window_layers", "moe_layer_start_index")
 WINDOWS = ("sliding_window", "attention_chunk_size")
-HEAD_SIZES = ("head_dim", "v_head_dim", "linear_key_head_dim", "linear_value_head_dim")
+HEAD_SIZES = ("v_head_dim", "linear_key_head_dim", "linear_value_head_dim")
 ROPE = ("rope_scaling", "rope_parameters")
 CONTEXT, FIRST_CONTEXT = "max_position_embeddings", "original_max_position_embeddings"
 # These scale only a sequence that is longer than the first context. The others scale every one.
@@ -86,6 +86,8 @@ def _widths(given: Config, model: Sizes) -> Config:
     is_grouped = given.get("num_key_value_heads") != heads
     # In many families the heads together are wider than the hidden state.
     is_wider = _is_count(given.get("head_dim")) and given["head_dim"] * heads > given["hidden_size"]
+    # Where only a part of each head is turned, as in DeepSeek's, `head_dim` may mean that part.
+    is_turned_part = given.get("head_dim") == given.get("qk_rope_head_dim", ...)
     return {
         "vocab_size": _vocabulary(model),
         "hidden_size": model.hidden // 2 if is_wider else model.hidden,
@@ -94,6 +96,7 @@ def _widths(given: Config, model: Sizes) -> Config:
         "linear_num_value_heads": model.heads,
         "linear_num_key_heads": model.key_heads,
         **dict.fromkeys(HEAD_SIZES, size),
+        "head_dim": size // 2 if is_turned_part else size,
         "qk_rope_head_dim": size // 2,
         "qk_nope_head_dim": size,
         "qk_head_dim": size + size // 2,
