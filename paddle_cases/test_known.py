@@ -15,6 +15,9 @@ v2 = partial(
 auto = partial(
     script, first=(Call("sameloss.paddle_cases.backend.training.auto_parallel.parallel:start"),)
 )
+library = partial(script, needs=("paddleformers",))
+# These families import PaddleFleet, which has no CPU build.
+shimmed = partial(library, first=(Call("sameloss.paddle_cases.backend.library.shims:start"),))
 LINEAR_V2 = "paddle._C_ops.linear_v2"
 
 
@@ -70,6 +73,7 @@ class TestKnown(ScenarioTest):
         v2("clip_counts_split_weights_once_beside_experts", Layout(tp=2, dp=2, ep=2)),
         script("fused_sequence_parallel_hooks", Layout(tp=2, sp=True)),
         script("stage3_releases_frozen_weights", Layout(dp=2, sharding="stage3")),
+        script("stage1_reduces_a_transposed_gradient", Layout(dp=2, sharding="stage1")),
         script("aoa_copies_to_two_tensors"),
         script("safetensors_load_takes_int64"),
         script("flex_loads_an_older_checkpoint"),
@@ -81,4 +85,27 @@ class TestKnown(ScenarioTest):
         auto("stage2_shards_a_tied_gradient", Layout(dp=2, auto=True), (GRADIENT_SHARDING,)),
         auto("linear_leaves_gradients_partial", Layout(dp=2, auto=True), (LINEAR_V2,)),
         auto("one_process_loads_a_distributed_tensor", Layout(auto=True)),
+        library("pipe_scales_its_rope", Layout(pp=2)),
+        library("pipe_reads_rope_parameters", Layout(pp=2)),
+        library("pipe_keeps_its_window", Layout(pp=2)),
+        library("pipe_attention_is_causal", Layout(pp=2)),
+        library("pipe_finds_its_layers", Layout(pp=2)),
+        library("tied_moments_load_into_a_pipeline", Layout(pp=2)),
+        library("fused_weights_reshard", Layout(tp=2)),
+        library("qk_norm_sums_its_gradients", Layout(tp=2)),
+        library("no_token_is_padding_by_default"),
+        library("yarn_takes_its_factor"),
+        shimmed("export_keeps_a_routers_precision"),
+        library("gemma3_slides_with_its_own_theta"),
+        library("gemma3_keeps_an_untied_head"),
+        library("gemma3_exports_every_layer"),
+        library("gemma3_describes_its_tied_table", Layout(tp=2)),
+        library("phi3_exports_a_split_mlp", Layout(tp=2)),
+        library("gpt_oss_describes_its_sinks", Layout(tp=2)),
+        shimmed("qwen3_next_is_causal"),
+        shimmed("qwen3_next_exports_its_weights"),
+        shimmed("deepseek_takes_unscaled_rope"),
+        shimmed("deepseek_splits_its_heads", Layout(tp=2)),
+        shimmed("deepseek_pipe_takes_a_batch"),
+        library("ernie_moe_takes_a_null_setting"),
     )

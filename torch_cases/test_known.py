@@ -1,6 +1,7 @@
 from functools import partial
 
 from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
@@ -71,4 +72,10 @@ class TestKnown(ScenarioTest):
         script("fsdp1_loads_plain_sgd", Layout(dp=2)),
         script("compiled_block_passes_its_gradient", Layout(tp=2)),
         script("linear_takes_a_split_sequence", Layout(tp=2)),
+        script(
+            "split_export_keeps_weights_tied",
+            Layout(tp=2),
+            ("transformers.distributed.DistributedConfig", "accelerate"),
+            first=(Call("sameloss.torch_cases.backend.library.trainer:choose_device"),),
+        ),
     )

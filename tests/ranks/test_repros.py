@@ -18,7 +18,10 @@ SCRIPTS = {
     for path in sorted(ROOT.glob("*_cases/repros/[!_]*.py"))
 }
 CASES = {case.id: case for case in catalogue.all_cases() if ".test_known." in case.id}
-LIBRARIES = {"torch_cases": {"torch", "torchdata"}, "paddle_cases": {"paddle"}}
+LIBRARIES = {
+    "torch_cases": {"torch", "torchao", "torchdata", "transformers"},
+    "paddle_cases": {"paddle", "paddleformers", "safetensors"},
+}
 
 
 def test_each_script_has_a_case_and_a_row_and_the_reverse():

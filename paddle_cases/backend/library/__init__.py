@@ -4,9 +4,14 @@ from sameloss.common.spec.layout import Layout
 
 NEEDS = ("paddle.nn.Layer.sharded_state_dict", "paddle.nn.Layer.full")
 WORKAROUNDS = (
+    "deepseek_pipe_takes_a_batch",
+    "deepseek_takes_unscaled_rope",
+    "fused_weights_reshard",
     "no_token_is_padding_by_default",
     "pipe_attention_is_causal",
     "pipe_finds_its_layers",
+    "stage1_reduces_a_transposed_gradient",
+    "tied_moments_load_into_a_pipeline",
 )
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import paddleformers
 
 from sameloss.common.checkpoint import huggingface
-from sameloss.paddle_cases.backend.library import shims
+from sameloss.paddle_cases.backend.library import shims, workarounds
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Unsupported
-from sameloss.suite.worker.workarounds import unproven, use
+from sameloss.suite.worker.workarounds import unproven
 
 LIBRARY = f"paddleformers {paddleformers.__version__}"
+NEED_A_DEVICE = ("ernie4_5_moe",)  # no setting of theirs avoids `expand_modality_expert_id`
 
 
 def module_of(family: str) -> ModuleType:
@@ -48,6 +49,8 @@ def class_of(family: str, is_pipeline: bool) -> Any:
 
 def from_pretrained(folder: Path, family: str, context: RankContext) -> Any:
     layout = context.layout
+    if family in NEED_A_DEVICE and context.device.is_cpu:
+        raise Unsupported(f"{LIBRARY} routes the experts of {family} by kernels that a CPU lacks")
     chosen = class_of(family, layout.pp > 1)
     config = chosen.config_class.from_pretrained(str(folder))
     settings = shims.without_gpu_kernels(context) | {
@@ -57,14 +60,8 @@ def from_pretrained(folder: Path, family: str, context: RankContext) -> Any:
     }
     for name, value in settings.items():
         setattr(config, name, value)
-    has_padding = "pad_token_id" in json.loads((folder / huggingface.CONFIG).read_text())
-    if (
-        not has_padding
-        and config.pad_token_id is not None
-        and use("no_token_is_padding_by_default")
-    ):
-        config.pad_token_id = None
-    # Some families name their own layers' class, but a pipeline renames it to DecoderLayerPipe.
-    if layout.pp > 1 and hasattr(config, "pp_seg_method") and use("pipe_finds_its_layers"):
-        config.pp_seg_method = "layer:DecoderLayer|EmptyLayer"
+    workarounds.leave_padding_unset(config, json.loads((folder / huggingface.CONFIG).read_text()))
+    workarounds.give_rope_a_factor(config)
+    if layout.pp > 1:
+        workarounds.name_the_pipes_layers(config, chosen)
     return chosen.from_pretrained(str(folder), config=config, dtype="float32")

@@ -11,11 +11,22 @@ from sameloss.suite.worker.workarounds import unproven
 
 def satisfy_imports() -> None:
     """Stand in for what some families import from PaddleFleet. Their plain classes never use it."""
-    if importlib.util.find_spec("paddlefleet"):
+    if _has_paddlefleet():
         return
     provider = type("GPTModelProvider", (), {"transform_rules": {}})
     _add("paddleformers.transformers.gpt_provider", GPTModelProvider=provider)
     _add("paddlefleet_ops", is_deep_ep_available=bool, is_hybrid_ep_available=bool)
+
+
+def start(_: RankContext) -> None:
+    """Do the same for a stand-alone script, and say so in its result."""
+    satisfy_imports()
+    if not _has_paddlefleet():
+        unproven("PaddleFleet, of which only the imports are satisfied")
+
+
+def _has_paddlefleet() -> bool:
+    return importlib.util.find_spec("paddlefleet") is not None
 
 
 def _add(name: str, **attributes: Any) -> None:

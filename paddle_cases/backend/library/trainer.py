@@ -23,16 +23,20 @@ from sameloss.common.spec.recipe import Recipe
 from sameloss.common.state.places import Places
 from sameloss.common.state.regions import Shard
 from sameloss.common.state.slots import ACCUMULATORS, POWERS, steps_of
-from sameloss.paddle_cases.backend.library import classes
+from sameloss.paddle_cases.backend.library import classes, workarounds
 from sameloss.paddle_cases.backend.live import optimizers
-from sameloss.paddle_cases.backend.training import optimizer, rank_state, workarounds
+from sameloss.paddle_cases.backend.training import optimizer, rank_state
 from sameloss.paddle_cases.backend.training.parallel import grid
+from sameloss.paddle_cases.backend.training.workarounds import (
+    count_tied_weight_once,
+    make_state_to_load_into,
+)
 from sameloss.suite.backend import libraries
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Stepped
-from sameloss.suite.worker.workarounds import use
 
 IGNORED = -100
+WEIGHTS, MOMENTS = "model_state", "optimizer_state"
 
 
 class Trainer:
@@ -68,7 +72,9 @@ class Trainer:
         self.optimizer, self.has_state = self.inner, False
         self._observe_gradients()
         for layer in getattr(self.model, "shared_layers", {}).values() if self.recipe.clip else ():
-            workarounds.count_tied_weight_once(layer.embedding_weight, self.context.pp_rank == 0)
+            count_tied_weight_once(layer.embedding_weight, self.context.pp_rank == 0)
+        if self.context.layout.sharding:
+            workarounds.make_gradients_contiguous(self._trained().values())
         if self.context.layout.world > 1:
             self.wrapper = fleet.distributed_model(self.model)
             self.optimizer = fleet.distributed_optimizer(self.inner)
@@ -111,18 +117,13 @@ class Trainer:
         last = np.full_like(batch.labels[:, -1:], IGNORED)
         labels = paddle.to_tensor(np.concatenate([batch.labels[:, :-1], last], 1))
         if self.context.layout.pp > 1:
-            inputs = [self._first_stage_inputs(tokens), labels]
+            right = workarounds.for_the_pipes_loss(labels, self.recipe.model.family)
+            inputs = [workarounds.with_causal_mask(tokens), right]
             loss = self.wrapper.train_batch(inputs, self.optimizer, self.scheduler).item()
         else:
             loss = self._accumulate_and_step(tokens, labels)
         self.has_state = True
         return Stepped(loss, rate, self._gradients)
-
-    def _first_stage_inputs(self, tokens: Tensor) -> Any:
-        if not use("pipe_attention_is_causal"):
-            return tokens
-        rows, length = tokens.shape  # for each key, the query from which on it is hidden again
-        return tokens, paddle.full([rows, 1, length, 1], length, "int32")
 
     def _accumulate_and_step(self, tokens: Tensor, labels: Tensor) -> float:
         count, total = self.micro_batches, 0.0
@@ -131,9 +132,10 @@ class Trainer:
         ):
             defers_sync = isinstance(self.wrapper, paddle.DataParallel) and index < count - 1
             with self.wrapper.no_sync() if defers_sync else nullcontext():
-                loss = self.wrapper(input_ids=own, labels=right, use_cache=False, return_dict=True)[
-                    0
-                ]
+                output = self.wrapper(
+                    input_ids=own, labels=right, use_cache=False, return_dict=True
+                )
+                loss = output[0]
                 (loss / count).backward()
             total += loss.item() / count
         self.optimizer.step()
@@ -175,9 +177,9 @@ class Trainer:
 
     def _flex_states(self) -> dict[str, dict[str, Any]]:
         """The state, by the folder in which paddleformers' Trainer keeps it."""
-        states = {"model_state": self.model.sharded_state_dict()}
+        states = {WEIGHTS: self.model.sharded_state_dict()}
         if self.recipe.optimizer.kind != "sgd":
-            states["optimizer_state"] = self.optimizer.sharded_state_dict(states["model_state"])
+            states[MOMENTS] = self.optimizer.sharded_state_dict(states[WEIGHTS])
         return states
 
     def save(self, folder: Path, request: Save) -> Saving:
@@ -189,9 +191,14 @@ class Trainer:
 
     def load(self, folder: Path, manifest: Manifest, weights_only: bool) -> None:
         if self.recipe.optimizer.kind != "sgd" and not self.has_state:
-            workarounds.make_state_to_load_into(self._allocate_state)
+            make_state_to_load_into(self._allocate_state)
+        move = self.model, manifest.layout, self.context.layout
         for name, held in self._flex_states().items():
-            dist.load_state_dict(held, str(folder / name))
+            statements = workarounds.fusing_again(*move)
+            if name == MOMENTS:
+                statements += workarounds.naming_tied_moments(*move)
+            aoa = {"aoa_statements": statements} if statements else None
+            dist.load_state_dict(held, str(folder / name), aoa_config=aoa)
         self.scheduler.set_state_dict(rank_state.load(folder, self.context, manifest)["scheduler"])
 
 

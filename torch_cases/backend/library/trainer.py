@@ -47,7 +47,7 @@ class Trainer:
     def __init__(self, context: RankContext, recipe: Recipe, published: Path) -> None:
         self.context, self.recipe = context, recipe
         publishing.stay_offline()
-        _choose_device(context)
+        choose_device(context)
         self.open(published)
         live = {name: _values(tensor) for name, tensor in self._held().items()}
         self.places = Places(huggingface.weights(published), live)
@@ -172,7 +172,7 @@ class Trainer:
         optimizer.load_scheduler(self.scheduler, torch.load(folder / SCHEDULER, weights_only=False))
 
 
-def _choose_device(context: RankContext) -> None:
+def choose_device(context: RankContext) -> None:
     """Transformers takes the kind of device from Torch's build, and its index from LOCAL_RANK."""
     os.environ["LOCAL_RANK"] = str(context.device.index)
     if context.device.is_cpu and torch._C._get_accelerator().type != "cpu":
