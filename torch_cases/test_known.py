@@ -1,6 +1,7 @@
 from functools import partial
 
 from sameloss.common.spec.layout import Layout
+from sameloss.common.spec.phase import Call
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
 
@@ -80,4 +81,10 @@ class TestKnown(ScenarioTest):
             ("transformers.distributed.tensor_parallel",),
         ),
         script("linear_takes_a_split_sequence", Layout(tp=2)),
+        script(
+            "split_export_keeps_weights_tied",
+            Layout(tp=2),
+            ("transformers.distributed.DistributedConfig", "accelerate"),
+            first=(Call("sameloss.torch_cases.backend.library.trainer:choose_device"),),
+        ),
     )
