@@ -32,7 +32,9 @@ part_testdevice() {
 part_full() { sameloss run; }
 part_models() {
   ./run_all.sh --with-libraries --out results-models \
-    -k paddle_cases.test_models -k suite.test_models -k paddle_cases.test_known
+    -k paddle_cases.test_models -k suite.test_models -k paddle_cases.test_known &&
+    SAMELOSS_PADDLEFORMERS_PYTHON="$VENVS/.venv-paddleformers/bin/python" \
+      python -m pytest -q tests/ranks/test_library_runs.py -k readme
 }
 part_ports() { scripts/test_ports.sh; }
 part_trainers() { scripts/test_trainers.sh; }

@@ -57,6 +57,8 @@ def execute(move: Case, settings: Settings, keep_all: bool) -> int:
         wrong = {place: case for place, case in starts.items() if case.id in failed}
         causes = {wrong[place].id for place in origins(wrong)} or failed
         terminal.sum_up(run, duplicates=failed - causes)
+        if used := sorted({name for result in run.results for name in result.workarounds}):
+            terminal.say(f"Your own training needs these workarounds too: {', '.join(used)}.")
         if failed and not run.unfinished:
             terminal.say(conclusion(starts, wrong), "bold")
 

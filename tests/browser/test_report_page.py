@@ -30,7 +30,7 @@ def test_every_case_of_the_suite_has_a_cell_of_its_own():
     ids = [case.id for case in catalogue.all_cases()]
     grid, matrices = arrange([Result.of(case, "pass") for case in catalogue.all_cases()])
     # Results of a release that had no such fields are laid out alike.
-    old = [c for c in catalogue.all_cases() if c.family != "Export"]
+    old = [c for c in catalogue.all_cases() if c.family not in ("Export", "Models")]
     by_id = arrange([with_fields_from_id(Result(case.id, "pass")) for case in old])
     assert by_id == arrange([Result.of(case, "pass") for case in old])
     cells = [cell for table in (*grid, *matrices) for cell in table.cells.values()]

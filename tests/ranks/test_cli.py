@@ -29,8 +29,8 @@ def test_the_two_frameworks_have_the_same_files_and_the_same_shared_cases():
     assert torch == paddle - {"test_auto_parallel.py"}
     # Each backend names these itself.
     own = re.compile(
-        "test_(schedules|sharded|manager|generate|known|auto_parallel)"
-        "|TestImplementations|TestOwnLoader"
+        "test_(schedules|sharded|manager|generate|known|auto_parallel|models)"
+        "|TestImplementations|TestOwnLoader|TestTokens.test_(ddp|stage1)"
     )
     torch, paddle = (
         [

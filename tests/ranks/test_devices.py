@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sameloss import Layout, MatchesReferee, Phase, Recipe, Scenario, Train
 from sameloss.common.errors import UsageError
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.backend import backend_for
+from sameloss.suite.backend import FRAMEWORK_OF, backend_for
 from sameloss.suite.cli import drivers
 from sameloss.suite.launch.allotment import allot, capacity
 from sameloss.suite.launch.availability import Findings
@@ -47,7 +47,7 @@ def box(monkeypatch):
 
     def make(devices, **settings):
         runners.append(runner := Runner(Settings(**settings), [], None))
-        runner.installations.update(dict.fromkeys(("torch", "paddle"), installation(devices)))
+        runner.installations.update(dict.fromkeys(FRAMEWORK_OF, installation(devices)))
         runner.require_what_was_asked_for()
         return runner
 

@@ -107,5 +107,5 @@ def test_a_loader_that_swallows_its_errors_is_red(runner, trouble):
 
 
 def test_the_quick_tier_has_every_kind():
-    assert len(KINDS) == 24
+    assert len(KINDS) == 25
     assert {trial.kind for trial in trials("quick")} == set(KINDS)

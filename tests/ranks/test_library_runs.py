@@ -1,8 +1,12 @@
 """Transformers' own models, in real ranks."""
 
 import json
+import os
+import re
+import shlex
 
 import pytest
+from helpers import ROOT, blocks
 
 from sameloss import Layout, Phase, Train
 from sameloss.common.models.published import BY_TYPE
@@ -12,6 +16,7 @@ from sameloss.suite.scenarios.models import recipe_for
 
 pytest.importorskip("accelerate")
 
+PADDLEFORMERS = os.environ.get("SAMELOSS_PADDLEFORMERS_PYTHON")
 RESHARD = ("reshard", "torch:1_1_1", "torch:1_1_1", "--steps", 2, "--model")
 
 
@@ -73,3 +78,16 @@ def test_a_layout_without_a_plan_is_refused(command, tmp_path):
     status, _, error = command("reshard", *layouts, "--model", tmp_path, "--out", tmp_path / "out")
     assert (status, len(error.splitlines())) == (2, 1)
     assert "`LlamaForCausalLM` has no `ep_plan`" in error
+
+
+@pytest.mark.skipif(not PADDLEFORMERS, reason="`scripts/check.sh --all models` sets it up")
+def test_the_readme_finds_the_bug_of_a_pipeline(python, tmp_path):
+    (block,) = (
+        each for each in blocks((ROOT / "README.md").read_text(), "console") if "--model" in each
+    )
+    typed, *shown = block.splitlines()
+    words = (*shlex.split(typed)[1:], "--out", tmp_path)
+    done = python("-m", *words, SAMELOSS_PADDLEFORMERS_PYTHON=PADDLEFORMERS)
+    assert done.returncode == 1
+    for line in shown:
+        assert re.search(".*".join(map(re.escape, line.split("…"))), done.stdout), line

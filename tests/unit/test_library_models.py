@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sameloss import Data, Evaluate, Layout, Load, Model, Phase, Recipe, Save, Train
+from sameloss import Data, Evaluate, Layout, Load, Model, Phase, Recipe, Referee, Save, Train
 from sameloss.common.errors import UsageError
 from sameloss.common.models.published import BY_TYPE
 from sameloss.common.models.tiny_config import differences, tiny
@@ -63,6 +63,11 @@ def test_heads_keep_their_relations():
     assert shrunk(BY_TYPE["phi3"])["num_key_value_heads"] == 4
     wider = shrunk(BY_TYPE["ernie4_5"])
     assert wider["num_attention_heads"] * wider["head_dim"] > wider["hidden_size"]
+
+
+def test_a_head_size_that_means_the_turned_part_shrinks_with_that():
+    config = shrunk(BY_TYPE["llama"] | {"head_dim": 64, "qk_rope_head_dim": 64})
+    assert config["head_dim"] == config["qk_rope_head_dim"] == 8
 
 
 def test_a_family_keeps_its_own_keys():
@@ -201,7 +206,5 @@ def test_a_bad_configuration_gets_one_line(command, tmp_path, text, reason):
 
 
 def test_the_plain_referee_refuses_a_librarys_model():
-    from sameloss import Referee
-
     with pytest.raises(UsageError, match="only a scenario"):
         Referee(LLAMA)

@@ -15,7 +15,7 @@ from paddle.distributed import fleet
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import huggingface
 from sameloss.common.checkpoint.manifest import Manifest
-from sameloss.common.data import Batch
+from sameloss.common.data import IGNORED, Batch
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.spec.phase import Save
@@ -35,7 +35,6 @@ from sameloss.suite.backend import libraries
 from sameloss.suite.backend.context import RankContext
 from sameloss.suite.backend.trainer import Saving, Stepped
 
-IGNORED = -100
 WEIGHTS, MOMENTS = "model_state", "optimizer_state"
 
 
