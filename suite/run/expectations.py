@@ -36,7 +36,7 @@ class Expectation:
 
     def covers(self, device: str, versions: Mapping[str, str]) -> bool:
         return self.device in ("any", device) and all(
-            _admits(specifier, versions[name]) for name, specifier in self.versions.items()
+            _admits(specifier, versions.get(name, "")) for name, specifier in self.versions.items()
         )
 
 
