@@ -217,6 +217,7 @@ set_up_libraries() {
     environment .venv-referee "$TORCH" "${BESIDE_TORCH[@]}"
     export SAMELOSS_TORCH_PYTHON="$VENVS/.venv-referee/bin/python"
   fi
+  [[ -z "${SAMELOSS_PADDLEFORMERS_PYTHON:-}" ]] || return 0
   # paddleformers needs an older Transformers, so it has an environment of its own. That borrows
   # the packages of Paddle's interpreter, so that the cases test the same build of Paddle.
   ACTIVE="$paddle" environment "$name" "${PADDLEFORMERS_NEEDS[@]}"

@@ -6,6 +6,8 @@ import sysconfig
 from pathlib import Path
 
 environment = sys.argv[1]
+if Path(sys.prefix).resolve() == Path(environment).resolve():
+    sys.exit()  # it is the active one, and keeps what it has borrowed
 own = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": environment}))
 if not own.is_dir():
     sys.exit(f"sameloss: {environment} was made for another version of Python: remove it")

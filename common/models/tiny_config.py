@@ -19,9 +19,11 @@ LEFT_OUT = re.compile(
     r"_.*|auto_map|custom_pipelines|configuration_files|init_class|init_args|.*_implementation"
     r"|.*_plan|distributed_config|quantization_config|transformers_weights|(torch_)?dtype"
 )
-# Two runs cannot agree on these: masks are random, a balancing loss depends on how the batch is
-# split, and Transformers does not train the layers that predict further tokens.
-SWITCHED_OFF = re.compile(r".*(dropout.*|pdrop)|output_router_logits|num_nextn_predict_layers")
+# Two runs cannot agree on these: masks and noise are random, a balancing loss depends on how the
+# batch is split, and Transformers does not train the layers that predict further tokens.
+SWITCHED_OFF = re.compile(
+    r".*(dropout.*|pdrop|layerdrop|jitter.*)|output_router_logits|num_nextn_predict_layers"
+)
 SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -84,20 +86,22 @@ def _is_count(value: object) -> bool:
 def _widths(given: Config, model: Sizes) -> Config:
     heads, size = given.get("num_attention_heads"), model.head_size
     is_grouped = given.get("num_key_value_heads") != heads
-    # In many families the heads together are wider than the hidden state.
-    is_wider = _is_count(given.get("head_dim")) and given["head_dim"] * heads > given["hidden_size"]
     # Where only a part of each head is turned, as in DeepSeek's, `head_dim` may mean that part.
     is_turned_part = given.get("head_dim") == given.get("qk_rope_head_dim", ...)
+    # In many families the heads together are wider or narrower than the hidden state.
+    has_own_size = _is_count(given.get("head_dim")) and not is_turned_part
+    is_apart = has_own_size and given["head_dim"] * heads != given["hidden_size"]
     return {
         "vocab_size": _vocabulary(model),
-        "hidden_size": model.hidden // 2 if is_wider else model.hidden,
+        "hidden_size": model.hidden // 2 if is_apart else model.hidden,
         "num_attention_heads": model.heads,
         "num_key_value_heads": model.key_heads if is_grouped else model.heads,
+        "num_kv_heads": model.key_heads if given.get("num_kv_heads") != heads else model.heads,
         "linear_num_value_heads": model.heads,
         "linear_num_key_heads": model.key_heads,
         **dict.fromkeys(HEAD_SIZES, size),
         "head_dim": size // 2 if is_turned_part else size,
-        "qk_rope_head_dim": size // 2,
+        **dict.fromkeys(("qk_rope_head_dim", "rotary_dim"), size // 2),
         "qk_nope_head_dim": size,
         "qk_head_dim": size + size // 2,
         "kv_lora_rank": size,
@@ -131,7 +135,8 @@ def _layers(given: Config, model: Sizes) -> Config:
     count = given["num_hidden_layers"]
     lists = {key: each for key, each in given.items() if _is_per_layer(key, each, count)}
     kinds = list(dict.fromkeys(zip(*lists.values(), strict=True)))
-    layers = max(model.layers, len(kinds))
+    starts_otherwise = any(_is_count(given.get(k)) and given[k] < count for k in FIRST_LAYERS)
+    layers = max(model.layers, len(kinds), 2 if starts_otherwise else 1)
     chosen = list(islice(cycle(kinds), layers))
     sizes: Config = {key: [kind[index] for kind in chosen] for index, key in enumerate(lists)}
     for key in FIRST_LAYERS:

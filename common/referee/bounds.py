@@ -238,6 +238,10 @@ class Referee:
             else:
                 epsilon = self._inherited.get(key, EPSILONS["fp32"])
                 bounded[key] = self._bounded(value, working[key], epsilon, self._magnified.get(key))
+            if key.rpartition("/")[2] in self.recipe.optimizer.rule.squared_slots:
+                # Where the true gradient is zero, this is the square of its rounding alone.
+                squared = (MULTIPLE * largest(np.sqrt(value) - np.sqrt(working[key]))) ** 2
+                bounded[key] = Bounded(value, max(float(bounded[key].bound), squared))
         return bounded
 
     @staticmethod

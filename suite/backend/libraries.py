@@ -1,12 +1,14 @@
 """What the suite can do with a library's own model, in either framework."""
 
+import json
 from dataclasses import fields, replace
 from typing import Any
 
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call, Load, Phase, Publish, Save, Train
-from sameloss.common.spec.recipe import Data, Optimizer, Recipe
+from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe
 
+SIZES = ("vocabulary", "hidden", "layers", "heads", "length", "experts")  # of a `Model`
 SPLIT = "split of the model"  # the fact under which a trainer gives the axes that are at work
 CHANGES = "changes"  # the fact that lists, line by line, how a configuration was made tiny
 
@@ -25,10 +27,13 @@ def obstacle(phase: Phase) -> str | None:
     """What the phase asks for that sameloss does only with its own models, if anything."""
     layout, recipe = phase.layout, phase.recipe
     data, optimizer = recipe.data, recipe.optimizer
+    model = recipe.model
+    sizes = {name: getattr(model, name) for name in SIZES}
     axes = Layout(layout.tp, layout.pp, layout.dp, sharding=layout.sharding, ep=layout.ep)
     plain = Recipe(recipe.model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed)
     others = [
         *_differing(layout, axes),
+        *_differing(model, replace(Model.from_config(json.loads(model.config or "")), **sizes)),
         *_differing(data, Data(data.samples, data.batch, data.micro_batch)),
         *_differing(optimizer, _driven(optimizer)),
         *_differing(recipe, plain),

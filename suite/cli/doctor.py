@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 from sameloss.common.spec.device import names_of
-from sameloss.suite.backend import FRAMEWORK_OF
+from sameloss.suite.backend import FRAMEWORK_OF, FRAMEWORKS
 from sameloss.suite.cli import options
 from sameloss.suite.cli.drivers import visible_gpus
 from sameloss.suite.launch.installation import Installation
@@ -27,8 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
         print(
             f"{environment['platform']}, {len(os.sched_getaffinity(0))} cores, {gpus} GPUs visible"
         )
-        for installation in runner.installations.values():
-            print(_describe(installation))
+        print(*dict.fromkeys(map(_describe, runner.installations.values())), sep="\n")
         outlooks: Counter[str] = Counter()
         cases = catalogue.all_cases()
         for case in cases:
@@ -41,7 +40,7 @@ def main(arguments: argparse.Namespace) -> int:
             print(f"{count:>4} cases {outlook}")
         if hint := runner.sharing_hint(cases):
             print(hint)
-        found = [installation.findings for installation in runner.installations.values()]
+        found = [runner.installations[framework].findings for framework in FRAMEWORKS]
     if any(findings.broken for findings in found):
         return 1
     usable = any(each.version for each in found) and not any(each.outdated for each in found)

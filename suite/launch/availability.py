@@ -24,6 +24,7 @@ class Findings:
     outdated: str = ""
     broken: str = ""
     library_version: str = ""
+    lacks: str = ""  # the package that is missing: a library, or its framework
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Findings":
@@ -41,7 +42,9 @@ def not_installed(framework: str, package: str) -> Findings | None:
     for name in (framework, package):
         if (spec := importlib.util.find_spec(name)) is None or spec.origin is None:
             hint = HOW_TO_GET.get(name, "")
-            return Findings(missing=f"{name} is not installed for {sys.executable}{hint}")
+            return Findings(
+                missing=f"{name} is not installed for {sys.executable}{hint}", lacks=name
+            )
     if importlib.util.find_spec("numpy") is None:
         return Findings(broken=f"{sys.executable} has {framework}, but needs NumPy as well")
     return None

@@ -103,7 +103,8 @@ class Runner:
         """A framework or a device that the user named must be there, and none may be too old."""
         for package, installation in self.installations.items():
             findings = installation.findings
-            named = package == self.settings.framework or self.settings.chosen_python(package)
+            lacked = findings.lacks or package
+            named = lacked == self.settings.framework or self.settings.chosen_python(lacked)
             if lack := findings.outdated or ((named or all_frameworks) and findings.missing):
                 raise BuildError(lack)
         wanted = self.settings.device

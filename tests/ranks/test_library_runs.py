@@ -5,12 +5,16 @@ import os
 import re
 import shlex
 
+import numpy as np
 import pytest
 from helpers import ROOT, blocks
 
-from sameloss import Layout, Phase, Train
+from sameloss import Layout, MatchesReferee, Phase, Scenario, Train
 from sameloss.common.models.published import BY_TYPE
 from sameloss.common.referee.library import LOSS, WITHOUT
+from sameloss.common.spec.scenario import Case
+from sameloss.common.state.places import Places
+from sameloss.suite.backend.trainer import Unsupported
 from sameloss.suite.judge.libraries import referee_from
 from sameloss.suite.scenarios.models import recipe_for
 
@@ -58,6 +62,25 @@ def test_a_model_that_cannot_be_built_is_refused_with_the_reason(runner, config,
     status, message = published(runner, config)[1].outcome
     assert status == "skip"
     assert reason in message
+
+
+@pytest.mark.slow
+def test_a_model_that_is_random_in_training_is_refused():
+    from sameloss.torch_cases.backend.library import publishing, referee
+
+    recipe = recipe_for(BY_TYPE["llama"])
+    noisy = publishing.tiny_config(recipe.model) | {"attention_dropout": 0.5}
+    network = referee.Network(noisy, Places({"none": np.ones(1)}, {}), "fp64")
+    with pytest.raises(Unsupported, match="llama draws random numbers in training"):
+        referee._require_repeatable(network, recipe, {})
+
+
+@pytest.mark.slow
+def test_a_bias_whose_true_gradient_is_zero_raises_no_false_alarm(runner):
+    """Without RoPE, the bias of the keys cancels in the softmax. Adam squares its rounding."""
+    phase = Phase(Layout(), recipe_for({"model_type": "opt"}, 2), [Train(2)], framework="torch")
+    result = runner.result(Case("opt", Scenario("opt", [MatchesReferee(phase)])))
+    assert result.status == "pass", result.message
 
 
 def test_anyones_model_is_made_tiny_and_runs_none_of_its_code(command, tmp_path):

@@ -156,7 +156,9 @@ def test_paddleformers_borrows_the_paddle_that_was_chosen(tmp_path, has_torch):
         has_module() {{ [[ $2 == paddle ]] || {str(has_torch).lower()}; }}
         environment() {{ echo "$ACTIVE $*"; "$ACTIVE" -m venv --without-pip "$VENVS/$1"; }}
         RUNNER=true; set_up_libraries -k x --paddle-python={sys.executable}
-        "$SAMELOSS_PADDLEFORMERS_PYTHON" -c 'import pytest; print("borrowed", pytest.__file__)'
+        own="$SAMELOSS_PADDLEFORMERS_PYTHON"  # lending to itself must not lose what it borrowed
+        "$own" "$ROOT/scripts/lend_packages.py" "$VENVS/.venv-paddleformers"
+        "$own" -c 'import pytest; print("borrowed", pytest.__file__)'
     """
     output = shell(script, tmp_path).stdout
     assert f"{sys.executable} .venv-paddleformers --no-deps paddleformers==" in output

@@ -61,8 +61,15 @@ def test_a_scaling_of_long_sequences_starts_within_the_sequence():
 
 def test_heads_keep_their_relations():
     assert shrunk(BY_TYPE["phi3"])["num_key_value_heads"] == 4
-    wider = shrunk(BY_TYPE["ernie4_5"])
-    assert wider["num_attention_heads"] * wider["head_dim"] > wider["hidden_size"]
+    for family in ("ernie4_5", "gemma3_text"):  # wider than the hidden state, and narrower
+        config = shrunk(BY_TYPE[family])
+        assert config["num_attention_heads"] * config["head_dim"] != config["hidden_size"]
+
+
+def test_a_dense_first_layer_leaves_room_for_one_with_experts():
+    config = BY_TYPE["qwen3_moe"] | {"first_k_dense_replace": 3}
+    shallow = tiny(config, {}, {}, replace(Model.from_config(config), layers=1))
+    assert (shallow["first_k_dense_replace"], shallow["num_hidden_layers"]) == (1, 2)
 
 
 def test_a_head_size_that_means_the_turned_part_shrinks_with_that():
@@ -149,6 +156,7 @@ def test_phases_share_a_referee_that_stays_on_the_cpu():
         ("1_1_1_cp2", {}, Train(1), "Layout.cp=2"),
         ("1_1_1", {"precision": "bf16"}, Train(1), "Recipe.precision='bf16'"),
         ("1_1_1", {"data": Data(irregular=True)}, Train(1), "Data.irregular=True"),
+        ("1_1_1", {"model": replace(LLAMA.model, dropout=0.1)}, Train(1), "Model.dropout=0.1"),
         ("1_1_1", {}, Evaluate(), "Evaluate()"),
         ("1_1_1", {}, Load(weights_only=True), "weights_only=True"),
     ],

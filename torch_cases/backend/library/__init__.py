@@ -2,7 +2,11 @@
 
 from sameloss.common.spec.layout import Layout
 
-NEEDS = ("accelerate", "transformers.distributed.checkpoint.save_optimizer_distributed")
+NEEDS = (
+    "accelerate",
+    "transformers.distributed.checkpoint.save_optimizer_distributed",
+    "torch.distributed.checkpoint._consolidate_hf_safetensors",  # came with the writer that it uses
+)
 
 
 def obstacle(layout: Layout) -> str | None:

@@ -76,6 +76,7 @@ def publish(context: RankContext, recipe: Recipe, journal: Journal) -> None:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
         places = Places(start, {name: each.numpy() for name, each in loaded.state_dict().items()})
         exact, working = (Network(config, places, precision) for precision in PRECISIONS)
+        _require_repeatable(exact, recipe, start)
         for network in (exact, working):
             _train(network, recipe, start)
         # Two right runs may route a token differently at a near tie, so such weights are no use.
@@ -96,6 +97,18 @@ def publish(context: RankContext, recipe: Recipe, journal: Journal) -> None:
         record(WITHOUT, {LOSS: loss}, 1, setting)
     changes = differences(json.loads(recipe.model.config or ""), config)
     journal.record("facts", facts={CHANGES: "\n".join(changes)})
+
+
+def _require_repeatable(network: Network, recipe: Recipe, start: Tensors) -> None:
+    """Refuse a model that is random in training: its noise would count as rounding."""
+    batch, family = Sampler(recipe).next_batch(), recipe.model.family
+    try:
+        first, second = (network.forward(start, batch).item() for _ in range(2))
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise Unsupported(f"sameloss does not know every size of {family}: {error}") from error
+    if first != second:
+        raise Unsupported(f"{family} draws random numbers in training, so no two runs can agree")
+    network.wide.choices.clear()
 
 
 def _train(network: Network, recipe: Recipe, start: Tensors) -> None:
