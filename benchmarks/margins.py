@@ -41,10 +41,12 @@ def main():
                     ratios[result.id] += [each.ratio for each in result.differences[:1]]
                 elif result.status != "skip":
                     runs, alarms = runs + 1, alarms + result.red
-                    ratios[result.id] += [result.closest.ratio] if result.closest else []
-                    if result.red:
+                    if result.closest and result.status != "known":
+                        ratios[result.id].append(result.closest.ratio)
+                    if result.red or result.status == "fixed":  # a known bug shows on every seed
                         print(
-                            f"FALSE ALARM, seed {seed}: {result.id}\n{result.message}", flush=True
+                            f"{result.status.upper()}, seed {seed}: {result.id}\n{result.message}",
+                            flush=True,
                         )
             print(f"seed {seed}: {alarms} false alarms in {runs} runs so far", flush=True)
     print("gap / bound:  least    most")
