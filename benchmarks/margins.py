@@ -30,7 +30,7 @@ def main():
     clean = catalogue.select(arguments.patterns or [f"*{pattern}*" for pattern in CASES])
     planted = [t.planted(0) for t in trials("quick") if "1e_4" in t.id and not arguments.patterns]
     ratios, alarms, missed, runs = defaultdict(list), 0, 0, 0
-    with Runner(Settings(), [], None) as runner:
+    with Runner(Settings.from_environment(), [], None) as runner:
         for seed in range(1, arguments.seeds + 1):
             cases = [
                 replace(case, scenario=case.scenario.bound(seed=seed)) for case in clean + planted
