@@ -4,6 +4,7 @@ from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Call
 from sameloss.suite.scenarios.known import reproduction
 from sameloss.suite.testcase import ScenarioTest
+from sameloss.torch_cases.backend import library
 
 script = partial(reproduction, "sameloss.torch_cases.repros")
 
@@ -11,6 +12,13 @@ CONSOLIDATION = ("torch.distributed.checkpoint._consolidate_hf_safetensors", "sa
 RING = ("torch.distributed.tensor.experimental._context_parallel._attention",)
 TORCHDATA = ("torchdata.stateful_dataloader",)
 DIVIDES = ("torch.distributed.fsdp.FSDPModule.set_force_sum_reduction_for_comms",)
+# For scripts under Transformers' own plan for TP, which first needs to know its device.
+planned = partial(
+    script,
+    layout=Layout(tp=2),
+    needs=library.NEEDS,
+    first=(Call("sameloss.torch_cases.backend.library.trainer:choose_device"),),
+)
 
 
 class TestKnown(ScenarioTest):
@@ -80,11 +88,8 @@ class TestKnown(ScenarioTest):
             Layout(tp=2),
             ("transformers.distributed.tensor_parallel",),
         ),
+        script("from_pretrained_aligns_its_weights", needs=("transformers",)),
         script("linear_takes_a_split_sequence", Layout(tp=2)),
-        script(
-            "split_export_keeps_weights_tied",
-            Layout(tp=2),
-            ("transformers.distributed.DistributedConfig", "accelerate"),
-            first=(Call("sameloss.torch_cases.backend.library.trainer:choose_device"),),
-        ),
+        planned("split_export_keeps_weights_tied"),
+        planned("tied_model_saves_after_a_load"),
     )

@@ -58,7 +58,7 @@ def execute(move: Case, settings: Settings, keep_all: bool) -> int:
         causes = {wrong[place].id for place in origins(wrong)} or failed
         terminal.sum_up(run, duplicates=failed - causes)
         if used := sorted({name for result in run.results for name in result.workarounds}):
-            terminal.say(f"Your own training needs these workarounds too: {', '.join(used)}.")
+            terminal.say(f"Your own training may need these workarounds too: {', '.join(used)}.")
         if failed and not run.unfinished:
             terminal.say(conclusion(starts, wrong), "bold")
 

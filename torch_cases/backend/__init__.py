@@ -54,6 +54,7 @@ class Torch(Backend):
         "ddp_resumes_on_three_ranks",
         "dualpipe_v_averages_gradients",
         "foreach_takes_plain_and_distributed_tensors",
+        "from_pretrained_aligns_its_weights",
         "fsdp2_averages_gradients",
         "fsdp2_divides_over_gloo",
         "fused_adam_spans_meshes",

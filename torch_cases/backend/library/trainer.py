@@ -65,6 +65,10 @@ class Trainer:
             if "_plan`. Pass" in str(error):
                 raise Unsupported(f"in Transformers, {str(error).partition('. Pass')[0]}") from None
             raise
+        for name, layer in self.model.named_modules():
+            # Only an expert can get a single token, and FSDP2 computes with gathered copies.
+            if name.endswith(".experts") and self.context.layout.dp == 1:
+                workarounds.align(layer)
         (self.optimizer,) = optimizer.build_optimizers(self.model, self.recipe)
         self.scheduler = optimizer.build_scheduler(self.optimizer, self.recipe.schedule)
 

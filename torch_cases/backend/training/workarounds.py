@@ -25,6 +25,7 @@ from sameloss.common.spec.recipe import Optimizer
 from sameloss.suite.worker.workarounds import use
 from sameloss.torch_cases.backend import SPLIT_BACKWARD
 
+ALIGNMENT = 64  # bytes, of the memory that Torch allocates
 LOGSUMEXP_ALIGNMENT = 32  # queries, in the memory-efficient attention kernel
 
 
@@ -36,6 +37,14 @@ def make_state_before_reading(allocate: Callable[[], None]) -> None:
     """Allocate an empty optimizer's state, or DCP fills it by taking a step, which then counts."""
     if use("reading_state_takes_no_step"):
         allocate()
+
+
+def align(layers: torch.nn.Module) -> None:
+    """Copy the weights that `from_pretrained` left in the mapped file, at unaligned addresses."""
+    for weight in layers.parameters():
+        own = getattr(weight, "_local_tensor", weight)
+        if own.data_ptr() % ALIGNMENT and use("from_pretrained_aligns_its_weights"):
+            own.data = own.data.clone()
 
 
 def buckets_for(replicas: int) -> dict[str, Any]:
