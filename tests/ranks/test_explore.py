@@ -32,7 +32,7 @@ if "torch" in sys.orig_argv:
     MultiStepLR.load_state_dict = load_state_dict
 """
 RARE = {"framework": "torch", "optimizer": "momentum", "rates": "piecewise", "resume": "native"}
-FIRST_SEED_THAT_DRAWS_IT = 163  # only saves time: the test looks on from here
+FIRST_SEED_THAT_DRAWS_IT = 14  # only saves time: the test looks on from here
 
 
 def build(choices):
