@@ -70,6 +70,12 @@ def from_config(config: Config, **options: Any) -> Any:
     return build(configured(config), trust_remote_code=False, **options)
 
 
+def from_pretrained(folder: Path, **options: Any) -> Any:
+    """Load a model with Transformers' own code alone. Its default is to use the hub's kernels."""
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=torch.float32, trust_remote_code=False, use_kernels=False, **options)
+
+
 def write_template(config: Config, folder: Path) -> Tensors:
     """Have Transformers write the model, which gives the names and shapes that its files have."""
     torch.default_generator.manual_seed(0)

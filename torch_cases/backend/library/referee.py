@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from sameloss.common.arrays import Array, Tensors, largest
 from sameloss.common.checkpoint import huggingface
@@ -73,7 +72,7 @@ def publish(context: RankContext, recipe: Recipe, journal: Journal) -> None:
     template = publishing.write_template(config, folder)
     for draw in range(MAX_DRAWS):
         start = publishing.write_weights(template, recipe.model.hidden, recipe.seed, draw, folder)
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+        loaded = publishing.from_pretrained(folder)
         places = Places(start, {name: each.numpy() for name, each in loaded.state_dict().items()})
         exact, working = (Network(config, places, precision) for precision in PRECISIONS)
         _require_repeatable(exact, recipe, start)

@@ -58,9 +58,7 @@ class Trainer:
     def open(self, folder: Path) -> None:
         """Build the model from a folder, with a new optimizer."""
         try:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, trust_remote_code=False, **self._placement()
-            ).train()
+            self.model = publishing.from_pretrained(folder, **self._placement()).train()
         except ValueError as error:
             if "_plan`. Pass" in str(error):
                 raise Unsupported(f"in Transformers, {str(error).partition('. Pass')[0]}") from None
