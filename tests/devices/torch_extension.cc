@@ -52,6 +52,11 @@ class Collectives : public c10d::Backend {
     Own(tensors[0]).copy_(Reduced(tensors[0], options.reduceOp));
     return c10::make_intrusive<Reduction>(tensors);
   }
+  Pending barrier(const c10d::BarrierOptions&) override {
+    char nothing = 0;
+    for (int root = 0; root < size_; ++root) mail_.Broadcast(root, &nothing, 1);
+    return Done();
+  }
   Pending allgather(std::vector<Tensors>& all, Tensors& own, const c10d::AllgatherOptions&) override {
     const Tensor gathered = Gathered(own[0]);
     for (int rank = 0; rank < size_; ++rank) Own(all[0][rank]).copy_(gathered[rank]);

@@ -10,6 +10,7 @@
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
@@ -188,6 +189,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, kernels) {
   kernels.impl("empty_strided", EmptyStrided);
   kernels.impl("resize_", Resize);
   kernels.impl("as_strided", at::native::as_strided_tensorimpl);
+  kernels.impl("unfold", at::native::unfold);
   kernels.impl("view", at::native::view);
   kernels.impl("_reshape_alias", at::native::_reshape_alias);
   kernels.impl("set_.source_Tensor", at::native::set_tensor_);
