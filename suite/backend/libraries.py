@@ -54,7 +54,8 @@ def _differing(asked: Any, driven: Any) -> list[str]:
 
 def _driven(optimizer: Optimizer) -> Optimizer:
     kind = "sgd" if optimizer.kind == "sgd" else "adamw"
-    return replace(optimizer, kind=kind, momentum=0.0, implementation="default")
+    plain = Optimizer(kind, optimizer.betas, optimizer.epsilon, weight_decay=optimizer.weight_decay)
+    return replace(plain, decay_vectors=optimizer.decay_vectors)
 
 
 def _is_driven(action: object) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sameloss import Data, Evaluate, Layout, Load, Model, Phase, Recipe, Referee, Save, Train
+from sameloss import Data, Evaluate, Layout, Load, Model, Optimizer, Phase, Recipe, Referee, Save, Train
 from sameloss.common.errors import UsageError
 from sameloss.common.models.published import BY_TYPE
 from sameloss.common.models.tiny_config import differences, tiny
@@ -157,6 +157,7 @@ def test_phases_share_a_referee_that_stays_on_the_cpu():
         ("1_1_1", {"precision": "bf16"}, Train(1), "Recipe.precision='bf16'"),
         ("1_1_1", {"data": Data(irregular=True)}, Train(1), "Data.irregular=True"),
         ("1_1_1", {"model": replace(LLAMA.model, dropout=0.1)}, Train(1), "Model.dropout=0.1"),
+        ("1_1_1", {"optimizer": Optimizer(state_bits=8)}, Train(1), "Optimizer.state_bits=8"),
         ("1_1_1", {}, Evaluate(), "Evaluate()"),
         ("1_1_1", {}, Load(weights_only=True), "weights_only=True"),
     ],
