@@ -26,11 +26,10 @@ def split_asked_for(layout: Layout) -> str:
 def obstacle(phase: Phase) -> str | None:
     """What the phase asks for that sameloss does only with its own models, if anything."""
     layout, recipe = phase.layout, phase.recipe
-    data, optimizer = recipe.data, recipe.optimizer
-    model = recipe.model
+    model, data, optimizer = recipe.model, recipe.data, recipe.optimizer
     sizes = {name: getattr(model, name) for name in SIZES}
     axes = Layout(layout.tp, layout.pp, layout.dp, sharding=layout.sharding, ep=layout.ep)
-    plain = Recipe(recipe.model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed)
+    plain = Recipe(model, data, optimizer, recipe.schedule, recipe.clip, seed=recipe.seed)
     others = [
         *_differing(layout, axes),
         *_differing(model, replace(Model.from_config(json.loads(model.config or "")), **sizes)),

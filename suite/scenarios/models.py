@@ -4,13 +4,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from sameloss.common.models.published import CONFIGS
+from sameloss.common.models.published import BY_TYPE
 from sameloss.common.models.tiny_config import EXPERTS
 from sameloss.common.spec.layout import Layout
 from sameloss.common.spec.phase import Load, Phase, Save, Train
 from sameloss.common.spec.recipe import Data, Model, Optimizer, Recipe, Schedule
-from sameloss.common.spec.scenario import MatchesReferee, Scenario
-from sameloss.suite.scenarios.patterns import AFTER, BEFORE, DIRECTIONS, goes_on, resumed, source
+from sameloss.common.spec.scenario import Check, Close, MatchesReferee, Scenario
+from sameloss.suite.scenarios.patterns import (
+    AFTER,
+    BEFORE,
+    DIRECTIONS,
+    resumed,
+    resumes_exactly,
+    source,
+)
 
 TENSOR_PARALLEL, EXPERT_PARALLEL = Layout(tp=2), Layout(dp=2, ep=2)
 SHARDED = {"torch": Layout(dp=2, sharding="fsdp2"), "paddle": Layout(dp=2, sharding="stage1")}
@@ -39,23 +46,19 @@ def _layouts(framework: str, config: Mapping[str, Any]) -> dict[str, Layout]:
 
 def within(framework: str) -> Iterator[Scenario]:
     """Each claim has its own case, so that one bug of a library does not hide the other claims."""
-    for config in CONFIGS:
-        family, recipe, layouts = (
-            config["model_type"],
-            recipe_for(config),
-            _layouts(framework, config),
-        )
-        for name, layout in layouts.items():
+    for family, config in BY_TYPE.items():
+        recipe = recipe_for(config)
+        for name, layout in _layouts(framework, config).items():
             first = source(layout, recipe)
             yield Scenario(f"{family}_{name}", (MatchesReferee(first),))
-            yield Scenario(f"{family}_{name}_resumes", goes_on(resumed(first))[:1])
+            yield Scenario(f"{family}_{name}_resumes", (resumes_exactly(layout, recipe),))
             if layout != SHARDED[framework]:
                 moved = resumed(source(SHARDED[framework], recipe), layout)
-                yield Scenario(f"{family}_sharded_to_{name}", goes_on(moved)[::-1])
+                yield Scenario(f"{family}_sharded_to_{name}", _goes_on(moved))
 
 
 def across() -> Iterator[Scenario]:
-    for config in CONFIGS:
+    for family, config in BY_TYPE.items():
         # Accumulation has its claims in `within`, and a bug of it would hide those of the export.
         recipe = for_export(recipe_for(config))
         recipe = replace(recipe, data=replace(recipe.data, micro_batch=recipe.data.batch))
@@ -63,5 +66,9 @@ def across() -> Iterator[Scenario]:
         for giver, taker in DIRECTIONS:
             first = Phase(TENSOR_PARALLEL, recipe, actions, framework=giver)
             second = Phase(Layout(), recipe, (Load(), Train(AFTER)), first, taker)
-            # The referee comes first, since it names a fault that the giver had before its export.
-            yield Scenario(f"{config['model_type']}_{giver}_to_{taker}", goes_on(second)[::-1])
+            yield Scenario(f"{family}_{giver}_to_{taker}", _goes_on(second))
+
+
+def _goes_on(moved: Phase) -> tuple[Check, ...]:
+    """The referee comes first, since it names a fault that the first run had before its save."""
+    return MatchesReferee(moved), Close(moved, moved.chain[0])

@@ -8,7 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sameloss import Data, Evaluate, Layout, Load, Model, Optimizer, Phase, Recipe, Referee, Save, Train
+from sameloss import (
+    Data,
+    Evaluate,
+    Layout,
+    Load,
+    Model,
+    Optimizer,
+    Phase,
+    Recipe,
+    Referee,
+    Save,
+    Train,
+)
 from sameloss.common.errors import UsageError
 from sameloss.common.models.published import BY_TYPE
 from sameloss.common.models.tiny_config import differences, tiny

@@ -1,7 +1,6 @@
 """Trains one of Transformers' own models, by its own parallel plans, loss and checkpoints."""
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -34,7 +33,6 @@ from sameloss.torch_cases.backend.library import publishing
 from sameloss.torch_cases.backend.live.optimizers import state_or_zeros
 from sameloss.torch_cases.backend.live.tensors import local
 from sameloss.torch_cases.backend.training import optimizer, workarounds
-from sameloss.torch_cases.backend.training.tensor_parallel import whole
 
 OPTIMIZER, SCHEDULER = "optimizer", "scheduler.pt"
 
@@ -118,13 +116,9 @@ class Trainer:
         return Stepped(total, rate, gradients, optimizer.settings([self.model], [self.optimizer]))
 
     def _clip(self, limit: float) -> None:
-        """Clip by the global norm. Torch takes the norm of one mesh's tensors at a time."""
         gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
-        by_mesh = defaultdict(list)
-        for grad in gradients:
-            by_mesh[getattr(grad, "device_mesh", None)].append(grad)
-        norms = [whole(torch.nn.utils.get_total_norm(each)) for each in by_mesh.values()]
-        factor = (limit / (torch.stack(norms).norm() + 1e-6)).clamp(max=1)
+        norm = optimizer.squared_norm(gradients, device.device_of(self.context)).sqrt()
+        factor = (limit / (norm + 1e-6)).clamp(max=1)
         for grad in gradients:
             local(grad).mul_(factor)
 

@@ -170,19 +170,27 @@ def load_scheduler(scheduler: Any, saved: dict[str, Any]) -> None:
     scheduler.load_state_dict(own)
 
 
+def squared_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
+    """The square of their joint norm. Torch takes the norm of one mesh's tensors at a time."""
+    square, by_mesh = torch.zeros((), device=device), defaultdict(list)
+    for gradient in gradients:
+        by_mesh[getattr(gradient, "device_mesh", None)].append(gradient)
+    for own in by_mesh.values():
+        square += whole(nn.utils.get_total_norm(own)).square()
+    return square
+
+
 def clip_gradients(parallel: Parallel, limit: float) -> None:
     """Clip by the global norm over all stages, in which the tied embedding counts once."""
-    square = torch.zeros((), device=parallel.device)
-    by_mesh = defaultdict(list)
+    counted = []
     for stage, model in zip(parallel.stages, parallel.models, strict=True):
         if hasattr(stage, "clip_grad_norm_"):  # FSDP1, which is never in a pipeline
             stage.clip_grad_norm_(limit)
             return
         for name, parameter in parameters_of(stage).items():
             if parameter.requires_grad and (name != EMBEDDING or model.is_first):
-                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter.grad)
-    for gradients in by_mesh.values():
-        square += whole(nn.utils.get_total_norm(gradients)).square()
+                counted.append(parameter.grad)
+    square = squared_norm(counted, parallel.device)
     if parallel.layout.pp > 1:
         dist.all_reduce(square, group=parallel.mesh.get_group("pp"))
     factor = (limit / (square.sqrt() + 1e-6)).clamp(max=1)
