@@ -87,7 +87,7 @@ def small_disk(tmp_path):
         (RUN, "os.fork supervisor.py:_start"),
         (RUN, "open rank.py:run_rank"),  # for its watchdog
         (RUN, "open rank.py:_run"),  # for the framework's threads
-        (CHECK, "os.fork command.py:_run"),
+        (CHECK, "os.fork command.py:run"),
         (CHECK, "os.fork command.py:_supervise"),
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else value,
