@@ -105,12 +105,13 @@ def _recipe(arguments: argparse.Namespace, settings: Settings, *layouts: Layout)
         most = MAX_LAYERS if size == "layers" else MAX_SIZE
         require(value > 0, f"--{size} must be 1 or more")
         require(value <= most, f"--{size} is too large: it is limited to {most:,}")
-    family = arguments.family or ("moe" if any(each.ep > 1 for each in layouts) else "gpt")
-    recipe = REFEREED.with_model(family=family)
-    total = max(recipe.schedule.total, 2 * arguments.steps)
-    recipe = replace(recipe, schedule=replace(recipe.schedule, total=total))
     if arguments.model is not None:
         recipe = models.recipe_for(model_configs.read(arguments.model, settings), arguments.steps)
+    else:
+        family = arguments.family or ("moe" if any(each.ep > 1 for each in layouts) else "gpt")
+        total = max(REFEREED.schedule.total, 2 * arguments.steps)
+        schedule = replace(REFEREED.schedule, total=total)
+        recipe = replace(REFEREED.with_model(family=family), schedule=schedule)
     recipe = fit(recipe, *layouts)
     if "heads" in given and "hidden" not in given:
         given["hidden"] = given["heads"] * recipe.model.head_size

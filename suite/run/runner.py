@@ -121,12 +121,10 @@ class Runner:
         for package in (name for name in FRAMEWORK_OF if name in self.installations):
             installation = self.installations[package]
             findings, version = installation.findings, installation.versions[package]
-            # A library's interpreter may have another build of the framework.
-            if (
-                findings.version
-                and found.setdefault(installation.framework, findings.version) != findings.version
-            ):
-                found[f"{package} {installation.framework}"] = findings.version
+            if findings.version:
+                first = found.setdefault(installation.framework, findings.version)
+                if first != findings.version:  # a library's interpreter has another build
+                    found[f"{package} {installation.framework}"] = findings.version
             found[package] = version or ("missing" if findings.missing else "broken")
             if findings.python not in ("", found["python"]):
                 found[f"{package} python"] = findings.python

@@ -19,11 +19,11 @@ class LibraryLoop(Loop):
 
     def start(self, random_seed: int, seed_offset: int) -> Trainer:
         folder = self.store.root / huggingface.PUBLISHED
-        weights = huggingface.weights(folder)
         self.library = self.backend.library_module().build(self.context, self.recipe, folder)
         for name in self.library.strays:
             self.journal.declare("strays", name)
         if seed_offset:
+            weights = huggingface.weights(folder)
             self.library.restore({state.parameter_key(n): weights[n] / 2 for n in weights})
         return cast(Trainer, self.library)  # `obstacle` refuses the actions that would need more
 
