@@ -125,7 +125,7 @@ library_environments() {
     datasets einops hjson msgpack ninja packaging peft==0.22.0 pillow psutil py-cpuinfo pydantic \
     safetensors setuptools tensorboard tokenizers tqdm trl==1.20.0 tyro
   DS_ACCELERATOR=cpu DS_BUILD_OPS=0 environment trainers-torch --no-deps deepspeed==0.19.8 \
-    torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing
+    torchtitan==0.3.0 spmd_types==0.2.3 torch_checkpointing megatron-core==0.16.1
   environment trainers-paddle --no-compile "paddlepaddle==$PADDLE_VERSION" "${PADDLEFORMERS_NEEDS[@]}"
   environment trainers-paddle --no-deps "$PADDLEFORMERS"
 }

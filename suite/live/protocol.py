@@ -5,14 +5,16 @@ shapes are Torch's: a linear layer's weight is [out, in], and a batch norm has `
 `running_var`. Types have NumPy's names, and bfloat16 travels as uint16 bits.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from sameloss.common.arrays import Array, Shape
-from sameloss.common.state.keys import Role
+from sameloss.common.state.keys import Key, Role
+from sameloss.common.state.regions import Region
 
 Settings = dict[str, Any]  # plain values, under neutral names and conventions
+MASTER = "master"  # the slot of a copy that an optimizer steps on, in place of the parameter
 
 
 class Tensors(Protocol):
@@ -25,6 +27,9 @@ class Tensors(Protocol):
         """Why this process cannot read or assign the whole tensor, as in "is sharded"."""
 
     def needs_gradient(self, tensor: Any) -> bool: ...
+
+    def shape(self, tensor: Any) -> Shape:
+        """The shape that it claims to have. One that has no values yet may have none."""
 
     def local_parts(self, tensor: Any) -> Iterator[Any]:
         """Yield the dense tensors that hold this rank's values."""
@@ -65,8 +70,9 @@ class Models(Protocol):
     LAYER: Any  # the class of all layers
 
     def role(self, kind: type) -> str | None:
-        """Return "model", "optimizer", "scheduler", "scaler" or "generator"; "plain" for a class
-        that holds none of those, such as a tensor's; or None."""
+        """Return "model", "optimizer", "scheduler", "scaler" or "generator"; "wrapper" for a
+        library's object that an adapter needs; "plain" for a class that holds none of those, such
+        as a tensor's; or None."""
 
     def layers(self, model: Any) -> dict[str, Any] | None:
         """Return its layers and wrappers by name, or None if it is not this framework's."""
@@ -87,6 +93,12 @@ class Models(Protocol):
         framework has no such tensor."""
 
     def settings(self, layer: Any) -> Settings: ...
+
+    def computes_in(self, layers: Mapping[str, Any]) -> set[str]:
+        """The types in which a model computes, apart from those of its weights and of autocast."""
+
+    def hook_state(self, layers: Mapping[str, Any]) -> dict[str, Any]:
+        """The state of a model's hooks that reduce gradients, by a name for each."""
 
     def is_stage(self, model: Any) -> bool:
         """Whether an unwrapped model is known to be only this rank's part of a pipeline."""
@@ -114,6 +126,38 @@ class Optimizers(Protocol):
 
     def rules(self, optimizer: Any) -> dict[int, Settings]:
         """The settings with which it updates each parameter, by the parameter's id."""
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A region of one whole tensor, which a live tensor holds on this rank.
+
+    The region is in the framework's own orientation. Its `whole` may have more axes than `shape`,
+    so that a shard of a fused tensor is one box.
+    """
+
+    key: Key  # with the name that the model gives it on one rank; the slot MASTER for a copy
+    region: Region | None  # None if nothing says where it lies
+    shape: Shape  # of the whole tensor
+    owner: Any  # the model's own tensor
+    layer: Any  # that has the owner, if any
+    start: int = 0  # where it begins in the flattened local values of the live tensor
+
+
+@dataclass(frozen=True)
+class Placing:
+    """What an adapter gets. It corrects `parts` for the tensors that its library has sharded."""
+
+    models: Sequence[tuple[str, dict[str, Any]]]  # each one's variable, and its layers by name
+    optimizers: Sequence[Any]  # the framework's own
+    states: Sequence[OptimizerState]  # of those
+    wrappers: Sequence[Any]
+    # By the id of a live tensor: a model's, an optimizer's parameter, or a slot or gradient that
+    # does not lie as its parameter does. An empty list stands for a tensor that is no state.
+    parts: dict[int, list[Part]]
+
+
+Adapter = Callable[[Placing], None]
 
 
 class OptimizerAccess(Protocol):
@@ -149,6 +193,9 @@ class Process(Protocol):
         """Read the state of each global generator that is in use."""
 
     def is_global(self, generator: Any) -> bool: ...
+
+    def tunes_kernels(self) -> bool:
+        """Whether it picks kernels by timing them, so that two processes may round differently."""
 
     def rank_and_world(self) -> tuple[int, int] | None:
         """Return the rank and the world size, or None if there is no process group."""

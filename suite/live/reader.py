@@ -1,7 +1,7 @@
 """One framework's reader of live objects, and what is the same in all of them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ class Reader:
     hooks: protocol.Hooks
     # It raises UsageError for an optimizer whose state the other framework cannot take.
     access: Callable[[Any], protocol.OptimizerAccess]
+    adapters: Sequence[protocol.Adapter] = ()  # in the order in which they place shards
 
     def gradient(self, tensor: Any) -> Any:
         """Return the gradient that an update would use, or None."""

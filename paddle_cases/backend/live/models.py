@@ -95,6 +95,14 @@ def settings(layer: Any) -> Settings:
     return found
 
 
+def computes_in(layers: Mapping[str, Any]) -> set[str]:
+    return set()
+
+
+def hook_state(layers: Mapping[str, Any]) -> dict[str, Any]:
+    return {}
+
+
 def is_stage(model: Any) -> bool:
     return isinstance(model, meta_parallel.PipelineLayer) and model._num_stages > 1
 

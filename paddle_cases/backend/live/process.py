@@ -7,6 +7,7 @@ import paddle
 from paddle.base import core
 
 TRACKER = "paddle.distributed.fleet.layers.mpu.random"
+TUNING = ("FLAGS_cudnn_exhaustive_search", "FLAGS_use_autotune")
 MAX_DEVICES = 16  # Paddle keeps figures of memory for no more
 
 
@@ -30,6 +31,11 @@ def generators() -> dict[str, bytes]:
 
 def is_global(generator: Any) -> bool:
     return False  # Paddle has no generator objects
+
+
+def tunes_kernels() -> bool:
+    flags = paddle.base.framework._global_flags()
+    return any(name in flags and flags[name] for name in TUNING)
 
 
 def rank_and_world() -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from sameloss.common.arrays import Array
+from sameloss.common.arrays import Array, Shape
 from sameloss.suite.live.pieces import memory_of, pieces
 
 
@@ -29,6 +29,10 @@ def obstacle(tensor: Any) -> str | None:
 
 def needs_gradient(tensor: Any) -> bool:
     return not tensor.stop_gradient
+
+
+def shape(tensor: Any) -> Shape:
+    return tuple(tensor.shape)
 
 
 def local_parts(tensor: Any) -> Iterator[Any]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sameloss.common.errors import UsageError
 from sameloss.suite.check.probe.object_search import Found
+from sameloss.suite.live.holdings import Holdings
 from sameloss.suite.live.reader import Reader
 
 _WANTED = {
@@ -26,6 +27,7 @@ class Inventory:
         self.optimizers: list[tuple[Reader, Any]] = []
         self.schedulers: list[Any] = []
         self.scalers: list[Any] = []
+        self.wrappers: list[Any] = []
         self.generators: dict[str, Any] = {}
         self._models: list[tuple[str, Reader, dict[str, Any]]] = []  # each with its layers
         self._layers: set[int] = set()
@@ -42,6 +44,10 @@ class Inventory:
             held = [(r, each) for r in self.readers for each in r.optimizers.inside(value)]
             self.optimizers += [h for h in held if all(h[1] is not o for _, o in self.optimizers)]
             return bool(held)
+        if role == "wrapper":
+            self.wrappers.append(value)
+            self.add("optimizer", name, value)
+            return True
         if role == "generator":
             if not self._is_global(value):
                 self.generators.setdefault(name, value)
@@ -76,6 +82,20 @@ class Inventory:
         )
         for index, (name, reader, layers) in enumerate(ordered):
             yield name if index else "", reader, layers
+
+    def holdings(self) -> list[Holdings]:
+        """Place this rank's tensors as they are now, for each framework that has any."""
+        models = list(self.models())
+        found = (
+            Holdings(
+                reader,
+                [(name, layers) for name, own, layers in models if own is reader],
+                [each for own, each in self.optimizers if own is reader],
+                [each for each in self.wrappers if reader.models.role(type(each))],
+            )
+            for reader in self.readers
+        )
+        return [each for each in found if each.models or each.optimizers]
 
     def is_stray(self, layer: Any) -> bool:
         """Whether it could learn, but another model does: it is a copy for a dry run, say."""

@@ -28,7 +28,7 @@ Path = tuple[Any, ...]  # a frame's code, one of its variables, and then attribu
 
 
 class Found(NamedTuple):
-    role: str  # "model", "optimizer", "scheduler", "scaler" or "generator"
+    role: str  # "model", "optimizer", "scheduler", "scaler", "generator" or "wrapper"
     name: str
     value: Any
 
@@ -59,7 +59,7 @@ class Search:
             if role:
                 found.append(Found(role, name, value))
                 self._remember(path)
-            if role in (None, "model", "optimizer") and len(path) < MAX_DEPTH + 2:
+            if role in (None, "model", "optimizer", "wrapper") and len(path) < MAX_DEPTH + 2:
                 queue += _children(node, None if whole else self._paths.get(path, {}))
         return found
 

@@ -78,6 +78,14 @@ def settings(layer: Any) -> Settings:
     return found
 
 
+def computes_in(layers: Mapping[str, Any]) -> set[str]:
+    return set()
+
+
+def hook_state(layers: Mapping[str, Any]) -> dict[str, Any]:
+    return {}
+
+
 def is_stage(model: Any) -> bool:
     return False  # a stage's module is an ordinary one
 

@@ -23,6 +23,10 @@ def is_global(generator: Any) -> bool:
     return any(generator is each for each in defaults)
 
 
+def tunes_kernels() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.backends.cudnn.benchmark)
+
+
 def rank_and_world() -> tuple[int, int] | None:
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sameloss.common.arrays import Array
+from sameloss.common.arrays import Array, Shape
 from sameloss.suite.live.pieces import memory_of, pieces
 
 
@@ -39,6 +39,10 @@ def obstacle(tensor: Any) -> str | None:
 
 def needs_gradient(tensor: Any) -> bool:
     return bool(tensor.requires_grad)
+
+
+def shape(tensor: Any) -> Shape:
+    return () if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def local_parts(tensor: Any) -> Iterator[Any]:
