@@ -1,53 +1,120 @@
-"""Exact summaries of tensors, at about the speed at which memory can be read.
+"""Exact summaries of tensors, computed where they are, at about the speed of their memory.
 
-The fingerprints of a tensor's shards add up to that of the tensor, however it is cut.
+A fingerprint is a sum of 64-bit words, modulo 2**64. The flattened tensor's words stand in rows,
+and each is multiplied by an odd key for its row and by one for its column. So a change in any one
+element shows, zeros give 0, and the fingerprints of a tensor's shards add up to its own.
+
+In a small tensor each element is a word, and all are in one row. An item of 8 bytes is two words.
+Elsewhere a word is 8 bytes of memory, since to widen each element is slower than memory. That has
+one blind spot: an even number of changes that are all in the top bits of words, and in no other.
+
+On a device, no function here needs more than MOST_ADDED bytes, whatever the tensors' size.
 """
 
+import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.cuts import Cut, cuts, flat_range, in_rows
+from sameloss.common.state.integers import HOST, Integers, constant, joined
 from sameloss.common.state.regions import Region
 
-# Both are primes, so that they do not line up with the rows of a matrix.
-_SUMS, _RUN = 61, 1021
+MODULUS = 1 << 64
+MOST_ADDED = 160 << 20  # four copies of a cut, and the cached keys of 1024 cuts
 _SMALL = 1 << 15  # bytes
-_MIXER = np.uint64(0x9E3779B97F4A7C15)
+_COLUMNS, _ROWS = 1024, 4096  # the words of a cut: 32 MiB
+_MOST_JOINED = 256  # cuts whose rows' sums wait for their keys together
+_HASHED_AT_ONCE = 1 << 21  # elements
+_MIXERS = (0x9E3779B97F4A7C15 - MODULUS, 0x2545F4914F6CDD1D)
+
+
+class Unordered(NamedTuple):
+    """A sum of hashes, modulo 2**64, and how many they are. Both add up over shards."""
+
+    total: int
+    count: int  # type: ignore[assignment]
+
+
+class _Plan(NamedTuple):
+    """How the shards of one region and type become rows of words."""
+
+    cuts: list[Cut]
+    row: int  # in integers of the shard's own width
+    columns: int  # in words
+    is_small: bool
 
 
 def digest(data: bytes) -> str:
-    """Hash bytes, or a fingerprint's, to a short text."""
+    """Hash bytes to a short text."""
     return hashlib.blake2b(data, digest_size=8).hexdigest()
 
 
-def fingerprint(blocks: Iterable[Array], region: Region) -> Array:
-    """Sum a shard's bits, with an odd key for each place. A change in any one element shows.
+def fingerprints(on: Integers, shards: Sequence[tuple[Any, Region]]) -> list[int]:
+    """Fingerprint shards that are on one device. Those of one region and type share the work."""
+    alike = defaultdict(list)
+    for index, (tensor, region) in enumerate(shards):
+        if region.size:
+            values = on.of(tensor)
+            alike[region, on.width(values), math.prod(values.shape)].append((index, values))
+    owners: list[int] = []
+    sums = []
+    for (region, width, size), members in alike.items():
+        plan = _plan(region, width, size // region.size)
+        for at in range(0, len(members), _MOST_JOINED):
+            indices, group = zip(*members[at : at + _MOST_JOINED], strict=True)
+            for cut in plan.cuts:
+                owners += indices
+                sums.append(_keyed_sums(on, group, plan, cut))
+    totals = [0] * len(shards)
+    for index, each in zip(owners, _fetched(on, sums), strict=True):
+        totals[index] = (totals[index] + each) % MODULUS
+    return totals
 
-    The blocks have its values in order. A key for each element is slower than memory, so in a large
-    tensor short runs of words share one. Not so for 8-byte items, such as tokens.
-    """
-    sums, done = np.zeros(_SUMS + 1, np.uint64), 0
+
+def fingerprint(blocks: Iterable[Array], region: Region) -> int:
+    """Fingerprint a shard whose values come in blocks, in order, as from a file."""
+    total, done, size = 0, 0, math.prod(region.whole)
     for block in blocks:
         start, run = region.as_run(block, done)
-        bits, done = bits_of(run), done + block.size
-        if bits.itemsize == 8 or math.prod(region.whole) * block.itemsize <= _SMALL:
-            # Two flips of a word's top bit would cancel in a sum, and it is a float64's sign.
-            words = bits ^ (bits >> np.uint64(32)) if bits.itemsize == 8 else bits.astype(np.uint64)
-            sums[:1] += words.dot(_keys(start * block.itemsize // bits.itemsize, len(words)))
-        else:
-            first, words = _sums_of_runs(bits.view(np.uint8), start * block.itemsize)
-            places = np.arange(first, first + len(words)) % _SUMS
-            np.add.at(sums, places, words * _keys(first, len(words)))
-        sums[_SUMS:] += np.uint64(block.nbytes)  # so that zeros count too
-    return sums
+        total += fingerprints(HOST, [(run, Region((size,), (start,), run.shape))])[0]
+        done += block.size
+    return total % MODULUS
 
 
-def unordered(array: Array) -> int:
-    """Sum which elements there are, whatever their order or grouping."""
-    return int(_mixed(bits_of(array).astype(np.uint64)).sum())
+def unordered(on: Integers, shards: Sequence[Any]) -> list[Unordered]:
+    """Hash each element by itself, whatever its place. Zeros do not count, as padding has them."""
+    sums = []
+    for values in map(on.of, shards):
+        size, zero = math.prod(values.shape), constant(on, _number, 0)
+        total = count = zero
+        for at in range(0, size, _HASHED_AT_ONCE):
+            words = on.widen(flat_range(on, values, at, min(size, at + _HASHED_AT_ONCE)))
+            total = total + _mixed(on, words).sum(0)
+            count = count + on.widen(words != zero).sum(0)
+        sums += [total, count]
+    found = _fetched(on, sums)
+    return [Unordered(a % MODULUS, b) for a, b in zip(found[::2], found[1::2], strict=True)]
+
+
+def by_sample(on: Integers, batch: Any) -> Unordered:
+    """Hash each row of a batch by itself. Signed integers of any width give the same hash."""
+    values = on.of(batch)
+    rows, length = values.shape[0], math.prod(values.shape[1:])
+    total = constant(on, _number, 0)
+    step = max(1, _HASHED_AT_ONCE // max(1, length))
+    for top in range(0, rows if length else 0, step):
+        hashes = constant(on, _number, 0)
+        for block in _blocks_of_columns(on, values, top, min(step, rows - top), length):
+            keys = constant(on, _keys, 0, _SMALL)[: block.shape[1]]
+            hashes = _mixed(on, hashes + on.dot(_mixed(on, on.widen(block)), keys))
+        total = total + hashes.sum(0)
+    return Unordered(_fetched(on, [total])[0] % MODULUS, rows)
 
 
 def bits_of(array: Array) -> Array:
@@ -55,29 +122,67 @@ def bits_of(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(f"u{math.gcd(array.itemsize, 8)}")
 
 
-def _sums_of_runs(raw: Array, start: int) -> tuple[int, Array]:
-    """Number the runs from the tensor's start. Zeros fill up the first and the last one here."""
-    length = 8 * _RUN
-    head = min(-start % length, len(raw))
-    tail = len(raw) - (len(raw) - head) % length
-    ends = np.zeros((2, length), np.uint8)
-    ends[0, start % length :][:head], ends[1, : len(raw) - tail] = raw[:head], raw[tail:]
-    parts = (each.view(np.uint64).reshape(-1, _RUN) for each in (ends[0], raw[head:tail], ends[1]))
-    return -(-start // length), np.concatenate([each.sum(axis=1) for each in parts])
+@functools.lru_cache(4096)
+def _plan(region: Region, width: int, parts: int) -> _Plan:
+    """Each element is `parts` integers of that width."""
+    if parts > 1:
+        flat = region.flat and (region.flat[0] * parts, region.flat[1] * parts)
+        region = Region((*region.whole, parts), (*region.offset, 0), (*region.box, parts), flat)
+    size = math.prod(region.whole)
+    if is_small := size * width <= _SMALL:
+        row, columns = size, 2 * size if width == 8 else size
+    else:
+        row, columns = _COLUMNS // 2 if width == 8 else _COLUMNS * 8 // width, _COLUMNS
+    return _Plan(cuts(region, row, _ROWS), row, columns, is_small)
 
 
-def _mixed(words: Array) -> Array:
-    mixed: Array = words * _MIXER
-    mixed ^= mixed >> np.uint64(29)
-    return mixed
+def _keyed_sums(on: Integers, group: Sequence[Any], plan: _Plan, cut: Cut) -> Any:
+    """Sum the same cut of several shards. A large cut takes two kernels, and small ones share."""
+    width, keys = on.width(group[0]), constant(on, _keys, 0, _SMALL)[: plan.columns]
+    is_short = (cut.stop - cut.start) * width < on.joins_below
+    step = max(1, _ROWS * _COLUMNS // (cut.rows * plan.columns)) if is_short else 1
+    sums = []
+    for at in range(0, len(group), step):
+        parts = [flat_range(on, each, cut.start, cut.stop) for each in group[at : at + step]]
+        words = in_rows(on, joined(on, parts), len(parts), cut, plan.row)
+        if width == 8:  # or two changes of a float64's sign would cancel
+            words = on.widen(on.view(words, 4))
+        else:
+            words = on.widen(words) if plan.is_small else on.view(words, 8)
+        sums.append(on.dot(words, keys))
+    if plan.is_small:
+        return joined(on, sums)
+    keys = constant(on, _keys, _SMALL + cut.first_row, cut.rows)
+    return on.dot(joined(on, sums).reshape((len(group), cut.rows)), keys)
 
 
-def _new_keys(first: int, count: int) -> Array:
-    return _mixed(_mixed(np.arange(first + 1, first + 1 + count, dtype=np.uint64))) | np.uint64(1)
+def _blocks_of_columns(
+    on: Integers, values: Any, top: int, rows: int, length: int
+) -> Iterator[Any]:
+    start = top * length
+    edges = [(left, min(length, left + _SMALL)) for left in range(0, length, _SMALL)]
+    if rows == 1:  # which may be too long to copy
+        return (flat_range(on, values, start + a, start + b).reshape((1, -1)) for a, b in edges)
+    matrix = flat_range(on, values, start, start + rows * length).reshape((rows, length))
+    return (matrix[:, a:b] for a, b in edges)
 
 
-_KEYS = _new_keys(0, _SMALL)
+def _fetched(on: Integers, vectors: Sequence[Any]) -> list[int]:
+    return list(on.fetch(joined(on, vectors)).tolist()) if vectors else []
+
+
+def _mixed(on: Integers, words: Any) -> Any:
+    """Hash each word, and 0 to 0. The factors are tensors: Paddle would round a plain number."""
+    for mixer in _MIXERS:
+        words = words * constant(on, _number, mixer)
+        words = words ^ (words >> constant(on, _number, 32))
+    return words
+
+
+def _number(value: int) -> Array:
+    return np.array([value], np.int64)
 
 
 def _keys(first: int, count: int) -> Array:
-    return _KEYS[first : first + count] if first + count <= _SMALL else _new_keys(first, count)
+    keys: Array = _mixed(HOST, np.arange(first + 1, first + 1 + count, dtype=np.int64))
+    return keys | 1

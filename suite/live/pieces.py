@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from sameloss.common.arrays import Array
+from sameloss.common.state.integers import HOST
 
 PIECE = 1 << 21  # the most elements that are copied at once, from a GPU or a strided tensor
 _TYPES = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)} | {16: np.dtype("c16")}
@@ -39,6 +40,16 @@ def memory_of(tensor: Any) -> Array:
     width = tensor.element_size()
     memory = _bytes(math.prod(tensor.shape) * width).from_address(tensor.data_ptr())
     return np.frombuffer(memory, _TYPES[width])
+
+
+def integers_of(tensor: Any, strides: Sequence[int] | None) -> Array:
+    """View a CPU tensor's bits in its own shape, while it exists. None means contiguous."""
+    shape, width = tuple(tensor.shape), tensor.element_size()
+    if strides is None or 0 in shape:
+        return HOST.of(memory_of(tensor).reshape(shape))
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = _bytes(span * width).from_address(tensor.data_ptr())
+    return HOST.of(np.ndarray(shape, _TYPES[width], memory, 0, [each * width for each in strides]))
 
 
 @functools.lru_cache(256)

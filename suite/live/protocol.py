@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.common.state.integers import Integers
 from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.regions import Region
 
@@ -33,6 +34,9 @@ class Tensors(Protocol):
 
     def local_parts(self, tensor: Any) -> Iterator[Any]:
         """Yield the dense tensors that hold this rank's values."""
+
+    def integers(self, part: Any) -> Integers:
+        """Return the arithmetic of the device that has a local part: one object for each device."""
 
     def bits(self, part: Any) -> Iterator[Array]:
         """Yield a local part's bits in flat pieces. Each is valid only until the next."""

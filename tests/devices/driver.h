@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -37,6 +38,11 @@ inline void StartDriver() {
 }
 
 inline bool DriverWorks() { return !driver_process || driver_process == getpid(); }
+
+// What a real device would have sent to the host: not the copies that our kernels make to compute.
+inline std::atomic<size_t> bytes_to_host = 0, copies_to_host = 0;
+
+inline void CountCopyToHost(size_t bytes) { bytes_to_host += bytes, ++copies_to_host; }
 
 // Each message is a file in the temporary folder, so a send never waits for its receiver.
 class Mailbox {

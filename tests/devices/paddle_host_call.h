@@ -206,6 +206,7 @@ struct Kernel<Op, void(const phi::CPUContext&, Arguments...)> {
   static void Add(const std::vector<int>& host_inputs = {}) {
     AddType<DataType::BOOL>(host_inputs);
     AddType<DataType::UINT8>(host_inputs);
+    AddType<DataType::INT16>(host_inputs);
     AddType<DataType::INT32>(host_inputs);
     AddType<DataType::INT64>(host_inputs);
     AddType<DataType::FLOAT16>(host_inputs);

@@ -142,6 +142,8 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
   KERNEL(arange, ArangeKernel);
   KERNEL(arange_tensor, ArangeTensorKernel);
   KERNEL(bitwise_or, BitwiseOrKernel);
+  KERNEL(bitwise_right_shift, BitwiseRightShiftKernel);
+  KERNEL(bitwise_xor, BitwiseXorKernel);
   KERNEL(c_embedding, CEmbeddingKernel);
   KERNEL(c_embedding_grad, CEmbeddingGradKernel);
   KERNEL(cast, CastKernel);
@@ -190,6 +192,7 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
   KERNEL(rsqrt_grad, RsqrtGradKernel);
   KERNEL(scale, ScaleKernel);
   KERNEL(set_value, SetValueKernel);
+  KERNEL(set_value_with_tensor, SetTensorValueKernel);
   KERNEL(silu, SiluKernel);
   KERNEL(silu_grad, SiluGradKernel);
   KERNEL(softmax, SoftmaxKernel);
@@ -220,7 +223,7 @@ void OneHot(const Context& device, const DenseTensor& classes, const phi::Scalar
 
 #define OWN_KERNEL(op, function)                                                             \
   PD_REGISTER_PLUGIN_KERNEL(op, testdevice, ALL_LAYOUT, testdevice::function, bool, uint8_t, \
-                            int, int64_t, float, double, phi::dtype::float16,                \
+                            int16_t, int, int64_t, float, double, phi::dtype::float16,       \
                             phi::dtype::bfloat16) {}
 OWN_KERNEL(assign, Assign)
 OWN_KERNEL(contiguous, Contiguous)

@@ -105,6 +105,11 @@ void AddStreams(C_DeviceInterface* api) {
   api->record_event = api->stream_wait_event = Nothing;
 }
 
+C_Status CopyToHost(void* to, const void* from, size_t size) {
+  testdevice::CountCopyToHost(size);
+  return std::memmove(to, from, size), C_SUCCESS;
+}
+
 void AddMemory(C_DeviceInterface* api) {
   api->device_memory_allocate = api->host_memory_allocate = [](C_Device, void** out, size_t size) {
     *out = testdevice::DriverWorks() ? std::malloc(size) : nullptr;
@@ -113,14 +118,20 @@ void AddMemory(C_DeviceInterface* api) {
   api->device_memory_deallocate = api->host_memory_deallocate = [](C_Device, void* data, size_t) {
     return std::free(data), C_SUCCESS;
   };
-  api->memory_copy_h2d = api->memory_copy_d2h = api->memory_copy_d2d =
+  api->memory_copy_h2d = api->memory_copy_d2d =
       [](C_Device, void* to, const void* from, size_t size) {
         return std::memmove(to, from, size), C_SUCCESS;
       };
-  api->async_memory_copy_h2d = api->async_memory_copy_d2h = api->async_memory_copy_d2d =
+  api->async_memory_copy_h2d = api->async_memory_copy_d2d =
       [](C_Device, C_Stream, void* to, const void* from, size_t size) {
         return std::memmove(to, from, size), C_SUCCESS;
       };
+  api->memory_copy_d2h = [](C_Device, void* to, const void* from, size_t size) {
+    return CopyToHost(to, from, size);
+  };
+  api->async_memory_copy_d2h = [](C_Device, C_Stream, void* to, const void* from, size_t size) {
+    return CopyToHost(to, from, size);
+  };
   api->device_memory_stats = [](C_Device, size_t* total, size_t* free) {
     return *total = *free = testdevice::Bytes(), C_SUCCESS;
   };
@@ -180,6 +191,9 @@ void AddCollectives(C_DeviceInterface* api) {
 }
 
 }  // namespace
+
+extern "C" size_t BytesToHost() { return testdevice::bytes_to_host; }
+extern "C" size_t CopiesToHost() { return testdevice::copies_to_host; }
 
 void InitPlugin(CustomRuntimeParams* params) {
   PADDLE_CUSTOM_RUNTIME_CHECK_VERSION(params);

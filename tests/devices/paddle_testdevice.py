@@ -3,10 +3,19 @@
 The device also averages in its collectives, so that fleet takes the path that it takes with NCCL.
 """
 
+import ctypes
 import inspect
+import os
 import textwrap
 
 from after_import import after_import
+
+
+def sent_to_host():
+    """The bytes that the device has sent to the host so far, and in how many copies."""
+    plug_in = ctypes.CDLL(os.path.join(os.environ["CUSTOM_DEVICE_ROOT"], "paddle_testdevice.so"))
+    plug_in.BytesToHost.restype = plug_in.CopiesToHost.restype = ctypes.c_size_t
+    return plug_in.BytesToHost(), plug_in.CopiesToHost()
 
 
 @after_import("paddle.amp.auto_cast")

@@ -157,6 +157,7 @@ PYBIND11_MODULE(_testdevice, module) {
   module.def("device_count", Count);
   module.def("memory", Bytes);
   module.def("reserved", [](int index) { return reserved.at(index).load(); });
+  module.def("sent_to_host", [] { return std::pair(bytes_to_host.load(), copies_to_host.load()); });
   module.def("current_device", [] { return int(current_device); });
   module.def("set_device", [](int index) { current_device = index; });
   module.def("generator", GeneratorOf);

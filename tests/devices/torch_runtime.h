@@ -15,6 +15,7 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <torch/library.h>
 
@@ -145,7 +146,10 @@ inline Tensor& SetStorage(Tensor& tensor, c10::Storage storage, int64_t offset,
   return tensor;
 }
 
+inline thread_local bool is_computing = false;
+
 inline Tensor Copy(const Tensor& from, const Tensor& to, bool = false) {
+  if (!from.is_cpu() && to.is_cpu() && !is_computing) CountCopyToHost(from.nbytes());
   OnHost(to).copy_(OnHost(from));
   return to;
 }
@@ -172,6 +176,8 @@ inline std::optional<at::Device> OneDevice(const c10::OperatorHandle& op,
 inline void Compute(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto device = OneDevice(op, torch::jit::last(stack, op.schema().arguments().size()));
   c10::OptionalDeviceGuard guard(device);
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(is_computing, true)] { is_computing = before; });
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) {
     return at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
   }
@@ -200,7 +206,10 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, kernels) {
   kernels.impl("_copy_from_and_resize", [](const Tensor& from, const Tensor& to) {
     return Copy(from, Resize(to, from.sizes()));
   });
-  kernels.impl("_local_scalar_dense", [](const Tensor& tensor) { return OnHost(tensor).item(); });
+  kernels.impl("_local_scalar_dense", [](const Tensor& tensor) {
+    CountCopyToHost(tensor.nbytes());
+    return OnHost(tensor).item();
+  });
   kernels.impl("record_stream", [](Tensor&, c10::Stream) {});
 }
 

@@ -8,12 +8,15 @@ import _testdevice
 import torch
 
 device_count, current_device = _testdevice.device_count, _testdevice.current_device
+sent_to_host = _testdevice.sent_to_host  # the bytes so far, and in how many copies
 # Without this, recomputation does not restore the device's generator.
 _initialized = True
 _capturing = False
+_autocast = torch.library.Library("_", "IMPL")
 
 
 def register():
+    _autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")  # it casts nothing
     torch.utils.rename_privateuse1_backend("testdevice")
     torch._register_device_module("testdevice", sys.modules[__name__])
     torch.distributed.Backend.register_backend("testccl", _collectives, devices=["testdevice"])

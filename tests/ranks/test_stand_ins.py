@@ -106,6 +106,15 @@ def test_check_reads_paddles_generators_on_the_device_in_use(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("framework", BOTH)
+def test_summaries_are_made_on_the_device_and_equal_numpys(stand_in, python, framework):
+    stand_in("testdevice")
+    script = Path(__file__).parents[1] / "trainers/summaries_on_a_device.py"
+    done = python(script, framework, "testdevice:1", "testdevice:2")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
 def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
     stand_in("testdevice")
     trainer = [sys.executable, Path(__file__).parents[1] / "trainers/replayed.py", "{dir}"]

@@ -69,6 +69,14 @@ def test_inside_check_it_needs_only_numpy(tmp_path):
     assert [entry.losses for entries in reader.entries.values() for entry in entries] == [[1.5]]
 
 
+@pytest.mark.slow_except("paddle")
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_frameworks_own_arithmetic_gives_numpys_summaries(framework):
+    if not importlib.util.find_spec(framework):
+        pytest.skip(f"{framework} is not installed")
+    python(Path(__file__).with_name("summaries_on_a_device.py"), framework, "cpu")
+
+
 @pytest.mark.parametrize("framework", ["torch", "paddle"])
 def test_it_reads_a_frameworks_objects_and_changes_none(framework, tmp_path):
     if not importlib.util.find_spec(framework):

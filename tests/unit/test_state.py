@@ -1,59 +1,21 @@
 """The model of state that all tools share."""
 
-import itertools
 import math
 from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import pytest
+from sharded import tensor, tiling
 
 from sameloss.common.state.distances import distance, relative_distance
 from sameloss.common.state.dtypes import EPSILONS, is_exact, recast
-from sameloss.common.state.fingerprints import fingerprint
 from sameloss.common.state.regions import Region, covers
 from sameloss.common.state.sketches import sketch
 from sameloss.common.state.slots import NO_COUNT, powers_after, steps_of
 from sameloss.common.state.wrappers import plain_name
 
-# Some are small enough to get a key for each element, and some are summed in runs.
 SHAPES = [(), (1,), (37,), (40_001,), (7, 5), (301, 203), (31, 17, 67)]
-
-
-def spans(size, random):
-    """Uneven ones, of which some may be empty."""
-    return itertools.pairwise([0, *sorted(random.integers(0, size + 1, 2).tolist()), size])
-
-
-def tiling(shape, random):
-    transposed = bool(shape) and random.random() < 0.4
-    whole = shape[::-1] if transposed else shape
-    axes = [spans(size, random) if random.random() < 0.6 else [(0, size)] for size in whole]
-    for edges in itertools.product(*axes):
-        offset, sizes = tuple(a for a, _ in edges), tuple(b - a for a, b in edges)
-        box = Region(whole, offset, sizes, None, transposed)
-        is_flat = shape and random.random() < 0.5
-        yield from (replace(box, flat=s) for s in spans(box.size, random)) if is_flat else [box]
-
-
-def tensor(shape, dtype, random):
-    return np.asarray(100 * random.random(shape)).astype(dtype)
-
-
-def whole_fingerprint(values):
-    return fingerprint([values], Region.all_of(values.shape)).tolist()
-
-
-@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8", "c16"])
-def test_fingerprints_add_up_over_any_shards_in_any_blocks(dtype):
-    random = np.random.default_rng(0)
-    for shape in 3 * SHAPES:
-        values, sums = tensor(shape, dtype, random), []
-        for region in tiling(shape, random):
-            flat = region.cut(values).reshape(-1)
-            blocks = (flat[a:b] for a, b in spans(flat.size, random) if a < b)
-            sums.append(fingerprint(blocks, region))
-        assert np.sum(sums, axis=0).tolist() == whole_fingerprint(values)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c8"])
@@ -65,20 +27,12 @@ def test_sketches_add_up_over_any_shards(dtype):
         np.testing.assert_allclose(total, sketch(values), atol=1e-8)
 
 
-def test_shards_that_change_places_change_the_sums():
+def test_shards_that_change_places_change_the_sketch():
     values = np.random.default_rng(2).random((200, 100), np.float32)
     for axis in (0, 1):
         one, other = (Region.all_of(values.shape).chunk(axis, index, 2) for index in (0, 1))
         swapped = [(one.cut(values), other), (other.cut(values), one)]
-        assert sum(fingerprint([v], r) for v, r in swapped).tolist() != whole_fingerprint(values)
         assert distance(sum(sketch(*each) for each in swapped), sketch(values)) > 1
-
-
-@pytest.mark.parametrize(("dtype", "size"), [("f4", 4), ("f8", 4), ("f4", 9999), ("f8", 9999)])
-def test_two_flipped_signs_do_not_cancel(dtype, size):
-    values = np.ones(size, dtype)
-    before, values[[1, size // 2 | 1]] = whole_fingerprint(values), -1
-    assert whole_fingerprint(values) != before
 
 
 def test_only_a_tiling_covers():

@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.paddle_cases.backend.live.integers import integers as integers
 from sameloss.suite.live.pieces import memory_of, pieces
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
 from sameloss.common.state.fingerprints import digest, fingerprint, unordered
+from sameloss.common.state.integers import HOST
 from sameloss.common.state.regions import Region
 from sameloss.suite.live.pieces import pieces, spread
 from sameloss.suite.live.reader import Reader
@@ -29,15 +30,15 @@ class Values:
 
     def fingerprint(self, value: object) -> str:
         parts = (part for part in self._parts(value) if part[0])
-        sums = (fingerprint(blocks, Region.all_of([size])) for size, blocks in parts)
-        return digest(b"".join(each.tobytes() for each in sums))
+        sums = [(size, fingerprint(blocks, Region.all_of([size]))) for size, blocks in parts]
+        return digest(repr(sums).encode())
 
     def arrays(self, value: object) -> Iterator[Array]:
         """Yield all that this rank holds of it, in pieces. Each is valid only until the next."""
         return (piece for _, blocks in self._parts(value) for piece in blocks)
 
     def elements(self, value: object) -> int:
-        return sum(map(unordered, self.arrays(value))) % 2**64
+        return sum(unordered(HOST, [each])[0].total for each in self.arrays(value)) % 2**64
 
     def mean(self, loss: object) -> float | None:
         """Return the loss, or the mean if there is one for each sample or micro-batch."""

@@ -18,7 +18,7 @@ from sameloss.common.checkpoint.inspection.folders import read_json
 from sameloss.common.checkpoint.manifest import checksum
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.dtypes import EPSILONS
-from sameloss.common.state.fingerprints import digest, fingerprint
+from sameloss.common.state.fingerprints import MODULUS, digest, fingerprint
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.probe.observation import SAMPLED_VALUES
 from sameloss.suite.check.recording import Entries, Form, Saved
@@ -106,8 +106,8 @@ def _of_value(name: str, value: object) -> Saved:
 def _of_tensor(kind: Kind, tensor: StoredTensor) -> Saved:
     if kind is Kind.RNG or (tensor.dtype, tensor.size) in GENERATORS:
         return Saved(Form.TENSOR, digest(tensor.read().tobytes()), Kind.RNG)  # as in memory
-    sums = [fingerprint(shard.array.blocks(), shard.region) for shard in tensor.shards]
-    mark = digest(f"{tensor.dtype} {tensor.shape}".encode() + np.sum(sums, axis=0).tobytes())
+    total = sum(fingerprint(shard.array.blocks(), shard.region) for shard in tensor.shards)
+    mark = digest(f"{tensor.dtype} {tensor.shape} {total % MODULUS}".encode())
     sample: list[float] = []
     is_real = numbers.is_float(tensor.dtype) and "complex" not in tensor.dtype
     for shard in tensor.shards if is_real else ():

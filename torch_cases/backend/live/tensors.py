@@ -9,6 +9,7 @@ from torch import nn
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.suite.live.pieces import memory_of, pieces
+from sameloss.torch_cases.backend.live.integers import integers as integers
 
 
 def is_tensor(value: object) -> bool:
