@@ -39,6 +39,21 @@ class Region:
         box[axis] = stop - start
         return replace(self, offset=tuple(offset), box=tuple(box))
 
+    def in_blocks(self, axis: int, count: int) -> Region:
+        """See an uncut axis as two: `count` blocks, and the inside of one."""
+
+        def spread(shape: Shape, *sizes: int) -> Shape:
+            return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+        sizes = count, self.whole[axis] // count
+        whole, box = spread(self.whole, *sizes), spread(self.box, *sizes)
+        return replace(self, whole=whole, offset=spread(self.offset, 0, 0), box=box)
+
+    def run(self, first: int, count: int) -> Region:
+        """`count` of its values in a row, from number `first` on."""
+        start = (self.flat or (0,))[0] + first
+        return self if count == self.size else replace(self, flat=(start, start + count))
+
     @cached_property
     def shape(self) -> Shape:
         return (self.flat[1] - self.flat[0],) if self.flat else self.box

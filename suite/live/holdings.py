@@ -7,12 +7,14 @@ adapters corrects that for the tensors of its library.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.regions import Region
 from sameloss.common.state.wrappers import plain_name
-from sameloss.suite.live.protocol import MASTER, OptimizerState, Part, Placing
+from sameloss.suite.live import masters
+from sameloss.suite.live.protocol import MASTER, UNNAMED, OptimizerState, Part, Placing
 from sameloss.suite.live.reader import Reader
 
 
@@ -37,29 +39,31 @@ class Holdings:
 
     def __post_init__(self) -> None:
         self.states = [self.reader.optimizers.state(each) for each in self.optimizers]
-        self._tensors: dict[int, Any] = {}  # of the models
         self._parts: dict[int, list[Part]] = {}
+        self._strays: list[Any] = []
+        self._placing = Placing(
+            self.models, self.optimizers, self.states, self.wrappers, self._parts
+        )
         for model, layers in self.models:
             for path, layer in layers.items():
                 for name, role, tensor in self.reader.models.own_tensors(layer):
-                    if id(tensor) not in self._tensors:  # a tied one keeps its first name
+                    if id(tensor) not in self._parts:  # a tied one keeps its first name
                         key = Key(role, plain_name(path, name), model=model)
-                        self._add(tensor, key, layer)
-                        self._tensors[id(tensor)] = tensor
-        placing = Placing(self.models, self.optimizers, self.states, self.wrappers, self._parts)
+                        self._parts[id(tensor)] = [self._whole(tensor, key, layer)]
+                        self._placing.weights[id(tensor)] = tensor
         for adapter in self.reader.adapters:
-            adapter(placing)
-        self._name_the_rest()
+            adapter(self._placing)
 
     def weights(self, *roles: Role) -> Iterator[Held]:
         """Yield the tensors of those roles, with any parameter that only an optimizer has."""
-        for tensor in (*self._tensors.values(), *self._strays):
+        strays = self._name_strays() if Role.PARAMETER in roles else ()
+        for tensor in (*self._placing.weights.values(), *strays):
             parts = [part for part in self._parts[id(tensor)] if part.key.role in roles]
             yield from self._cut(tensor, parts)
 
     def accumulated(self) -> Iterator[Held]:
         """Yield the gradients that the models' parameters have."""
-        return self._gradients(list(self._tensors.values()))
+        return self._gradients(self._placing.owners())
 
     def gradients(self) -> Iterator[Held]:
         """Yield the gradients that the optimizers step on. In an update, they are reduced."""
@@ -72,7 +76,7 @@ class Holdings:
             found = [held for p in state.parameters for held in self._masters(p)]
             for parameter, slot, value in state.slots:
                 if self.reader.tensors.is_tensor(value):
-                    found += self._slot(parameter, slot, value)
+                    found += self._like(parameter, value, Role.SLOT, slot)
             for held in found:
                 while (held.key, held.region) in taken:  # two optimizers share the parameter
                     held = held._replace(key=held.key._replace(slot=f"{held.key.slot}'"))
@@ -81,21 +85,36 @@ class Holdings:
 
     def parts(self, tensor: Any) -> list[Part]:
         """List what a model's or an optimizer's tensor holds."""
+        if not self._is_named(tensor):
+            self._name_strays()
         return self._parts[id(tensor)]
 
-    def _add(self, tensor: Any, key: Key, layer: Any) -> None:
-        shape = self.reader.tensors.shape(tensor)
-        self._parts[id(tensor)] = [Part(key, Region.all_of(shape), shape, tensor, layer)]
+    def _name_strays(self) -> list[Any]:
+        """Return the optimizers' parameters that are in no model. All but masters get a number.
 
-    def _name_the_rest(self) -> None:
-        """Number the optimizers' parameters that belong to no model."""
-        self._strays = []
+        This reads values, so it waits until the optimizers' tensors are asked for."""
+        strays: dict[int, tuple[str, Any]] = {}
         for number, state in enumerate(self.states):
             for index, parameter in enumerate(state.parameters):
-                if id(parameter) not in self._parts:
+                if not self._is_named(parameter):
                     name = f"parameter {number}.{index}" if number else f"parameter {index}"
-                    self._add(parameter, Key(Role.PARAMETER, name), None)
-                    self._strays.append(parameter)
+                    strays.setdefault(id(parameter), (name, parameter))
+        tensors = [tensor for _, tensor in strays.values()]
+        copies = masters.find(self.reader, self._placing, tensors) if tensors else {}
+        for name, tensor in strays.values():
+            placed = self._parts.get(id(tensor), [self._whole(tensor, UNNAMED, None)])
+            numbered = [replace(part, key=Key(Role.PARAMETER, name)) for part in placed]
+            self._parts[id(tensor)] = copies.get(id(tensor), numbered)
+        self._strays += tensors
+        return self._strays
+
+    def _is_named(self, tensor: Any) -> bool:
+        parts = self._parts.get(id(tensor))
+        return parts is not None and not (parts and parts[0].key == UNNAMED)
+
+    def _whole(self, tensor: Any, key: Key, layer: Any) -> Part:
+        shape = self.reader.tensors.shape(tensor)
+        return Part(key, _all_of(shape), shape, tensor, layer)
 
     def _masters(self, parameter: Any) -> Iterator[Held]:
         return self._cut(parameter, [p for p in self.parts(parameter) if p.key.slot == MASTER])
@@ -103,39 +122,38 @@ class Holdings:
     def _gradients(self, tensors: Sequence[Any]) -> Iterator[Held]:
         for tensor in tensors:
             if (gradient := self.reader.gradient(tensor)) is not None:
-                parts = self._like(tensor, gradient)
-                yield from self._cut(gradient, _renamed(parts, role=Role.GRADIENT, slot=""))
+                yield from self._like(tensor, gradient, Role.GRADIENT)
 
-    def _slot(self, parameter: Any, slot: str, value: Any) -> Iterator[Held]:
-        parts = _renamed(self._like(parameter, value), role=Role.SLOT, slot=slot)
-        return self._cut(value, parts)
-
-    def _like(self, tensor: Any, other: Any) -> list[Part]:
-        """Return the parts of a tensor's gradient or slot. Most lie as the tensor's own do."""
-        parts = self._parts[id(tensor)]
-        if id(other) in self._parts:
-            return self._parts[id(other)]
-        if (sizes := self._sizes(other)) == self._sizes(tensor):
-            return parts
-        if sizes == [1]:  # such as a power of beta
-            return [replace(p, region=Region.all_of([1]), shape=(1,), start=0) for p in parts]
-        return [replace(part, region=None) for part in parts[:1]]
+    def _like(self, tensor: Any, other: Any, role: Role, slot: str = "") -> Iterator[Held]:
+        """Cut a tensor's gradient or slot. Most lie as the tensor's own values do."""
+        parts = self.parts(tensor)
+        if (own := self._parts.get(id(other))) is not None:
+            parts = [replace(p, key=parts[0].key) if p.key == UNNAMED else p for p in own]
+        elif (sizes := self._sizes(other)) != self._sizes(tensor) or not other.shape:
+            shape = self.reader.tensors.shape(other)
+            is_whole = len(parts) == len(sizes) == 1 and parts[0].size == math.prod(parts[0].shape)
+            if is_whole or sizes == [1]:  # such as a factor of Adafactor's, or a power of beta
+                parts = [replace(p, region=_all_of(shape), shape=shape, start=0) for p in parts]
+            else:
+                parts = [replace(part, region=None, count=None) for part in parts[:1]]
+        renamed = [replace(part, key=part.key._replace(role=role, slot=slot)) for part in parts]
+        return self._cut(other, renamed)
 
     def _sizes(self, tensor: Any) -> list[int]:
-        return [math.prod(each.shape) for each in self.reader.tensors.local_parts(tensor)]
+        sizes = (math.prod(each.shape) for each in self.reader.tensors.local_parts(tensor))
+        return list(filter(None, sizes))
 
     def _cut(self, tensor: Any, parts: Sequence[Part]) -> Iterator[Held]:
         local = list(self.reader.tensors.local_parts(tensor)) if parts else []
         size = math.prod(local[0].shape) if len(local) == 1 else -1  # sparse ones have several
-        for part in parts:
-            if part.region is None or part.start + part.region.size > size:
+        for part in parts if size else ():
+            if part.size is None or part.start + part.size > size:
                 yield from (Held(part.key, None, each, part) for each in local)
-            elif part.region.size == size:
+            elif part.size == size:
                 yield Held(part.key, part.region, local[0], part)
-            elif part.region.size:
-                values = local[0].reshape([-1])[part.start : part.start + part.region.size]
+            elif part.size:
+                values = local[0].reshape([-1])[part.start : part.start + part.size]
                 yield Held(part.key, part.region, values, part)
 
 
-def _renamed(parts: Sequence[Part], **fields: Any) -> list[Part]:
-    return [replace(part, key=part.key._replace(**fields)) for part in parts]
+_all_of = lru_cache(4096)(Region.all_of)  # a region remembers its size

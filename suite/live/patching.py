@@ -56,23 +56,39 @@ def report_backward(
 ) -> None:
     """Make `owner.backward` report each pass. `is_loss` gets its first tensor and that one's
     gradient."""
-    original = owner.backward
 
-    @functools.wraps(original)
-    def backward(*args: Any, **kwargs: Any) -> None:
+    def loss_of(*args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("tensors", "grad_tensors"), args, strict=False)) | kwargs
         first, gradient = (
             next(iter(each), None) if isinstance(each, list | tuple) else each
             for each in (given.get("tensors"), given.get("grad_tensors", given.get("grad_tensor")))
         )
+        return first if is_loss(first, gradient) else None
+
+    report_passes(owner, "backward", listener, patch, loss_of)
+
+
+def report_passes(
+    owner: Any,
+    name: str,
+    listener: Callable[[], Listener],
+    patch: Outermost,
+    loss_of: Callable[..., Any],
+) -> None:
+    """Make a function report each call as a backward pass. `loss_of` gets the same arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def backward(*args: Any, **kwargs: Any) -> Any:
         with patch.aside() as is_outermost:  # recomputation calls layers, and backward too
             if is_outermost:
-                listener().backward(first if is_loss(first, gradient) else None)
-            original(*args, **kwargs)
+                listener().backward(loss_of(*args, **kwargs))
+            result = original(*args, **kwargs)
             if is_outermost:
                 listener().backward_ends()
+            return result
 
-    owner.backward = backward
+    setattr(owner, name, backward)
 
 
 def unless_capturing(
@@ -97,4 +113,4 @@ class _DuringCapture:
         pass
 
     loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop
-    optimizer_is_built = loader_seed_starts = loader_seed_ends = _drop
+    optimizer_is_built = loader_seed_starts = loader_seed_ends = update_continues = _drop

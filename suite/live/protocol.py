@@ -5,8 +5,8 @@ shapes are Torch's: a linear layer's weight is [out, in], and a batch norm has `
 `running_var`. Types have NumPy's names, and bfloat16 travels as uint16 bits.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from sameloss.common.arrays import Array, Shape
@@ -16,6 +16,7 @@ from sameloss.common.state.regions import Region
 
 Settings = dict[str, Any]  # plain values, under neutral names and conventions
 MASTER = "master"  # the slot of a copy that an optimizer steps on, in place of the parameter
+UNNAMED = Key(Role.PARAMETER, "")  # for an optimizer's parameter that is in no model
 
 
 class Tensors(Protocol):
@@ -146,6 +147,19 @@ class Part:
     owner: Any  # the model's own tensor
     layer: Any  # that has the owner, if any
     start: int = 0  # where it begins in the flattened local values of the live tensor
+    count: int | None = None  # of its values there, if it has no region and is not all of them
+
+    @property
+    def size(self) -> int | None:
+        return self.count if self.region is None else self.region.size
+
+    def run(self, first: int, count: int, start: int = 0) -> "Part":
+        """Take `count` of its values from number `first` on. Another tensor has them at `start`."""
+        region = self.region and self.region.run(first, count)
+        return replace(self, region=region, start=start, count=count)
+
+    def as_master(self) -> "Part":
+        return replace(self, key=self.key._replace(role=Role.SLOT, slot=MASTER))
 
 
 @dataclass(frozen=True)
@@ -159,6 +173,50 @@ class Placing:
     # By the id of a live tensor: a model's, an optimizer's parameter, or a slot or gradient that
     # does not lie as its parameter does. An empty list stands for a tensor that is no state.
     parts: dict[int, list[Part]]
+    # The live tensors that hold the models' parameters and buffers, by their id.
+    weights: dict[int, Any] = field(default_factory=dict)
+
+    def owners(self) -> list[Any]:
+        """List the models' own tensors, of which this rank has some values."""
+        parts = (part for tensor in self.weights for part in self.parts[tensor])
+        return list({id(part.owner): part.owner for part in parts}.values())
+
+    def substitute(self, tensors: Iterable[Any], shard: Any, parts: list[Part]) -> None:
+        """Read weights from the shard that a library keeps, and not from the layers' tensors."""
+        for tensor in tensors:
+            self.weights.pop(id(tensor), None)
+        self.weights[id(shard)], self.parts[id(shard)] = shard, parts
+
+    def joined(self, tensors: Sequence[Any], sizes: Sequence[int]) -> list[Part]:
+        """Return the parts of a flat tensor in which these lie one after the other."""
+        found, start = [], 0
+        for tensor, size in zip(tensors, sizes, strict=True):
+            for part in self.parts.get(id(tensor), ()):
+                count = size if part.size is None else part.size
+                found.append(replace(part, start=start + part.start, count=count))
+            start += size
+        return found
+
+    def rename(self, keys: Mapping[Key, Key]) -> None:
+        changed = {old: new for old, new in keys.items() if old != new}
+        for tensor, parts in self.parts.items() if changed else ():
+            self.parts[tensor] = [replace(p, key=changed.get(p.key, p.key)) for p in parts]
+
+    def join(self, names: Mapping[Key, str]) -> None:
+        """Make those tensors the main model's, under those names, unless another has the name."""
+        taken = {part.key for parts in self.parts.values() for part in parts} - names.keys()
+        keys = {}
+        for old in sorted(names, key=lambda key: key.model):
+            new = old._replace(name=names[old], model="")
+            keys[old] = new._replace(model=old.model) if new in taken else new
+            taken.add(keys[old])
+        self.rename(keys)
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        """Say that those tensors are no state on this rank."""
+        dropped = set(keys)
+        for tensor, parts in self.parts.items() if dropped else ():
+            self.parts[tensor] = [part for part in parts if part.key not in dropped]
 
 
 Adapter = Callable[[Placing], None]
@@ -224,6 +282,9 @@ class Listener(Protocol):
     def backward_ends(self) -> None: ...
 
     def update_starts(self, optimizer: Any) -> None: ...
+
+    def update_continues(self) -> None:
+        """The optimizer steps on its next group. DeepSpeed's ZeRO has its gradients only now."""
 
     def update_ends(self) -> None: ...
 

@@ -166,6 +166,9 @@ class Watcher:
         self._updating = optimizer
         self._record_before()
 
+    def update_continues(self) -> None:
+        pass
+
     def update_ends(self) -> None:
         if not self._learned:  # it only fills an optimizer before a load, or is a second optimizer
             if not self.entry.micro_batches:

@@ -1,6 +1,7 @@
 """Tells `sameloss check` when a Torch trainer runs a model, a backward pass or an update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.utils.data import dataloader
 
 from sameloss.suite.live.patching import Outermost, report_backward, surround, unless_capturing
 from sameloss.suite.live.protocol import Listener
+from sameloss.torch_cases.backend.live.library_hooks import Libraries
 from sameloss.torch_cases.backend.live.process import is_capturing
 
 # A compiler that meets a hook runs it as it is.
@@ -17,9 +19,11 @@ untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dy
 
 def install(listener: Callable[[], Listener]) -> None:
     listener = unless_capturing(listener, is_capturing)
-    report_backward(torch.autograd, listener, _hook_forward(listener), _is_loss)
+    updates = _Updates(listener)
+    report_backward(torch.autograd, listener, _hook_forward(listener, updates), _is_loss)
     torch.autograd.backward = untraced(torch.autograd.backward)
-    _hook_updates(listener)
+    optimizers.register_optimizer_step_pre_hook(updates.starts)
+    optimizers.register_optimizer_step_post_hook(updates.ends)
     _hook_loaders(listener)
     surround(optimizers.Optimizer, "__init__", lambda: listener().optimizer_is_built())
 
@@ -39,10 +43,12 @@ def watch(layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], Non
     ]
 
 
-def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
+def _hook_forward(listener: Callable[[], Listener], updates: "_Updates") -> Outermost:
     @untraced
     def announce(module: Any, inputs: Any) -> None:
-        if (first := next(module.parameters(), None)) is not None:
+        libraries.hook_imported()
+        first = next(module.parameters(), None)
+        if first is not None and not libraries.is_inferring_shapes():
             listener().forward(module, inputs, torch.is_grad_enabled(), _autocast(first.device))
 
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,26 +60,60 @@ def _hook_forward(listener: Callable[[], Listener]) -> Outermost:
             return patch.original(module, *args, **kwargs)
 
     patch = Outermost(torch.nn.Module, call)
+    libraries = Libraries(listener, patch, updates.as_one)
     return patch
 
 
-def _hook_updates(listener: Callable[[], Listener]) -> None:
-    running: list[Any] = []  # a container's step runs those of its optimizers
+class _Updates:
+    """Reports one update, however many optimizers step inside a container or a library's step."""
+
+    def __init__(self, listener: Callable[[], Listener]) -> None:
+        self._listener = listener
+        self._depth = 0
+        self._first: Any = None  # the optimizer that started the update
+        self._groups: dict[int, Any] = {}  # of an optimizer, as the library's step found them
 
     @untraced
-    def starts(optimizer: Any, *_: Any) -> None:
-        running.append(optimizer)
-        if len(running) == 1:
-            listener().update_starts(optimizer)
+    def starts(self, optimizer: Any, *_: Any) -> None:
+        self._depth += 1
+        groups = self._groups.get(id(optimizer))
+        if self._first is None:
+            self._first = optimizer
+            # ZeRO hides all groups but one while it steps, and with them their rates and settings.
+            with _showing(optimizer, groups):
+                self._listener().update_starts(optimizer)
+        elif optimizer is self._first and groups:
+            self._listener().update_continues()
 
     @untraced
-    def ends(*_: Any) -> None:
-        running.pop()
-        if not running:
-            listener().update_ends()
+    def ends(self, *_: Any) -> None:
+        self._depth -= 1
+        if self._first is not None and not self._depth:
+            self._first = None
+            self._listener().update_ends()
 
-    optimizers.register_optimizer_step_pre_hook(starts)
-    optimizers.register_optimizer_step_post_hook(ends)
+    @contextmanager
+    def as_one(self, wrapper: Any) -> Iterator[None]:
+        if (inner := vars(wrapper).get("optimizer")) is not None:
+            self._groups[id(inner)] = inner.param_groups
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._groups = {}
+        self.ends()
+
+
+@contextmanager
+def _showing(optimizer: Any, groups: Any) -> Iterator[None]:
+    if groups is None:
+        yield
+        return
+    shown, optimizer.param_groups = optimizer.param_groups, groups
+    try:
+        yield
+    finally:
+        optimizer.param_groups = shown
 
 
 def _hook_loaders(listener: Callable[[], Listener]) -> None:

@@ -9,6 +9,8 @@ from torch import nn
 from sameloss.common.state.keys import Role
 from sameloss.common.state.wrappers import LAYER_WRAPPERS
 from sameloss.suite.live.protocol import ModelTensor, Settings
+from sameloss.torch_cases.backend.live import hook_states, precision
+from sameloss.torch_cases.backend.live.adapters import deepspeed, megatron, pipelining
 
 LAYER = nn.Module
 NEUTRAL = {"eps": "epsilon", "variance_epsilon": "epsilon", "dim": "axis"}
@@ -25,6 +27,8 @@ def role(kind: type) -> str | None:
         return "scaler"
     if issubclass(kind, torch.Generator):
         return "generator"
+    if any(library.is_wrapper(kind) for library in (deepspeed, megatron, pipelining)):
+        return "wrapper"
     # By their methods, since DeepSpeed's schedulers have no base class of Torch's.
     is_scheduler = all(hasattr(kind, name) for name in ("step", "state_dict", "get_last_lr"))
     return "scheduler" if is_scheduler else None
@@ -78,12 +82,8 @@ def settings(layer: Any) -> Settings:
     return found
 
 
-def computes_in(layers: Mapping[str, Any]) -> set[str]:
-    return set()
-
-
-def hook_state(layers: Mapping[str, Any]) -> dict[str, Any]:
-    return {}
+computes_in = precision.computes_in
+hook_state = hook_states.hook_state
 
 
 def is_stage(model: Any) -> bool:

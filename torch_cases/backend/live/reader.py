@@ -2,5 +2,15 @@
 
 from sameloss.suite.live.reader import Reader
 from sameloss.torch_cases.backend.live import handover, hooks, models, optimizers, process, tensors
+from sameloss.torch_cases.backend.live.adapters import (
+    deepspeed,
+    dtensor,
+    fsdp1,
+    fsdp2,
+    megatron,
+    pipelining,
+)
 
-READER = Reader("torch", tensors, models, optimizers, process, hooks, handover.access)
+# A master copy is placed after its parameter has got its region and its name.
+ADAPTERS = [each.place for each in (fsdp2, dtensor, fsdp1, pipelining, megatron, deepspeed)]
+READER = Reader("torch", tensors, models, optimizers, process, hooks, handover.access, ADAPTERS)

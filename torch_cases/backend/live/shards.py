@@ -1,12 +1,10 @@
 """Which part of each canonical tensor this rank holds."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor, nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.tensor import DTensor
 
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
@@ -14,6 +12,7 @@ from sameloss.common.spec.recipe import AVERAGE, Recipe
 from sameloss.common.state.regions import Region, Shard
 from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.common.state.wrappers import plain_name
+from sameloss.torch_cases.backend.live.adapters import dtensor, fsdp1
 from sameloss.torch_cases.backend.live.optimizers import parameters, state_or_zeros, unwrap
 from sameloss.torch_cases.backend.live.tensors import is_8_bit, local
 
@@ -91,31 +90,23 @@ def _parts(stage: nn.Module) -> Iterator[_Part]:
         yield from _flat_parts(stage)
         return
     for name, parameter in stage.named_parameters():
-        region = Region.all_of(parameter.shape)
-        if isinstance(parameter, DTensor):
-            mesh = parameter.device_mesh
-            for axis in reversed(range(mesh.ndim)):  # TP cuts first, and FSDP cuts its shards
-                if (dim := getattr(parameter.placements[axis], "dim", None)) is not None:
-                    region = region.chunk(dim, mesh.get_coordinate()[axis], mesh.size(axis))
-        yield _Part(plain_name(name), parameter, region)
+        is_cut = dtensor.is_dtensor(parameter)
+        region = dtensor.region_of(parameter) if is_cut else Region.all_of(parameter.shape)
+        yield _Part(plain_name(name), parameter, _known(region, name))
 
 
 def _flat_parts(stage: FullyShardedDataParallel) -> Iterator[_Part]:
-    """FSDP1 joins each unit's parameters into one flat tensor, and gives each rank a range."""
-    for prefix, unit in stage.named_modules():
-        if not isinstance(unit, FullyShardedDataParallel):
-            continue
-        flat = unit._flat_param
-        for index, share in enumerate(flat._shard_param_infos):
-            if not share.in_shard:
-                continue
-            name = plain_name(f"{prefix}.{flat._fqns[index]}")
-            span = (share.intra_param_start_idx, share.intra_param_end_idx + 1)
-            region = replace(Region.all_of(flat._shapes[index]), flat=span)
-            if flat._params:  # use_orig_params
-                yield _Part(name, flat._params[index], region)
-            else:
-                yield _Part(name, flat, region, _range(share.offset_in_shard, share.numel_in_shard))
+    for path, handle in fsdp1.handles(dict(stage.named_modules())):
+        for part in fsdp1.parts_of(handle.flat_param, path):
+            region = _known(part.region, part.key.name)
+            pick = _range(part.start, region.size) if part.owner is handle.flat_param else local
+            yield _Part(part.key.name, part.owner, region, pick)
+
+
+def _known(region: Region | None, name: str) -> Region:
+    if region is None:
+        raise ValueError(f"nothing says where this rank's shard of {name} lies")
+    return region
 
 
 def _range(start: int, size: int) -> Callable[[Tensor], Tensor]:
