@@ -1,6 +1,7 @@
 """What PaddlePaddle can run. This module imports no framework."""
 
 import os
+import re
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,13 @@ V2, OVERLAP = "stage1_v2", "stage1_v2_overlap"
 V2_CLASS = "DygraphShardingOptimizerV2"
 SHARDERS = "distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
 EXPERT_GROUPS = "distributed.fleet.base.topology.EPHybridCommunicateGroup"
+# What Paddle's launcher, fleet and gloo say where they expected a GPU.
+LACKS_GPU = re.compile(
+    r"not compiled with (CUDA|GPU)|CPU.only (version )?(of )?Paddle|Cannot use GPU|CUDAPlace"
+    r"|attribute '_device_id'|in get_selected_devices|ProcessGroup ?[Gg]loo|gloo::"
+    r"|only support gpu|Only support CUDA|paddle\.device\.synchronize"
+    r"|kernel `(c_\w+|fused_rms_norm_ext)` is not registered"
+)
 
 
 def sharding_of(layout: Layout) -> str | None:
@@ -107,6 +115,12 @@ class Paddle(Backend):
         listed = os.environ.get(f"{prefix}_VISIBLE_DEVICES", "all")
         names = [str(d.index) if listed == "all" else listed.split(",")[d.index] for d in devices]
         return [*launch, f"--devices={','.join(names)}"], {}
+
+    def bridge(self, folder: Path) -> str:
+        return str(self._module("cpu_bridge.any_trainer").install(folder))
+
+    def needs_bridge(self, output: str) -> bool:
+        return "paddle" in output.lower() and bool(LACKS_GPU.search(output))
 
     def needs(self, phase: Phase, device: Device) -> list[str]:
         layout, names = phase.layout, []

@@ -148,6 +148,15 @@ class Backend(ABC):
         """Import what the ranks that run on a library need, once, before they are forked."""
         self.library_module().warm_up(list(BY_TYPE))
 
+    def bridge(self, folder: Path) -> str:
+        """Let a user's trainer run without the GPU that it was written for. Its ranks share the
+        folder. Return the name of the transport, or "" if nothing was changed."""
+        return ""
+
+    def needs_bridge(self, output: str) -> bool:
+        """Whether a failed trainer's output shows a lack that `bridge` makes up for."""
+        return False
+
     def reader(self) -> Reader:
         return cast(Reader, self._module("live.reader").READER)
 

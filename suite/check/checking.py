@@ -9,6 +9,7 @@ from pathlib import Path
 from sameloss.common.errors import UsageError
 from sameloss.common.wording import abridged
 from sameloss.suite.check.against.running import check_port
+from sameloss.suite.check.probe import bridging
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume.running import ResumeCheck
@@ -44,6 +45,9 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
         result = replace(result, status="error", message=f"{full}\n{result.message}".strip())
     elif strays := launcher.strays():
         notes += (f"The command has left tensors outside {{dir}}: {abridged(strays)}.",)
+    bridged = bridging.read(log.parent for log in launcher.logs)
+    if request.cpu_bridge:
+        notes += (_on_the_bridge(bridged),)
     count = LOG_LINES_GREEN if passed else LOG_LINES_RED
     logs = {f"{log.parent.name}/{log.name}": processes.tail(log, count) for log in launcher.logs}
     if passed:
@@ -57,6 +61,8 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
         repeat=request.repeat,
         seconds=round(time.monotonic() - started, 2),
         notes=notes,
+        transport=bridged.transport,
+        unproven=bridged.unproven,
         logs={name: text for name, text in logs.items() if text},
         folder="" if passed else str(folder),
     )
@@ -75,6 +81,13 @@ def judged(runs: Runs) -> Result:
         notes=(*result.notes, *(runs.ignoring.notes() if runs.recordings else ())),
         curves=tuple(_curve(run, runs.recordings[0]) for run in runs.recordings if run.steps),
     )
+
+
+def _on_the_bridge(bridged: bridging.Bridged) -> str:
+    if not bridged.transport:
+        return "--cpu-bridge changed nothing: no process used Paddle without a device."
+    parts = "".join(f"\n  {each}" for each in bridged.unproven)
+    return f"It ran over {bridged.transport}, which leaves unproven:{parts}"
 
 
 def _curve(run: Recording, reference: Recording) -> Curve:

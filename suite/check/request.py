@@ -39,6 +39,7 @@ class Request:
     folder: Path | None = None  # every run's `{dir}`, if the trainer has it in its configuration
     losses_only: bool = False
     guard: bool = True
+    cpu_bridge: bool = False
 
     @property
     def name(self) -> str:
@@ -89,6 +90,7 @@ class Request:
             "--same-start": self.same_start,
             "--losses-only": self.losses_only,
             "--no-guard": not self.guard,
+            "--cpu-bridge": self.cpu_bridge,
         }
         words += [flag for flag, is_set in flags.items() if is_set]
         return command_line(["sameloss", "check", *words, "--", *self.command])

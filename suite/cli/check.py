@@ -61,6 +61,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--losses-only", action="store_true", help="compare no tensor, and pass on equal losses")
     add("--no-guard", action="store_true",
         help="do not protect the checkpoints outside {dir}, on a system that cannot")  # fmt: skip
+    add("--cpu-bridge", action="store_true",
+        help="run a Paddle trainer that was written for GPUs on a machine with none")  # fmt: skip
     add("--rtol", type=float, metavar="R", help="let each loss differ by R times its size")
     add("--timeout", type=float, default=Request.timeout, metavar="SECONDS",
         help=f"for each start of the command (default: {Request.timeout:g})")  # fmt: skip
@@ -137,6 +139,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
         arguments.dir,
         arguments.losses_only,
         not arguments.no_guard,
+        arguments.cpu_bridge,
     )
 
 

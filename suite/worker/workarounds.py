@@ -1,14 +1,23 @@
 """What a rank does about its framework's bugs, and what it cannot prove. Its result lists both."""
 
+from collections.abc import Callable
+
 from sameloss.common.recording.journal import Journal
 
-_journal: Journal | None = None
+_declare: Callable[[str, str], None] | None = None
 _enabled = True
 
 
 def start(journal: Journal, enabled: bool) -> None:
-    global _journal, _enabled
-    _journal, _enabled = journal, enabled
+    global _enabled
+    _enabled = enabled
+    declare_to(journal.declare)
+
+
+def declare_to(declare: Callable[[str, str], None]) -> None:
+    """Choose who is told the kind and the text of each declaration."""
+    global _declare
+    _declare = declare
 
 
 def use(known_case: str) -> bool:
@@ -16,12 +25,12 @@ def use(known_case: str) -> bool:
 
     Ask only where the workaround makes a difference, since asking puts it in the result.
     """
-    if _journal:
-        _journal.declare("workarounds" if _enabled else "left_off", known_case)
+    if _declare:
+        _declare("workarounds" if _enabled else "left_off", known_case)
     return _enabled
 
 
 def unproven(what: str) -> None:
     """Declare that a stand-in did this for the framework, so that a pass says nothing of it."""
-    if _journal:
-        _journal.declare("unproven", what)
+    if _declare:
+        _declare("unproven", what)

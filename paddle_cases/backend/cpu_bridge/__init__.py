@@ -1,9 +1,10 @@
 """The CPU bridge lets fleet run on CPUs. Only fleet's transport and device checks need a GPU.
 
 The bridge moves bytes (`groups`, `collectives`) and stubs out device queries (`device_stubs`). It
-does no scheduling and no arithmetic, and it is off on a device. Where it stands in for something
-that a device could get wrong, the result says so. It looks at which APIs exist, not at version
-numbers: a patch is made only where it is needed, and fails if its target is gone.
+does no scheduling and no arithmetic, and it is off on a device. Only a user's own trainer
+(`any_trainer`) also gets stand-ins for a few `kernels`. Where it stands in for something that a
+device could get wrong, the result says so. It looks at which APIs exist, not at version numbers: a
+patch is made only where it is needed, and fails if its target is gone.
 """
 
 import pkgutil

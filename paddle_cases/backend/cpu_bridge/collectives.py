@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor
-from paddle.distributed import fleet
 
 from sameloss.paddle_cases.backend.cpu_bridge import COLLECTIVES, CONCAT, BridgeError, patch
 from sameloss.paddle_cases.backend.cpu_bridge.groups import GLOO, Task
@@ -16,16 +16,20 @@ def install() -> None:
     for suffix in ("", "_on_calc_stream"):
         patch(f"{GLOO}.reduce_scatter_tensor{suffix}", lambda _: reduce_scatter)
         patch(f"{GLOO}.all_to_all_single{suffix}", lambda _: all_to_all)
-    patch("paddle._C_ops:c_concat", lambda _: lambda part, *_: _Concat.apply(part))
+    patch("paddle._C_ops:c_concat", lambda _: _concat)
 
 
-class _Concat(paddle.autograd.PyLayer):
-    """Joins the TP ranks' parts along the last axis, for `c_concat`, which has no CPU kernel."""
+def _concat(part: Tensor, _rank: int, _ranks: int, group: int, *_: Any) -> Any:
+    unproven(CONCAT)
+    return Concat.apply(part, dist.get_group(group))
+
+
+class Concat(paddle.autograd.PyLayer):
+    """Joins the TP ranks' parts along the last axis, as `c_concat` does on a GPU."""
 
     @staticmethod
-    def forward(saved: Any, part: Tensor) -> Tensor:
-        unproven(CONCAT)
-        saved.group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
+    def forward(saved: Any, part: Tensor, group: Any) -> Tensor:
+        saved.group = group
         parts = _gather(saved.group.process_group, part.numpy())
         return paddle.to_tensor(np.concatenate(parts, -1))
 

@@ -9,9 +9,9 @@ from typing import Any
 import paddle
 from paddle.base import core
 
+from sameloss.common.spec.layout import Layout
 from sameloss.paddle_cases.backend import OVERLAP
 from sameloss.paddle_cases.backend.cpu_bridge import COPIES, OVERLAPPING, collectives, patch
-from sameloss.suite.backend.context import RankContext
 from sameloss.suite.worker.workarounds import unproven
 
 FLEET = "paddle.distributed.fleet"
@@ -29,35 +29,56 @@ class ModuleProxy:
         return getattr(self._module, name)
 
 
-def install(context: RankContext) -> None:
+def install(layout: Layout) -> None:
+    _stub_basics()
+    if layout.sharding == OVERLAP:
+        unproven(OVERLAPPING)
+    if layout.tp > 1:
+        _stub_identity()
+    if layout.schedule == "dualpipe_v":
+        _stub_streams()
+    if layout.sharding in ("stage2", "stage3"):
+        unproven(COPIES)
+        _stub_group_sharding()
+
+
+def install_for_all() -> None:
+    """Install what any layout needs."""
+    _stub_basics()
+    _stub_identity()
+    _stub_streams()
+    _stub_group_sharding()
+
+
+def _stub_basics() -> None:
     if not hasattr(paddle.distributed.ParallelEnv(), "_device_id"):
         paddle.distributed.ParallelEnv._device_id = 0
     # The flex checkpoint moves each shard "to the device" before it passes it on.
     patch("paddle:Tensor.cuda", lambda _: _stay_on_the_host)
-    patch("paddle.device:synchronize", lambda _: lambda *_: None)
+    patch("paddle.device:synchronize", lambda _: lambda *_, **__: None)
     patch(f"{FLEET}:init", _with_what_gloo_has)
     collectives.install()
     _stub_fusion()
-    if context.layout.sharding == OVERLAP:
-        unproven(OVERLAPPING)
-    if context.layout.tp > 1:
-        patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
-    if context.layout.schedule == "dualpipe_v":
-        _stub_streams()
-    if context.layout.sharding in ("stage2", "stage3"):
-        unproven(COPIES)
-        patch("paddle:Tensor.cpu", _copying_for_sharding)
-        _stub_group_sharding()
+
+
+def _stub_identity() -> None:
+    patch("paddle._C_ops:c_identity", lambda _: lambda tensor, *_: tensor.clone())
 
 
 def _with_what_gloo_has(original: Callable[..., Any]) -> Callable[..., Any]:
     """Turn off partial sends and averaging: gloo lacks them, but a CUDA build asks for both."""
 
-    def init(*arguments: Any, strategy: Any = None, **options: Any) -> Any:
+    def init(
+        role_maker: Any = None,
+        is_collective: bool = False,
+        strategy: Any = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
         strategy = strategy or paddle.distributed.fleet.DistributedStrategy()
         strategy.pipeline_configs = {"enable_partial_send_recv": False}
         strategy.hybrid_configs["sharding_configs"].use_reduce_avg = False
-        return original(*arguments, strategy=strategy, **options)
+        return original(role_maker, is_collective, strategy, *arguments, **options)
 
     return init
 
@@ -76,7 +97,10 @@ def _copying_for_sharding(original: Callable[[Any], Any]) -> Callable[[Any], Any
 
     def cpu(tensor: Any) -> Any:
         caller = sys._getframe(1).f_globals["__name__"]
-        return tensor.detach().clone() if caller.startswith(SHARDING) else original(tensor)
+        if not caller.startswith(SHARDING):
+            return original(tensor)
+        unproven(COPIES)
+        return tensor.detach().clone()
 
     return cpu
 
@@ -119,6 +143,7 @@ def _stub_group_sharding() -> None:
     def stay(_original: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *_, **__: nullcontext()
 
+    patch("paddle:Tensor.cpu", _copying_for_sharding)
     patch("paddle.distributed.sharding.group_sharded:paddle", on_gpu)
     for stage in ("group_sharded_optimizer_stage2", "group_sharded_stage3"):
         patch(f"{SHARDING}.{stage}:paddle", on_gpu)

@@ -1,6 +1,6 @@
 """Makes gloo process groups behave as fleet expects NCCL groups to behave."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,17 +38,18 @@ class Groups:
         self._ids[group] = group_id
         return group
 
-    def link_stages(self) -> None:
+    def link_stages(self, pipelines: Sequence[Sequence[int]]) -> None:
         """Give each direction between neighbouring stages its own group and its own thread.
 
         gloo numbers all of a group's messages with one counter, and its sends block.
         """
-        layout, me = self._context.layout, self._context.rank
-        pairs = set()
-        for rank in range(layout.world if layout.pp > 1 else 0):
-            own = layout.coordinates(rank)
-            following = layout.rank_at({**own, "pp": own["pp"] + 1})
-            pairs |= {(rank, following), (following, rank)}
+        me, pairs = self._context.rank, set()
+        for ranks in pipelines:
+            for rank, following in zip(ranks, [*ranks[1:], ranks[0]], strict=True):
+                pairs |= {(rank, following), (following, rank)} if rank != following else set()
+        for suffix in ("", "_on_calc_stream") if pairs else ():
+            patch(f"{GLOO}.send{suffix}", _method(self.send))
+            patch(f"{GLOO}.recv{suffix}", _method(self.receive))
         for number, pair in enumerate(sorted(pairs), FIRST_LINK_ID):
             if me in pair:
                 self._links[pair] = (
@@ -103,12 +104,8 @@ class Groups:
         return self._links[pair]
 
 
-def install(context: RankContext) -> None:
+def install(context: RankContext) -> Groups:
     groups = Groups(context)
-    groups.link_stages()
-
-    def method(bound: Callable[..., Any]) -> Callable[[object], Any]:
-        return lambda _original: lambda *arguments, **options: bound(*arguments, **options)
 
     def blocking(name: str, group: Any, *arguments: Any) -> Any:
         task = getattr(group, name)(*arguments, True)
@@ -118,10 +115,12 @@ def install(context: RankContext) -> None:
     patch("paddle.base.core:create_or_get_global_tcp_store", lambda _: lambda: None)
     patch(f"{GLOO}.create", lambda _: staticmethod(groups.create))
     for name in COLLECTIVES if context.layout.world > 1 else ():
-        patch(f"{GLOO}.{name}_on_calc_stream", method(partial(blocking, name)))
-    for suffix in ("", "_on_calc_stream") if context.layout.pp > 1 else ():
-        patch(f"{GLOO}.send{suffix}", method(groups.send))
-        patch(f"{GLOO}.recv{suffix}", method(groups.receive))
+        patch(f"{GLOO}.{name}_on_calc_stream", _method(partial(blocking, name)))
     if hasattr(core.ProcessGroupGloo, "_start_coalescing"):
-        patch(f"{GLOO}._start_coalescing", method(lambda *_: groups.start_batch()))
-        patch(f"{GLOO}._end_coalescing", method(lambda *_: groups.end_batch()))
+        patch(f"{GLOO}._start_coalescing", _method(lambda *_: groups.start_batch()))
+        patch(f"{GLOO}._end_coalescing", _method(lambda *_: groups.end_batch()))
+    return groups
+
+
+def _method(bound: Callable[..., Any]) -> Callable[[object], Any]:
+    return lambda _original: lambda *arguments, **options: bound(*arguments, **options)

@@ -40,6 +40,7 @@ class ProbePlan:
     channel: str | None = None  # None until it is known whether the command calls the probe
     two_commands: bool = False
     is_traced: bool = False  # whether the folder has a plan for tracing the layers
+    cpu_bridge: bool = False
 
     @property
     def open(self) -> Path:

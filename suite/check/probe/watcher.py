@@ -13,7 +13,7 @@ from typing import Any
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.check.probe import describing
+from sameloss.suite.check.probe import bridging, describing
 from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import (
@@ -55,7 +55,10 @@ def install() -> None:
         if name not in _readers and hasattr(module, "nn") and VARIABLE in os.environ:
             reader = _readers[name] = backend_for(name).reader()
             reader.hooks.install(current)
-            if ProbePlan.parse(os.environ[VARIABLE]).is_traced:
+            plan = ProbePlan.parse(os.environ[VARIABLE])
+            if plan.cpu_bridge:
+                bridging.turn_on(backend_for(name), plan.folder)
+            if plan.is_traced:
                 describing.note_sites(reader.models.LAYER, name)
             current.cache_clear()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
+from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.check.probe import trace
 from sameloss.suite.check.probe.log import ProbePlan
 from sameloss.suite.check.probe.trace import TracePlan
@@ -22,6 +23,8 @@ from sameloss.suite.check.runner.save_folders import Folders
 from sameloss.suite.launch import processes, shortage
 
 OUTPUT_LINES = 30
+SEARCHED_LINES = 300  # a launcher prints a good deal after a rank's error
+BRIDGE_HINT = "It seems to need a GPU. To run it on a machine that has none, pass --cpu-bridge."
 NO_STEP = (
     "made no step that the hooks could see (a backward pass and then an optimizer's update, in "
     "Torch or Paddle), and never called the probe: add `probe.step(step, loss=loss)` after each "
@@ -76,7 +79,7 @@ class Launcher:
         if job.trace:
             trace.write(folder / trace.PLAN, job.trace)
         two_commands = bool(request.resume_with or request.against)
-        plan = ProbePlan(folder, job.channel, two_commands, is_traced=bool(job.trace))
+        plan = ProbePlan(folder, job.channel, two_commands, bool(job.trace), request.cpu_bridge)
         controller = Controller(plan, checkpoint_dir, job.schedule)
         guard = Guard([top], self._folders.journal) if request.guard else None
         try:
@@ -115,7 +118,11 @@ class Launcher:
 
     def _error(self, job: Job, problem: str, status: str = "error") -> CommandError:
         output = processes.tail(self.logs[-1], OUTPUT_LINES)
-        return CommandError.of(job.label, problem, output, status)
+        error = CommandError.of(job.label, problem, output, status)
+        ending = "" if self._request.cpu_bridge else processes.tail(self.logs[-1], SEARCHED_LINES)
+        if any(backend_for(name).needs_bridge(ending) for name in FRAMEWORKS):
+            return CommandError(f"{error}\n{BRIDGE_HINT}", status)
+        return error
 
 
 def _rates(file: Path) -> dict[int, list[float]]:
