@@ -24,7 +24,7 @@ EXPERT_GROUPS = "distributed.fleet.base.topology.EPHybridCommunicateGroup"
 LACKS_GPU = re.compile(
     r"not compiled with (CUDA|GPU)|CPU.only (version )?(of )?Paddle|Cannot use GPU|CUDAPlace"
     r"|attribute '_device_id'|in get_selected_devices|ProcessGroup ?[Gg]loo|gloo::"
-    r"|only support gpu|Only support CUDA|paddle\.device\.synchronize"
+    r"|[Oo]nly support (gpu|xpu|CUDA)|paddle\.device\.synchronize"
     r"|kernel `(c_\w+|fused_rms_norm_ext)` is not registered"
 )
 
@@ -117,7 +117,7 @@ class Paddle(Backend):
         return [*launch, f"--devices={','.join(names)}"], {}
 
     def bridge(self, folder: Path) -> str:
-        return str(self._module("cpu_bridge.any_trainer").install(folder))
+        return str(self._module("any_trainer").install(folder))
 
     def needs_bridge(self, output: str) -> bool:
         return "paddle" in output.lower() and bool(LACKS_GPU.search(output))

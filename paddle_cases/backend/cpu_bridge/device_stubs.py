@@ -48,6 +48,9 @@ def install_for_all() -> None:
     _stub_identity()
     _stub_streams()
     _stub_group_sharding()
+    # By default the TP ranks share their inputs, which they first move to their GPU.
+    on_gpu = {"get_device": lambda: "gpu:0", "CUDAPlace": lambda _: paddle.CPUPlace()}
+    patch(f"{FLEET}.utils.hybrid_parallel_util:paddle", lambda real: ModuleProxy(real, **on_gpu))
 
 
 def _stub_basics() -> None:

@@ -1,4 +1,4 @@
-"""Answers what a trainer that was written for GPUs asks of its device. The suite asks none of it."""
+"""Answers what a trainer that was written for GPUs asks of its device."""
 
 import inspect
 from collections.abc import Callable
@@ -25,6 +25,8 @@ class _GpuPlace:
 def install() -> None:
     for target in ("device:_convert_to_place", "tensor.creation:_get_paddle_place"):
         patch(f"paddle.{target}", _on_the_host)
+    # `paddle.device` is a copy of the module in which its functions look for each other.
+    paddle.set_device.__globals__["_convert_to_place"] = paddle.device._convert_to_place
     patch("paddle:CUDAPlace", lambda _: _GpuPlace)
     patch("paddle:Tensor.pin_memory", lambda _: paddle.Tensor.cuda)
     # Dropout now draws from the CPU's generator, so that is the one to save and restore.

@@ -6,6 +6,11 @@ from typing import Any
 import paddle
 from paddle import nn
 from paddle.distributed.fleet import meta_parallel
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
+from paddle.distributed.fleet.meta_parallel.sharding import (
+    group_sharded_optimizer_stage2,
+    group_sharded_stage3,
+)
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.utils import sequence_parallel_utils
 from paddle.incubate.nn import FusedLinear
@@ -16,7 +21,12 @@ from sameloss.common.state.keys import Role
 from sameloss.suite.live.protocol import ModelTensor, Settings
 
 LAYER = nn.Layer
+STAGE1 = dygraph_sharding_optimizer.DygraphShardingOptimizer
+STAGE1_V2 = dygraph_sharding_optimizer.DygraphShardingOptimizerV2
+STAGE2 = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2
+STAGE3 = group_sharded_stage3.GroupShardedStage3
 ROLES = {
+    **dict.fromkeys((STAGE1, STAGE1_V2, STAGE2), "wrapper"),
     paddle.Tensor: "plain",
     paddle.nn.Layer: "model",
     paddle.optimizer.Optimizer: "optimizer",

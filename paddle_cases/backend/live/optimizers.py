@@ -3,10 +3,12 @@
 import re
 from typing import Any, NamedTuple
 
+import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.optimizer import AdamW, Optimizer
 
-from sameloss.suite.live.protocol import OptimizerState, Settings
+from sameloss.suite.live.protocol import MASTER, OptimizerState, Settings
 
 NEUTRAL = {"use_nesterov": "nesterov"}
 RULES = ("epsilon", "momentum", "use_nesterov", "amsgrad", "beta1", "beta2")
@@ -21,7 +23,8 @@ class Slots(NamedTuple):
 
 def unwrap(optimizer: Any) -> Optimizer | None:
     for attribute in ("_inner_opt", "_optim"):  # fleet's wrappers, and group sharding's
-        if (inner := getattr(optimizer, "__dict__", {}).get(attribute)) is not None:
+        inner = getattr(optimizer, "__dict__", {}).get(attribute)
+        if inner is not None and inner is not optimizer:  # stage 3's holds itself
             return unwrap(inner)
     return optimizer if isinstance(optimizer, Optimizer) else None
 
@@ -36,12 +39,23 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
     """Find a parameter's state. Paddle keys it by the master weight or stage 3 slice, if any."""
-    # Not `fw_storage.name`: a forward pass replaces that tensor, and only an update names it again.
-    owner = f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else parameter.name
+    owner = _stepped_name(parameter)
     if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
+        master = _as_tensor(master)
         owner = master.name
     by_name = optimizer._accumulators.items()
     return Slots(master, {name: tensors[owner] for name, tensors in by_name if owner in tensors})
+
+
+def _stepped_name(parameter: Tensor) -> str:
+    # Not `fw_storage.name`: a forward pass replaces that tensor, and only an update names it again.
+    return f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else str(parameter.name)
+
+
+def _as_tensor(loaded: Any) -> Any:
+    """`set_state_dict` keeps what it is given, which may be an array."""
+    is_array = isinstance(loaded, np.ndarray)
+    return paddle.to_tensor(loaded, place=paddle.CPUPlace()) if is_array else loaded
 
 
 def inside(given: Any) -> list[Any]:
@@ -49,25 +63,36 @@ def inside(given: Any) -> list[Any]:
 
 
 def state(optimizer: Any) -> OptimizerState:
-    held, found, loaded = parameters(optimizer), [], _loaded(optimizer)
+    return state_of(optimizer, parameters(optimizer))
+
+
+def state_of(optimizer: Any, held: list[Tensor]) -> OptimizerState:
+    found, loaded = [], _loaded(optimizer)
+    prefix = f"{optimizer._name}_" if optimizer._name else ""
     for parameter in held:
         master, accumulators = slots(optimizer, parameter)
-        found += [] if master is None else [(parameter, "master", master)]
-        for owner in (f"{parameter.name}_fp32_master_0", f"slice@{parameter.name}", parameter.name):
+        found += [] if master is None else [(parameter, MASTER, master)]
+        # Each kind of sharding has its own name for a master, and the slots are named after that.
+        name = _stepped_name(parameter)
+        for owner in (f"{name}_fp32_master_0", name, name.removeprefix("slice@")):
             accumulators = accumulators or loaded.get(owner, {})
-        found += [(parameter, name, tensor) for name, tensor in accumulators.items()]
+        found += [(parameter, s.removeprefix(prefix), each) for s, each in accumulators.items()]
     powers = {f"{tensor.item():.5g}" for _, name, tensor in found if name == "beta2_pow_acc"}
     return OptimizerState(held, found, [optimizer.get_lr()], {"beta2 power": powers})
 
 
 def _loaded(optimizer: Any) -> dict[str, dict[str, Any]]:
     """The slots that were loaded, by their owner. They wait aside until the first update."""
+    found: dict[str, dict[str, Any]] = {}
+    if not optimizer._accumulators_holder:
+        return found
     kind = type(optimizer)  # it has its slots' names as `_moment1_acc_str` and so on
     names = "|".join(str(getattr(kind, key)) for key in dir(kind) if key.endswith("_str"))
-    found: dict[str, dict[str, Any]] = {}
+    prefix = re.escape(f"{optimizer._name}_") if optimizer._name else ""
+    pattern = re.compile(rf"(.+?)_{prefix}({names})_\d+")
     for key, tensor in optimizer._accumulators_holder.items():
-        if match := re.fullmatch(rf"(.+?)_({names})_\d+", key):
-            found.setdefault(match[1], {})[match[2]] = tensor
+        if match := pattern.fullmatch(key):
+            found.setdefault(match[1], {})[match[2]] = _as_tensor(tensor)
     return found
 
 

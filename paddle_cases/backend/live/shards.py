@@ -16,6 +16,8 @@ from sameloss.common.spec.recipe import Recipe
 from sameloss.common.state.regions import Region, Shard
 from sameloss.common.state.slots import ACCUMULATORS, MASTER, POWERS, powers_after, steps_of
 from sameloss.paddle_cases.backend.live import optimizers
+from sameloss.paddle_cases.backend.live.adapters import auto_parallel
+from sameloss.paddle_cases.backend.live.adapters.sharding import without_padding
 from sameloss.suite.backend.context import RankContext
 
 Layers = Iterable[tuple[str, nn.Layer]]  # each with the prefix of its canonical names
@@ -71,8 +73,8 @@ class LocalShards:
         if getattr(parameter, "fw_storage", None) is None:
             return LocalShard(region, parameter)
         size, dp_rank = parameter.fw_storage.shape[0], self.context.dp_rank
-        start, stop = (min(edge * size, region.size) for edge in (dp_rank, dp_rank + 1))
-        return LocalShard(replace(region, flat=(start, stop)), parameter.fw_storage)
+        flat = without_padding(dp_rank * size, (dp_rank + 1) * size, region.size)
+        return LocalShard(replace(region, flat=flat), parameter.fw_storage)
 
     def buffer(self, name: str) -> LocalShard:
         return LocalShard(self._regions[name], self.buffers[name])
@@ -81,7 +83,7 @@ class LocalShards:
         """The part of a parameter for which this rank has a gradient and optimizer state."""
         region = self.weight(name).region
         if flat := self.ranges.get(self.parameters[name].name):
-            return replace(region, flat=(flat[0], max(flat[0], min(flat[1], region.size))))
+            return replace(region, flat=without_padding(*flat, region.size))
         return region
 
     def unrounded(self, inner: Any, name: str) -> LocalShard | None:
@@ -191,14 +193,9 @@ class DistributedShards(LocalShards):
     def _local(self, name: str, tensor: Tensor) -> LocalShard:
         is_matrix = tensor.ndim == 2  # and not a power of beta
         transposed = is_matrix and self._table[name].is_linear
-        region = Region.all_of(tensor.shape, transposed)
         if not tensor.is_dist():
-            return LocalShard(region, tensor)
-        indices = (self.context.dp_rank, self.context.tp_rank)
-        axes = zip(tensor.placements, indices, tensor.process_mesh.shape, strict=True)
-        for placement, index, size in axes:
-            if placement.is_shard():
-                region = region.chunk(placement.get_dim(), index, size)
+            return LocalShard(Region.all_of(tensor.shape, transposed), tensor)
+        region = auto_parallel.region_of(tensor, transposed)
         local = tensor._local_value()
         if tuple(local.shape) != region.box:
             raise ValueError(f"a shard of {name} has shape {local.shape}, not {list(region.box)}")

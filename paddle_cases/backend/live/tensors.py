@@ -37,7 +37,8 @@ def shape(tensor: Any) -> Shape:
 
 
 def local_parts(tensor: Any) -> Iterator[Any]:
-    tensor = getattr(tensor, "fw_storage", tensor)  # sharding stage 3 keeps a slice there
+    if getattr(tensor, "fw_storage", None) is not None:  # sharding stage 3 keeps a slice there
+        tensor = tensor.fw_storage
     if tensor.is_dist():
         tensor = tensor._local_value()
     if tensor.is_sparse():

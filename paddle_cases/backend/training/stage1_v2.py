@@ -65,15 +65,6 @@ class Slices:
 
         buffer.comm_grads = observed
 
-    def ranges(self) -> dict[str, tuple[int, int]]:
-        """The range of each flattened parameter, by Paddle's name. It may reach into padding."""
-        return {
-            name: (int(view._param_begin - view._index), int(view._param_end - view._index))
-            for buffer in self._sharder._comm_buffer_list
-            for name, view in buffer._sharding_param_grad_view.items()
-            if view._param_begin < view._param_end
-        }
-
     def parameters(self) -> list[Tensor]:
         """The slices as parameters. V2 itself gives them their memory only in its first step."""
         self._sharder._assign_slice_grad()

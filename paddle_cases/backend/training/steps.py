@@ -20,6 +20,7 @@ from sameloss.common.state.regions import Shard
 from sameloss.paddle_cases.backend import device, sharding_of
 from sameloss.paddle_cases.backend.device import TYPES
 from sameloss.paddle_cases.backend.live import optimizers
+from sameloss.paddle_cases.backend.live.adapters.sharding import ranges_of
 from sameloss.paddle_cases.backend.live.shards import LocalShards
 from sameloss.paddle_cases.backend.training import (
     freezing,
@@ -71,7 +72,7 @@ class Training:
         self.slices = stage1_v2.Slices(sharder) if stage1_v2.is_used(context.layout) else None
         if self.slices:
             workarounds.make_slices_early(sharder, context.layout)
-            self.local_shards.ranges = self.slices.ranges()
+            self.local_shards.ranges = ranges_of(sharder)
             self.facts["sharding"] = self.slices.describe(has_stepped=False)
         if recipe.precision in TYPES:  # create the masters now, to hold unrounded fp32 weights
             optimizer.allocate_masters(self.inner, self._owned_parameters())

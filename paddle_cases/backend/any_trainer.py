@@ -1,4 +1,4 @@
-"""Puts the bridge under a user's own trainer, for `sameloss check --cpu-bridge`.
+"""Puts the CPU bridge under a user's own trainer, for `sameloss check --cpu-bridge`.
 
 The suite knows a rank's layout before it starts. Here nothing is known when Paddle is imported, so
 every stub goes in, and the ranks meet only when the trainer asks for a process group.
