@@ -24,10 +24,12 @@ part_selftest() { sameloss selftest --out results-selftest; }
 part_cuda-defaults() {
   scripts/stand_in.sh cuda-defaults sameloss run --tier quick --out results-cuda-defaults
 }
-# Two test devices, so that some ranks have their own and others share.
+# Two test devices, so that some ranks have their own and others share. They have no convolution, so
+# the GPU's trainers are checked on the CPU.
 part_testdevice() {
   TESTDEVICE_COUNT=2 SAMELOSS_GPU_SECONDS=2000 scripts/stand_in.sh testdevice \
-    scripts/test_gpu.sh results-testdevice testdevice
+    scripts/test_gpu.sh --only speed,summaries,suite results-testdevice testdevice
+  python tests/trainers/gpu_checks.py --device cpu --seconds 2000 --out results-testdevice/checks
 }
 part_full() { sameloss run; }
 part_models() {

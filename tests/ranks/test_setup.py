@@ -144,6 +144,14 @@ def test_the_gpu_script_records_that_there_is_no_gpu(tmp_path):
     assert record.splitlines()[-1].startswith("FAILED")
 
 
+@pytest.mark.slow
+def test_the_gpu_script_does_not_pass_if_it_skips_every_part(tmp_path):
+    script = '"$ROOT/scripts/test_gpu.sh" --only speed,checks out'
+    done = shell(script, tmp_path, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stdout.count(": SKIPPED")) == (1, 2), done.stdout
+    assert "Torch sees no GPU" in (tmp_path / "out/record.txt").read_text()
+
+
 def test_the_gpu_script_keeps_a_record_that_it_did_not_write(tmp_path):
     (tmp_path / "record.txt").write_text("mine")
     assert shell('"$ROOT/scripts/test_gpu.sh" .', tmp_path).returncode == 2

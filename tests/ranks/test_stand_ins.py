@@ -115,6 +115,18 @@ def test_summaries_are_made_on_the_device_and_equal_numpys(stand_in, python, fra
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("framework", BOTH)
+def test_check_sends_less_than_1_mb_a_step_to_the_host(stand_in, command, tmp_path, framework):
+    stand_in("testdevice")
+    script, log = Path(__file__).parents[1] / "trainers/counted.py", tmp_path / "bytes.log"
+    trainer = [sys.executable, script, framework, "{dir}", log]
+    status, output, _ = command("check", "--out", tmp_path / "results", "--", *trainer)
+    assert status == 0, output
+    sent = list(map(int, log.read_text().split()))
+    assert 0 < min(sent) <= max(sent) < 10**6, sent
+
+
+@pytest.mark.slow
 def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
     stand_in("testdevice")
     trainer = [sys.executable, Path(__file__).parents[1] / "trainers/replayed.py", "{dir}"]

@@ -1,18 +1,19 @@
 """Asserts that a framework's tensors give NumPy's summaries, on the host and on devices.
 
 Arguments: the framework, and the devices, such as `cuda:0` or `testdevice:0 testdevice:1`. With
-`cpu`, the code for devices runs on the CPU's tensors too.
+`cpu`, the code for devices runs on the CPU's tensors too. Status 77 means that it cannot run here.
 """
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # a Python may lack sameloss
 from sharded import tiling
 
 from sameloss.common.state.dtypes import recast
@@ -22,9 +23,18 @@ from sameloss.suite.live import summaries
 from sameloss.suite.live.summaries import ARRAYS
 
 name, devices = sys.argv[1], sys.argv[2:]
+if not importlib.util.find_spec(name):
+    print(f"Skipped: {sys.executable} has no {name}.")
+    sys.exit(77)
 framework = importlib.import_module(name)
 backend = importlib.import_module(f"sameloss.{name}_cases.backend.live.integers")
 is_torch, kind = name == "torch", devices[0].partition(":")[0]
+if (
+    kind in ("cuda", "gpu")
+    and not (framework if is_torch else framework.device).cuda.device_count()
+):
+    print(f"Skipped: {name} sees no GPU.")
+    sys.exit(77)
 SHAPES = [(), (37,), (7, 5), (40_001,), (301, 203), (31, 17, 67), (128, 256), (128, 256)]
 # The types, each with the one in which NumPy holds its bits.
 TYPES = {each: each for each in ("bool", "int8", "float16", "float32", "int64", "float64")}
