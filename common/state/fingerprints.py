@@ -6,7 +6,8 @@ element shows, zeros give 0, and the fingerprints of a tensor's shards add up to
 
 In a small tensor each element is a word, and all are in one row. An item of 8 bytes is two words.
 Elsewhere a word is 8 bytes of memory, since to widen each element is slower than memory. That has
-one blind spot: an even number of changes that are all in the top bits of words, and in no other.
+one blind spot: an even number of changes to the top bit of a word, such as the sign of every second
+float32, if nothing else changes.
 
 On a device, no function here needs more than MOST_ADDED bytes, whatever the tensors' size.
 """
@@ -138,22 +139,23 @@ def _plan(region: Region, width: int, parts: int) -> _Plan:
 
 def _keyed_sums(on: Integers, group: Sequence[Any], plan: _Plan, cut: Cut) -> Any:
     """Sum the same cut of several shards. A large cut takes two kernels, and small ones share."""
-    width, keys = on.width(group[0]), constant(on, _keys, 0, _SMALL)[: plan.columns]
-    is_short = (cut.stop - cut.start) * width < on.joins_below
+    keys = constant(on, _keys, 0, _SMALL)[: plan.columns]
+    is_short = (cut.stop - cut.start) * on.width(group[0]) < on.joins_below
     step = max(1, _ROWS * _COLUMNS // (cut.rows * plan.columns)) if is_short else 1
-    sums = []
-    for at in range(0, len(group), step):
-        parts = [flat_range(on, each, cut.start, cut.stop) for each in group[at : at + step]]
-        words = in_rows(on, joined(on, parts), len(parts), cut, plan.row)
-        if width == 8:  # or two changes of a float64's sign would cancel
-            words = on.widen(on.view(words, 4))
-        else:
-            words = on.widen(words) if plan.is_small else on.view(words, 8)
-        sums.append(on.dot(words, keys))
+    together = (group[at : at + step] for at in range(0, len(group), step))
+    sums = joined(on, [on.dot(_words(on, each, plan, cut), keys) for each in together])
     if plan.is_small:
-        return joined(on, sums)
+        return sums
     keys = constant(on, _keys, _SMALL + cut.first_row, cut.rows)
-    return on.dot(joined(on, sums).reshape((len(group), cut.rows)), keys)
+    return on.dot(sums.reshape((len(group), cut.rows)), keys)
+
+
+def _words(on: Integers, group: Sequence[Any], plan: _Plan, cut: Cut) -> Any:
+    values = joined(on, [flat_range(on, each, cut.start, cut.stop) for each in group])
+    values = in_rows(on, values, len(group), cut, plan.row)
+    if on.width(values) == 8:  # or two changes of a float64's sign would cancel
+        return on.widen(on.view(values, 4))
+    return on.widen(values) if plan.is_small else on.view(values, 8)
 
 
 def _blocks_of_columns(
