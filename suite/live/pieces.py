@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from sameloss.common.arrays import Array
-from sameloss.common.state.integers import HOST
+from sameloss.common.state.integers import HOST, TYPES
 
 PIECE = 1 << 21  # the most elements that are copied at once, from a GPU or a strided tensor
 _TYPES = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)} | {16: np.dtype("c16")}
+_INTEGERS = _TYPES | {width: np.dtype(name) for width, name in TYPES.items()}
 
 
 def pieces(tensor: Any) -> Iterator[Any]:
@@ -45,11 +46,13 @@ def memory_of(tensor: Any) -> Array:
 def integers_of(tensor: Any, strides: Sequence[int] | None) -> Array:
     """View a CPU tensor's bits in its own shape, while it exists. None means contiguous."""
     shape, width = tuple(tensor.shape), tensor.element_size()
-    if strides is None or 0 in shape:
-        return HOST.of(memory_of(tensor).reshape(shape))
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = math.prod(shape)
+    if strides and span:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        strides = [stride * width for stride in strides]
     memory = _bytes(span * width).from_address(tensor.data_ptr())
-    return HOST.of(np.ndarray(shape, _TYPES[width], memory, 0, [each * width for each in strides]))
+    integers: Array = np.ndarray(shape, _INTEGERS[width], memory, 0, strides if span else None)
+    return integers if width <= 8 else HOST.of(integers)
 
 
 @functools.lru_cache(256)
