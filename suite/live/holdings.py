@@ -121,7 +121,8 @@ class Holdings:
 
     def _gradients(self, tensors: Sequence[Any]) -> Iterator[Held]:
         for tensor in tensors:
-            if (gradient := self.reader.gradient(tensor)) is not None:
+            gradient = self._placing.gradients.get(id(tensor), self.reader.gradient(tensor))
+            if gradient is not None:
                 yield from self._like(tensor, gradient, Role.GRADIENT)
 
     def _like(self, tensor: Any, other: Any, role: Role, slot: str = "") -> Iterator[Held]:

@@ -175,6 +175,8 @@ class Placing:
     parts: dict[int, list[Part]]
     # The live tensors that hold the models' parameters and buffers, by their id.
     weights: dict[int, Any] = field(default_factory=dict)
+    # By a tensor's id, the gradient that `parts` places, if it is not the object that `grad` gives.
+    gradients: dict[int, Any] = field(default_factory=dict)
 
     def owners(self) -> list[Any]:
         """List the models' own tensors, of which this rank has some values."""

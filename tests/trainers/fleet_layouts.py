@@ -1,18 +1,7 @@
-"""Trains one small model under many of Paddle's layouts, and keeps what `check`'s reader sees.
+"""One small model under many of Paddle's layouts, such as `tp2 pp2 sharding2 v2`.
 
-Each line of its input has a folder and a layout, such as `tp2 pp2 sharding2 v2`. It forks the
-ranks, so Paddle is imported once, and answers with 0 if all of them ended well. With `loads`, the
-ranks load the optimizer that the same layout saved after step 1, and make step 2.
+With `loads`, the ranks load the optimizer that the same layout saved after step 1, and make step 2.
 """
-
-import json
-import os
-import pickle
-import re
-import signal
-import sys
-import traceback
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -23,18 +12,9 @@ from paddle.distributed.fleet import meta_parallel as parallel
 from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import mix_precision_utils
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequences
-
-from sameloss.common.state.keys import Role
-from sameloss.paddle_cases.backend import BACKEND
-from sameloss.suite.check.probe.inventory import Inventory
-from sameloss.suite.check.probe.object_search import Search
+from trainers.fleet_ranks import READER, as_paddle_has_it, serve, size, words
 
 VOCABULARY, WIDTH, HIDDEN, LENGTH, BLOCKS, BATCH = 22, 11, 14, 4, 6, 24
-READER = BACKEND.reader()
-
-
-def size(axis):
-    return int(next((w[len(axis) :] for w in words if re.fullmatch(rf"{axis}\d", w)), 1))
 
 
 def fill(parameter, seed, axis=None):
@@ -197,51 +177,6 @@ def with_auto_parallel(mesh):
     return model, dist.shard_optimizer(adamw(model), stage)
 
 
-class Listener:
-    """Builds the holdings at each moment at which `check` does, and keeps those of each update."""
-
-    def __init__(self):
-        self.events, self.updates = [], []
-
-    def __getattr__(self, _):
-        return lambda *_: None
-
-    def holdings(self):
-        (held,) = Inventory([READER], Search([READER]).run(whole=True)).holdings()
-        return held
-
-    def forward(self, layer, inputs, training, autocast):
-        list(self.holdings().weights(Role.BUFFER))
-        self.events.append(("forward", sum(len(each) for each in inputs[0])))
-
-    def backward(self, loss):
-        list(self.holdings().accumulated())
-        self.events.append(("backward", loss is not None))
-
-    def update_starts(self, optimizer):
-        held = self.holdings()
-        found = [*held.weights(Role.PARAMETER), *held.slots(), *held.gradients()]
-        self.updates.append([(h.key, h.region, h.part.shape, array(h.values)) for h in found])
-        self.events.append(("update", None))
-
-    def update_ends(self):
-        self.events.append(("end", None))
-
-
-def array(tensor):
-    return tensor.astype("float32").numpy().copy()
-
-
-def as_paddle_has_it(model, optimizer):
-    """Read one process's state with nothing of ours, for a reference."""
-    found = {}
-    for name, each in model.named_parameters():
-        found[name, "parameter", ""], found[name, "gradient", ""] = array(each), array(each.grad)
-        for slot, tensors in optimizer._accumulators.items():
-            found[name, "slot", slot] = array(tensors[each.name])
-    return found
-
-
 def save(state, path):
     """`paddle.save` takes no distributed tensor, so each goes as its local value and placements."""
     if "auto" in words:
@@ -266,11 +201,8 @@ def load(path):
     return state
 
 
-def train(folder):
-    listener, rank = Listener(), dist.get_rank()
-    BACKEND.bridge(folder)
-    if words != ["reference"]:
-        READER.hooks.install(lambda: listener)
+def train(folder, listener):
+    rank = dist.get_rank()
     replicas = size("dp") * size("sharding")
     if "auto" in words:
         dist.init_parallel_env()
@@ -312,39 +244,6 @@ def train(folder):
             optimizer.clear_grad()
         if step == 1:
             save(paddle.optimizer.Optimizer.state_dict(inner), saved)
-    (folder / f"{rank}.pickle").write_bytes(pickle.dumps((listener.events, listener.updates)))
-    if dist.get_world_size() > 1:
-        dist.barrier()
 
 
-def start(folder, rank, world):
-    if child := os.fork():
-        return child
-    try:
-        signal.alarm(300)
-        with (folder / f"{rank}.log").open("w") as log:
-            os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
-        endpoints = [f"127.0.0.1:{n + 1}" for n in range(world)]  # they only count the ranks
-        os.environ.update(
-            PADDLE_TRAINER_ID=str(rank),
-            PADDLE_TRAINERS_NUM=str(world),
-            PADDLE_CURRENT_ENDPOINT=endpoints[rank],
-            PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
-        )
-        train(folder)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
-    os._exit(0)
-
-
-for line in sys.stdin:
-    where, words = json.loads(line)
-    world = int(np.prod([size(axis) for axis in ("tp", "pp", "sharding", "dp", "mp")]))
-    running, status = {start(Path(where), rank, world) for rank in range(world)}, 0
-    while running:
-        ended, status = os.wait() if not status else (os.wait()[0], status)
-        running.remove(ended)
-        for each in running if status else ():
-            os.kill(each, signal.SIGKILL)
-    print(status, flush=True)
+serve(train)

@@ -45,11 +45,24 @@ BATCH = 24
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Gives the events and the updates of each rank."""
     pytest.importorskip("paddle")
-    root, done = tmp_path_factory.mktemp("layouts"), {}
+    yield from serving(sys.executable, "fleet_layouts.py", tmp_path_factory.mktemp("layouts"))
+
+
+@pytest.fixture(scope="module")
+def run_formers(tmp_path_factory):
+    if "LIBRARIES" not in os.environ:
+        pytest.skip("needs the environments of scripts/test_trainers.sh")
+    python = f"{os.environ['LIBRARIES']}/trainers-paddle/bin/python"
+    script, root = "with_libraries/paddleformers_layouts.py", tmp_path_factory.mktemp("formers")
+    yield from serving(python, script, root)
+
+
+def serving(python, script, root):
+    """Yield a function that gives the events and the updates of each rank of a layout."""
+    done = {}
     server = subprocess.Popen(
-        [sys.executable, ROOT / "tests/trainers/fleet_layouts.py"],
+        [python, ROOT / "tests/trainers" / script, root],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -72,18 +85,21 @@ def run(tmp_path_factory):
         yield ranks
 
 
-def merged(ranks, update):
-    """Join the shards of one update. Replicas must be equal."""
-    shards, shapes = defaultdict(dict), {}
+def merged(ranks, update, sums=False):
+    """Join the shards of one update. Replicas must be equal. With `sums`, add up partial gradients."""
+    shards, shapes, terms = defaultdict(dict), {}, defaultdict(int)
     for _, updates in ranks:
         for key, region, shape, values in updates[update]:
             name = key.name, key.role.value, key.slot
-            assert region is not None and not key.model, key
+            if region is None:
+                assert sums and key.role.value == "gradient", key
+                terms[name] += values
+                continue
             shapes[name], values = shape, values.reshape(region.shape)
             np.testing.assert_array_equal(shards[name].setdefault(region, values), values, str(key))
     for name, regions in shards.items():
         assert covers(regions), name
-    return {
+    return terms | {
         name: merge(Shard("", *each) for each in parts.items()).reshape(shapes[name])
         for name, parts in shards.items()
     }
@@ -101,7 +117,7 @@ def assert_close(actual, expected):
 def test_the_shards_merge_into_one_process_s_tensors(run, layout):
     ((_, expected),) = run("reference")
     for update in (0, 1):
-        assert_close(merged(run(layout), update), expected[update])
+        assert_close(merged(run(layout), update, "auto" in layout), expected[update])
 
 
 @pytest.mark.slow
@@ -117,7 +133,7 @@ def test_gradients_are_read_before_the_clip(run, layout):
 def test_loaded_slots_are_those_that_were_saved(run, layout):
     saved, loaded = (
         {name: values for name, values in each.items() if name[1] == "slot"}
-        for each in (merged(run(layout), 1), merged(run(layout, "loads"), 0))
+        for each in (merged(run(layout), 1, True), merged(run(layout, "loads"), 0, True))
     )
     assert saved
     np.testing.assert_equal(loaded, saved)
@@ -151,3 +167,13 @@ def test_the_hooks_see_each_step_once(run, layout):
     assert [each for each in rows if each] == [2 * BATCH // replicas] * ends and rows[0]
     assert [each for each in losses if each] == [2 * sizes.get("micro", 1)] * ends
     assert losses[0 if "dualpipe" in layout else -1]
+
+
+@pytest.mark.libraries
+@pytest.mark.parametrize(
+    "layout", ["llama tp2", "llama pp2", "llama tp2 pp2", "ernie4_5 tp2", "ernie4_5 pp2", "phi3 tp2"]
+)
+def test_paddleformers_shards_merge_into_its_plain_models_tensors(run_formers, layout):
+    ((_, expected),) = run_formers(f"{layout.split()[0]} reference")
+    for update in (0, 1):
+        assert_close(merged(run_formers(layout), update), expected[update])

@@ -16,6 +16,10 @@ def place(placing: Placing) -> None:
     for key, part in owners.items():
         if part.owner.is_dist():
             placing.parts[key] = _placed(part, part.owner)
+            main = getattr(part.owner, "main_grad", None)
+            gradient = part.owner.grad if main is None and part.owner.is_leaf else main
+            if gradient is not None and gradient.is_dist():  # each read gives a new object
+                placing.gradients[key], placing.parts[id(gradient)] = gradient, _placed(part, gradient)
     for state in placing.states:
         for parameter, _, value in state.slots:
             if id(parameter) in owners and tensors.is_tensor(value) and value.is_dist():
@@ -41,7 +45,9 @@ def _placed(part: Part, tensor: Any) -> list[Part]:
 
 
 def _is_plain(placement: Any) -> bool:
-    """Whether it neither interleaves its shards nor changes the order of the mesh's axes."""
+    """Whether it is no term of a sum, and keeps its shards and the mesh's axes in order."""
+    if placement.is_partial():
+        return False
     if not hasattr(placement, "get_split_factor"):
         return True
     return bool(placement.get_split_factor() == 1 and not placement.get_co_shard_order())

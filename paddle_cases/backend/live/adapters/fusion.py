@@ -5,7 +5,6 @@ Paddle keeps no list of what is in a buffer, so the addresses say it.
 
 import math
 from bisect import bisect_left
-from dataclasses import replace
 from typing import Any
 
 from sameloss.paddle_cases.backend.live import tensors
@@ -25,7 +24,8 @@ def place(placing: Placing) -> None:
         first, last = (bisect_left(views, edge, key=_address) for edge in (begin, end))
         if inside := views[first:last]:
             placing.parts[id(buffer)] = [
-                replace(part, start=(_address(part) - begin) // width) for part in inside
+                part.run(0, math.prod(part.owner.shape), (_address(part) - begin) // width)
+                for part in inside
             ]
 
 

@@ -39,9 +39,8 @@ def stage2(placing: Placing) -> None:
 
 
 def stage3(placing: Placing) -> None:
-    """A large parameter is a flat slice in `fw_storage`, except while its layer runs.
-
-    Each pass makes that tensor anew, so the optimizer's own list may be out of date."""
+    """A large parameter is a flat slice in `fw_storage`, except while its layer runs, and its
+    gradient is in `bw_storage`. Each pass makes those anew, so the optimizer's list may be stale."""
     every = (layer for _, layers in placing.models for layer in layers.values())
     for sharder in _of_kind(every, models.STAGE3):
         inner = optimizers.unwrap(sharder._optim)
@@ -53,12 +52,13 @@ def stage3(placing: Placing) -> None:
                 parts = _sliced(parts, *ranges[sharder._rank])
             slices[id(each)] = parts
             if getattr(each, "fw_storage", None) is not None:
-                placing.parts[id(each)] = placing.parts[id(each.fw_storage)] = parts
+                placing.parts[id(each)] = parts
         stepped = [each for each in parameters if each.name in names and slices[id(each)]]
-        states = _steps_on(placing, inner, stepped)
-        _place_slots(placing, states, slices)
-        for state in states:  # the gradient is the slice's
-            state.parameters = [_slice_of(each) for each in stepped]
+        _place_slots(placing, _steps_on(placing, inner, stepped), slices)
+        for each in stepped:
+            if getattr(each, "bw_storage", None) is not None:
+                placing.gradients[id(each)] = each.bw_storage
+                placing.parts[id(each.bw_storage)] = slices[id(each)]
 
 
 def ranges_of(sharder: Any) -> dict[str, tuple[int, int]]:
@@ -80,14 +80,8 @@ def _sliced(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
     for part in parts:
         first, last = without_padding(start, stop, math.prod(part.owner.shape))
         if first < last:
-            found.append(
-                replace(part, region=part.region and replace(part.region, flat=(first, last)))
-            )
+            found.append(part.run(first, last - first))
     return found
-
-
-def _slice_of(parameter: Any) -> Any:
-    return parameter if getattr(parameter, "fw_storage", None) is None else parameter.fw_storage
 
 
 def _of_kind(objects: Iterable[Any], kind: type) -> list[Any]:
