@@ -22,5 +22,5 @@ export LIBRARIES="$VENVS"
 if [[ "${1:-}" == --record ]]; then
   PYTHONPATH=tests "$runner" -m trainers.record "${@:2}"
 else
-  "$runner" -m pytest tests/trainers/test_live.py -m libraries "$@"
+  "$runner" -m pytest tests/trainers -m libraries "$@"
 fi

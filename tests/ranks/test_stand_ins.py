@@ -234,3 +234,16 @@ def test_fleet_averages_in_the_test_devices_collectives(stand_in):
     stand_in("testdevice", TESTDEVICE_COUNT="2")
     with Runner(Settings(device="testdevice"), ["paddle"], None) as runner:
         assert_red(runner, quick("expert_parallel"), "sum_for_an_average", "in the gradient")
+
+
+@pytest.mark.slow
+def test_the_bridge_of_check_stays_off_on_a_device(stand_in, python, tmp_path):
+    stand_in("testdevice", TESTDEVICE_COUNT="1")
+    code = (
+        "import os, pathlib, paddle; from sameloss.paddle_cases.backend import BACKEND\n"
+        "before = paddle.CUDAPlace, dict(os.environ)\n"
+        f"assert BACKEND.bridge(pathlib.Path({str(tmp_path)!r})) == ''\n"
+        "assert before == (paddle.CUDAPlace, dict(os.environ)) and paddle.get_device() != 'cpu'"
+    )
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr

@@ -53,7 +53,6 @@ strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": BATCH //
 fleet.init(is_collective=True, strategy=strategy)
 grid = fleet.get_hybrid_communicate_group()
 paddle.seed(0)
-parallel.get_rng_state_tracker().add("model_parallel_rng", 1 + grid.get_model_parallel_rank())
 
 described = [parallel.LayerDesc(kind) for kind in (Embedding, Block, Block)]
 described.append(parallel.LayerDesc(parallel.ColumnParallelLinear, WIDTH, VOCABULARY))

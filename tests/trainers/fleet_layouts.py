@@ -177,39 +177,31 @@ def with_auto_parallel(mesh):
     return model, dist.shard_optimizer(adamw(model), stage)
 
 
-def save(state, path):
-    """`paddle.save` takes no distributed tensor, so each goes as its local value and placements."""
+def save(inner, path):
+    state = paddle.optimizer.Optimizer.state_dict(inner)
     if "auto" in words:
-        state = {
-            name: (
-                each._local_value(),
-                list(each.shape),
-                [p.is_shard() and [p.get_dim()] for p in each.placements],
-            )
-            for name, each in state.items()
-        }
-    paddle.save(state, path)
+        dist.save_state_dict(state, str(path))
+    else:
+        paddle.save(state, f"{path}-{dist.get_rank()}.pdopt")
 
 
-def load(path):
-    state = paddle.load(path, return_numpy="arrays" in words)
-    for name, (local, shape, axes) in state.items() if "auto" in words else ():
-        placements = [dist.Shard(*each) if each else dist.Replicate() for each in axes]
-        state[name] = dist.auto_parallel.moe_utils._dtensor_from_local(
-            local, dist.get_mesh(), placements, shape
-        )
-    return state
+def load(optimizer, inner, path):
+    if "auto" in words:  # it loads only into tensors that exist
+        block = paddle.static.default_main_program().global_block()
+        optimizer._create_accumulators(block, inner._parameter_list)
+        dist.load_state_dict(paddle.optimizer.Optimizer.state_dict(inner), str(path))
+    else:
+        file = f"{path}-{dist.get_rank()}.pdopt"
+        inner.set_state_dict(paddle.load(file, return_numpy="arrays" in words))
 
 
 def train(folder, listener):
-    rank = dist.get_rank()
     replicas = size("dp") * size("sharding")
     if "auto" in words:
         dist.init_parallel_env()
         mesh = dist.ProcessMesh(
             np.arange(replicas * size("mp")).reshape(replicas, -1), ["dp", "mp"]
         )
-        dist.set_mesh(mesh)
         model, optimizer = with_auto_parallel(mesh)
     elif words == ["reference"]:
         optimizer = adamw(model := Plain())
@@ -217,9 +209,9 @@ def train(folder, listener):
         model, optimizer = with_fleet()
         grid = fleet.get_hybrid_communicate_group()
         replica = grid.get_data_parallel_rank() + grid.get_sharding_parallel_rank()
-    inner, saved = READER.optimizers.inside(optimizer)[0], str(folder.parent / f"{rank}.pdopt")
+    inner, saved = READER.optimizers.inside(optimizer)[0], folder.parent / "saved"
     if "loads" in words:
-        inner.set_state_dict(load(saved))
+        load(optimizer, inner, saved)
     if "half" in words:  # a CPU has no kernel to train in it, so this only makes the masters
         if "v2" in words:
             optimizer._inner_opt._assign_slice_grad()
@@ -243,7 +235,7 @@ def train(folder, listener):
             optimizer.step()
             optimizer.clear_grad()
         if step == 1:
-            save(paddle.optimizer.Optimizer.state_dict(inner), saved)
+            save(inner, saved)
 
 
 serve(train)

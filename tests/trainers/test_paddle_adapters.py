@@ -86,7 +86,7 @@ def serving(python, script, root):
 
 
 def merged(ranks, update, sums=False):
-    """Join the shards of one update. Replicas must be equal. With `sums`, add up partial gradients."""
+    """Join one update's shards. Replicas must be equal. With `sums`, partial gradients add up."""
     shards, shapes, terms = defaultdict(dict), {}, defaultdict(int)
     for _, updates in ranks:
         for key, region, shape, values in updates[update]:
@@ -171,7 +171,8 @@ def test_the_hooks_see_each_step_once(run, layout):
 
 @pytest.mark.libraries
 @pytest.mark.parametrize(
-    "layout", ["llama tp2", "llama pp2", "llama tp2 pp2", "ernie4_5 tp2", "ernie4_5 pp2", "phi3 tp2"]
+    "layout",
+    ["llama tp2", "llama pp2", "llama tp2 pp2", "ernie4_5 tp2", "ernie4_5 pp2", "phi3 tp2"],
 )
 def test_paddleformers_shards_merge_into_its_plain_models_tensors(run_formers, layout):
     ((_, expected),) = run_formers(f"{layout.split()[0]} reference")

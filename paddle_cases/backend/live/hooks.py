@@ -70,12 +70,12 @@ def _hook_stages(listener: Callable[[], Listener], patch: Outermost) -> None:
     original = PipelineLayer.forward
 
     @functools.wraps(original)
-    def forward(stage: Any, input: Any, chunk_id: int | None = None) -> Any:
+    def forward(stage: Any, input: Any, chunk_id: int | None = None, **options: Any) -> Any:
         with patch.aside() as is_outermost:
             if is_outermost and paddle.in_dynamic_mode():
                 batch = input if stage._stage_id == 0 and not chunk_id else ()
                 listener().forward(stage, ((batch,), {}), paddle.is_grad_enabled(), _autocast())
-            return original(stage, input, chunk_id)
+            return original(stage, input, chunk_id, **options)
 
     PipelineLayer.forward = forward
 

@@ -57,13 +57,17 @@ def train(folder, listener):
         shutil.copytree(source, folder / "source")
     if dist.get_world_size() > 1:
         dist.barrier()
-    model = kind.from_pretrained(str(folder / "source"), config=configuration(kind), dtype="float32")
+    model = kind.from_pretrained(
+        str(folder / "source"), config=configuration(kind), dtype="float32"
+    )
     model.train()
     optimizer = paddle.optimizer.AdamW(1e-2, epsilon=1e-3, parameters=model.parameters())
     if "reference" not in words:
         model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
     for step in (1, 2):
-        tokens, labels = map(paddle.to_tensor, np.random.default_rng(step).integers(16, size=(2, 4, 6)))
+        tokens, labels = map(
+            paddle.to_tensor, np.random.default_rng(step).integers(16, size=(2, 4, 6))
+        )
         if size("pp") > 1:  # without this mask, a Pipe class attends to later tokens
             model.train_batch([(tokens, paddle.full([4, 1, 6, 1], 6, "int32")), labels], optimizer)
             continue

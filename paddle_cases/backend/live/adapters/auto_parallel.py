@@ -19,7 +19,10 @@ def place(placing: Placing) -> None:
             main = getattr(part.owner, "main_grad", None)
             gradient = part.owner.grad if main is None and part.owner.is_leaf else main
             if gradient is not None and gradient.is_dist():  # each read gives a new object
-                placing.gradients[key], placing.parts[id(gradient)] = gradient, _placed(part, gradient)
+                placing.gradients[key], placing.parts[id(gradient)] = (
+                    gradient,
+                    _placed(part, gradient),
+                )
     for state in placing.states:
         for parameter, _, value in state.slots:
             if id(parameter) in owners and tensors.is_tensor(value) and value.is_dist():
@@ -40,7 +43,9 @@ def _placed(part: Part, tensor: Any) -> list[Part]:
     if dist.get_rank() not in tensor.process_mesh.process_ids or not tensor._is_initialized():
         return []  # another stage has it
     region = region_of(tensor)
-    is_known = tuple(tensor._local_shape) == region.box and all(map(_is_plain, tensor.placements))
+    axes = zip(tensor.placements, tensor.process_mesh.shape, strict=True)
+    is_plain = all(size == 1 or _is_plain(placement) for placement, size in axes)
+    is_known = is_plain and tuple(tensor._local_shape) == region.box
     return [replace(part, region=region if is_known else None)]
 
 

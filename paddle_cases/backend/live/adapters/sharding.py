@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from sameloss.paddle_cases.backend.live import models, optimizers
@@ -39,8 +38,9 @@ def stage2(placing: Placing) -> None:
 
 
 def stage3(placing: Placing) -> None:
-    """A large parameter is a flat slice in `fw_storage`, except while its layer runs, and its
-    gradient is in `bw_storage`. Each pass makes those anew, so the optimizer's list may be stale."""
+    """A large parameter is a flat slice in `fw_storage`, except while its layer runs.
+
+    Its gradient is in `bw_storage`. Each pass makes both anew, so the optimizer's list is stale."""
     every = (layer for _, layers in placing.models for layer in layers.values())
     for sharder in _of_kind(every, models.STAGE3):
         inner = optimizers.unwrap(sharder._optim)
