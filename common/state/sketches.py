@@ -1,5 +1,6 @@
 """Approximate summaries of tensors, from which their distance can be told."""
 
+import functools
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.state.regions import Region
 
 WIDTH = 509  # a prime, so that a sketch's rows do not line up with those of a tensor
-AT_ONCE = 2048 * WIDTH
+AT_ONCE = 128 * WIDTH  # what fits in a cache
 MASKED = 1e30  # anything as large stands for "masked out", and would drown the other values
 
 
@@ -26,13 +27,24 @@ def sketch(values: Array, region: Region | None = None) -> Array:
     start, run = region.as_run(values)
     first, left = divmod(parts * start, WIDTH)
     flat = np.ascontiguousarray(run).view(run.real.dtype)
-    signs = np.random.RandomState(0)
-    signs.choice(2, first)  # those of the rows before the shard
+    signs = _signs(1 << (first + flat.size // WIDTH + 2).bit_length())[first:]
     for at in range(-left, flat.size, AT_ONCE):
-        piece, skipped = flat[max(at, 0) : at + AT_ONCE], max(-at, 0)
+        piece, skipped = unmasked(flat[max(at, 0) : at + AT_ONCE]), max(-at, 0)
         rows = np.zeros((math.ceil((skipped + piece.size) / WIDTH), WIDTH))
         rows.reshape(-1)[skipped : skipped + piece.size] = piece
-        rows[np.abs(rows) >= MASKED] = 0
-        rows *= signs.choice((-1.0, 1.0), (len(rows), 1))
-        sums += rows.sum(axis=0)[: len(sums)]
+        sums += np.einsum("i,ij", signs[: len(rows)], rows)[: len(sums)]
+        signs = signs[len(rows) :]
     return sums
+
+
+def unmasked(values: Array) -> Array:
+    """Put zeros where the values are masked out."""
+    if values.dtype.kind != "f" or -MASKED < float(values.min()) <= float(values.max()) < MASKED:
+        return values
+    return np.where(np.abs(values, dtype=np.float64) >= MASKED, 0, values)
+
+
+@functools.cache
+def _signs(count: int) -> Array:
+    """One for each row. A longer list starts with the same ones."""
+    return np.random.RandomState(0).choice((-1.0, 1.0), count)

@@ -103,6 +103,7 @@ class Recording:
     events: tuple[FileEvent, ...] = ()  # of the save that was followed change by change
     killed_at: FileEvent | None = None
     traces: tuple[Trace, ...] = ()  # its first steps, layer by layer
+    evaluation: Trace | None = None  # its first one
     rates: Mapping[int, list[float]] = field(default_factory=dict)  # of each traced update, from 0
     output: str = ""  # the last lines that it printed
 

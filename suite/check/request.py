@@ -40,6 +40,7 @@ class Request:
     losses_only: bool = False
     guard: bool = True
     cpu_bridge: bool = False
+    mapping: Path | None = None
 
     @property
     def name(self) -> str:
@@ -77,6 +78,7 @@ class Request:
         options += [
             ("--steps", self.steps),
             ("--dir", self.folder),
+            ("--mapping", self.mapping),
             ("--rtol", self.rtol),
             ("--signal", self.signal and self.signal.name.removeprefix("SIG")),
             *(("--ignore", pattern) for pattern in self.ignore),

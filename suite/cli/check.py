@@ -10,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import sameloss
+from sameloss.common.checkpoint import mapping
 from sameloss.common.errors import UsageError, require
 from sameloss.suite.check.checking import check
 from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
@@ -56,6 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resume-with", metavar="'COMMAND'", help="resume under this command instead")
     add("--against", metavar="'COMMAND'", help="compare with this port, layer by layer")
     add("--same-start", action="store_true", help="give the port the original's starting weights")
+    add("--mapping", type=Path, metavar="FILE",
+        help="say which of the original's tensors the port's are, in TOML or JSON")  # fmt: skip
     add("--dir", type=Path, metavar="PATH",
         help="the folder that the trainer's configuration names; new or empty")  # fmt: skip
     add("--losses-only", action="store_true", help="compare no tensor, and pass on equal losses")
@@ -114,6 +117,12 @@ def request_of(arguments: argparse.Namespace) -> Request:
         not (arguments.same_start and arguments.losses_only),
         "--same-start works on the tensors, so it cannot go with --losses-only",
     )
+    if arguments.mapping:
+        require(
+            arguments.against is not None and not arguments.losses_only,
+            "--mapping needs --against, and cannot go with --losses-only",
+        )
+        mapping.read(arguments.mapping)
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
     least = max(stops, default=DEFAULT_STOP if arguments.against is None else 0) + 1
     require(
@@ -140,6 +149,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
         arguments.losses_only,
         not arguments.no_guard,
         arguments.cpu_bridge,
+        mapping=arguments.mapping,
     )
 
 

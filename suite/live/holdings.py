@@ -14,7 +14,7 @@ from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.regions import Region
 from sameloss.common.state.wrappers import plain_name
 from sameloss.suite.live import masters
-from sameloss.suite.live.protocol import MASTER, UNNAMED, OptimizerState, Part, Placing
+from sameloss.suite.live.protocol import MASTER, UNNAMED, Gradients, OptimizerState, Part, Placing
 from sameloss.suite.live.reader import Reader
 
 
@@ -68,6 +68,13 @@ class Holdings:
     def gradients(self) -> Iterator[Held]:
         """Yield the gradients that the optimizers step on. In an update, they are reduced."""
         return self._gradients(list({id(p): p for s in self.states for p in s.parameters}.values()))
+
+    def gradients_of(self, gradients: Gradients) -> Iterator[Held]:
+        """Yield those gradients, which need not be the ones that their parameters have."""
+        self._name_strays()
+        for parameter, gradient in gradients:
+            if gradient is not None and self._parts.get(id(parameter)):
+                yield from self._like(parameter, gradient, Role.GRADIENT)
 
     def slots(self) -> Iterator[Held]:
         """Yield the optimizers' tensors. A master copy is a slot of its parameter."""

@@ -302,3 +302,23 @@ class Hooks(Protocol):
         self, layer: Any, enters: Callable[[Any], None], leaves: Callable[[Any], None]
     ) -> list[Any]:
         """Report the inputs and outputs of each call. Return handles that have `remove()`."""
+
+
+Gradients = Sequence[tuple[Any, Any]]  # each is a parameter, and its gradient or None
+
+
+class GradientListener(Protocol):
+    def clips(self, gradients: Gradients) -> None:
+        """One of the framework's clips is about to get these."""
+
+    def applies(self, optimizer: Any, gradients: Gradients, scale: float) -> None:
+        """An optimizer's rule is about to use these, after any clip. It divides them by `scale`."""
+
+
+class Tracing(Protocol):
+    """The further hooks of a run whose steps are traced layer by layer."""
+
+    def install(self, listener: Callable[[], GradientListener]) -> None: ...
+
+    def local(self, tensor: Any) -> Any:
+        """Return this rank's values of an activation."""

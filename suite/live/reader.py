@@ -18,6 +18,7 @@ class Reader:
     optimizers: protocol.Optimizers
     process: protocol.Process
     hooks: protocol.Hooks
+    tracing: protocol.Tracing
     # It raises UsageError for an optimizer whose state the other framework cannot take.
     access: Callable[[Any], protocol.OptimizerAccess]
     adapters: Sequence[protocol.Adapter] = ()  # in the order in which they place shards

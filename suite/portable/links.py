@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.mapping import Given, Match, Rules
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.errors import UsageError, require
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.live.protocol import ModelTensor
 from sameloss.suite.live.reader import Reader
-from sameloss.suite.portable.mapping import Match, Rules
 
 MEAN, COUNT = "running_mean", "num_batches_tracked"
 # For each batch norm that counts no batches: the count that was loaded, until the next save.
@@ -29,6 +29,7 @@ class Link:
 
     parts: list[ModelTensor]
     transposed: bool
+    groups: int
     shapes: list[Shape]  # of the stored tensors
     names: list[list[str]] = field(default_factory=list)  # of each; several if it is tied
 
@@ -39,10 +40,11 @@ class Link:
     def to_stored(self, arrays: Sequence[Array]) -> list[Array]:
         """From an array in the own shape of each part, to one for each stored tensor."""
         neutral = [part.to_neutral(each) for part, each in zip(self.parts, arrays, strict=True)]
-        return _regroup([each.T if self.transposed else each for each in neutral], self.shapes)
+        turned = [each.T if self.transposed else each for each in neutral]
+        return _regroup(turned, self.shapes, self.groups)
 
     def from_stored(self, arrays: Sequence[Array]) -> list[Array]:
-        pieces = _regroup(arrays, _shapes(self.parts, self.transposed))
+        pieces = _regroup(arrays, _shapes(self.parts, self.transposed), self.groups)
         return [
             part.from_neutral(each.T if self.transposed else each)
             for part, each in zip(self.parts, pieces, strict=True)
@@ -52,7 +54,7 @@ class Link:
 class LinkedModel:
     """A user's model and optimizer as links. What stands in the way gathers in `problems`."""
 
-    def __init__(self, model: Any, optimizer: Any, mapping: Mapping[Any, Any] | None) -> None:
+    def __init__(self, model: Any, optimizer: Any, mapping: Given) -> None:
         self.reader = reader = _reader_of(model)
         _, unwrapped = next(reader.neutral_layers(model))
         require(
@@ -99,14 +101,15 @@ class LinkedModel:
             elif (dtype := dtype_of(part.tensor)) not in CODES:
                 self.problems.append(f"{part.name} is {dtype}, which a portable model cannot hold")
         own = _shapes(parts, match.transposed)
-        if (shapes := _cut(own, match.shares)) is None:
+        if (shapes := _cut(own, match.shares, match.groups)) is None:
             self.problems.append(
                 f"{' + '.join(match.own)} cannot become {', '.join(match.stored)}: the rows of "
                 f"{' + '.join(str(list(shape)) for shape in own)} do not join, "
                 f"or do not divide as {':'.join(map(str, match.shares))}"
+                + (f" in each of {match.groups} groups" if match.groups > 1 else "")
             )
             return
-        new = Link(parts, match.transposed, shapes, [[] for _ in shapes])
+        new = Link(parts, match.transposed, match.groups, shapes, [[] for _ in shapes])
         link = self._links.setdefault(tuple(id(part.tensor) for part in parts), new)
         if _arrangement(link) != _arrangement(new):
             self.problems.append(f"{new.label} is tied to {link.label}, but is arranged otherwise")
@@ -147,23 +150,27 @@ def _shapes(parts: Sequence[ModelTensor], transposed: bool) -> list[Shape]:
 
 
 def _arrangement(link: Link) -> object:
-    return link.shapes, [part.transposed != link.transposed for part in link.parts]
+    return link.shapes, link.groups, [part.transposed != link.transposed for part in link.parts]
 
 
-def _cut(shapes: list[Shape], shares: Sequence[int]) -> list[Shape] | None:
+def _cut(shapes: list[Shape], shares: Sequence[int], groups: int) -> list[Shape] | None:
     """The shapes after joining by rows and cutting by `shares`, or None if that cannot be."""
     if len(shapes) == len(shares) == 1:
         return shapes
     if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
         return None
     rows, whole = sum(shape[0] for shape in shapes), sum(shares)
-    if any(rows * share % whole for share in shares):
+    if any(shape[0] % groups for shape in shapes):
+        return None
+    if any(rows * share % (whole * groups) for share in shares):
         return None
     return [(rows * share // whole, *shapes[0][1:]) for share in shares]
 
 
-def _regroup(arrays: Sequence[Array], shapes: Sequence[Shape]) -> list[Array]:
-    whole = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-    if len(shapes) == 1:
-        return [whole]
-    return np.split(whole, np.cumsum([shape[0] for shape in shapes[:-1]]))
+def _regroup(arrays: Sequence[Array], shapes: Sequence[Shape], groups: int) -> list[Array]:
+    if len(arrays) == len(shapes) == 1:
+        return [arrays[0]]
+    runs = [each.reshape(groups, len(each) // groups, *each.shape[1:]) for each in arrays]
+    whole = runs[0] if len(runs) == 1 else np.concatenate(runs, 1)
+    pieces = np.split(whole, np.cumsum([shape[0] // groups for shape in shapes[:-1]], dtype=int), 1)
+    return [each.reshape(-1, *each.shape[2:]) for each in pieces]

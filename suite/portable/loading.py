@@ -2,13 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import portable_model
 from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint.mapping import Given
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
@@ -22,7 +23,7 @@ def load_portable(
     model: Any,
     optimizer: Any = None,
     *,
-    mapping: Mapping[Any, Any] | None = None,
+    mapping: Given = None,
 ) -> None:
     """Load what `save_portable` wrote, in either framework, into this model and its optimizer.
 

@@ -1,7 +1,7 @@
 """`save_portable`: writes a user's model and optimizer so that either framework loads them."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint import portable_model
+from sameloss.common.checkpoint.mapping import Given
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.state.dtypes import dtype_of
@@ -20,7 +21,7 @@ def save_portable(
     model: Any,
     optimizer: Any = None,
     *,
-    mapping: Mapping[Any, Any] | None = None,
+    mapping: Given = None,
 ) -> None:
     """Save a Torch or Paddle model, and the state of its SGD, Adam or AdamW, for either framework.
 

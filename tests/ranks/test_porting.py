@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 import sameloss
 from sameloss import Call, Holds, Layout, Phase, Scenario
 from sameloss.common.checkpoint import manifest, portable_model, store
+from sameloss.common.checkpoint.mapping import Match, Rules
 from sameloss.common.spec.scenario import Case
-from sameloss.suite.portable.mapping import Match, Rules
 
 RELEASED = Path(__file__).parents[1] / "released"
 OPTIMIZERS = ["sgd", "momentum", "nesterov", "adam", "multi_tensor", "amsgrad", "adamw", "groups"]

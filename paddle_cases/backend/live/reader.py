@@ -1,6 +1,14 @@
 """Puts the parts of this framework's reader together."""
 
-from sameloss.paddle_cases.backend.live import handover, hooks, models, optimizers, process, tensors
+from sameloss.paddle_cases.backend.live import (
+    handover,
+    hooks,
+    models,
+    optimizers,
+    process,
+    tensors,
+    tracing,
+)
 from sameloss.paddle_cases.backend.live.adapters import (
     auto_parallel,
     fusion,
@@ -22,4 +30,6 @@ ADAPTERS = (
     fusion.place,
     powers.place,
 )
-READER = Reader("paddle", tensors, models, optimizers, process, hooks, handover.access, ADAPTERS)
+READER = Reader(
+    "paddle", tensors, models, optimizers, process, hooks, tracing, handover.access, ADAPTERS
+)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sameloss.suite.check.against.pairing import Pairing
-from sameloss.suite.check.probe.trace import Event, Trace, Value
+from sameloss.suite.check.against.pairing import Pairing, around, last_word
+from sameloss.suite.check.probe.trace import Event, Trace
+
+NAME, WORD, KIND = MARKS = ("name", "last word of the name", "class")
 
 
 @dataclass(eq=False)
@@ -64,43 +65,29 @@ def paired_calls(original: Trace, port: Trace, pairing: Pairing) -> list[CallPai
     sure = {a: by_key[k] for a in ours if (k := (same.get(a.layer, "?"), a.number)) in by_key}
     found = [CallPair(a, b, False) for a, b in sure.items()]
     anchors = [{call: index for index, call in enumerate(side)} for side in (sure, sure.values())]
-    for by_name in (True, False):
+    for by in MARKS:
         taken = {call for each in found for call in each[:2]}
-        others = dict(_placed(port, theirs, anchors[1], taken, by_name))
-        for place, call in _placed(original, ours, anchors[0], taken, by_name):
+        others = dict(_placed(port, theirs, anchors[1], taken, by))
+        for place, call in _placed(original, ours, anchors[0], taken, by):
             found += [CallPair(call, others[place], True)] if place in others else []
     return sorted(found, key=lambda each: each.original.span[1])
 
 
-def comparable(ours: Value, theirs: Value) -> bool:
-    """Whether they have the same shape, but for merged or swapped leading axes."""
-    a, b = ours.shape, theirs.shape
-    is_swapped = theirs.swapped is not None and a == [b[1], b[0], *b[2:]]
-    is_merged = len(a) != len(b) and math.prod(a) == math.prod(b)
-    is_flat = min(len(a), len(b)) < 2
-    return ours.is_float == theirs.is_float and (
-        a == b or is_swapped or (is_merged and (is_flat or a[-1] == b[-1]))
-    )
-
-
 def _holders(trace: Trace) -> set[str]:
     """The layers with a tensor in them or below them."""
-    found = set()
-    for tensor in trace.tensors.values():
-        model, colon, path = tensor.layer.rpartition(": ")
-        words = path.split(".")
-        found |= {model + colon + ".".join(words[:count]) for count in range(len(words) + 1)}
-    return found
+    return {layer for tensor in trace.tensors.values() for layer in around(tensor.layer)}
 
 
 def _placed(
-    trace: Trace, calls: list[Call], anchors: dict[Call, int], taken: set[Call], by_name: bool
+    trace: Trace, calls: list[Call], anchors: dict[Call, int], taken: set[Call], by: str
 ) -> Iterator[tuple[Hashable, Call]]:
     anchor, counts, holders = -1, Counter[Hashable](), _holders(trace)
     for call in calls:
         anchor = anchors.get(call, anchor)
         if call not in taken and call.layer not in holders:
-            kind = trace.layers[call.layer].kind.lower()
-            if by_name or call.span[1] == call.span[0] + 1:
-                counts[place := (anchor, call.layer if by_name else kind)] += 1
+            word = last_word(call.layer)
+            marks = {NAME: call.layer, WORD: word, KIND: trace.layers[call.layer].kind.lower()}
+            is_leaf = call.span[1] == call.span[0] + 1
+            if by == NAME or (is_leaf and not (by == WORD and word.isdecimal())):
+                counts[place := (anchor, marks[by])] += 1
                 yield (place, counts[place]), call

@@ -2,16 +2,22 @@
 
 from collections.abc import Sequence
 
+from sameloss.common.state.distances import distance
 from sameloss.common.wording import abridged
 from sameloss.suite.check.against import places
 from sameloss.suite.check.against.calls import calls_of
-from sameloss.suite.check.against.messages import SIDES
+from sameloss.suite.check.against.patterns import SIDES
 from sameloss.suite.check.against.places import Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
 from sameloss.suite.check.messages import span
 from sameloss.suite.results import Difference
 
 WIDE = 0.1  # of a value: a pass mentions bounds above it
+POOLED = (
+    "The two split the batch or the model, so modules were compared by the largest, smallest and "
+    "mean value of each feature."
+)
+UNRELATED = "Losses were not compared: the two spread them differently over ranks or micro-batches."
 COUNTED = {
     places.START: "starting weights",
     places.INPUT: "modules' inputs",
@@ -23,9 +29,14 @@ COUNTED = {
 
 
 def covered(
-    agreeing: list[Place], closest: Difference | None, steps: Sequence[TracedStep], run: WholeRun
+    agreeing: list[Place],
+    closest: Difference | None,
+    steps: Sequence[TracedStep],
+    run: WholeRun,
+    reached: int,
+    evaluation: TracedStep | None,
 ) -> list[str]:
-    """Say what a pass rests on."""
+    """Say what a pass rests on. `reached` is the last step that was traced."""
     numbers, judged = run.original.numbers, [p for p in agreeing if not p.is_noise]
     counts = {text: len({p.names for p in judged if p.stage == s}) for s, text in COUNTED.items()}
     traced = span(range(numbers[0], numbers[0] + len(steps)))
@@ -37,8 +48,17 @@ def covered(
         )
     compared = ", ".join(f"{text} ({count})" for text, count in counts.items() if count)
     lines.append(f"Compared in {traced}: {compared}.")
+    if steps[0].is_pooled:
+        lines.append(POOLED)
+    if evaluation:
+        after = numbers[0] + evaluation.original.index
+        lines.append(f"Compared in the evaluation after step {after}: modules' inputs and outputs.")
+    are_related = not any(place.differs for place in run.losses.values())
+    if not are_related:
+        also = f" Step {reached} was compared layer by layer instead."
+        lines.append(UNRELATED + (also if reached >= numbers[0] + len(steps) else ""))
     every = {
-        "losses": numbers[-1] in run.losses,
+        "losses": are_related and numbers[-1] in run.losses,
         "batches": run.batches_apart() is not None and not run.is_ignored(places.BATCH),
         "learning rates": all(each.rates for each in (run.original, run.port, run.coarse))
         and not run.is_ignored(RATE),
@@ -47,7 +67,7 @@ def covered(
         lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
     if run.batches_apart() is None:
         lines.append("Later batches were not compared: the two store or report them differently.")
-    if run.losses and not every["losses"]:
+    if are_related and run.losses and not every["losses"]:
         lines.append(
             f"Losses were compared in {span(list(run.losses))}. After that, rounding alone moves "
             "the original's too far."
@@ -98,20 +118,27 @@ def left_out(step: TracedStep) -> list[str]:
             notes.append(f"Not compared, of the {side}'s tensors: {abridged(names, 4)}.")
         if trace.unwatched:
             notes.append(f"The {side} {trace.unwatched}, so some or all calls went unseen.")
-    if step.original.passes != step.port.passes:
+    if guessed := dict.fromkeys(step.port.tensors[name].name for name in sorted(pairing.guessed)):
+        first = pairing.arrangements.get(min(pairing.guessed), "")
+        notes.append(
+            f"The arrangement of {abridged(list(guessed), 2)} was taken from the shapes ({first})."
+        )
+    has_buffers = any(each.is_buffer for each in step.original.tensors.values())
+    if has_buffers and step.original.passes != step.port.passes:
         notes.append(
             f"A step has {step.original.passes} backward passes in the original and "
-            f"{step.port.passes} in the port, so no module's call and no buffer was compared."
+            f"{step.port.passes} in the port, so no buffer was compared."
         )
     updated = {place.names for place in step.updates()}
     parameters = [n for n in pairing.tensors if not step.original.tensors[n[0]].is_buffer]
-    if names := [each[0] for each in parameters if each not in updated]:
+    if updated and (names := [each[0] for each in parameters if each not in updated]):
         notes.append(f"Not compared, with a sparse or unseen gradient: {abridged(names, 4)}.")
     return notes
 
 
 def _unpaired_calls(step: TracedStep) -> list[str]:
-    outputs, lines = [each for each in step.forward() if each.stage == places.OUTPUT], []
+    outputs = [each for each in step.forward() if each.stage == places.OUTPUT and not each.differs]
+    lines = []
     for index, trace in enumerate((step.original, step.port) if step.calls else ()):
         seen = {each.names[index] for each in outputs}
         called = dict.fromkeys(call.layer for call in calls_of(trace))
@@ -126,6 +153,6 @@ def _changed_and_unpaired(step: TracedStep) -> list[str]:
     found = []
     for side, trace in enumerate((step.original, step.port)):
         seen = {names[side] for names in compared}
-        changed = (n for n, start in trace.before.items() if (start != trace.after[n]).any())
+        changed = (n for n, end in trace.after.items() if distance(trace.before.get(n), end))
         found += [name for name in changed if name not in seen]
     return found

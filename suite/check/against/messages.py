@@ -2,27 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
+from sameloss.common.state.distances import distance
 from sameloss.common.state.keys import Kind
-from sameloss.suite.check.against import framework_differences
+from sameloss.common.wording import abridged
+from sameloss.suite.check.against import framework_differences, layouts, patterns
 from sameloss.suite.check.against.calls import Call
+from sameloss.suite.check.against.pairing import around
+from sameloss.suite.check.against.patterns import SIDES
 from sameloss.suite.check.against.places import (
     BATCH,
+    CLIP,
     GRADIENT,
     INPUT,
     LOSS,
     OUTPUT,
     START,
     UPDATE,
+    WEIGHTS,
     Place,
     TracedStep,
 )
-from sameloss.suite.check.probe.trace import Trace
+from sameloss.suite.check.probe.trace import CLIPPED, Trace
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, verdict
 from sameloss.suite.live.protocol import Settings
 from sameloss.suite.results import Result
 
-SIDES = ("original", "port")
 SETTING_ROUNDING = 1e-6  # Paddle keeps some settings in float32
 ADVICE = {
     START: "Load the original's weights into the port, or add --same-start.",
@@ -31,36 +37,61 @@ ADVICE = {
     LOSS: "Look at the loss function, its reduction and the labels.",
     GRADIENT: "Look for a detached or frozen value, a tie between weights, a scaled loss, or "
     "gradients that are not cleared.",
-    UPDATE: "Look at clipping, and at which parameters the optimizer holds.",
+    WEIGHTS: "Look at what the updates after the traced steps do differently.",
 }
+FORMULAS = "The settings and the gradient are the same, so the optimizers' formulas differ."
+UNSEEN_RULE = "No optimizer was seen on one side, so look at clipping and at the update's formula."
 RANDOM = (
     "Both draw random numbers there, as dropout does, and the masks cannot agree. For this check, "
     "set each dropout's probability to 0 in both commands, that of attention too."
 )
 
 
-def described(step: TracedStep, number: int, place: Place, earlier: Sequence[Place]) -> Result:
-    """Say where the port first differs. `earlier` has the places of this step that agree."""
-    difference, layers = place.difference(number), _layers(step, place)
-    lines = [f"The port first differs at step {number}, {_where(step, place, earlier)}."]
+def described(
+    step: TracedStep,
+    when: str,
+    place: Place,
+    earlier: Sequence[Place],
+    passed: Sequence[Place] = (),
+) -> Result:
+    """Say where the port first differs. `earlier` has the places of this step that agree, and
+    `passed` those after them that are only laid out otherwise."""
+    difference, layers = place.difference(0), _layers(step, place)
+    at = "at" if when.startswith("step") else "in"
+    lines = [f"The port first differs {at} {when}, {_where(step, place, earlier, passed)}."]
     if place.stage not in (BATCH, LOSS):
         for side, trace, name in zip(SIDES, (step.original, step.port), layers, strict=True):
             layer = trace.layers[name]
             lines.append(f"  {side + ':':<10}{_called(name)} ({layer.kind}), built at {layer.site}")
+    if ranks := _ranks(step, place):
+        stages = sorted({step.port.ranks[rank].stage for rank in ranks})
+        stage = f", in stage {' and '.join(map(str, stages))}" if step.port.stages > 1 else ""
+        lines.append(f"  {'where:':<10}{patterns.on_ranks(ranks)} of the port{stage}")
     lines.append(
         f"  {'gap:':<10}{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}"
     )
     settings = _differing_settings(step, place).values()
     lines += [f"  {'' if at else 'settings:':<10}{each}" for at, each in enumerate(settings)]
-    facts = _facts(step, place)
-    advice = "" if settings or facts else ADVICE.get(place.stage, "")
+    facts = [*_facts(step, place), *patterns.found(step, place, passed)]
+    advice = "" if settings or facts else _advice(step, place)
     lines += filter(None, [*facts, framework_differences.explanation(step, place) or advice])
+    lines += _arrangements(step, place)
     drawing = _draws(step, place, earlier)
     if len(drawing) == 1:
         lines.append(f"Only the {drawing[0]} draws random numbers there, as dropout does.")
     elif drawing and not settings:
         return verdict(CANNOT_TELL, *lines, RANDOM)
     return verdict(FAIL, *lines)
+
+
+def unconfirmed(result: Result, names: Sequence[str]) -> Result:
+    """Say that a guessed arrangement may be what makes the port differ."""
+    line = (
+        f"That may be no mistake: neither values nor a mapping say how {abridged(names, 2)} "
+        "holds the original's weights, and no usual arrangement agrees.\nStart both from the same "
+        "weights, or give the arrangement with --mapping."
+    )
+    return replace(result, status=CANNOT_TELL, message=f"{result.message}\n{line}")
 
 
 def later_batch(number: int) -> Result:
@@ -76,8 +107,8 @@ def later_loss(number: int, place: Place) -> Result:
         FAIL,
         f"The port first differs at step {number}, in the loss: the gap is "
         f"{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}.",
-        "The traced steps agree layer by layer, so look at what happens only later, such as an "
-        "evaluation that leaves the model in its mode.",
+        "Given the original's weights, the port's layers agree in that step. So the weights have "
+        "parted in the updates before it.",
     )
 
 
@@ -96,18 +127,71 @@ def unfelt(number: int, name: str, contrast: str) -> Result:
     return verdict(FAIL, line, "The effect is within rounding so far, and adds up in a longer run.")
 
 
+def _advice(step: TracedStep, place: Place) -> str:
+    if place.stage == UPDATE:
+        return FORMULAS if step.original.is_stepped and step.port.is_stepped else UNSEEN_RULE
+    if place.stage == GRADIENT and step.is_pooled:
+        return "Look at how the gradients are summed and scaled over ranks and micro-batches."
+    return ADVICE.get(place.stage, "")
+
+
+def _ranks(step: TracedStep, place: Place) -> list[int]:
+    """The port's ranks that differ, or else all that have the layer or the tensor."""
+    port, name = step.port, place.names[1]
+    if len(port.ranks) < 2 or place.stage == LOSS:
+        return []
+    if place.values:
+        return place.values.strays(place.bound) or port.layers[name].ranks
+    if place.stage in (GRADIENT, CLIP):
+        backward = step.backward
+        # The ranks hold their gradients against the original's only after clipping.
+        is_comparable = place.moment == CLIPPED or not backward.are_clipped
+        if is_comparable and (apart := backward.ranks_apart(place.names)):
+            return apart
+    ours = getattr(step.original, place.moment).get(place.names[0])
+    replicas = port.replicas.get(place.moment, {}).get(name, ())
+    wrong = (each for each in replicas if distance(ours, each.sketch) > place.bound)
+    return sorted({rank for each in wrong for rank in each.ranks}) or port.tensors[name].ranks
+
+
+def _arrangements(step: TracedStep, place: Place) -> list[str]:
+    """Say how the port holds the weights that are used at the place, if that is not as they are."""
+    words, tensors = step.pairing.arrangements, step.port.tensors
+    if place.calls:
+        call = place.calls.port.parent if place.stage == INPUT else place.calls.port
+        near = {n for n in words if call and call.layer in list(around(tensors[n].layer))[:2]}
+    else:
+        near = {place.names[1]} & words.keys()
+    held = [
+        f"`{ours}` in `{tensors[theirs].name}` ({words[theirs]})"
+        for ours, theirs in step.pairing.tensors
+        if theirs in near and words[theirs] != "split"
+    ]
+    return [f"The port holds the original's {abridged(held, 3)}."] if held else []
+
+
 def _differing_settings(step: TracedStep, place: Place) -> dict[str, str]:
     if place.stage == UPDATE:
         rules = step.original.rules, step.port.rules
         return contrasted(rules[0].get(place.names[0], {}), rules[1].get(place.names[1], {}))
-    if place.stage in (START, BATCH, LOSS):
+    if place.stage in (START, WEIGHTS, BATCH, LOSS, CLIP):
         return {}
     ours, theirs = _layers(step, place)
     if place.calls and place.stage == INPUT:  # it comes from the code of the layer around it
-        ours, theirs = (
-            call.parent.layer if call.parent else call.layer for call in place.calls[:2]
-        )
-    return contrasted(step.original.layers[ours].settings, step.port.layers[theirs].settings)
+        if not ((own := place.calls.original.parent) and (other := place.calls.port.parent)):
+            return {}
+        ours, theirs = own.layer, other.layer
+    found = contrasted(step.original.layers[ours].settings, step.port.layers[theirs].settings)
+    if not step.is_pooled:
+        return found
+    # A shard's sizes and its rank are whole numbers, and differ by right.
+    counts = {n for n, v in step.port.layers[theirs].settings.items() if _is_count(v)}
+    counts &= {n for n, v in step.original.layers[ours].settings.items() if _is_count(v)}
+    return {name: contrast for name, contrast in found.items() if name not in counts}
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, float) and value.is_integer())
 
 
 def contrasted(ours: Settings, theirs: Settings) -> dict[str, str]:
@@ -134,12 +218,18 @@ def _draws(step: TracedStep, place: Place, earlier: Sequence[Place]) -> list[str
     return [s for n, s in enumerate(SIDES) if count(place, n) > (count(last, n) if last else 0)]
 
 
-def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
+def _where(
+    step: TracedStep, place: Place, earlier: Sequence[Place], passed: Sequence[Place]
+) -> str:
     name = _called(place.names[0])
     if place.stage == START:
         return f"in the starting value of {name}"
     if place.stage in (BATCH, LOSS):
         return f"in the {place.stage}"
+    if place.stage == WEIGHTS:
+        return f"in the weights that it starts from, above all in {name}"
+    if place.stage == CLIP:
+        return f"in the update of {name}: the same gradient is clipped differently"
     if not place.calls:
         agreeing = {GRADIENT: "after the same forward pass", UPDATE: "given the same gradient"}
         if place.stage in agreeing:
@@ -148,6 +238,8 @@ def _where(step: TracedStep, place: Place, earlier: Sequence[Place]) -> str:
         return f"in the {place.stage} {name}{unread}"
     before = [each for each in earlier if each.calls and each.stage in (INPUT, OUTPUT, BATCH)]
     last = before[-1] if before else None
+    if passed and layouts.is_partial(passed[-1]):
+        last = passed[-1]
     if place.stage == INPUT:
         since = f"the {last.stage} of {_called(last.names[0])} agrees, but " if last else ""
         return f"between two modules: {since}the input of {name} does not"
@@ -166,6 +258,9 @@ def _facts(step: TracedStep, place: Place) -> list[str]:
             found.append(f"In the {side} it gets no gradient{why}.")
         if place.stage == UPDATE and trace.rules and name not in trace.rules:
             found.append(f"In the {side} no optimizer holds it.")
+    equals = step.port.tensors[place.names[1]].equals if place.stage == START else []
+    if equals and place.names[0] not in equals:
+        found.append(f"In the port it has the values of the original's `{equals[0]}`.")
     if place.stage == GRADIENT:
         ties = _ties(step.original, place.names[0]), _ties(step.port, place.names[1])
         for side, own, other in zip(SIDES, ties, ties[::-1], strict=True):

@@ -2,20 +2,32 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from sameloss.common.state.distances import distance, size
 from sameloss.suite.check.against import bounds
 from sameloss.suite.check.against.bounds import Rounding
-from sameloss.suite.check.against.calls import Call, CallPair, calls_of, comparable, paired_calls
+from sameloss.suite.check.against.calls import Call, CallPair, calls_of, paired_calls
+from sameloss.suite.check.against.gradients import Gradients
 from sameloss.suite.check.against.pairing import Pairing
-from sameloss.suite.check.probe.trace import Trace, Value
+from sameloss.suite.check.against.replicas import Copies, copies, furthest
+from sameloss.suite.check.against.values import Compared, compared
+from sameloss.suite.check.probe.trace import (
+    AFTER,
+    BEFORE,
+    CLIPPED,
+    REACHED,
+    Trace,
+    Value,
+)
 from sameloss.suite.results import Difference
 
-START, BATCH, INPUT, OUTPUT, LOSS, GRADIENT, UPDATE, BUFFER = STAGES = (
-    "starting weights", "batch", "input", "output", "loss", "gradient", "update", "buffer",
+START, WEIGHTS, BATCH, INPUT, OUTPUT, LOSS, GRADIENT, CLIP, UPDATE, BUFFER = STAGES = (
+    "starting weights", "weights", "batch", "input", "output", "loss", "gradient",
+    "clipped gradient", "update", "buffer",
 )  # fmt: skip
+MEAN_ROUNDING = 1e-12  # of the mean of whole numbers
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Place:
     bound: float
     size: float  # of the original's value
     calls: CallPair | None = None
+    values: Compared | None = field(default=None, compare=False)
+    moment: str = ""  # of a tensor: the field of the traces that it was read from
 
     @property
     def differs(self) -> bool:
@@ -48,7 +62,7 @@ class Place:
 
 @dataclass(frozen=True)
 class TracedStep:
-    """One step in each run. Only the first has a fine one."""
+    """One step, or one evaluation, in each run. Only the first step has a fine one."""
 
     original: Trace
     port: Trace
@@ -59,9 +73,24 @@ class TracedStep:
 
     def starts(self) -> Iterator[Place]:
         for names in self.pairing.tensors:
-            ours, theirs = self.original.before[names[0]], self.port.before[names[1]]
-            bound = bounds.epsilon(*self._dtypes(names)) * size(ours)
-            yield Place(START, names, distance(ours, theirs), bound, size(ours))
+            if self._has(BEFORE, names):
+                whole = size(self.original.before[names[0]])
+                bound = bounds.epsilon(*self._dtypes(names)) * whole
+                yield Place(START, names, self._gap(BEFORE, names), bound, whole, moment=BEFORE)
+
+    def reached(self) -> Iterator[Place]:
+        """Yield one place for all the weights with which the runs came to a later step. It has the
+        name of the one that is furthest from the original's."""
+        ours, coarse = self.original.reached, self.coarse.reached
+        if pairs := [names for names in self._parameters if self._has(REACHED, names)]:
+            gaps = {names: self._gap(REACHED, names) for names in pairs}
+            whole = math.hypot(*(size(ours[name]) for name, _ in pairs))
+            moved = math.hypot(*(distance(ours[name], coarse.get(name)) for name, _ in pairs))
+            bound, worst = (
+                self.rounding.smooth(whole, None, moved),
+                max(pairs, key=gaps.__getitem__),
+            )
+            yield Place(WEIGHTS, worst, math.hypot(*gaps.values()), bound, whole, moment=REACHED)
 
     def forward(self) -> Iterator[Place]:
         """Each call's first input and first output. The others may follow other conventions, as
@@ -71,11 +100,12 @@ class TracedStep:
             entering, leaving = (self.values(pair, leaves)[:1] for leaves in (False, True))
             if pair.is_guess and (not entering or entering[0].differs):
                 continue
-            if pair.original.span[0] == 0 == pair.port.span[0]:
-                entering = [replace(each, stage=BATCH) for each in entering]
             for index, places in zip(pair.original.span, (entering, leaving), strict=True):
                 found += [(index, place) for place in places]
-        return (place for _, place in sorted(found, key=lambda each: each[0]))
+        ordered = [place for _, place in sorted(found, key=lambda each: each[0])]
+        if ordered and self._is_batch(ordered[0]):
+            ordered[0] = replace(ordered[0], stage=BATCH)
+        return iter(ordered)
 
     def values(self, pair: CallPair, leaves: bool) -> list[Place]:
         """Each input or output of the original, against the port's nearest of its shape."""
@@ -85,61 +115,84 @@ class TracedStep:
 
         found = []
         for index, ours in enumerate(of(pair.original)):
-            gaps = [_gap(ours, theirs) for theirs in of(pair.port) if comparable(ours, theirs)]
             twins = [of(each.get(pair.original.key))[index : index + 1] for each in self._twins]
-            if not gaps or not all(each and each[0].shape == ours.shape for each in twins):
+            others = [each[0] for each in twins] if all(twins) else None
+            forms = [f for v in of(pair.port) if others for f in compared(ours, v, others)]
+            if not forms:
                 continue
-            coarse, *fine = (distance(ours.sketch, each[0].sketch) for each in twins)
-            whole = size(ours.sketch)
+            form = min(forms, key=lambda each: each.gap)
+            coarse, *fine = (distance(form.ours, each) for each in form.twins)
+            whole = size(form.ours)
             bound = self.rounding.smooth(whole * ours.is_float, next(iter(fine), None), coarse)
+            bound = max(bound, MEAN_ROUNDING * whole) if ours.columns else bound
             names = pair.original.layer, pair.port.layer
-            found.append(Place(OUTPUT if leaves else INPUT, names, min(gaps), bound, whole, pair))
+            found.append(
+                Place(OUTPUT if leaves else INPUT, names, form.gap, bound, whole, pair, form)
+            )
         return found
 
     def gradients(self) -> Iterator[Place]:
         """Yield the gradients from the last layer to the first, as the backward pass goes."""
-        ours, theirs = self.original.gradients, self.port.gradients
-        counts = {name: math.prod(self.original.tensors[name].shape) or 1 for name in ours}
-        largest = max((size(ours[n]) / math.sqrt(counts[n]) for n in ours), default=0.0)
-        twins = [each.gradients for each in (self.coarse, self.fine) if each]
-        for names in reversed(self._parameters):
-            name = names[0]
-            if names[1] not in theirs or not all(name in each for each in (ours, *twins)):
-                continue
-            gaps = [distance(ours[name], each[name]) for each in twins]
-            whole = size(ours[name])
-            bound = self.rounding.gradient(whole, gaps, largest * math.sqrt(counts[name]))
-            if ours[name] is not None or theirs[names[1]] is not None:
-                yield Place(GRADIENT, names, distance(ours[name], theirs[names[1]]), bound, whole)
+        moment, gaps = self.backward.judged
+        return (Place(GRADIENT, n, *each, moment=moment) for n, each in reversed(gaps.items()))
+
+    def clips(self) -> Iterator[Place]:
+        for names, each in self.backward.clipped.items() if self.backward.are_clipped else ():
+            yield Place(CLIP, names, *each, moment=CLIPPED)
 
     def updates(self) -> Iterator[Place]:
         for names in self._parameters:
-            if names[0] in self.original.gradients and names[1] in self.port.gradients:
-                before, after = self.original.before[names[0]], self.original.after[names[0]]
-                theirs = self.port.after[names[1]] - self.port.before[names[1]]
+            is_known = all(map(_is_known, self._sides, names))
+            if is_known and self._has(AFTER, names) and self._has(BEFORE, names):
+                ours, theirs = (_changes(*each) for each in zip(self._sides, names, strict=True))
                 beta2 = self.original.rules.get(names[0], {}).get("beta2", 0.0)
-                whole = size(after - before)
-                bound = bounds.update_bound(whole, size(after), self._dtypes(names), beta2)
-                yield Place(UPDATE, names, distance(after - before, theirs), bound, whole)
+                whole, weight = size(ours[0]), size(self.original.after[names[0]])
+                bound = bounds.update_bound(whole, weight, self._dtypes(names), beta2)
+                yield Place(UPDATE, names, furthest(ours, theirs), bound, whole, moment=AFTER)
 
     def buffers(self) -> Iterator[Place]:
         if self.original.passes != self.port.passes:
             return
         for names in self._in_order:
-            if self.original.tensors[names[0]].is_buffer:
+            if self.original.tensors[names[0]].is_buffer and self._has(AFTER, names):
                 ours = self.original.after[names[0]]
-                fine = distance(ours, self.fine.after[names[0]]) if self.fine else None
-                coarse = distance(ours, self.coarse.after[names[0]])
+                moved = self.fine.after.get(names[0]) if self.fine else None
+                fine = None if moved is None else distance(ours, moved)
+                coarse = distance(ours, self.coarse.after.get(names[0], ours))
                 bound = self.rounding.smooth(size(ours), fine, coarse)
-                gap = distance(ours, self.port.after[names[1]])
-                yield Place(BUFFER, names, gap, bound, size(ours))
+                yield Place(BUFFER, names, self._gap(AFTER, names), bound, size(ours), moment=AFTER)
+
+    @cached_property
+    def backward(self) -> Gradients:
+        twins = [each for each in (self.coarse, self.fine) if each]
+        return Gradients(self.original, self.port, twins, self._parameters, self.rounding)
 
     @cached_property
     def calls(self) -> list[CallPair]:
-        """The paired calls, or none if the two split a step into other micro-batches."""
-        if self.original.passes != self.port.passes:
-            return []
         return paired_calls(self.original, self.port, self.pairing)
+
+    @cached_property
+    def is_pooled(self) -> bool:
+        return any(value.columns for event in self.original.events for value in event.values)
+
+    def _is_batch(self, place: Place) -> bool:
+        """Whether it is an input that no layer has computed, on either side."""
+        if place.stage != INPUT or not place.calls:
+            return False
+        sides = zip(self._sides, place.calls[:2], strict=True)
+        return not any(e.leaves for trace, call in sides for e in trace.events[: call.span[0]])
+
+    def _has(self, moment: str, names: tuple[str, str]) -> bool:
+        return all(n in getattr(t, moment) for t, n in zip(self._sides, names, strict=True))
+
+    def _gap(self, moment: str, names: tuple[str, str]) -> float:
+        return furthest(
+            copies(self.original, moment, names[0]), copies(self.port, moment, names[1])
+        )
+
+    @property
+    def _sides(self) -> tuple[Trace, Trace]:
+        return self.original, self.port
 
     @cached_property
     def _twins(self) -> list[dict[tuple[str, int], Call]]:
@@ -162,6 +215,13 @@ class TracedStep:
         return self.original.tensors[names[0]].dtype, self.port.tensors[names[1]].dtype
 
 
-def _gap(ours: Value, theirs: Value) -> float:
-    forms = [theirs.sketch] + ([] if theirs.swapped is None else [theirs.swapped])
-    return min(distance(ours.sketch, each) for each in forms)
+def _is_known(trace: Trace, name: str) -> bool:
+    """Whether the gradient of its update was seen, or it is sure that no optimizer has it."""
+    is_left_out = trace.is_complete and bool(trace.rules) and name not in trace.rules
+    return name in trace.gradients or is_left_out
+
+
+def _changes(trace: Trace, name: str) -> Copies:
+    before, after = copies(trace, BEFORE, name), copies(trace, AFTER, name)
+    starts = before if len(before) == len(after) else before[:1] * len(after)
+    return [a - b for a, b in zip(after, starts, strict=True) if a is not None and b is not None]

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from sameloss.common.state.distances import MULTIPLE
+from sameloss.common.state.keys import Role
 from sameloss.suite.check.against.bounds import Rounding, epsilon
 from sameloss.suite.check.against.messages import SETTING_ROUNDING
 from sameloss.suite.check.against.places import LOSS, Place
+from sameloss.suite.check.differences import pooled
 from sameloss.suite.check.ignoring import Ignoring
-from sameloss.suite.check.probe.log import ELEMENTS
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.repeatability import MULTIPLES
 
@@ -27,13 +28,34 @@ class WholeRun:
     rtol: float | None
     is_ignored: Ignoring
 
+    @property
+    def is_split(self) -> bool:
+        """Whether the two spread a step over ranks or micro-batches in other ways. Then only a
+        guess relates their losses, and a gap in those fails nothing by itself."""
+        return len(set(self._splits)) > 1
+
+    @property
+    def _splits(self) -> list[tuple[int, int]]:
+        return [(run.world, run.traces[0].passes) for run in (self.original, self.port)]
+
+    @cached_property
+    def _factor(self) -> float:
+        """Guess the factor between a sum and a mean of losses, from the first step."""
+        counts = [world * max(passes, 1) if self.is_split else 1 for world, passes in self._splits]
+        shares = [[n for n in range(1, each + 1) if not each % n] for each in counts]
+        factors = (
+            a**x * b**y for a in shares[0] for b in shares[1] for x in (1, -1) for y in (1, -1)
+        )
+        ours, theirs = self.original.steps[0].loss, self.port.steps[0].loss
+        return min(factors, key=lambda factor: abs(theirs * factor - ours))
+
     @cached_property
     def losses(self) -> dict[int, Place]:
         """Pair the losses by step, until rounding alone may change the whole loss."""
         if self.is_ignored(LOSS):
             return {}
         shift = self.port.numbers[0] - self.original.numbers[0]
-        theirs = {step.number - shift: step.loss for step in self.port.steps}
+        theirs = {step.number - shift: step.loss * self._factor for step in self.port.steps}
         floor = epsilon(self.rounding.dtype) * MULTIPLES[self.rounding.dtype]
         found: dict[int, Place] = {}
         spread = abs(self.fine.steps[0].loss - self.original.steps[0].loss)
@@ -56,13 +78,13 @@ class WholeRun:
     def batches_apart(self) -> list[int] | None:
         """The steps whose batches have other elements. None if the first ones do, since the two
         then store a batch in different forms."""
+        shift = self.original.numbers[0] - self.port.numbers[0]
+        theirs = (step._replace(number=step.number + shift) for step in self.port.steps)
         same = [
-            (number, ours.end[key] == theirs.end.get(key))
-            for number, ours, theirs in zip(
-                self.original.numbers, self.original.steps, self.port.steps, strict=False
-            )
+            (ours.number, ours.end[key] == other.end.get(key))
+            for other, ours in pooled(theirs, self.original.steps)
             for key in ours.end
-            if key == ELEMENTS
+            if key.role is Role.ELEMENTS
         ]
         return [number for number, agree in same if not agree] if same and same[0][1] else None
 

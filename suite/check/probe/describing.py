@@ -12,6 +12,7 @@ from sameloss.suite.check.probe.trace import Layer
 from sameloss.suite.live.protocol import Models, Settings
 
 SITE = "_sameloss_site"  # an attribute, so that a copy of the layer has it too
+UNSET = (SITE.lstrip("_"), "full_name")  # they tell layers apart, and are no settings
 
 
 def note_sites(base: Any, framework: str) -> None:
@@ -33,7 +34,7 @@ def note_sites(base: Any, framework: str) -> None:
 def described(layer: Any, models: Models) -> Layer:
     code = getattr(inspect.unwrap(inspect.getattr_static(layer, "forward")), "__code__", None)
     forward = _place(code.co_filename, code.co_firstlineno) if code else "no source"
-    settings = plain(models.settings(layer))
+    settings = plain({n: v for n, v in models.settings(layer).items() if n not in UNSET})
     return Layer(type(layer).__name__, vars(layer).get(SITE, forward), forward, settings)
 
 

@@ -1,201 +1,218 @@
-"""Records a trainer's first steps layer by layer, for `--against`.
+"""Records some steps of one rank layer by layer, for `--against`.
 
 It only reads the original. To a port it gives the original's gradients, once it has recorded the
 port's own: then each update has agreeing inputs, and rounding cannot grow from step to step.
 """
 
-import itertools
+import atexit
 import math
-from collections.abc import Iterator, Mapping
-from functools import partial
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from sameloss.common.arrays import Array
-from sameloss.common.state.dtypes import dtype_of
-from sameloss.common.state.sketches import sketch
 from sameloss.suite.check.probe import describing, log, trace, weights
+from sameloss.suite.check.probe.calls import Calls
+from sameloss.suite.check.probe.exchange import Exchange
 from sameloss.suite.check.probe.inventory import Inventory
-from sameloss.suite.check.probe.trace import Event, Tensor, Trace, TracePlan, Value
-from sameloss.suite.check.probe.values import leaves
-from sameloss.suite.live.protocol import Settings
+from sameloss.suite.check.probe.outline import Outline, outline_of
+from sameloss.suite.check.probe.trace import Piece, RankFacts, Report, Trace, TracePlan
+from sameloss.suite.live.holdings import Holdings
+from sameloss.suite.live.protocol import Gradients, Settings
 from sameloss.suite.live.reader import Reader
 
-MAX_EVENTS = 10_000  # of a step: two for each call
-MAX_VALUES = 4  # of one call's inputs, and of its outputs
+MAX_ELEMENTS = 500_000_000  # the store takes 12 bytes for each, and 16 with --same-start
 
 
 class Tracer:
     """Traces the layers in each step, from a forward pass to an update or a call of the probe."""
 
+    # From the first forward pass on.
+    _reader: Reader
+    _objects: Inventory
+    _exchange: Exchange
+
     def __init__(self, folder: Path) -> None:
         self._plan: TracePlan = trace.read(folder / trace.PLAN)
         self._folder, self._index, self._ended = folder, -1, True
-        self._trace: Trace | None = None  # of the step that is under way, if it is traced
-        self._reader: Reader  # from the first forward pass on
-        self._layers: dict[str, Any] = {}
-        self._parts: dict[str, weights.Part] = {}  # by their first names
-        self._outline = Trace()  # what all steps share
-        self._handles: list[Any] = []
-        self._generators: object = None
+        self._rank, self._world = 0, 1
+        self._outline, self._unwatched = Outline(), ""
+        self._report: Report | None = None  # of the step that is under way, if it is traced
+        self._calls: Calls | None = None
+        self._unclipped: dict[str, list[Piece]] = {}  # by the live tensor's name
+        self._applied: set[str] = set()
+        self._evaluation: tuple[Report, Calls] | None = None
+        self._awaits_evaluation = self._plan.evaluates
 
-    def forward(self, objects: Inventory, layer: Any, world: int) -> None:
-        if not self._ended:
-            return
-        self.step_ends()  # again, for a second optimizer or an average of the weights
-        before = self._trace.after if self._trace else None
-        self._index, self._ended, self._trace = self._index + 1, False, None
-        if not self._index:
-            self._outline.obstacle = "has ranks" if world > 1 else self._meet(objects, layer)
-            if self._outline.obstacle and world == 1:
-                trace.write(trace.step_file(self._folder, 0), self._outline)
-        if self._index >= self._plan.steps or self._outline.obstacle:
-            return
-        outline = self._outline
-        self._trace = Trace(outline.framework, "", outline.unwatched, tensors=outline.tensors)
-        self._trace.before = self._start() if before is None else before
-        self._generators = self._reader.process.generators()
-        for name, each in self._layers.items():
-            self._trace.layers[name] = describing.described(each, self._reader.models)
-            if not outline.unwatched:
-                reports = (partial(self._event, name, leaves) for leaves in (False, True))
-                self._handles += self._reader.hooks.watch(each, *reports)
+    def forward(self, objects: Inventory, layer: Any, rank: int, world: int) -> None:
+        """Note the start of a forward pass that may be followed by a backward pass."""
+        if self._ended:
+            self._end_evaluation()
+            self.step_ends(is_settled=True)  # again, for a second optimizer or a late all-gather
+            self._objects, self._rank, self._world = objects, rank, world
+            self._begin(layer)
+        self._objects = objects
+        if self._calls:
+            self._calls.is_listening = True
 
-    def backward(self) -> None:
-        if self._trace and self._handles:
-            self._trace.draws = self._draws(self._trace)
-        self._stop_watching()  # recomputation would call the layers again
+    def evaluates(self) -> None:
+        """Note the start of a forward pass with no gradients."""
+        is_ready = self._index >= 0 and self._outline.forms and not self._unwatched
+        if self._ended and self._awaits_evaluation and is_ready:
+            self._awaits_evaluation, report = False, self._new_report()
+            plan = replace(self._plan, pools=True)  # the two may use other sizes of batch
+            self._evaluation = report, Calls(self._reader, self._outline.layers, report, plan)
+            atexit.register(self._exits, os.getpid())
+
+    def backward(self, loss: float | None) -> None:
+        self._unclipped = {}
+        if self._report and not self._ended:
+            self._report.trace.ranks[0].losses += [] if loss is None else [loss]
+            if self._calls:
+                self._calls.backward(loss is not None)
 
     def backward_ends(self, scale: float) -> None:
-        """Take the gradients before clipping: Torch clips outside the update, Paddle inside."""
-        if not self._trace or self._ended:
+        if not self._report or self._ended:
             return
-        self._trace.passes += 1
-        if self._trace.passes != self._plan.passes:
-            return
-        for name, part in self._parts.items():
-            gradient = self._reader.gradient(part.entry.tensor)
-            if gradient is None:
-                self._trace.gradients[name] = None
-            elif self._reader.tensors.is_dense(gradient):
-                values = part.read(gradient)
-                values /= scale
-                self._trace.gradients[name] = sketch(values)
-                if (given := self._exchange(name, f"gradient-{self._index}", values)) is not None:
-                    given *= scale
-                    part.write(gradient, given)
+        self._report.trace.passes += 1
+        if self._report.trace.passes == self._plan.passes:
+            holdings = self._holdings()
+            self._report.trace.gradients |= dict.fromkeys(self._names(*self._parameters()))
+            self._apply(self._report, list(holdings.accumulated()), scale)
+
+    def clips(self, gradients: Gradients) -> None:
+        """Take the gradients before a clip, by which time they are reduced."""
+        if self._report and not (self._plan.is_outline or self._plan.passes):
+            held = self._holdings().gradients_of(gradients)
+            fresh = [each for each in held if each.key.full_name not in self._unclipped]
+            self._unclipped |= self._exchange.gradients(fresh, trace.GRADIENTS)
+
+    def applies(self, optimizer: Any, gradients: Gradients, scale: float) -> None:
+        """Take the gradients that an optimizer's rule is about to use."""
+        if self._report and not self._plan.passes:
+            held = list(self._holdings(optimizer).gradients_of(gradients))
+            self._report.trace.is_stepped |= any(self._names(h.key.full_name) for h in held)
+            self._apply(self._report, held, scale)
 
     def update_starts(self, optimizer: Any) -> None:
-        if not self._parts:
+        if not self._outline.forms:
             return
         rules: dict[int, Settings] = {}
-        for each in self._reader.optimizers.inside(optimizer):
+        inside = self._reader.optimizers.inside(optimizer)
+        for each in inside:
             rules |= self._reader.optimizers.rules(each)
-        held = {n: rules.get(id(part.entry.tensor)) for n, part in self._parts.items()}
-        used = {name: describing.plain(rule) for name, rule in held.items() if rule}
-        if self._trace:
-            self._trace.rules |= used
-        rates = {rule["learning rate"] for rule in used.values() if "learning rate" in rule}
-        log.append(self._folder / trace.RATES, [self._index, sorted(rates)])
+        rates = {float(rule["learning rate"]) for rule in rules.values() if "learning rate" in rule}
+        log.append(self._folder / f"{trace.RATES}-{self._rank}", [self._index, sorted(rates)])
+        if not self._report:
+            return
+        holdings, step = self._holdings(optimizer), self._report.trace
+        for parameter in (p for state in holdings.states for p in state.parameters):
+            for part in holdings.parts(parameter) if id(parameter) in rules else ():
+                step.is_complete &= part.layer is not None
+                for name in self._names(part.key.full_name):
+                    step.rules[name] = describing.plain(rules[id(parameter)])
+                    if part.key.full_name not in self._applied and not self._plan.passes:
+                        step.gradients[name] = None
 
-    def step_ends(self) -> None:
+    def step_ends(self, is_settled: bool = False) -> None:
+        """Write the step's report. It is settled if the trainer has done all of the step."""
         self._ended = True
-        self._stop_watching()
-        if self._trace:
-            self._trace.after = self._sketches()
-            trace.write(trace.step_file(self._folder, self._index), self._trace)
-
-    def _meet(self, objects: Inventory, called: Any) -> str:
-        """Find the models of the called layer's framework. Return what prevents tracing them."""
-        self._reader = next(each for each in objects.readers if each.models.layers(called))
-        self._outline.framework = self._reader.framework
-        models = [
-            (f"{n}: " if n else "", layers[""])
-            for n, r, layers in objects.models()
-            if r is self._reader
-        ]
-        tensors = self._reader.tensors
-        first_names: dict[tuple[int, int], str] = {}
-        for prefix, model in models:
-            if self._reader.models.is_compiled(model):
-                self._outline.unwatched = "is compiled"
-            names: dict[int, str] = {}
-            for name, layer in self._reader.neutral_layers(model):
-                if id(layer) not in names:
-                    names[id(layer)] = prefix + name
-                    self._layers[prefix + name] = layer
-            for entry in self._reader.neutral_tensors(model):
-                dtype, obstacle = dtype_of(entry.tensor), tensors.obstacle(entry.tensor)
-                if obstacle or dtype.startswith("float8"):
-                    self._parts = {}
-                    return f"has a tensor that {obstacle or 'is in float8'} ({entry.name})"
-                parts = self._reader.models.fused_names(entry)
-                for index, name in enumerate(prefix + each for each in parts):
-                    first = first_names.setdefault((id(entry.tensor), index), name)
-                    part = weights.Part(tensors, entry, index, len(parts))
-                    self._parts.setdefault(first, part)
-                    self._outline.tensors[name] = Tensor(
-                        part.shape,
-                        dtype,
-                        names[id(entry.layer)],
-                        first,
-                        entry.is_buffer,
-                        not entry.is_buffer and tensors.needs_gradient(entry.tensor),
-                    )
-        return ""
-
-    def _start(self) -> dict[str, Array]:
-        plan, random = self._plan, np.random.RandomState(self._plan.seed)
-        for name, part in self._parts.items():
-            tensor = part.entry.tensor
-            if plan.same_start:
-                given = self._exchange(name, "start", part.read(tensor))
-                if given is not None:
-                    part.write(tensor, given)
-            if plan.perturbation and not part.index and not part.entry.is_buffer:
-                weights.perturb(self._reader.tensors, tensor, plan.perturbation, random)
-        return self._sketches()
-
-    def _exchange(self, name: str, what: str, own: Array) -> Array | None:
-        """Leave the original's values in the store, or return them from there."""
-        if name not in self._plan.slots:
-            return None
-        file = Path(self._plan.store, f"{what}-{self._plan.slots[name]}.npy")
-        if self._plan.fills_store:
-            np.save(file, own)
-            return None
-        return np.load(file) if file.exists() else None
-
-    def _sketches(self) -> dict[str, Array]:
-        return {name: sketch(part.read(part.entry.tensor)) for name, part in self._parts.items()}
-
-    def _event(self, layer: str, is_output: bool, values: Any) -> None:
-        if not self._trace or not self._handles:  # a copy of the layer has the hooks too
+        if self._calls:
+            self._calls.stop()
+        if not (report := self._report):
             return
-        if len(self._trace.events) >= MAX_EVENTS:
-            self._trace.unwatched = f"makes more than {MAX_EVENTS // 2} calls in a pass"
+        report.pieces = [each for each in report.pieces if each.moment != trace.AFTER]
+        # A rank may get other ranks' new weights only after its own update.
+        if (is_settled or self._world == 1) and not (self._plan.is_outline or self._plan.first):
+            report.pieces += self._exchange.weights(self._holdings(), trace.AFTER)
+        step = replace(report.trace, is_complete=report.trace.is_complete and is_settled)
+        self._write(self._index, replace(report, trace=step))
+
+    def _begin(self, layer: Any) -> None:
+        plan, earlier = self._plan, self._report.pieces if self._report else []
+        self._index, self._ended, self._report, self._calls = self._index + 1, False, None, None
+        self._unclipped, self._applied = {}, set()
+        if not self._index:
+            self._meet(layer)
+        if self._outline.obstacle:
             return
-        recorded = list(itertools.islice(self._values(values), MAX_VALUES))
-        self._trace.events.append(Event(layer, is_output, self._draws(self._trace), recorded))
+        if not self._index:
+            self._exchange.start(self._holdings(), 0)
+        if not plan.first <= self._index < plan.first + plan.steps:
+            return
+        report = self._report = self._new_report()
+        if plan.first:
+            report.pieces += self._exchange.weights(self._holdings(), trace.REACHED)
+            self._exchange.start(self._holdings(), self._index)
+        before = [replace(p, moment=trace.BEFORE) for p in earlier if p.moment == trace.AFTER]
+        report.pieces += before or self._exchange.weights(self._holdings(), trace.BEFORE)
+        tensors = self._outline.tensors
+        frozen = [key for key in self._parameters() if not self._is_trained(key)]
+        report.trace.gradients = dict.fromkeys(self._names(*frozen))
+        report.trace.tensors = {} if plan.links else tensors
+        if not self._unwatched:
+            self._calls = Calls(self._reader, self._outline.layers, report, plan)
 
-    def _values(self, given: Any) -> Iterator[Value]:
-        for leaf in leaves(list(given.values()) if isinstance(given, Mapping) else given):
-            if self._reader.tensors.is_tensor(leaf) and self._reader.tensors.is_dense(leaf):
-                values = weights.numbers(self._reader.tensors, leaf)
-                if values.dtype.kind in "biuf" and math.prod(values.shape):
-                    value = Value(list(values.shape), values.dtype.kind == "f", sketch(values))
-                    if self._plan.swaps_axes and values.ndim in (2, 3):
-                        value.swapped = sketch(values.swapaxes(0, 1))
-                    yield value
+    def _meet(self, called: Any) -> None:
+        """Find the models of the called layer's framework."""
+        self._reader = next(each for each in self._objects.readers if each.models.layers(called))
+        holdings = self._holdings()
+        self._outline = outline_of(holdings)
+        if sum(math.prod(form.shape) for form in self._outline.forms.values()) > MAX_ELEMENTS:
+            self._outline = Outline(f"has more than {MAX_ELEMENTS:,} parameters")
+        if any(self._reader.models.is_compiled(layers[""]) for _, layers in holdings.models):
+            self._unwatched = "is compiled"
+        self._exchange = Exchange(self._reader.tensors, self._outline, self._plan, self._rank)
+        if self._outline.obstacle:
+            self._write(0, self._new_report())
 
-    def _draws(self, step: Trace) -> int:
-        generators = self._reader.process.generators()
-        step.draws += generators != self._generators
-        self._generators = generators
-        return step.draws
+    def _apply(self, report: Report, held: list[Any], scale: float) -> None:
+        held = [each for each in held if each.key.full_name not in self._applied]
+        for key in weights.grouped(held):
+            self._applied.add(key)
+            report.trained += self._names(key)
+            for name in self._names(key):  # a sparse one gets no sketch
+                report.trace.gradients.pop(name, None)
+        if self._plan.is_outline:
+            return
+        for key, pieces in self._exchange.apply(held, report, scale).items():
+            unclipped = self._unclipped.pop(key, [])
+            moment = trace.CLIPPED if unclipped else trace.GRADIENTS
+            report.pieces += [*unclipped, *(replace(each, moment=moment) for each in pieces)]
 
-    def _stop_watching(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def _end_evaluation(self) -> None:
+        if self._evaluation:
+            (report, calls), self._evaluation = self._evaluation, None
+            calls.stop()
+            self._write(trace.EVALUATION, report)
+
+    def _exits(self, pid: int) -> None:
+        if pid == os.getpid():  # and not in a process that was forked since
+            self._end_evaluation()
+
+    def _new_report(self) -> Report:
+        models, outline = self._reader.models, self._outline
+        step = Trace(self._reader.framework, outline.obstacle, self._unwatched, self._index)
+        step.layers = {n: describing.described(each, models) for n, each in outline.layers.items()}
+        step.ranks, step.is_complete = [RankFacts()], True
+        return Report(step, self._rank, self._world)
+
+    def _write(self, what: int | str, report: Report) -> None:
+        trace.write(trace.report_file(self._folder, what, self._rank), report)
+
+    def _holdings(self, optimizer: Any = None) -> Holdings:
+        found = (each for each in self._objects.holdings() if each.reader is self._reader)
+        holdings = next(found, None) or Holdings(self._reader, [])
+        known = holdings.optimizers
+        inside = [] if optimizer is None else self._reader.optimizers.inside(optimizer)
+        more = [each for each in inside if all(each is not other for other in known)]
+        return replace(holdings, optimizers=[*known, *more]) if more else holdings
+
+    def _parameters(self) -> list[str]:
+        return [key for key, form in self._outline.forms.items() if not form.is_buffer]
+
+    def _is_trained(self, key: str) -> bool:
+        return any(self._outline.tensors[n].is_trained for n in self._outline.forms[key].names)
+
+    def _names(self, *keys: str) -> list[str]:
+        return [name for key in keys for name in self._exchange.names(key)]

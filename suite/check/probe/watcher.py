@@ -60,6 +60,7 @@ def install() -> None:
                 bridging.turn_on(backend_for(name), plan.folder)
             if plan.is_traced:
                 describing.note_sites(reader.models.LAYER, name)
+                reader.tracing.install(lambda: current().tracer)
             current.cache_clear()
 
 
@@ -114,6 +115,8 @@ class Watcher:
         """Note that a layer with parameters is called, and not by another layer."""
         if not training:
             self._loader_started = False  # it was the loader of an evaluation
+            if self._tracer:
+                self._tracer.evaluates()
             return
         self.entry.types += [autocast] if autocast else []
         if not (self._steps or self._learned) and 0 < self._calls < FRESH_SEARCHES:
@@ -124,7 +127,7 @@ class Watcher:
         self._main = weakref.ref(layer) if self._main() is None else self._main
         self.objects.called(layer)
         if self._tracer:
-            self._tracer.forward(self.objects, layer, self._rank_and_world()[1])
+            self._tracer.forward(self.objects, layer, *self._rank_and_world())
         if self._leading is layer or (self._leading is None and not self.objects.is_stray(layer)):
             self._leading = layer
             self._new_loader, self._loader_started = self._loader_started, False
@@ -152,7 +155,7 @@ class Watcher:
             self.entry.types.append(dtype_of(loss))
         self._leading, self._learned = None, True
         if self._tracer:
-            self._tracer.backward()
+            self._tracer.backward(self.values.mean(loss))
 
     def backward_ends(self) -> None:
         if self._tracer:
@@ -210,6 +213,11 @@ class Watcher:
         return False
 
     @property
+    def tracer(self) -> Tracer:
+        assert self._tracer
+        return self._tracer
+
+    @property
     def objects(self) -> Inventory:
         if self._objects is None:
             is_whole = self._steps in WHOLE_SEARCHES
@@ -220,7 +228,7 @@ class Watcher:
 
     def end_step(self, channel: str, number: int) -> None:
         if self._tracer:
-            self._tracer.step_ends()
+            self._tracer.step_ends(is_settled=channel == PROBE)
         entry, seen = self.entry, Observation(self.objects)
         entry.step, entry.shapes = number, seen.cache_shapes()
         entry.after |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()

@@ -1,6 +1,5 @@
 """Makes one run of the command, and turns what it did into a recording."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -9,12 +8,11 @@ from pathlib import Path
 
 from sameloss.common.errors import UsageError
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.check.probe import trace
 from sameloss.suite.check.probe.log import ProbePlan
 from sameloss.suite.check.probe.trace import TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command, Request
-from sameloss.suite.check.runner import command
+from sameloss.suite.check.runner import command, traces
 from sameloss.suite.check.runner.controller import Controller, Schedule
 from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
 from sameloss.suite.check.runner.guard.caches import is_cached
@@ -77,7 +75,7 @@ class Launcher:
         folder.mkdir(parents=True)
         self.logs.append(folder / command.LOG)
         if job.trace:
-            trace.write(folder / trace.PLAN, job.trace)
+            traces.write_plan(folder, job.trace)
         two_commands = bool(request.resume_with or request.against)
         plan = ProbePlan(folder, job.channel, two_commands, bool(job.trace), request.cpu_bridge)
         controller = Controller(plan, checkpoint_dir, job.schedule)
@@ -96,9 +94,7 @@ class Launcher:
         except UsageError as error:
             raise self._error(job, str(error)) from None
         if job.trace:
-            files = (trace.step_file(folder, index) for index in range(job.trace.steps))
-            traces = tuple(trace.read(each) for each in files if each.exists())
-            run = replace(run, traces=traces, rates=_rates(folder / trace.RATES))
+            run = traces.with_traces(run, folder, job.trace)
         return replace(run, output=processes.tail(self.logs[-1], OUTPUT_LINES))
 
     def strays(self) -> list[Path]:
@@ -123,11 +119,3 @@ class Launcher:
         if any(backend_for(name).needs_bridge(ending) for name in FRAMEWORKS):
             return CommandError(f"{error}\n{BRIDGE_HINT}", status)
         return error
-
-
-def _rates(file: Path) -> dict[int, list[float]]:
-    rates: dict[int, list[float]] = {}
-    for line in file.read_text().split("\n")[:-1] if file.exists() else ():
-        index, used = json.loads(line)
-        rates.setdefault(index, used)  # the run may end before a second optimizer's update
-    return rates

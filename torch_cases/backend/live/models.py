@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.parametrize import ParametrizationList
 
 from sameloss.common.state.keys import Role
 from sameloss.common.state.wrappers import LAYER_WRAPPERS
@@ -72,6 +74,11 @@ def fused_names(entry: ModelTensor) -> list[str]:
         if own.startswith("in_proj_"):
             return [f"{prefix}{each}_proj.{own.removeprefix('in_proj_')}" for each in "qkv"]
         return [prefix + own.replace("_proj_", "_proj.")]
+    if isinstance(entry.layer, ParametrizationList) and isinstance(entry.layer[0], _WeightNorm):
+        layer, _, weight = prefix.rstrip(".").rpartition("parametrizations.")
+        return [
+            f"{layer}{weight}_{'g' if own == 'original0' else 'v'}"
+        ]  # as `weight_norm` had them
     return [] if own == "num_batches_tracked" else [entry.name]
 
 

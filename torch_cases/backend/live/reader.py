@@ -1,7 +1,15 @@
 """Puts the parts of this framework's reader together."""
 
 from sameloss.suite.live.reader import Reader
-from sameloss.torch_cases.backend.live import handover, hooks, models, optimizers, process, tensors
+from sameloss.torch_cases.backend.live import (
+    handover,
+    hooks,
+    models,
+    optimizers,
+    process,
+    tensors,
+    tracing,
+)
 from sameloss.torch_cases.backend.live.adapters import (
     deepspeed,
     dtensor,
@@ -13,4 +21,6 @@ from sameloss.torch_cases.backend.live.adapters import (
 
 # A master copy is placed after its parameter has got its region and its name.
 ADAPTERS = [each.place for each in (fsdp2, dtensor, fsdp1, pipelining, megatron, deepspeed)]
-READER = Reader("torch", tensors, models, optimizers, process, hooks, handover.access, ADAPTERS)
+READER = Reader(
+    "torch", tensors, models, optimizers, process, hooks, tracing, handover.access, ADAPTERS
+)

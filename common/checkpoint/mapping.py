@@ -1,14 +1,22 @@
-"""The rules by which a model's names become those of a portable model. See docs/porting.md."""
+"""The rules by which one model's names become another's, or stored ones. See docs/porting.md."""
 
+import json
+import os
 import re
+import sys
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from sameloss.common.errors import require
+from sameloss.common.errors import UsageError, require
 
 PLACEHOLDER = re.compile(r"\{(\w+)([+-]\d+)?\}")
-TRANSPOSE = ".T"
+TRANSPOSE, GROUPS, JOINT = ".T", "groups", " + "
+MAX_BYTES = 1 << 20
+
+Given = Mapping[Any, Any] | str | os.PathLike[str] | None  # the rules, or the file that has them
 
 
 @dataclass(frozen=True)
@@ -19,12 +27,15 @@ class Match:
     stored: tuple[str, ...]
     shares: tuple[int, ...] = (1,)  # of the rows, for each of `stored`
     transposed: bool = False  # the model's tensors are transposed first
+    groups: int = 1  # each tensor is cut into so many runs of rows, and the runs take turns
 
 
 class Rules:
     """A user's `mapping`. The first rule that matches a name decides it."""
 
-    def __init__(self, mapping: Mapping[Any, Any] | None) -> None:
+    def __init__(self, mapping: Given) -> None:
+        if isinstance(mapping, str | os.PathLike):
+            mapping = read(Path(mapping))
         require(isinstance(mapping, Mapping | None), f"mapping must be a dict, not {mapping!r}")
         rules = dict(mapping or {})
         self._unwanted = _patterns(rules.pop(None)) if None in rules else ()
@@ -54,9 +65,50 @@ class Rules:
         return [match for match in whole if match.stored], problems
 
 
+def read(path: Path) -> dict[Any, Any]:
+    """Read and check a mapping in JSON or, under any other name, in TOML. Nothing in it is run."""
+    try:
+        require(path.is_file() or not path.exists(), "it is not a file")
+        require(path.stat().st_size <= MAX_BYTES, f"it has more than {MAX_BYTES:,} bytes")
+        text = path.read_text("utf-8-sig")
+        table = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
+        require(isinstance(table, dict) and table, "it has no table of rules")
+        rules = {
+            tuple(map(str.strip, own.split(JOINT))) if own else None: None if to == [] else to
+            for own, to in table.items()
+        }
+        Rules(rules)
+    except (OSError, ValueError, RecursionError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        reason = "it is not in UTF-8" if isinstance(error, UnicodeError) else reason
+        raise UsageError(f"cannot use the mapping {path}: {reason}") from None
+    return rules
+
+
+def _from_json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            require(count == 1, f"{key} is there {count} times")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=table)
+
+
+def _from_toml(text: str) -> Any:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib  # a trainer needs it only for such a file
+
+    return tomllib.loads(text)
+
+
 class _Rule:
     def __init__(self, own: object, stored: object) -> None:
-        self.own = _patterns(own)
+        self.own, self.groups = _patterns(own), 1
+        if isinstance(stored, Mapping):
+            self.groups = stored.get(GROUPS, 1)
+            stored = {name: share for name, share in stored.items() if name != GROUPS}
         names = () if stored is None else _patterns(stored)
         self.shares = tuple(stored.values()) if isinstance(stored, Mapping) else (1,) * len(names)
         self.stored = tuple(name.removesuffix(TRANSPOSE) for name in names)
@@ -65,8 +117,12 @@ class _Rule:
         where = f"in the mapping's rule for {self.own[0]}"
         require(len(marks) <= 1, f"{where}, all names or none must end in {TRANSPOSE}")
         require(
-            all(type(share) is int and share > 0 for share in self.shares),
-            f"{where}, the shares of the rows must be whole numbers from 1 up",
+            not any(isinstance(share, Mapping | str) for share in self.shares),
+            f"{where}, the shares of the rows must be numbers. In TOML, a name needs quotes",
+        )
+        require(
+            all(type(share) is int and share > 0 for share in (*self.shares, self.groups)),
+            f"{where}, the shares of the rows and the groups must be whole numbers from 1 up",
         )
         known = {found[1] for found in PLACEHOLDER.finditer(self.own[0])}
         for pattern in (*self.own, *self.stored):
@@ -82,7 +138,7 @@ class _Rule:
                 own, stored = (
                     tuple(_fill(each, values) for each in side) for side in (self.own, self.stored)
                 )
-                return Match(own, stored, self.shares, self.transposed)
+                return Match(own, stored, self.shares, self.transposed, self.groups)
         return None
 
 
