@@ -37,9 +37,11 @@ class Role(str, Enum):
     LOSS_SCALE = "loss scale"
     SCALER_COUNTER = "scaler's counter"
     GRADIENT = "gradient"
+    HOOK = "hook's state"  # of one that reduces gradients
     SLOT = "slot"  # an optimizer's tensor for one parameter
     UPDATE_COUNT = "update count"
     SETTINGS = "settings"  # of the optimizer
+    HYPERPARAMETER = "hyperparameter"  # one setting, with its values in all groups
     LEARNING_RATE = "learning rate"
     SCHEDULER_COUNTER = "scheduler's counter"
     EXTRA = "extra"
@@ -51,13 +53,13 @@ _ROLES = {
     Kind.MODE: (Role.MODE, Role.FROZEN),
     Kind.RNG: (Role.GLOBAL_GENERATOR, Role.OWN_GENERATOR),
     Kind.SCALER: (Role.LOSS_SCALE, Role.SCALER_COUNTER),
-    Kind.GRADIENTS: (Role.GRADIENT,),
-    Kind.OPTIMIZER: (Role.SLOT, Role.UPDATE_COUNT, Role.SETTINGS),
+    Kind.GRADIENTS: (Role.GRADIENT, Role.HOOK),
+    Kind.OPTIMIZER: (Role.SLOT, Role.UPDATE_COUNT, Role.SETTINGS, Role.HYPERPARAMETER),
     Kind.SCHEDULER: (Role.LEARNING_RATE, Role.SCHEDULER_COUNTER),
     Kind.EXTRA: (Role.EXTRA,),
 }
 _KINDS = {role: kind for kind, roles in _ROLES.items() for role in roles}
-_TENSORS = {*_ROLES[Kind.PARAMETERS], Role.GRADIENT, Role.SLOT, Role.EXTRA}
+_TENSORS = {*_ROLES[Kind.PARAMETERS], *_ROLES[Kind.GRADIENTS], Role.SLOT, Role.EXTRA}
 _WORDS = {
     Role.BATCH: "the batch",
     Role.INPUT: "the model's input",
@@ -70,6 +72,7 @@ _WORDS = {
     Role.GLOBAL_GENERATOR: "{name}'s generator",
     Role.OWN_GENERATOR: "the generator `{name}`",
     Role.GRADIENT: "the accumulated gradient of {name}",
+    Role.HOOK: "{name} (the state of a gradient hook)",
     Role.SLOT: "{name} {slot}",
     Role.EXTRA: "{name}",
 }
@@ -91,6 +94,11 @@ class Key(NamedTuple):
     @property
     def is_tensor(self) -> bool:
         return self.role in _TENSORS
+
+    @property
+    def is_updated(self) -> bool:
+        """Whether it is one of the large tensors that an update changes."""
+        return self.role in (Role.PARAMETER, Role.SLOT)
 
     @property
     def full_name(self) -> str:

@@ -28,10 +28,14 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
     started, folder = time.monotonic(), out / request.id
     case_folders.clear(folder)  # an old checkpoint in it would be resumed from
     folders = Folders(folder.absolute() / case_folders.DIRS, request.folder, request.guard)
-    launcher = Launcher(request, folders)
+
+    def line(label: str, text: str) -> None:
+        say(f"{label:<{20 if request.against else 14}} {text}")
+
+    launcher = Launcher(request, folders, line)
     try:
         with folders.borrowed(), signals.allowed():
-            result = judged(Runs(request, launcher.launch, folders.root, say))
+            result = judged(Runs(request, launcher.launch, folders.root, line))
     except (OSError, ValueError):  # such as from a file that a full disk left empty
         if not shortage.is_full(out):
             raise

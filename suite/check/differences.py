@@ -6,12 +6,14 @@ from itertools import pairwise
 
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.probe.log import ELEMENTS, RATES, State
-from sameloss.suite.check.recording import Step
+from sameloss.suite.check.recording import ALL_RANKS, Step
 
 Pair = tuple[Step, Step]  # a step, and the one that it should equal
-ALL_RANKS = -1
 # A difference in these is one of the training itself. Any other may only lead to one.
-_TRAINING = (Role.BATCH, Role.INPUT, Role.LEARNING_RATE, Role.LOSS_SCALE, Role.UPDATE_COUNT)
+_TRAINING = (
+    Role.BATCH, Role.INPUT, Role.LEARNING_RATE, Role.LOSS_SCALE, Role.UPDATE_COUNT,
+    Role.HYPERPARAMETER,
+)  # fmt: skip
 # A search finds these objects, and may do so in one run and not in another.
 _FOUND = (Kind.RNG, Kind.SCHEDULER, Kind.SCALER, Kind.MODE)
 _BY_LAYOUT = (Role.BATCH, Role.INPUT, Role.SETTINGS, Role.MODE, Role.FROZEN)
@@ -19,7 +21,8 @@ _BY_LAYOUT = (Role.BATCH, Role.INPUT, Role.SETTINGS, Role.MODE, Role.FROZEN)
 
 def may_be_rebuilt(key: Key) -> bool:
     """Whether a right trainer may build it anew, so that it differs for a while."""
-    return key.kind is Kind.PARAMETERS and (key.role is Role.UNSAVED_BUFFER or bool(key.model))
+    is_a_second_models = key.kind is Kind.PARAMETERS and bool(key.model)
+    return is_a_second_models or key.role in (Role.UNSAVED_BUFFER, Role.HOOK)
 
 
 def is_training(key: Key) -> bool:
@@ -39,7 +42,7 @@ def differing(ours: State, theirs: State) -> list[Key]:
 
 def changing(steps: Iterable[Step]) -> set[Key]:
     """Collect the keys whose values change during these steps."""
-    return {key for a, b in pairwise(steps) for key in differing(a.end, b.end)}
+    return {k for a, b in pairwise(steps) for k in b.end if a.end.get(k, b.end[k]) != b.end[k]}
 
 
 def relative_gap(step: Step, right: Step) -> float:
@@ -49,16 +52,22 @@ def relative_gap(step: Step, right: Step) -> float:
 
 
 def paired(ours: Iterable[Step], theirs: Iterable[Step]) -> list[Pair]:
-    """Pair the steps that have the same number."""
+    """Pair the steps that have the same number. They keep their tensors only if both have them."""
     by_number = {step.number: step for step in theirs}
-    return [(step, by_number[step.number]) for step in ours if step.number in by_number]
+    pairs = ((step, by_number[step.number]) for step in ours if step.number in by_number)
+    return [(a, b) if a.is_whole and b.is_whole else (_bare(a), _bare(b)) for a, b in pairs]
 
 
 def pooled(ours: Iterable[Step], theirs: Iterable[Step]) -> list[Pair]:
     """Pair them with only the state that can be compared when ranks and tensors do not line up."""
-    runs = [[step._replace(end=_pool(step.end)) for step in run] for run in (ours, theirs)]
+    runs = [[step._replace(end=pool(step.end)) for step in run] for run in (ours, theirs)]
     shared = set.intersection(*({key for step in run for key in step.end} for run in runs))
     return paired(*([step.only(shared.__contains__) for step in run] for run in runs))
+
+
+def _bare(step: Step) -> Step:
+    bare = step.only(lambda key: not key.is_tensor or key.kind is Kind.EXTRA)
+    return bare._replace(is_whole=False)
 
 
 def _may_be_unseen(key: Key) -> bool:
@@ -67,7 +76,8 @@ def _may_be_unseen(key: Key) -> bool:
     return is_found or may_be_rebuilt(key) or key.role is Role.INPUT
 
 
-def _pool(state: State) -> State:
+def pool(state: State) -> State:
+    """Keep the counters, rates and generators. Only the last stay apart for each rank."""
     values: dict[Key, set[str]] = {}  # sets, since stages and tensor-parallel ranks repeat others
     for key, value in state.items():
         if not key.is_tensor and key.role not in _BY_LAYOUT and key.kind is not Kind.RNG:

@@ -45,6 +45,7 @@ class Ignoring:
                     entry,
                     after=cut(entry.after),
                     before=cut(entry.before),
+                    left=cut(entry.left),
                     micro_batches=list(map(cut, entry.micro_batches)),
                 )
                 for rank, entry in ranks.items()

@@ -87,10 +87,12 @@ def said(finding: Finding, messages: Mapping[str, str] = MESSAGES) -> str:
 
 
 class _Formatter(string.Formatter):
-    """Knows two more forms: `span` for the numbers of steps, and `also` for keys that differ."""
+    """Knows more forms: `span` for the numbers of steps, `also` and `some` for keys."""
 
     def format_field(self, value: Any, format_spec: str) -> str:
         if format_spec == "also":
             names = ", ".join(dict.fromkeys(map(str, value)))
             return names and f" They also differ in {names}."
+        if format_spec == "some":
+            return abridged(list(dict.fromkeys(map(str, value))), 2)
         return span(value) if format_spec == "span" else format(value, format_spec)

@@ -15,6 +15,7 @@ from sameloss.suite.check.probe.log import INPUT, PROBE, Entry, State
 from sameloss.suite.check.probe.trace import Trace
 
 Ranks = Mapping[int, Entry]  # one step, by rank
+ALL_RANKS = -1  # the rank of what is pooled over them
 
 
 class Step(NamedTuple):
@@ -24,19 +25,23 @@ class Step(NamedTuple):
     loss: float  # the mean over the ranks that have one
     start: State  # as far as it was recorded
     end: State
+    is_whole: bool = True  # whether `end` has the tensors
 
     @staticmethod
-    def of(number: int, ranks: Ranks) -> Step:
+    def of(number: int, ranks: Ranks, following: Ranks | None = None) -> Step:
+        """Put a step together. The `following` one has the tensors that its update has changed."""
         losses = [sum(entry.losses) for entry in ranks.values() if entry.losses]
         # Averaging equal values could round them, in a way that depends on the number of ranks.
         loss = losses[0] if len(set(losses)) == 1 else sum(losses) / len(losses)
-        start, end = State(), State()
+        start, end, is_whole = State(), State(), True
         for rank, entry in ranks.items():
             start |= at_rank(entry.before | next(iter(entry.micro_batches), {}), rank)
-            end |= at_rank(entry.after, rank)
+            later = following[rank].before if following and entry.before else {}
+            is_whole &= entry.is_detailed and bool(later) == bool(entry.before)
+            end |= at_rank({k: v for k, v in later.items() if k.is_updated} | entry.after, rank)
             if inputs := [each[INPUT] for each in entry.micro_batches if INPUT in each]:
                 end |= at_rank({INPUT: digest(" ".join(inputs).encode())}, rank)
-        return Step(number, loss, start, end)
+        return Step(number, loss, start, end, is_whole)
 
     def only(self, keeps: Callable[[Key], bool]) -> Step:
         """Keep only some of the state at its end."""
@@ -61,6 +66,7 @@ class Saved(NamedTuple):
     kind: Kind = Kind.EXTRA
     sample: tuple[float, ...] = ()  # of floats
     epsilon: float = 0.0  # of their type
+    shape: tuple[int, ...] = ()
 
 
 Entries = dict[str, Saved]  # of one file, by name
@@ -98,6 +104,8 @@ class Recording:
     saves: tuple[Save, ...] = ()
     first_files: frozenset[str] = frozenset()  # of tensors, written before the first step
     kept: frozenset[str] = frozenset()  # the files of tensors in `{dir}` at the end
+    stop: int | None = None  # the step after which `{dir}` was copied
+    strays: tuple[str, ...] = ()  # the tensors that it saved elsewhere, if that ended the run
     signalled: int | None = None  # the step after which it got a signal
     logs: frozenset[str] = frozenset()  # the files in `{dir}` that only grow
     events: tuple[FileEvent, ...] = ()  # of the save that was followed change by change
@@ -113,7 +121,9 @@ class Recording:
 
     @cached_property
     def by_number(self) -> dict[int, Step]:
-        return {number: Step.of(number, ranks) for number, ranks in self.entries.items()}
+        following = [*self.entries.values(), None][1:]
+        steps = zip(self.entries.items(), following, strict=False)
+        return {number: Step.of(number, ranks, later) for (number, ranks), later in steps}
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -134,21 +144,25 @@ class Recording:
 
     @property
     def has_tensors(self) -> bool:
-        return any(key.is_tensor for key in self.steps[0].end)
+        return any(key.is_tensor for key in self.steps[0].start | self.steps[0].end)
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the hooks saw the state that the first update started from."""
+        return any(entry.before for entry in self.first.values())
 
     def drawn(self, numbers: Sequence[int]) -> set[Key]:
         """The generators that the training draws from in these steps."""
         entries = (each for number in numbers for each in self.entries[number].items())
         return {key._replace(rank=rank) for rank, entry in entries for key in entry.drawn}
 
-    def samples(self, number: int, key: Key) -> list[float]:
-        return [x for entry in self.entries[number].values() for x in entry.samples.get(key, ())]
-
     def up_to(self, last: int) -> Recording:
-        if self.numbers[-1] <= last:
+        """Cut it short, as a kill after that step would have."""
+        if self.numbers[-1] < last:
             return self
         entries = {number: ranks for number, ranks in self.entries.items() if number <= last}
-        return replace(self, entries=entries, halted=True)
+        saves = tuple(save for save in self.saves if save.step < last)
+        return replace(self, entries=entries, saves=saves, halted=True)
 
 
 def at_rank(state: State, rank: int) -> State:

@@ -8,7 +8,14 @@ from sameloss.common.assertions import within
 from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
-from sameloss.suite.check.differences import Pair, changing, differing, is_training, relative_gap
+from sameloss.suite.check.differences import (
+    Pair,
+    changing,
+    differing,
+    is_training,
+    paired,
+    relative_gap,
+)
 from sameloss.suite.check.recording import Recording, Step
 from sameloss.suite.check.verdict import Finding
 from sameloss.suite.results import Gaps
@@ -25,13 +32,15 @@ class Bound:
     rtol: float = 0.0  # the share by which each loss may differ
     is_exact: bool = True  # whether tensors must have the same bits after each step
     origin: Finding | None = None
-    unsteady: frozenset[Key] = frozenset()  # what differs even between the uninterrupted runs
+    unsteady: frozenset[Key] = frozenset()  # what differs even between two runs of one command
+    last: float = math.inf  # no loss is compared after this step
+    ending: Finding | None = None  # why not
 
     def compares(self, key: Key) -> bool:
         return key not in self.unsteady and (self.is_exact or not key.is_tensor)
 
     def holds(self, step: Step, right: Step) -> bool:
-        return within(step.loss, right.loss, self.rtol * abs(right.loss))
+        return step.number > self.last or within(step.loss, right.loss, self.rtol * abs(right.loss))
 
     def gaps(self, label: str, pairs: Sequence[Pair]) -> Gaps:
         rows = ((a.number, abs(a.loss - b.loss), self.rtol * abs(b.loss)) for a, b in pairs)
@@ -50,14 +59,21 @@ def obstacle(
     if len({step.loss for step in steps}) == 1 and not any(k.is_tensor for k in changing(steps)):
         return Finding("loss_constant", step=steps[0])
     for index, run in enumerate(repeats):
-        if run.numbers != reference.numbers[: max(len(run.steps), 1) if index else None]:
-            return Finding("not_fresh", reference=reference, run=run)
-        if run.ranks != reference.ranks:
-            return Finding("ranks_vary", reference=reference, run=run)
+        if difference := unlike(reference, run, may_stop=bool(index)):
+            return difference
     for step, right in _pairs(reference, repeats):
         if relative_gap(step, right) > max(NOISE_LIMIT, rtol or 0.0):
             keys = [k for k in differing(step.end, right.end) if k.kind in (Kind.DATA, Kind.RNG)]
             return Finding("not_repeatable", step=step, right=right, keys=keys)
+    return None
+
+
+def unlike(reference: Recording, run: Recording, may_stop: bool = True) -> Finding | None:
+    """Find what shows that two runs on fresh folders did not start alike."""
+    if run.numbers != reference.numbers[: max(len(run.steps), 1) if may_stop else None]:
+        return Finding("not_fresh", reference=reference, run=run)
+    if run.ranks != reference.ranks:
+        return Finding("ranks_vary", reference=reference, run=run)
     return None
 
 
@@ -89,6 +105,12 @@ def coarsest_type(runs: Iterable[Recording]) -> str:
     return next(name for name in EPSILONS if name in types)
 
 
+def rounding_of(runs: Iterable[Recording]) -> float:
+    """Return the share by which two right computations of a loss may differ."""
+    dtype = coarsest_type(runs)
+    return MULTIPLES[dtype] * EPSILONS[dtype]
+
+
 def with_rounding(bound: Bound, runs: Iterable[Recording]) -> Bound:
     """Widen the bound, if need be, for runs that compute the same in another order."""
     dtype = coarsest_type(runs)
@@ -104,4 +126,4 @@ def unseen_ranks(runs: Iterable[Recording]) -> Finding | None:
 
 
 def _pairs(reference: Recording, repeats: Sequence[Recording]) -> list[Pair]:
-    return [pair for run in repeats for pair in zip(run.steps, reference.steps, strict=False)]
+    return [pair for run in repeats for pair in paired(run.steps, reference.steps)]

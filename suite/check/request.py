@@ -14,11 +14,13 @@ Command = tuple[str, ...]
 DEFAULT_STOP, STEPS_PAST_STOP = 6, 5
 STEP_LIMIT = 500  # how far the search for a later save or an epoch's end goes, past the last stop
 STEPS_PAST_SAVE = 3
+FIRST_SAVE_LIMIT = 25_000  # how far the search for the first save goes, if there is time
 
 
 class Route(NamedTuple):
     stops: tuple[int, ...]
     last: int
+    least: int  # the step from which the run may end, if time is short
     save: int | None = None  # the first step at or past the first stop after which it saves
 
 
@@ -54,23 +56,33 @@ class Request:
     def kills(self) -> bool:
         return self.kill_during_save or self.thorough
 
-    def route(self, saves: Sequence[int] = (), epochs: Sequence[int] = ()) -> Route:
+    @property
+    def known_stops(self) -> tuple[int, ...]:
+        """The stops that do not wait for a save. On a signal, the trainer may make its only one."""
+        return self.stops or ((DEFAULT_STOP,) if self.signal or self.against else ())
+
+    def route(
+        self, saves: Sequence[int] = (), epochs: Sequence[int] = (), stop: int | None = None
+    ) -> Route:
         """Plan the runs, from the steps after which the trainer saves and those that start an
-        epoch. While something is still to be found, the last step is the limit."""
-        stops = self.stops or (DEFAULT_STOP,)
-        limit = stops[-1] + STEP_LIMIT
-        if self.kills and not self.stops and saves:
-            stops = (max(DEFAULT_STOP, saves[0] + 1),)
+        epoch. While something is still to be found, the last step is the limit. `stop` is the
+        first stop, once it is past."""
+        stops = self.known_stops or (() if stop is None else (stop,))
+        if not stops and not saves:
+            return Route((FIRST_SAVE_LIMIT + 1,), self.steps or FIRST_SAVE_LIMIT, least=0)
+        stops = stops or (max(DEFAULT_STOP, saves[0] + 1),)
+        limit, due = stops[-1] + STEP_LIMIT, _next_save(saves, stops[0])
         later = _first_from(saves, stops[0])
-        needed = [stops[-1] + STEPS_PAST_STOP, _next_save(saves, stops[0]) + 1]
+        needed = [due + 1]
         if self.kills:
-            needed.append(limit if later is None else later + STEPS_PAST_SAVE)
+            needed += [due + STEPS_PAST_SAVE, limit if later is None else 0]
         if self.thorough:
             if later is not None and len(stops) == 1:
                 stops += (later + 1,)
             epoch = _first_from(epochs, stops[-1] + 1)
-            needed += [stops[-1] + STEPS_PAST_STOP, epoch + STEPS_PAST_SAVE if epoch else limit]
-        return Route(stops, self.steps or max(needed), later)
+            needed.append(epoch + STEPS_PAST_SAVE if epoch else limit)
+        least = stops[-1] + STEPS_PAST_STOP
+        return Route(stops, self.steps or max(least, *needed), self.steps or least, later)
 
     @property
     def repeat(self) -> str:
@@ -80,6 +92,7 @@ class Request:
             ("--dir", self.folder),
             ("--mapping", self.mapping),
             ("--rtol", self.rtol),
+            ("--timeout", None if self.timeout == Request.timeout else f"{self.timeout:g}"),
             ("--signal", self.signal and self.signal.name.removeprefix("SIG")),
             *(("--ignore", pattern) for pattern in self.ignore),
             ("--resume-with", shlex.join(self.resume_with) or None),

@@ -16,7 +16,7 @@ class Runs:
     """Makes a check's runs, all through `launch`, so that stored recordings can stand in."""
 
     def __init__(
-        self, request: Request, launch: Launch, scratch: Path, say: Callable[[str], None]
+        self, request: Request, launch: Launch, scratch: Path, say: Callable[[str, str], None]
     ) -> None:
         self.request, self.scratch = request, scratch
         self._launch, self._say = launch, say
@@ -35,18 +35,17 @@ class Runs:
         if run.steps and job.command not in self._channels:
             self._channels[job.command] = run.channel
             if not channel:
-                self._print("found", _found(run))
-        self._print(job.label, span(run.numbers) + self._ending(job, run))
+                self._say("found", _found(run))
+        self._say(job.label, span(run.numbers) + self._ending(job, run))
         return run
-
-    def _print(self, label: str, text: str) -> None:
-        self._say(f"{label:<{21 if self.request.against else 15}}{text}")
 
     def _ending(self, job: Job, run: Recording) -> str:
         if run.killed_at:
             return f", killed {run.killed_at}"
         if run.signalled is not None and self.request.signal:
             return f", sent {self.request.signal.name}"
+        if run.stop is not None and not self.request.signal:
+            return f", with {{dir}} copied after step {run.stop}"
         return ", killed" if run.halted and job.schedule.is_a_stop else ""
 
 

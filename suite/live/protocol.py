@@ -119,7 +119,8 @@ class OptimizerState:
     parameters: list[Any]
     slots: list[tuple[Any, str, Any]]  # each is a parameter, the slot's name and its value
     rates: list[float]  # the learning rates
-    counts: dict[str, set[str]]  # the values that count its updates, by their name
+    # The values that count its updates, by their name. Reading them waits for the device.
+    counts: Callable[[], dict[str, set[str]]]
     settings: list[dict[str, Any]] = field(default_factory=list)
 
 

@@ -84,7 +84,7 @@ def _samples(
     found: list[dict[int, float]] = [{} for _ in shards]
     by_type = defaultdict(list)
     for index, (tensor, region) in enumerate(shards):
-        if (places := _places(region, count)[0]) and not _is_complex(tensor.dtype):
+        if (places := sampled_places(region, count)[0]) and not _is_complex(tensor.dtype):
             by_type[tensor.dtype].append((index, places, _taken(on, on.of(tensor), region, count)))
     if not by_type:
         return found
@@ -111,7 +111,7 @@ def _is_complex(dtype: Any) -> bool:
 
 
 @functools.lru_cache(4096)
-def _places(region: Region, count: int) -> tuple[list[int], Array]:
+def sampled_places(region: Region, count: int) -> tuple[list[int], Array]:
     """Find the sampled places that a shard has: in the flattened whole, and in the shard."""
     if not region.size:
         return [], np.zeros(0, np.int64)
@@ -125,4 +125,4 @@ def _places(region: Region, count: int) -> tuple[list[int], Array]:
 
 
 def _own_places(region: Region, count: int) -> Array:
-    return _places(region, count)[1]
+    return sampled_places(region, count)[1]

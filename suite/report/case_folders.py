@@ -19,7 +19,7 @@ LISTING = ".sameloss-files.json"
 DIRS = "dirs"  # where `check` has its command save
 _PHASE = re.compile(
     r"[0-9]+-([a-z]+-[0-9]+_[0-9]+_[0-9]+(_(ep[0-9]+|cp[0-9]+|sp))*(-.+)?"
-    r"|the-referee|uninterrupted|repeated|interrupted|(resumed|killed|restarted)(-[0-9]+)?|other-command"
+    r"|the-referee|uninterrupted|repeated|interrupted|(resumed|killed|restarted)(-[0-9]+)?(-again)?|other-command"
     r"|surveyed|nudged|shaken|(original|port)(-[a-z-]+)?)"  # the first three are of older releases
 )
 

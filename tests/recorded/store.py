@@ -101,4 +101,4 @@ def replay(check, runs):
     words = [re.sub(r"^python\b", sys.executable, word) for word in check.arguments]
     request = command.request_of(parser.parse_args(words))
     with tempfile.TemporaryDirectory() as scratch:
-        return judged(Runs(request, launch, Path(scratch), lambda _: None))
+        return judged(Runs(request, launch, Path(scratch), lambda *_: None))

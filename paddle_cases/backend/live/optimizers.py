@@ -77,8 +77,12 @@ def state_of(optimizer: Any, held: list[Tensor]) -> OptimizerState:
         for owner in (f"{name}_fp32_master_0", name, name.removeprefix("slice@")):
             accumulators = accumulators or loaded.get(owner, {})
         found += [(parameter, s.removeprefix(prefix), each) for s, each in accumulators.items()]
-    powers = {f"{tensor.item():.5g}" for _, name, tensor in found if name == "beta2_pow_acc"}
-    return OptimizerState(held, found, [optimizer.get_lr()], {"beta2 power": powers})
+
+    def counts() -> dict[str, set[str]]:
+        powers = (tensor for _, name, tensor in found if name == "beta2_pow_acc")
+        return {"beta2 power": {f"{tensor.item():.5g}" for tensor in powers}}
+
+    return OptimizerState(held, found, [optimizer.get_lr()], counts)
 
 
 def _loaded(optimizer: Any) -> dict[str, dict[str, Any]]:

@@ -24,8 +24,8 @@ from sameloss.suite.check.probe.exchange import GRADIENT, OUTLINES
 from sameloss.suite.check.probe.trace import Trace, TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command
-from sameloss.suite.check.runner.controller import Schedule
 from sameloss.suite.check.runner.launcher import CommandError, Job
+from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.check.verdict import CANNOT_TELL, verdict
 from sameloss.suite.results import Result

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 
 from sameloss.common.errors import require
 from sameloss.common.state.keys import Key, Role
+from sameloss.common.state.regions import Region
 
-FORMAT = 3
+FORMAT = 4
 VARIABLE = "SAMELOSS_PROBE"
 # What marks the end of a step: the trainer's call of the probe, or else an optimizer's update.
 PROBE, HOOKS = CHANNELS = ("probe", "hooks")
@@ -28,8 +29,19 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.0005, 0.05
 State = dict[Key, str]
 BATCH, INPUT, ELEMENTS = (Key(role, role.value) for role in (Role.BATCH, Role.INPUT, Role.ELEMENTS))
 RATES, SCALE = Key(Role.LEARNING_RATE, "rate"), Key(Role.LOSS_SCALE, "scale")
-# The keys of samples that are taken from all over the main model.
-ALL_WEIGHTS, ALL_GRADIENTS = Key(Role.PARAMETER, "*"), Key(Role.GRADIENT, "*")
+# A few values of each tensor, by their places in the flattened whole.
+Sampled = dict[Key, dict[int, float]]
+
+
+class ShardSums(NamedTuple):
+    """One rank's shard of a tensor, in sums that add up to those of the whole."""
+
+    region: Region | None  # None if nothing says where it lies
+    dtype: str
+    size: int
+    fingerprint: int
+    unordered: int  # of the values alone, whatever their places
+    nonzero: int  # how many values that counts
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class ProbePlan:
     two_commands: bool = False
     is_traced: bool = False  # whether the folder has a plan for tracing the layers
     cpu_bridge: bool = False
+    places_shards: bool = False  # whether the run may be compared with one in another layout
 
     @property
     def open(self) -> Path:
@@ -69,25 +82,33 @@ class Entry:
     step: int = 0  # without the probe, it counts from 1 in each process
     losses: list[float] = field(default_factory=list)  # the probe's, or one for each backward pass
     types: list[str] = field(default_factory=list)  # of the loss, the parameters and any autocast
-    after: State = field(default_factory=dict)
+    is_detailed: bool = True  # whether it has the parameters and the optimizers' tensors
     before: State = field(default_factory=dict)  # what only the update changes
+    after: State = field(default_factory=dict)  # with only those tensors that `before` lacks
+    left: State = field(default_factory=dict)  # the others, if the run may end after this step
     micro_batches: list[State] = field(default_factory=list)  # what each one starts from
-    samples: dict[Key, list[float]] = field(default_factory=dict)  # a few values
+    sampled: Sampled = field(default_factory=dict)  # as the update begins; `extra` after it
+    shards: dict[Key, list[ShardSums]] = field(default_factory=dict)
+    # For each input of the model: a hash of its samples in any order, and how many they are.
+    batch: dict[str, tuple[int, int]] = field(default_factory=dict)
     shapes: dict[Key, list[int]] = field(default_factory=dict)  # of the non-persistent buffers
     drawn: list[Key] = field(default_factory=list)  # the generators that the training drew from
     new_epoch: bool = False
-    layout: str = ""  # a digest of the names, types and shapes of the model's tensors
     found: list[str] = field(default_factory=list)  # the objects, in words
+    frameworks: list[str] = field(default_factory=list)
     imports_probe: bool = False
     weight_types: list[str] = field(default_factory=list)
+    tunes_kernels: bool = False
     new_threads: bool = False  # one of them may be saving in the background
 
     def to_json(self) -> dict[str, Any]:
         """JSON has only text for keys, so each table becomes a list of pairs."""
-        tables = {name: list(getattr(self, name).items()) for name in _TABLES}
-        return (
-            vars(self) | tables | {"micro_batches": [list(s.items()) for s in self.micro_batches]}
-        )
+        return vars(self) | {
+            **{name: list(getattr(self, name).items()) for name in _TABLES},
+            "micro_batches": [list(state.items()) for state in self.micro_batches],
+            "sampled": [(key, [*each], [*each.values()]) for key, each in self.sampled.items()],
+            "shards": [(key, list(map(_shard_to_json, each))) for key, each in self.shards.items()],
+        }
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> Entry:
@@ -96,11 +117,32 @@ class Entry:
 
         fields |= {name: table(fields[name]) for name in _TABLES}
         fields["micro_batches"] = list(map(table, fields["micro_batches"]))
+        fields["sampled"] = {_key(*k): dict(zip(*v, strict=True)) for k, *v in fields["sampled"]}
+        fields["shards"] = {_key(*k): list(map(_shard_from_json, v)) for k, v in fields["shards"]}
+        fields["batch"] = {name: tuple(sums) for name, sums in fields["batch"].items()}
         fields["drawn"] = [_key(*key) for key in fields["drawn"]]
         return Entry(**fields)
 
+    def forget_tensors(self) -> None:
+        """Free the memory of a step at which no run will resume."""
+        self.is_detailed, self.before, self.left, self.sampled, self.shards = False, {}, {}, {}, {}
+        self.after, *self.micro_batches = (
+            {key: value for key, value in state.items() if not key.is_tensor}
+            for state in (self.after, *self.micro_batches)
+        )
 
-_TABLES = ("after", "before", "samples", "shapes")
+
+_TABLES = ("before", "after", "left", "shapes")
+
+
+def _shard_to_json(shard: ShardSums) -> list[Any]:
+    region = shard.region
+    return [region and (region.whole, region.offset, region.box, region.flat), *shard[1:]]
+
+
+def _shard_from_json(fields: list[Any]) -> ShardSums:
+    edges: list[Any] = [None if each is None else tuple(each) for each in fields[0] or ()]
+    return ShardSums(Region(*edges) if edges else None, *fields[1:])
 
 
 @functools.lru_cache(1 << 17)  # so that all steps share their keys' memory
@@ -111,7 +153,8 @@ def _key(role: str, name: str, slot: str, model: str, rank: int) -> Key:
 class Order(NamedTuple):
     """What a process does after a step."""
 
-    detailed: bool = True  # whether a resume may start at the next step, which then needs `before`
+    detailed: bool = True  # whether to record the next step's tensors
+    may_end: bool = False  # whether to record them after its update too
     signal: int = 0  # one to send to itself
     quiet: bool = False  # whether to report no more on this channel
 

@@ -6,24 +6,23 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sameloss.common.errors import UsageError
-from sameloss.common.state.dtypes import dtype_of
-from sameloss.common.state.fingerprints import bits_of, digest
+from sameloss.common.state.fingerprints import digest
 from sameloss.common.state.keys import Key, Role
 from sameloss.common.state.wrappers import plain_name
 from sameloss.common.wording import abridged
 from sameloss.suite.check.probe.inventory import Inventory
-from sameloss.suite.check.probe.log import RATES, SCALE, State
+from sameloss.suite.check.probe.log import RATES, SCALE, Sampled, ShardSums, State
+from sameloss.suite.check.probe.tensor_state import TensorState
 from sameloss.suite.check.probe.values import Values
-from sameloss.suite.live.pieces import spread
+from sameloss.suite.live.holdings import Holdings
 from sameloss.suite.live.protocol import OptimizerState
-from sameloss.suite.live.reader import Reader
 
-SAMPLED_TENSORS, SAMPLED_VALUES = 64, 8
+MOST_NESTED = 4  # how deep a scheduler may be inside others
 _SCALER_KEYS = {
     "scale": SCALE,
     **{
@@ -33,60 +32,17 @@ _SCALER_KEYS = {
 }
 
 
-class Weight(NamedTuple):
-    """A parameter or a buffer."""
-
-    key: Key
-    reader: Reader
-    tensor: Any
-
-    @property
-    def is_buffer(self) -> bool:
-        return self.key.role is not Role.PARAMETER
-
-    @property
-    def is_trained(self) -> bool:
-        return (
-            not self.key.model
-            and not self.is_buffer
-            and self.reader.tensors.needs_gradient(self.tensor)
-        )
-
-
 class Observation:
-    """The state of one rank at one moment."""
+    """The state of one rank at one moment. `shards` is as for a `TensorState`."""
 
-    def __init__(self, objects: Inventory) -> None:
-        self._objects, self._values = objects, Values(objects.readers)
+    def __init__(
+        self, objects: Inventory, shards: dict[Key, list[ShardSums]] | None = None
+    ) -> None:
+        self._objects, self._values, self._shards = objects, Values(objects.readers), shards
 
-    def parameters(self) -> State:
-        return self._fingerprints([each for each in self._weights if not each.is_buffer])
-
-    def buffers(self) -> State:
-        return self._fingerprints([each for each in self._of_models if each.is_buffer])
-
-    def cache_shapes(self) -> dict[Key, list[int]]:
-        unsaved = (each for each in self._of_models if each.key.role is Role.UNSAVED_BUFFER)
-        return {each.key: list(each.tensor.shape) for each in unsaved}
-
-    def gradients(self) -> State:
-        """Fingerprint those that are being accumulated. Zeros are the same as none."""
-        found = {}
-        for key, reader, tensor in self._of_models:
-            gradient = reader.gradient(tensor)
-            if any(bits_of(piece).any() for piece in self._values.arrays(gradient)):
-                found[key._replace(role=Role.GRADIENT)] = self._values.fingerprint(gradient)
-        return found
-
-    def stale_gradients(self, updating: Any) -> list[Key]:
-        """List those that this update does not use, as that of a GAN's other half."""
-        readers = self._objects.readers
-        held = (r.optimizers.state(each) for r in readers for each in r.optimizers.inside(updating))
-        used = {id(parameter) for each in held for parameter in each.parameters}
-        stale = [
-            w.key._replace(role=Role.GRADIENT) for w in self._of_models if id(w.tensor) not in used
-        ]
-        return stale if len(stale) < len(self._of_models) else []  # it updates copies
+    @cached_property
+    def tensors(self) -> TensorState:
+        return TensorState(self._holdings, self._shards)
 
     def modes(self) -> State:
         found = {}
@@ -96,42 +52,64 @@ class Observation:
             mode = "eval" if len(resting) == len(named) else f"eval in {_listed(resting)}"
             found[Key(Role.MODE, "mode", model=model)] = mode if resting else "train"
             frozen = [
-                weight.key.name
-                for weight in _weights_of(model, reader, layers)
-                if not weight.is_buffer and not reader.tensors.needs_gradient(weight.tensor)
+                plain_name(path, name)
+                for path, layer in layers.items()
+                for name, role, tensor in reader.models.own_tensors(layer)
+                if role is Role.PARAMETER and not reader.tensors.needs_gradient(tensor)
             ]
             found[Key(Role.FROZEN, "frozen parameters", model=model)] = _listed(frozen) or "empty"
         return found
 
+    def hooks(self) -> State:
+        """Fingerprint what the hooks that reduce gradients carry from step to step."""
+        return {
+            Key(Role.HOOK, name, model=model): self._values.fingerprint(value)
+            for model, reader, layers in self._objects.models()
+            for name, value in reader.models.hook_state(layers).items()
+        }
+
     def optimizers(self) -> State:
-        owners = {id(each.tensor): each.key for each in self._weights}
+        """Read their state apart from its tensors: counts, settings and plain values."""
         found: State = {}
         counts: dict[str, set[str]] = {}
-        for held in self._optimizers:
-            for parameter, slot, value in held.slots:
-                key = owners[id(parameter)]._replace(role=Role.SLOT, slot=slot)
-                while key in found:  # two optimizers share the parameter
-                    key = key._replace(slot=f"{key.slot}'")
-                if value is not None:
-                    found[key] = self._values.fingerprint(value)
-            for name, values in held.counts.items():
-                counts.setdefault(name, set()).update(values)
+        for holdings in self._holdings:
+            for held in holdings.states:
+                for parameter, slot, value in held.slots:
+                    if value is not None and not holdings.reader.tensors.is_tensor(value):
+                        for part in holdings.parts(parameter)[:1]:
+                            key = part.key._replace(role=Role.SLOT, slot=slot)
+                            found[key] = self._values.fingerprint(value)
+                for name, values in held.counts().items():
+                    counts.setdefault(name, set()).update(values)
         found |= {Key(Role.UPDATE_COUNT, n): ", ".join(sorted(v)) for n, v in counts.items() if v}
         if settings := [sorted(g.items()) for held in self._optimizers for g in held.settings]:
             found[Key(Role.SETTINGS, "configuration")] = self._values.fingerprint(settings)
         return found
 
+    def hyperparameters(self) -> State:
+        """List each setting's values, which do not depend on how a layout groups the parameters."""
+        found: dict[str, set[str]] = {}
+        for reader, optimizer in self._objects.optimizers:
+            for rule in {
+                id(each): each for each in reader.optimizers.rules(optimizer).values()
+            }.values():
+                for name, value in rule.items():
+                    if isinstance(value, Real) and name != "learning rate":
+                        found.setdefault(name, set()).add(f"{float(value):.6g}")
+        return {Key(Role.HYPERPARAMETER, n): ", ".join(sorted(each)) for n, each in found.items()}
+
     def schedulers(self) -> State:
         found = {}
         for index, scheduler in enumerate(self._objects.schedulers):
-            prefix = f"{index}." if index else ""
-            for name, value in dict(scheduler.state_dict()).items():
-                # Skip private counters: they differ in a scheduler that was correctly rebuilt.
-                if _is_number(value) and not name.startswith("_") and "lr" not in name:
-                    found[Key(Role.SCHEDULER_COUNTER, prefix + name)] = f"{float(value):.10g}"
+            for name, value in _counters(f"{index}." if index else "", scheduler, MOST_NESTED):
+                found[Key(Role.SCHEDULER_COUNTER, name)] = f"{float(value):.10g}"
         if self._rates:
             found[RATES] = ", ".join(map(str, dict.fromkeys(self._rates)))
         return found
+
+    def computes_in(self) -> set[str]:
+        models = self._objects.models()
+        return {name for _, reader, layers in models for name in reader.models.computes_in(layers)}
 
     def scalers(self) -> State:
         return {
@@ -151,7 +129,7 @@ class Observation:
             found[Key(Role.OWN_GENERATOR, name)] = str(self._values.generator(generator))
         return found
 
-    def extra(self, given: Any) -> tuple[State, dict[Key, list[float]]]:
+    def extra(self, given: Any) -> tuple[State, Sampled]:
         """Return the fingerprints of the probe's `extra`, and samples of its values."""
         found, samples = {}, {}
         named = given if isinstance(given, Mapping) else {} if given is None else {"extra": given}
@@ -162,30 +140,8 @@ class Observation:
                         found[Key(Role.OWN_GENERATOR, name)] = generator
                 else:
                     found[key := Key(Role.EXTRA, name)] = self._values.fingerprint(value)
-                    samples[key] = self._values.sample(value, SAMPLED_VALUES)
+                    samples[key] = self._values.sample(value)
         return found, samples
-
-    def sample(self, gradients: bool) -> list[float]:
-        trained = [each for each in self._of_models if each.is_trained]
-        chosen = trained[spread(len(trained), SAMPLED_TENSORS)]
-        tensors = (
-            each.reader.gradient(each.tensor) if gradients else each.tensor for each in chosen
-        )
-        return [x for tensor in tensors for x in self._values.sample(tensor, SAMPLED_VALUES)]
-
-    @property
-    def types(self) -> set[str]:
-        return {dtype_of(each.tensor) for each in self._weights if each.is_trained}
-
-    @property
-    def layout(self) -> str:
-        """A digest that is the same in two commands if their tensors line up."""
-        described = [
-            (key, dtype_of(tensor), [(*p.shape,) for p in reader.tensors.local_parts(tensor)])
-            for key, reader, tensor in self._weights
-            if key.role is not Role.UNSAVED_BUFFER and not key.model
-        ]
-        return digest(repr(described).encode())
 
     @cached_property
     def _rates(self) -> list[float]:
@@ -199,32 +155,12 @@ class Observation:
         return [float(f"{rate:.10g}") for rate in rates]
 
     @cached_property
+    def _holdings(self) -> list[Holdings]:
+        return self._objects.holdings()
+
+    @property
     def _optimizers(self) -> list[OptimizerState]:
-        return [reader.optimizers.state(each) for reader, each in self._objects.optimizers]
-
-    @cached_property
-    def _of_models(self) -> list[Weight]:
-        weights: dict[int, Weight] = {}
-        for model in self._objects.models():
-            for weight in _weights_of(*model):
-                weights.setdefault(id(weight.tensor), weight)
-        return list(weights.values())
-
-    @cached_property
-    def _weights(self) -> list[Weight]:
-        """With those that only an optimizer has, such as master copies."""
-        weights = {id(each.tensor): each for each in self._of_models}
-        readers = (reader for reader, _ in self._objects.optimizers)
-        for number, (reader, held) in enumerate(zip(readers, self._optimizers, strict=True)):
-            for index, parameter in enumerate(held.parameters):
-                name = f"parameter {number}.{index}" if number else f"parameter {index}"
-                weights.setdefault(
-                    id(parameter), Weight(Key(Role.PARAMETER, name), reader, parameter)
-                )
-        return list(weights.values())
-
-    def _fingerprints(self, weights: list[Weight]) -> State:
-        return {key: self._values.fingerprint(tensor) for key, _, tensor in weights}
+        return [state for each in self._holdings for state in each.states]
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
@@ -255,10 +191,18 @@ class Observation:
             )
 
 
-def _weights_of(model: str, reader: Reader, layers: dict[str, Any]) -> Iterator[Weight]:
-    for path, layer in layers.items():
-        for name, role, tensor in reader.models.own_tensors(layer):
-            yield Weight(Key(role, plain_name(path, name), model=model), reader, tensor)
+def _counters(prefix: str, scheduler: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers of a scheduler's state, and of the schedulers inside it."""
+    for name, value in dict(scheduler.state_dict()).items():
+        # Skip private counters: they differ in a scheduler that was correctly rebuilt.
+        if _is_number(value) and not name.startswith("_") and "lr" not in name:
+            yield prefix + name, value
+    for name, held in getattr(scheduler, "__dict__", {}).items() if depth else ():
+        members = enumerate(held) if isinstance(held, list | tuple) else [(None, held)]
+        for index, inner in members:
+            if hasattr(inner, "state_dict") and hasattr(inner, "last_epoch"):
+                path = name if index is None else f"{name}.{index}"
+                yield from _counters(f"{prefix}{path}.", inner, depth - 1)
 
 
 def _listed(names: list[str]) -> str:

@@ -24,10 +24,12 @@ def record(
     for role, given in objects.items():
         watcher.objects.give(role, given)
     entry, values = watcher.entry, watcher.values
-    entry.after, samples = Observation(watcher.objects).extra(extra)
-    entry.samples |= samples
+    entry.after, sampled = Observation(watcher.objects).extra(extra)
+    entry.sampled |= sampled
     if batch is not None:
         entry.after[BATCH] = values.fingerprint(batch)
+        if watcher.plan.places_shards:
+            values.add_samples(entry.batch, "batch", list(leaves(batch)))
         if watcher.plan.two_commands:
             entry.after[ELEMENTS] = str(values.elements(batch))
     entry.losses = [] if (mean := values.mean(loss)) is None else [mean]

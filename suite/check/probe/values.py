@@ -3,19 +3,19 @@
 import dataclasses
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError
-from sameloss.common.state.fingerprints import digest, fingerprint, unordered
-from sameloss.common.state.integers import HOST
+from sameloss.common.state.fingerprints import MODULUS, digest
 from sameloss.common.state.regions import Region
-from sameloss.suite.live.pieces import pieces, spread
+from sameloss.suite.live import summaries
 from sameloss.suite.live.reader import Reader
+
+SAMPLED_VALUES = 8  # of each tensor
 
 
 class Values:
@@ -29,16 +29,30 @@ class Values:
         return None
 
     def fingerprint(self, value: object) -> str:
-        parts = (part for part in self._parts(value) if part[0])
-        sums = [(size, fingerprint(blocks, Region.all_of([size]))) for size, blocks in parts]
+        sums: list[object] = []
+        for leaf in leaves(value):
+            if isinstance(leaf, str | bytes | Real):  # another object's repr may be its address
+                sums.append(leaf)
+            for source, part in self._dense(leaf):
+                region = Region.all_of(part.shape)
+                sums.append((region.size, summaries.fingerprints(source, [(part, region)])))
         return digest(repr(sums).encode())
 
-    def arrays(self, value: object) -> Iterator[Array]:
-        """Yield all that this rank holds of it, in pieces. Each is valid only until the next."""
-        return (piece for _, blocks in self._parts(value) for piece in blocks)
-
     def elements(self, value: object) -> int:
-        return sum(unordered(HOST, [each])[0].total for each in self.arrays(value)) % 2**64
+        parts = (part for leaf in leaves(value) for part in self._dense(leaf))
+        return sum(summaries.unordered(source, [part])[0].total for source, part in parts) % MODULUS
+
+    def add_samples(
+        self, batch: dict[str, tuple[int, int]], of: str, inputs: Sequence[Any]
+    ) -> None:
+        """Add the rows of each input to the hash of its samples."""
+        for index, leaf in enumerate(inputs):
+            for source, part in self._dense(leaf):
+                if len(part.shape):
+                    name = f"{of} {index} {list(part.shape[1:])}"
+                    total, count = batch.get(name, (0, 0))
+                    added = summaries.by_sample(source, part)
+                    batch[name] = (total + added.total) % MODULUS, count + added.count
 
     def mean(self, loss: object) -> float | None:
         """Return the loss, or the mean if there is one for each sample or micro-batch."""
@@ -56,15 +70,15 @@ class Values:
                 ) from None
         return sum(values) / len(values) if values else None
 
-    def sample(self, value: Any, count: int) -> list[float]:
+    def sample(self, value: Any) -> dict[int, float]:
         """A few values from all over a tensor. They tell rounding from a real difference."""
-        if reader := self.reader(value):
-            return reader.sample(value, count)
-        if isinstance(value, np.ndarray | np.generic | Real):
-            array = np.asarray(value)
-            if array.dtype.kind in "biuf":
-                return [float(each) for each in array.flat[spread(array.size, count)]]
-        return []
+        if isinstance(value, Real):
+            return {0: float(value)}
+        for source, part in self._dense(value):
+            if self.reader(part) or part.dtype.kind in "biuf":
+                shard = part, Region.all_of(part.shape)
+                return summaries.samples(source, [shard], SAMPLED_VALUES)[0]
+        return {}
 
     def generator(self, generator: Any) -> str | None:
         """The fingerprint of a generator object, or None for any other value."""
@@ -74,20 +88,18 @@ class Values:
             return self.fingerprint(generator.get_state(legacy=False))
         if isinstance(generator, np.random.Generator):
             return self.fingerprint(generator.bit_generator.state)
-        if any(reader.models.role(type(generator)) == "generator" for reader in self.readers):
-            return digest(b"".join(each.tobytes() for each in self.arrays(generator.get_state())))
+        for reader in self.readers:
+            if reader.models.role(type(generator)) == "generator":
+                return digest(reader.tensors.read(generator.get_state()).tobytes())
         return None
 
-    def _parts(self, value: object) -> Iterator[tuple[int, Iterable[Array]]]:
-        """Yield the size and the pieces of each array in it."""
-        for leaf in leaves(value):
-            if reader := self.reader(leaf):
-                for part in reader.tensors.local_parts(leaf):
-                    yield math.prod(part.shape), reader.tensors.bits(part)
-            elif isinstance(leaf, np.ndarray | np.generic):
-                yield leaf.size, pieces(np.asarray(leaf))
-            elif isinstance(leaf, str | bytes | Real):  # another object's repr may be its address
-                yield 1, [np.array([int(digest(repr(leaf).encode()), 16)], np.uint64)]
+    def _dense(self, leaf: object) -> Iterator[tuple[summaries.Source, Any]]:
+        """Yield this rank's parts of a tensor or an array, unless they are empty."""
+        if reader := self.reader(leaf):
+            parts = reader.tensors.local_parts(leaf)
+            yield from ((reader.tensors, part) for part in parts if math.prod(part.shape))
+        elif isinstance(leaf, np.ndarray | np.generic) and leaf.size:
+            yield summaries.ARRAYS, np.asarray(leaf)
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -17,8 +17,6 @@ from sameloss.suite.check.probe import bridging, describing
 from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import (
-    ALL_GRADIENTS,
-    ALL_WEIGHTS,
     ELEMENTS,
     HOOKS,
     INPUT,
@@ -26,6 +24,7 @@ from sameloss.suite.check.probe.log import (
     SCALE,
     VARIABLE,
     Entry,
+    Order,
     ProbePlan,
     State,
     Writer,
@@ -78,7 +77,7 @@ class Watcher:
     # Of the step that is under way.
     _objects: Inventory | None
     _leading: Any  # the layer whose call starts a micro-batch
-    _updating: Any
+    _has_begun_update: bool
     _learned: bool  # whether a backward pass came since the last update
     _with_gradients: int  # how many of its micro-batches have their gradients recorded
 
@@ -88,7 +87,7 @@ class Watcher:
         self.values, self._search = Values(self._readers), Search(self._readers)
         self._writers: dict[str, Writer] = {}
         self._channel = plan.channel or HOOKS
-        self._detailed, self._steps, self._calls = True, 0, 0
+        self._order, self._steps, self._calls = Order(), 0, 0
         self._loader_started = self._new_loader = False
         self._threads = 0  # how many there were at the end of the first step
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
@@ -133,10 +132,12 @@ class Watcher:
             self._new_loader, self._loader_started = self._loader_started, False
             self._micro_batch()
             # What needs a gradient was computed, as by the stage before.
-            data = [x for x in leaves(inputs) if not self._needs_gradient(x)]
+            data = [None if self._needs_gradient(x) else x for x in leaves(inputs)]
             with suppress(RuntimeError):  # under vmap it has no memory; the verdict says "Not seen"
                 self.entry.micro_batches[-1][INPUT] = self.values.fingerprint(data)
                 self.elements += self.values.elements(data) if self.plan.two_commands else 0
+                if self.plan.places_shards:
+                    self.values.add_samples(self.entry.batch, "input", data)
 
     def backward(self, loss: Any) -> None:
         """Note a backward pass. `loss` is None if it starts from a later stage's gradient."""
@@ -145,8 +146,8 @@ class Watcher:
         self.entry.new_epoch |= self._new_loader  # an evaluation's loader leads to no backward pass
         self._new_loader = False
         seen = Observation(self.objects)
-        if self._detailed and self._with_gradients < len(self.entry.micro_batches):
-            self.entry.micro_batches[-1] |= seen.gradients()
+        if self.entry.is_detailed and self._with_gradients < len(self.entry.micro_batches):
+            self.entry.micro_batches[-1] |= seen.tensors.gradients() | seen.hooks()
             self._with_gradients = len(self.entry.micro_batches)
         if not self.objects.optimizers:
             self._record_before()
@@ -167,13 +168,12 @@ class Watcher:
         if self._tracer:
             self._tracer.update_starts(optimizer)
         if not self.objects.optimizers:
-            self.entry.before = {}
+            self.entry.before, self._has_begun_update = {}, False
         self.objects.add("optimizer", "", optimizer)
-        self._updating = optimizer
-        self._record_before()
+        self._record_before(optimizer)
 
     def update_continues(self) -> None:
-        pass
+        self.entry.sampled |= self._observation().tensors.sampled_gradients()
 
     def update_ends(self) -> None:
         if not self._learned:  # it only fills an optimizer before a load, or is a second optimizer
@@ -183,12 +183,6 @@ class Watcher:
         self._learned = False
         if self._tracer and self._channel != HOOKS:
             self._tracer.step_ends()
-        if ALL_GRADIENTS not in self.entry.samples:
-            seen = Observation(self.objects)
-            self.entry.samples[ALL_GRADIENTS] = seen.sample(gradients=True)
-            for key in seen.stale_gradients(self._updating) if self._detailed else ():
-                for state in self.entry.micro_batches:
-                    state.pop(key, None)
         if self._channel == HOOKS:
             if not self.plan.channel:
                 self._keep_for_the_probe()
@@ -229,33 +223,23 @@ class Watcher:
     def end_step(self, channel: str, number: int) -> None:
         if self._tracer:
             self._tracer.step_ends(is_settled=channel == PROBE)
-        entry, seen = self.entry, Observation(self.objects)
-        entry.step, entry.shapes = number, seen.cache_shapes()
-        entry.after |= seen.generators() | seen.parameters() | seen.buffers() | seen.modes()
-        entry.after |= seen.optimizers() | seen.schedulers() | seen.scalers()
-        self._draws.count({k: v for k, v in entry.after.items() if k.kind is Kind.RNG})
-        entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
-        entry.samples[ALL_WEIGHTS] = seen.sample(gradients=False)
-        entry.types, entry.weight_types = sorted({*entry.types, *seen.types}), sorted(seen.types)
-        self._threads = self._threads or threading.active_count()
-        entry.new_threads = threading.active_count() > self._threads
-        entry.layout = seen.layout if self.plan.two_commands else ""
-        entry.found = [] if self._steps else self.objects.described()
+        self.entry.step = number
+        self._record_after()
         if channel not in self._writers:
             self._writers[channel] = Writer(self.plan, channel, *self._rank_and_world())
-        self._writers[channel].write(entry)
+        self._writers[channel].write(self.entry)
         self.last_step, self._steps = number, self._steps + 1
+        self._order = self._writers[channel].wait()
         self._begin()
-        order = self._writers[channel].wait()
-        self._detailed = order.detailed
-        self._channel = PROBE if order.quiet else self._channel
-        if order.signal:
-            os.kill(os.getpid(), order.signal)
+        self._channel = PROBE if self._order.quiet else self._channel
+        if self._order.signal:
+            os.kill(os.getpid(), self._order.signal)
 
     def _begin(self, new_epoch: bool = False) -> None:
-        self.entry, self.elements = Entry(new_epoch=new_epoch), 0
-        self._objects = self._leading = self._updating = None
-        self._learned, self._with_gradients = False, 0
+        self.entry = Entry(is_detailed=self._order.detailed, new_epoch=new_epoch)
+        self._objects = self._leading = None
+        self._learned = self._has_begun_update = False
+        self._with_gradients = self.elements = 0
 
     def _keep_for_the_probe(self) -> None:
         earlier = self._unclaimed.micro_batches if self._unclaimed else []
@@ -263,10 +247,10 @@ class Watcher:
         self._unclaimed = replace(self._unclaimed or self.entry, micro_batches=micro_batches)
 
     def _micro_batch(self) -> None:
-        seen = Observation(self.objects)
+        seen = self._observation()
         self._draws.count(state := seen.generators())
-        if self._detailed:
-            state |= seen.buffers() | seen.modes() | seen.scalers()
+        if self.entry.is_detailed:
+            state |= seen.tensors.buffers() | seen.modes() | seen.scalers()
         self.entry.micro_batches.append(state)
 
     def _generators(self) -> State:
@@ -275,10 +259,54 @@ class Watcher:
         objects.generators = self._own_generators
         return Observation(objects).generators()
 
-    def _record_before(self) -> None:
-        if self._detailed and not self.entry.before:
-            seen = Observation(self.objects)
-            self.entry.before = seen.parameters() | seen.optimizers() | seen.schedulers()
+    def _observation(self) -> Observation:
+        return Observation(self.objects, self.entry.shards if self.plan.places_shards else None)
+
+    def _record_before(self, optimizer: Any = None) -> None:
+        """Record the state that the step's first update starts from.
+
+        It is the one pass over all the tensors in a step. So what an update does shows only in the
+        next step, together with all that follows it, such as a new average."""
+        if self._has_begun_update:
+            return
+        self._has_begun_update = True
+        entry, seen = self.entry, self._observation()
+        if entry.is_detailed:
+            entry.before = seen.tensors.updated() | seen.optimizers() | seen.schedulers()
+            entry.before |= seen.hyperparameters() if self.plan.places_shards else {}
+            self._drop_stale_gradients(seen, optimizer)
+        entry.sampled |= seen.tensors.sampled_weights() | seen.tensors.sampled_gradients()
+
+    def _drop_stale_gradients(self, seen: Observation, optimizer: Any) -> None:
+        """Leave out the gradients that this update does not use, as those of a GAN's other half."""
+        if any(key.kind is Kind.GRADIENTS for state in self.entry.micro_batches for key in state):
+            inner = ((r, each) for r in self._readers for each in r.optimizers.inside(optimizer))
+            updating = {id(p) for r, each in inner for p in r.optimizers.state(each).parameters}
+            for key in seen.tensors.stale_gradients(updating):
+                for state in self.entry.micro_batches:
+                    state.pop(key, None)
+
+    def _record_after(self) -> None:
+        entry, seen = self.entry, self._observation()
+        entry.after |= seen.generators() | seen.modes() | seen.scalers()
+        entry.after |= seen.optimizers() | seen.schedulers()
+        if entry.is_detailed:
+            entry.after |= seen.tensors.buffers() | seen.hooks()
+            entry.shapes = seen.tensors.cache_shapes()
+            if self._channel == PROBE:  # it may be given objects that no hook has seen
+                entry.after |= seen.tensors.updated(entry.before.keys())
+        if self._order.may_end:
+            entry.left = seen.tensors.updated()
+        self._draws.count({k: v for k, v in entry.after.items() if k.kind is Kind.RNG})
+        entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
+        self._threads = self._threads or threading.active_count()
+        entry.new_threads = threading.active_count() > self._threads
+        if not self._steps:
+            entry.weight_types = sorted(seen.tensors.weight_types())
+            entry.types = sorted({*entry.types, *entry.weight_types, *seen.computes_in()})
+            entry.tunes_kernels = any(reader.process.tunes_kernels() for reader in self._readers)
+            entry.frameworks = [each.reader.framework for each in self.objects.holdings()]
+            entry.found = self.objects.described()
 
     def _needs_gradient(self, value: Any) -> bool:
         reader = self.values.reader(value)

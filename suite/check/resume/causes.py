@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import Pair, changing, differing, is_training
 from sameloss.suite.check.resume.comparison import Comparison
+from sameloss.suite.check.resume.numbering import marks
 
 FORWARD, UPDATE = list(Kind)[:4], list(Kind)[4:]
 
@@ -27,13 +28,11 @@ def first_divergence(resume: Comparison) -> "Divergence | None":
     for pair in pairs:
         if pair is loss:
             return Divergence(resume, pair, [], loss)
-        keys = filter(is_training, differing(pair[0].end, pair[1].end))
-        # Another command may hold the same batch in another form.
-        if found := [key for key in keys if key.kind is not Kind.DATA or not resume.other_command]:
+        if found := list(filter(is_training, differing(pair[0].end, pair[1].end))):
             found.sort(key=lambda key: key.role is not Role.LEARNING_RATE)
             return Divergence(resume, pair, found, loss)
         # Where tensors are compared after each step, state that changes nothing may still differ.
-        if resume.surely_lost and not bound.is_exact:
+        if resume.surely_lost and not (bound.is_exact and pair[0].is_whole):
             return Divergence(resume, pair, resume.surely_lost, loss)
     return None
 
@@ -44,7 +43,11 @@ class Divergence:
 
     def __init__(self, resume: Comparison, pair: Pair, keys: list[Key], loss: Pair | None) -> None:
         step, right = self.step, self.right = pair
-        self.resume, self.keys, self.loss, self._same_loss = resume, keys, loss, bool(keys)
+        self.resume, self.keys, self.loss = resume, keys, loss
+        # A loose bound lets the loss of another batch through.
+        self._same_loss = bool(keys) and (
+            resume.bound.is_exact or not resume.computes_otherwise(step.number)
+        )
         self.states = resume.starts if keys is resume.surely_lost else (step.end, right.end)
         self._after = differing(step.end, right.end)
         self._is_first = step.number == resume.number
@@ -55,7 +58,7 @@ class Divergence:
     def causes(self) -> list[Cause]:
         """List every kind that was lost. The one that changed the training comes first."""
         if (number := self._step_of_the_state()) is not None:
-            return [Cause(Kind.DATA, [], "wrong_step", number)]
+            return self._of_another_step(number)
         lost: dict[Kind, list[Key]] = {}
         for key in dict.fromkeys([*self.resume.lost, *filter(self._is_no_effect, self._after)]):
             lost.setdefault(key.kind, []).append(key)
@@ -78,6 +81,16 @@ class Divergence:
         own = [key for key in generators if key.role is Role.OWN_GENERATOR]
         rest = [self._cause(Kind.RNG, own, False)] if own and Kind.RNG not in lost else []
         return [*(found or [self._unknown()]), *rest]
+
+    def _of_another_step(self, number: int) -> list[Cause]:
+        resume, lost = self.resume, {key.kind for key in self.resume.lost}
+        entries = resume.reference.entries.get(resume.number, {}).values()
+        in_background = any(entry.new_threads for entry in entries)
+        if number < resume.number or Kind.DATA in lost or not in_background:
+            return [Cause(Kind.DATA, [], "wrong_step", number)]
+        rest = [key for key in resume.lost if key.kind is Kind.OPTIMIZER]
+        late = Cause(Kind.PARAMETERS, [], "saved_late", number)
+        return [late, Cause(Kind.OPTIMIZER, rest)] if rest else [late]
 
     def _cause(self, kind: Kind, keys: list[Key], drew_the_batch: bool) -> Cause:
         if kind is Kind.RNG and keys[0] in self._drawn:
@@ -141,16 +154,16 @@ class Divergence:
             return Cause(Kind.EXTRA, extra)
         if self.resume.saw_start:
             return Cause(None, [], "other_state")
-        return Cause(None, [], "too_little_seen" if self.resume.has_tensors else "no_tensors")
+        return Cause(None, [], "too_little_seen" if self.resume.lines_up else "no_tensors")
 
     def _step_of_the_state(self) -> int | None:
         """Detect a resume under a wrong number: its whole state is that of another step."""
-        start = self.resume.starts[0]
-        keys = [key for key in start if key.kind in (Kind.PARAMETERS, Kind.OPTIMIZER)]
-        keys = [key for key in keys if not self.resume.is_unseeded(key)]
-        if set(keys).isdisjoint(self.resume.lost):
+        kinds, resume = (Kind.PARAMETERS, Kind.OPTIMIZER), self.resume
+        if not any(key.kind in kinds for key in resume.lost):
             return None
-        steps = self.resume.reference.steps[1:]  # the first step's is that of lost state
-        return next(
-            (s.number for s in steps if all(s.start.get(k) == start[k] for k in keys)), None
+        ours = {key: mark for key, mark in marks(resume.run.first).items() if key.kind in kinds}
+        # The first step's state is that of a run that has loaded nothing.
+        steps = (
+            each for each in list(resume.reference.entries.items())[1:] if each[0] != resume.number
         )
+        return next((n for n, ranks in steps if ours.items() <= marks(ranks).items()), None)

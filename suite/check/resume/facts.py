@@ -1,79 +1,72 @@
-"""Measures a chain of resumed runs against the uninterrupted one. It decides nothing."""
+"""Measures one resumed run against the run that saved. It decides nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from sameloss.common.assertions import within
-from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.differences import differing, relative_gap
 from sameloss.suite.check.probe.log import PROBE
 from sameloss.suite.check.recording import Recording, checkpoints, sort_of
-from sameloss.suite.check.repeatability import NOISE_LIMIT, Bound
+from sameloss.suite.check.repeatability import NOISE_LIMIT, rounding_of
 from sameloss.suite.check.request import Request
+from sameloss.suite.check.resume.bounding import compare
 from sameloss.suite.check.resume.causes import Divergence, first_divergence
 from sameloss.suite.check.resume.comparison import Comparison
+from sameloss.suite.check.resume.link import Link
 from sameloss.suite.check.resume.rounding import drifted_extra, is_rounding
 from sameloss.suite.check.resume.saved import Compared, compare_saves
 from sameloss.suite.check.resume.written import LoneFile, lone_files
 from sameloss.suite.check.verdict import Finding
 
-# Rounding needs at least so many steps to grow to its bound. A gap that comes sooner has a cause.
-GROWTH_STEPS = 10
 # A key stands for a piece of state in memory that differs, although the training does not.
 Fact = Finding | Divergence | Key | Compared | LoneFile
 
 
 @dataclass
 class Facts:
-    """What was measured of the resumes. `found` ends at the first fact that stops measuring."""
+    """What was measured of a resume. `found` ends at the first fact that stops measuring."""
 
     found: list[Fact] = field(default_factory=list)
-    bound: Bound = field(default_factory=Bound)
-    resumes: list[Comparison] = field(default_factory=list)
+    resume: Comparison | None = None
     saved: list[Compared] = field(default_factory=list)
-    only_rounding: bool = False  # the state came back bit for bit, and later steps did not
+
+    @property
+    def may_be_noise(self) -> bool:
+        """Whether a second resume of the same checkpoint could change the verdict."""
+        if self.resume is None:
+            return any(isinstance(e, Finding) and e.name == "place_lost" for e in self.found)
+        if self.resume.noise.is_apart:
+            return False
+        # A batch that changes no loss may hold something that differs anyway, such as a time.
+        is_the_same = self.resume.same_first_loss
+        return all(key.kind is Kind.DATA and is_the_same for key in self.resume.surely_lost)
 
 
-def gather(
-    request: Request, reference: Recording, twin: Recording, runs: Sequence[Recording]
-) -> Facts:
-    """Collect the facts on `runs`, which shared one folder. All but the first resumed."""
-    if obstacle := repeatability.obstacle(reference, [twin, runs[0]], request.rtol):
-        return Facts([obstacle])
-    facts = Facts(bound=repeatability.measure(reference, [twin, runs[0]], request.rtol))
-    coarse = repeatability.with_rounding(facts.bound, [reference, *runs])
-    for index, run in enumerate(runs[1:], 1):
-        chain, near = runs[: index + 1], coarse if request.resume_with else facts.bound
-        if wrong_start := _wrong_start(request, reference, chain[-2], run, near.rtol):
-            facts.found.append(wrong_start)
-            return facts
-        resume = Comparison(request, reference, twin, chain, facts.bound)
-        if request.rtol is None and coarse is not facts.bound and _rounds(resume):
-            resume = Comparison(request, reference, twin, chain, coarse)
-            facts.bound, facts.only_rounding = coarse, resume.saw_start
-        facts.resumes.append(resume)
-        facts.found += _passed_over(chain[-2], run)
-        if wrong := _divergence(resume, facts) or _wrong_end(reference, run, run is runs[-1]):
-            facts.found.append(wrong)
-            return facts
-    facts.found += _too_little(facts.resumes)
-    facts.found += filter(None, [repeatability.unseen_ranks([reference, *runs])])
-    # A layout of other shapes may keep other counters, and use its generators differently.
-    if facts.resumes[-1].has_tensors:
-        facts.found += _in_memory(facts.resumes[-1])
-        for resume in facts.resumes:
-            facts.saved += compare_saves(resume)
-            facts.found += [] if resume.is_restart else lone_files(resume)
+def gather(request: Request, link: Link) -> Facts:
+    """Collect the facts on a resume."""
+    if wrong_start := _wrong_start(link):
+        return Facts([wrong_start])
+    resume = compare(request, link)
+    facts = Facts([*_passed_over(link.earlier[-1], link.run)], resume)
+    if wrong := _divergence(request, resume) or _wrong_end(link):
+        facts.found.append(wrong)
+        return facts
+    facts.found += _too_little(resume)
+    facts.found += filter(None, [repeatability.unseen_ranks([link.reference, link.run])])
+    if resume.lines_up or resume.matching:
+        facts.found += _in_memory(resume)
+        facts.saved += compare_saves(resume)
         facts.found += [entry for entry in facts.saved if entry.differs]
+    if resume.lines_up and not (resume.is_restart or resume.noise.is_apart):
+        facts.found += lone_files(resume, link.first)
     return facts
 
 
-def _wrong_start(
-    request: Request, reference: Recording, before: Recording, run: Recording, rtol: float
-) -> Finding | None:
-    stop, start = before.numbers[-1], reference.numbers[0]
+def _wrong_start(link: Link) -> Finding | None:
+    origin, reference, (*_, before), run, *_ = link
+    stop, start = before.numbers[-1], origin.numbers[0]
     due = next((number for number in reference.numbers if number > stop), None)
     if not run.steps:
         name = "nothing_follows" if due is None else "no_step"
@@ -81,24 +74,31 @@ def _wrong_start(
     if (first := run.steps[0]).number > (stop if due is None else due):
         return Finding("skips_steps", stop=stop, first=first.number)
     if first.number > start:
-        has_other_ranks = run.ranks != reference.ranks and not request.resume_with
+        has_other_ranks = run.ranks != reference.ranks and not link.other_command
         return Finding("other_ranks", reference=reference, run=run) if has_other_ranks else None
-    alike = [s.number for s in reference.steps if within(first.loss, s.loss, rtol * abs(s.loss))]
-    if alike and alike[0] != start:
+    rtol = rounding_of([origin, run]) if link.other_command else 0.0
+    alike = [s.number for s in origin.steps if within(first.loss, s.loss, rtol * abs(s.loss))]
+    if alike and alike[0] != start and run.channel == PROBE:
         return Finding("counts_anew", first=first.number, alike=alike[0])
-    if not alike and run.ranks == reference.ranks and run.channel == PROBE:
+    # With no seed, each start has another first loss. With noise, each has nearly the same.
+    others = (each.steps[0] for each in (origin, link.twin) if each and each.steps)
+    is_fresh, *is_repeated = (relative_gap(first, other) <= NOISE_LIMIT for other in others)
+    has_loaded = not (alike or is_fresh) and all(is_repeated)
+    if has_loaded and run.ranks == origin.ranks and run.channel == PROBE:
         return Finding("place_lost", first=first.number)
     if before.killed_at:
         return Finding("no_checkpoint_left")
-    past_saves = (step + 2 for step in checkpoints(reference.saves) if step >= stop)
-    later = next(past_saves, max(2 * stop, stop + 5))
-    written = before.saves[-1].paths[0] if before.saves else "no checkpoint there"
-    return Finding("starts_over", stop=stop, first=first.number, later=later, written=written)
+    if before.saves:
+        return Finding("starts_over", first=first.number, save=before.saves[-1])
+    past_saves = (step + 1 for step in checkpoints(reference.saves) if step >= stop)
+    later = next((f", such as --stop-at {each}" for each in past_saves), "")
+    return Finding("stop_too_early", stop=stop, later=later)
 
 
-def _wrong_end(reference: Recording, run: Recording, is_last: bool) -> Finding | None:
-    wanted = [number for number in reference.numbers if number >= run.numbers[0]]
-    if run.halted and not is_last:
+def _wrong_end(link: Link) -> Finding | None:
+    run = link.run
+    wanted = [number for number in link.reference.numbers if number >= run.numbers[0]]
+    if run.signalled is not None:
         wanted = wanted[: len(run.steps)]
     if odd := set(run.numbers) ^ set(wanted):
         return Finding("step_missing" if min(odd) in wanted else "step_added", number=min(odd))
@@ -115,45 +115,45 @@ def _passed_over(before: Recording, run: Recording) -> Iterator[Finding]:
         yield from (Finding("passed_over", used=used, newer=each) for each in newer[-1:])
 
 
-def _rounds(resume: Comparison) -> bool:
-    """Whether the run may differ from the uninterrupted one by rounding."""
-    if not resume.saw_start:
-        return resume.other_command or not resume.has_tensors
-    if resume.surely_lost or not (first := first_divergence(resume)):
-        return False
-    # Noise has made the two runs differ before the resume, so its first step cannot tell.
-    return is_rounding(resume, first.step.number) if resume.bound.is_exact else resume.other_command
-
-
-def _divergence(resume: Comparison, facts: Facts) -> Finding | Divergence | None:
-    first, rtol = first_divergence(resume), resume.bound.rtol
-    if first and not first.keys and facts.only_rounding:
-        so_far = [pair for pair in resume.pairs if pair[0].number < first.step.number]
-        if len(so_far) >= GROWTH_STEPS and any(relative_gap(*p) > rtol / MULTIPLE for p in so_far):
-            wider = max(NOISE_LIMIT, MULTIPLE * rtol)
-            return Finding("rounding_grows", bound=rtol, last=so_far[-1][0].number, wider=wider)
+def _divergence(request: Request, resume: Comparison) -> Finding | Divergence | None:
+    """Find the first step that differs, or what keeps it from saying anything."""
+    first, noise, number = first_divergence(resume), resume.noise, resume.number
+    if resume.surely_lost:
+        return first
+    gaps = resume.distances(number)
+    is_measured = resume.matching and request.rtol is None and gaps != (None, None, None)
+    if is_measured and not is_rounding(resume, number):
+        if resume.draws(number):
+            return Finding("other_masks", number=number)
+        if not (first and first.step.number == number and first.causes()[0].kind):
+            return Finding("other_training", number=number, gaps=gaps)
+    if first and noise.random and not first.causes()[0].kind:
+        return Finding("unseen_draws", step=noise.random[0], right=noise.random[1])
+    if first and noise.is_noisy and first.step.number == noise.other_batch:
+        return Finding("batches_vary", number=noise.other_batch)
     return first
 
 
-def _too_little(resumes: list[Comparison]) -> Iterator[Finding]:
-    for resume in resumes:
-        run, kinds = resume.run, {key.kind for key in resume.run.steps[0].end}
-        # A wrong update shows in the parameters at once, but in the loss only a step later.
-        if len(run.steps) < 2 and not (resume.has_tensors and Kind.PARAMETERS in kinds):
-            yield Finding("one_step", run=run)
-        if not resume.has_tensors and (run.has_tensors or resume.reference.has_tensors):
-            yield Finding("other_layout", run=run)
-    if len({each.number for each in resumes}) < len(resumes):
-        yield Finding("same_checkpoint")
+def _too_little(resume: Comparison) -> Iterator[Finding]:
+    run, matching = resume.run, resume.matching
+    # A wrong update shows in the parameters at once, but in the loss only a step later.
+    has_update = any(key.role is Role.PARAMETER for key in resume.final[0].end)
+    if len(run.steps) < 2 and not has_update:
+        yield Finding("one_step", run=run)
+    if not (resume.lines_up or matching) and (run.has_tensors or resume.reference.has_tensors):
+        yield Finding("other_layout", run=run)
+    elif not resume.saw_start and not resume.bound.is_exact and run.has_start:
+        yield Finding("start_unseen", number=resume.number)
+    if matching and matching.other_type:
+        yield Finding("other_type", keys=matching.other_type)
+    if unknown := [] if resume.is_restart else resume.unknown:
+        yield Finding("never_shown", keys=unknown, number=resume.number)
 
 
 def _in_memory(resume: Comparison) -> Iterator[Key]:
-    """Yield what differs after the last step. State with no seed can tell only at the resume."""
-    (step, right), (actual, expected) = resume.pairs[-1], resume.starts
-    yield from differing(step.end, right.end)
-    yield from [] if resume.bound.is_exact else drifted_extra(resume)
-    still_drawn = resume.reference.drawn(resume.reference.numbers[1:])
-    for key in filter(resume.is_unseeded, differing(actual, expected)):
-        is_weight = key.role in (Role.PARAMETER, Role.BUFFER)
-        if key in actual and key in expected and (is_weight or key in still_drawn):
-            yield key
+    """Yield what differs after the last step, and what was lost and is not compared there."""
+    step, right = resume.final
+    yield from (key for key in resume.lost if key not in step.end or not resume.lines_up)
+    yield from differing(step.end, right.end) if resume.lines_up else ()
+    if not resume.bound.is_exact and not resume.noise.is_apart:
+        yield from drifted_extra(resume)

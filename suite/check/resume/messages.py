@@ -2,7 +2,6 @@
 
 import math
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +9,13 @@ from sameloss.common.state.keys import Key, Kind
 from sameloss.common.wording import abridged
 from sameloss.suite.check import messages
 from sameloss.suite.check.messages import loss_differs, named, state_differs
-from sameloss.suite.check.recording import Form, checkpoints, sort_of
+from sameloss.suite.check.recording import Form, sort_of
 from sameloss.suite.check.resume.causes import Divergence
 from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.facts import Facts
 from sameloss.suite.check.resume.rules import Rule
 from sameloss.suite.check.resume.saved import Compared
+from sameloss.suite.check.resume.wholes import merged
 from sameloss.suite.check.resume.written import LoneFile
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, Finding, verdict
 from sameloss.suite.results import Difference, Result
@@ -29,9 +29,19 @@ MESSAGES = messages.MESSAGES | {
     "nothing_follows": "Nothing follows step {stop} to compare. Choose an earlier --stop-at.",
     "counts_anew": "After the stop, what the command calls step {first} has the loss of step "
     "{alike}.\nGive the probe a step that counts on across resumes.",
-    "starts_over": "Killed at step {stop}, the command started over at step {first} instead of "
-    "resuming.\nIf it had not saved yet, try a later stop, such as --stop-at {later}. It must save "
-    "to {{dir}}, and load what it finds there. It had written {written}.",
+    "saves_elsewhere": "The command has saved to {path}, which is not in {{dir}}.\nMake it save to "
+    "{{dir}} ($SAMELOSS_DIR), or pass its folder as --dir. If it saves to {{dir}} later, pass a "
+    "--stop-at past that save.",
+    "ends_unsaved": "The training ended after {run.numbers:span}, and no step followed a save to "
+    "{{dir}}.\nMake it save before its end. If it saves to another folder, pass that as --dir.",
+    "no_save": "No save to {{dir}} came in {run.numbers:span}.\nMake it save more often, or go "
+    "further with {option}. If it saves to another folder, pass that as --dir.",
+    "stop_too_early": "The command had saved nothing to {{dir}} by step {stop}, so it started "
+    "over.\nTry a later stop{later}.",
+    "starts_over": "The restart began again from step {first}, although {{dir}} held "
+    "{save.paths[0]}, saved after step {save.step}.\nIf it needs an option to resume, give the "
+    "command with that option as --resume-with. If that save was no whole checkpoint yet, pass a "
+    "later --stop-at.",
     "other_ranks": "Ranks {reference.ranks} made steps before the stop, and {run.ranks} after it. "
     "For another world size, use --resume-with.",
     "no_checkpoint_left": "The restart started over: it went on from no earlier checkpoint.",
@@ -42,17 +52,44 @@ MESSAGES = messages.MESSAGES | {
     "{stop}.\nNot restored: data. It skips steps that no checkpoint can hold.",
     "place_lost": "The resumed run starts again at step {first}, with another loss than a fresh "
     "run's.\nNot restored: data. It loaded something, but not its place in the training.",
-    "rounding_grows": "The state is identical at the resume, and rounding follows. It grows past "
-    "its bound of {bound:.2g} after step {last}, so later steps cannot be compared.\nPass --steps "
-    "{last}, or --rtol {wider:.2g}.",
+    "other_masks": "The whole state came back, but step {number} differs. The model draws random "
+    "numbers, as dropout does, and their places depend on the layout.\nFor this check, turn "
+    "dropout off in both commands.",
+    "unseen_draws": "All that was seen came back, but two resumes of one checkpoint have losses "
+    "{right.loss:.7g} and {step.loss:.7g} at step {step.number}.\nThe training draws random "
+    "numbers that no generator in sight explains. Seed their source, and save it.",
+    "batches_vary": "The whole state came back, but two resumes of one checkpoint have different "
+    "batches at step {number}.\nIf the batches follow the noisy weights, pass --ignore data. "
+    "Otherwise seed what draws them, and save it.",
+    "other_training": "The whole state came back, but step {number} differs by more than rounding: "
+    "{gaps}.\nThe two commands do not train alike. Keep the global batch the same, or compare them "
+    "layer by layer with --against.",
+    "start_unseen": "The steps agree within their bound, but the state with which step {number} "
+    "began was not seen in both runs.\nChoose a --stop-at after another save, or pass "
+    "--losses-only.",
+    "other_type": "The steps agree, but the two commands keep {keys:some} in different types, so "
+    "those were not compared.\nUse the same types, or pass --losses-only.",
+    "never_shown": "The run that saved ended before step {number}, and no other run repeats it. So "
+    "{keys:some} could not be compared.\nCheck it without --signal too, and leave that out here "
+    "with --ignore.",
+    "apart": "The run that was stopped does not repeat the uninterrupted one, so no loss after the "
+    "resume was compared.",
+    "resume_noise": "The command has rounding noise: two resumes of one checkpoint differ by "
+    "{spread:.2g} of the loss. So later steps were not compared bit for bit, and the bound is "
+    "{bound:.2g} of the loss.",
+    "noise_grows": "The noise outgrows the bound after step {last}, so no later loss was compared.",
+    "rounding_grows": "Rounding outgrows the bound after step {last}, so no later loss was "
+    "compared.",
+    "other_losses": "The two layouts show different parts of the loss to the hooks, so no loss was "
+    "compared. The first step's gradients and weights agree.",
     "step_missing": "The resumed run does not make step {number}, and the uninterrupted one does.",
     "step_added": "The resumed run makes step {number}, and the uninterrupted one does not.",
     "one_step": "Only {run.numbers:span} could be compared after a resume, and lost optimizer "
     "state shows a step later.\nLeave two steps or more after each --stop-at.",
     "other_layout": "The losses are the same in {run.numbers:span}, but no tensor was compared: "
-    "the two commands have other ranks or shapes. Lost moments or a lost average can leave the "
-    "losses as they are.\nCheck a resume in the same layout too. To accept a verdict on the losses "
-    "alone, pass --losses-only.",
+    "the two commands have other ranks or shapes, and no hook saw both begin that step. Lost "
+    "moments or a lost average can leave the losses as they are.\nCheck a resume in the same "
+    "layout too. To accept a verdict on the losses alone, pass --losses-only.",
     "no_kill": "It resumes, but no kill could be made in a save. Up to step {last}, no process of "
     "this machine saved to {{dir}} after step {after} and then made another step.\nSave more "
     "often, choose an earlier --stop-at, or raise --steps.",
@@ -69,6 +106,9 @@ REASONS = {
     "same_batch": "The first loss differs on the same batch and random state.",
     "wrong_step": "What it calls step {first} starts with the state of step {step}: it goes on "
     "from the wrong step.",
+    "saved_late": "The checkpoint goes on with the batch of step {first}, but it holds the weights "
+    "with which step {step} began. A save in the background has read live tensors while the "
+    "training went on: copy them before it starts.",
     "other_state": "All that was seen is the same at the resume. Look for other state, such as a "
     "plain attribute or a counter, and give it to the probe as `extra=`.",
     "too_little_seen": "Too little was seen to name the cause: give the probe `model=`, "
@@ -99,7 +139,8 @@ def worded(rule: Rule, found: Sequence[Any], facts: Facts) -> Result:
         lost = (str(Kind.DATA),) if rule.name in LOST_PLACE else ()
         return verdict(rule.outcome, messages.said(found[0], MESSAGES), lost=lost)
     describe: Any = {Key: _state, Compared: _saved, LoneFile: _lone_file}[rule.of]
-    resume, kinds = facts.resumes[-1], list(dict.fromkeys(each.kind for each in found))
+    assert facts.resume
+    resume, kinds = facts.resume, list(dict.fromkeys(each.kind for each in found))
     described = (describe([each for each in found if each.kind is k], resume) for k in kinds)
     texts, patterns, tables = zip(*described, strict=True)
     rows, last = tuple(row for t in tables for row in t[:MOST_ROWS]), resume.pairs[-1][0].number
@@ -111,67 +152,12 @@ def worded(rule: Rule, found: Sequence[Any], facts: Facts) -> Result:
         advice = f"Restore it, or use --thorough or raise --steps until it takes effect. {ignore}"
         return verdict(CANNOT_TELL, doubt, advice, differences=rows)
     lines = [
-        f"Resumed at step {facts.resumes[0].number}, the run has the losses of the uninterrupted "
+        f"Resumed at step {resume.number}, the run has the losses of the uninterrupted "
         "one, but not all its state."
     ]
     lines += [f"Not restored: {k}. {_sentence(t)}." for k, t in zip(kinds, texts, strict=True)]
     lines += [ignore] if kinds[0] is Kind.EXTRA else []
     return verdict(FAIL, *lines, lost=tuple(map(str, kinds)), differences=rows)
-
-
-def covered(facts: Facts, kills: int, thorough: bool) -> list[str]:
-    """Say what a pass rests on: what was compared, and what the runs never reached."""
-    resumes, more = facts.resumes, "--steps" if thorough else "--thorough"
-    epochs = [n for r in resumes for n in r.reference.epochs if r.number < n <= r.run.numbers[-1]]
-    tensors = [each for each in facts.saved if each.form in (Form.TENSOR, Form.BYTES)]
-    later = [step for each in resumes for step in checkpoints(each.run.saves)]
-    in_a_row = len({each.number for each in resumes})
-    crossed, missed = [], []
-    if epochs:
-        crossed.append(f"an epoch's end (before step {epochs[0]})")
-    else:
-        missed.append(f"an epoch's end that a DataLoader shows ({more})")
-    if tensors:
-        crossed.append(f"a later save (step {tensors[0].step}; tensors compared: {len(tensors)})")
-    elif later:
-        missed.append(f"the tensors of the save after step {later[0]}")
-    else:
-        missed.append(f"a later save ({more})")
-    if kills:
-        crossed.append(f"a kill during a save (points tried: {kills})")
-    else:
-        missed.append("a kill during a save (--kill-during-save)")
-    crossed += [f"{in_a_row} resumes in a row"] if in_a_row > 1 else []
-    rounding = "Nothing was lost: the state is identical at the resume, and rounding follows."
-    lines = [rounding if facts.only_rounding else "", _compared(facts)]
-    lines += [
-        f"{t}: {', '.join(p)}." for t, p in (("Covered", crossed), ("Not covered", missed)) if p
-    ]
-    return list(filter(None, lines))
-
-
-def _compared(facts: Facts) -> str:
-    resume = facts.resumes[0]
-    keys = {
-        *resume.pairs[0][0].end,
-        *(key for key in resume.starts[0] if not resume.is_unseeded(key)),
-    }
-    present = {key.kind for key in keys} | ({Kind.GRADIENTS} if resume.saw_start else set())
-    if not resume.has_tensors:
-        counters = ", ".join(
-            k for k in (Kind.OPTIMIZER, Kind.SCHEDULER, Kind.SCALER) if k in present
-        )
-        what = f" and the counters of the {counters}" if counters else ""
-        return f"Compared: only the losses{what}. No tensor was compared."
-    tensors = Counter(key.kind for key in keys if key.is_tensor)
-    names = [f"{k} ({tensors[k]})" if tensors[k] else str(k) for k in Kind if k in present]
-    when = "after each step"
-    if resume.saw_start:
-        when = f"at the resume and {when}" if facts.bound.is_exact else "at the resume"
-    unseen = ", ".join(k for k in (Kind.DATA, Kind.PARAMETERS, Kind.OPTIMIZER) if k not in present)
-    return (
-        f"Compared {when}: {', '.join(names or ['the loss'])}.{unseen and f' Not seen: {unseen}.'}"
-    )
 
 
 def _divergence(divergence: Divergence) -> Result:
@@ -189,6 +175,7 @@ def _divergence(divergence: Divergence) -> Result:
         difference = ""
         if lost and lost[0] in resume.lost:
             difference = state_differs(lost, resume.starts, ranks, " at the resume")
+            difference += _how(lost[0], resume)
             rows += _rows(lost, resume.number, ranks, "at the resume")
         elif lost:
             difference = state_differs(lost, (step.end, divergence.right.end), ranks)
@@ -200,15 +187,26 @@ def _divergence(divergence: Divergence) -> Result:
     return verdict(FAIL, *lines, lost=kinds, differences=tuple(rows))
 
 
+def _how(key: Key, resume: Comparison) -> str:
+    """Say more of a whole tensor that differs, if more is known."""
+    if resume.matching and key in resume.matching.apart:
+        ranks = " and ".join(map(str, resume.matching.apart[key]))
+        run = "resumed run" if merged(resume.run.first)[key].has_conflict else "run that saved"
+        return f". The replicas of {key} differ in the {run}, on ranks {ranks}"
+    if resume.matching and key in resume.matching.reordered:
+        return f". {key} has the right values in another order"
+    return ""
+
+
 def _state(keys: Sequence[Key], resume: Comparison) -> Described:
-    (step, right), first, ranks = resume.pairs[-1], keys[0], len(resume.reference.ranks)
+    (step, right), first, ranks = resume.final, keys[0], len(resume.reference.ranks)
     since = " at the resume, and still" if first in resume.lost else ""
     when = f"{since} at step {step.number}" if first.is_tensor else ""
     text = state_differs(keys, (step.end, right.end), ranks, when)
+    if first in resume.lost and not (resume.lines_up and first in step.end):
+        text = state_differs(keys, resume.starts, ranks, " at the resume")
     if first.kind is Kind.EXTRA:
         text = f"{first} differs after step {resume.number}, by more than rounding"
-    elif resume.is_unseeded(first):
-        text = f"{named(first, ranks)} has no seed and was not restored"
     elif first in resume.drawn:
         text += ", which the training draws from"
     return text, first.path, _rows(keys, step.number, ranks, "after the step")

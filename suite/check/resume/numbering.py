@@ -1,47 +1,68 @@
 """Works out at which step a resumed run went on, when no probe gives the number."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from sameloss.common.state.keys import Kind
+from sameloss.common.state.keys import Key, Kind, Role
+from sameloss.suite.check.differences import pool
 from sameloss.suite.check.probe.log import INPUT, State
 from sameloss.suite.check.recording import Ranks, Recording, Step
-from sameloss.suite.check.repeatability import NOISE_LIMIT
+from sameloss.suite.check.resume import batches, samples, wholes
 
 # Batches and generators can repeat or run ahead. Weights are those of one step only.
 VOTES = {Kind.PARAMETERS: 3.0, Kind.OPTIMIZER: 2.0}
 
 
-def first_step(first: Ranks, reference: Recording, earlier: Sequence[Recording]) -> int:
+def first_step(first: Ranks, runs: Sequence[Recording], earlier: Sequence[Recording]) -> int:
     """Return the step whose start is most like this one's. Each kind of state has a vote.
 
-    Lost state looks like that of the very first step, so that likeness gets no vote.
+    `runs` went on past their stops, and the first began on a fresh folder. Lost state looks like
+    that of its first step, so that likeness gets no vote.
     """
-    loss, fresh = Step.of(0, first).loss, _start(reference.first)
-    start, stop = reference.numbers[0], earlier[-1].numbers[-1]
-    ours = {key: value for key, value in _start(first).items() if fresh.get(key) != value}
+    start, stop, fresh = runs[0].numbers[0], earlier[-1].numbers[-1], marks(runs[0].first)
+    ours = {key: value for key, value in marks(first).items() if fresh.get(key) != value}
     sizes = Counter(key.kind for key in ours)
-    is_fresh = math.isclose(loss, reference.steps[0].loss, rel_tol=NOISE_LIMIT)
     after_saves = {save.step + 1 for run in earlier for save in run.saves}
-
     scores: dict[int, float] = {}
-    for run in (reference, *earlier):
-        for step in (each for each in run.steps if start < each.number <= stop + 1):
-            theirs = _start(run.entries[step.number])
-            kinds = (key.kind for key in ours if theirs.get(key) == ours[key])
+    with_the_batch, with_threads = [], set()
+    for run in (*runs, *earlier):
+        for number in (each for each in run.numbers if start < each <= stop + 1):
+            theirs = marks(run.entries[number])
+            kinds = [key.kind for key in ours if theirs.get(key) == ours[key]]
             score = sum(VOTES.get(kind, 1.0) / sizes[kind] for kind in kinds)
-            if not is_fresh and math.isclose(loss, step.loss, rel_tol=NOISE_LIMIT):
-                score += 1 - abs(loss - step.loss) / (abs(loss) or 1)
-            scores[step.number] = max(round(score, 9), scores.get(step.number, 0))
-    if any(scores.values()):
-        return max(scores, key=lambda number: (scores[number], number in after_saves, number))
-    return start if is_fresh else max(after_saves, default=start)
+            scores[number] = max(round(score, 9), scores.get(number, 0))
+            with_the_batch += [number] if Kind.DATA in kinds else []
+            with_threads |= {number for entry in run.entries[number].values() if entry.new_threads}
+    if not any(scores.values()):
+        saved = max(after_saves, default=start)
+        return saved if _is_nearer(first, runs, saved) else start
+    best = max(scores, key=lambda number: (scores[number], number in after_saves, number))
+    # A save in the background may read its tensors some steps after it has noted its place.
+    begun = max((number for number in with_the_batch if number <= best), default=best)
+    return begun if begun in with_threads else best
 
 
-def _start(ranks: Ranks) -> State:
-    """With the last micro-batch's input, since a resume may leave out the first."""
-    lasts = (
-        (rank, entry.micro_batches[-1]) for rank, entry in ranks.items() if entry.micro_batches
-    )
-    return Step.of(0, ranks).start | {INPUT._replace(rank=r): s.get(INPUT, "") for r, s in lasts}
+def marks(ranks: Ranks) -> State:
+    """Describe a step's start. If other layouts may be compared, the marks depend on none."""
+    start = Step.of(0, ranks).start
+    if not any(entry.shards for entry in ranks.values()):
+        # With the last micro-batch's input, since a resume may leave out the first.
+        lasts = ((r, entry.micro_batches[-1]) for r, entry in ranks.items() if entry.micro_batches)
+        return start | {INPUT._replace(rank=rank): last.get(INPUT, "") for rank, last in lasts}
+    found = [Key(Role.BATCH, mark) for mark in batches.marks(ranks)]
+    for key, whole in wholes.merged(ranks).items():
+        found += [Key(key.role, f"{bag.total:x}", key.slot) for bag in whole.bags]
+    return pool(start) | dict.fromkeys(found, "")
+
+
+def _is_nearer(first: Ranks, runs: Sequence[Recording], saved: int) -> bool:
+    """Whether the weights are nearer to the saved ones than to fresh ones, as after a cast."""
+
+    def distance(ranks: Ranks) -> float | None:
+        pair = (replace(runs[0], entries={1: each}) for each in (first, ranks))
+        return samples.distances((next(pair), next(pair)), 0).weights
+
+    later = next((run.entries[saved] for run in runs if saved in run.entries), {})
+    near, far = distance(later), distance(runs[0].first)
+    return near is not None and far is not None and near < far / 2

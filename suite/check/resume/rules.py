@@ -25,7 +25,7 @@ class Rule(NamedTuple):
     outcome: str
     when: str  # as the manual says it
     of: type[Fact] = Finding
-    fits: Callable[[Any, Comparison], bool] = lambda fact, last_resume: True
+    fits: Callable[[Any, Comparison], bool] = lambda fact, resume: True
 
 
 def _is_idle_generator(key: Key, resume: Comparison) -> bool:
@@ -36,7 +36,7 @@ def _is_idle_generator(key: Key, resume: Comparison) -> bool:
 
 def _is_weight(key: Key, resume: Comparison) -> bool:
     is_kept = key.role is not Role.UNSAVED_BUFFER or key in resume.changing
-    return key.kind is Kind.PARAMETERS and is_kept and not resume.is_unseeded(key)
+    return key.kind is Kind.PARAMETERS and is_kept
 
 
 def _has_shown_no_effect(key: Key, _: Comparison) -> bool:
@@ -48,28 +48,37 @@ def _has_shown_no_effect(key: Key, _: Comparison) -> bool:
 RULES = (
     Rule("loss_not_finite", CANNOT_TELL, "the loss is NaN or infinite, with no interruption"),
     Rule("loss_constant", CANNOT_TELL, "the loss and the weights never change"),
+    Rule("saves_elsewhere", CANNOT_TELL, "the trainer saves its tensors outside `{dir}`"),
+    Rule("ends_unsaved", CANNOT_TELL, "the training ends, and no step has followed a save"),
+    Rule("no_save", CANNOT_TELL, "no save comes within `--timeout` or `--steps`"),
     Rule("not_fresh", CANNOT_TELL, "two runs on fresh folders make different steps"),
     Rule("ranks_vary", CANNOT_TELL, "two runs on fresh folders have different ranks"),
-    Rule("not_repeatable", CANNOT_TELL, "two uninterrupted runs differ by more than rounding"),
     Rule("nothing_follows", CANNOT_TELL, "the training ends at the stop"),
     Rule("counts_anew", CANNOT_TELL, "the probe's step counts from the resume"),
-    Rule("starts_over", CANNOT_TELL, "after a stop, the trainer starts over"),
+    Rule("stop_too_early", CANNOT_TELL, "the trainer has saved nothing by the stop"),
+    Rule("starts_over", CANNOT_TELL, "the trainer has saved, and starts over all the same"),
     Rule("other_ranks", CANNOT_TELL, "the same command resumes on other ranks"),
     Rule("no_checkpoint_left", FAIL, "after a kill in a save, the trainer starts over"),
     Rule("restart_fails", FAIL, "after a kill in a save, the trainer fails"),
     Rule("no_step", FAIL, "the resumed run makes no step"),
     Rule("skips_steps", FAIL, "the resumed run goes on past the stop"),
     Rule("place_lost", FAIL, "the resumed run loads something, and counts from the first step"),
-    Rule("rounding_grows", CANNOT_TELL, "rounding takes ten steps or more to outgrow its bound"),
+    Rule("other_masks", CANNOT_TELL, "a model with dropout steps differently in another layout"),
+    Rule("unseen_draws", CANNOT_TELL, "two resumes part at once, and no generator explains that"),
+    Rule("batches_vary", CANNOT_TELL, "two noisy resumes come to different batches"),
+    Rule("other_training", FAIL, "the state comes back in another layout, which steps differently"),
     Rule("diverges", FAIL, "a loss, a batch, a weight, a rate or the optimizer's state differs",
          Divergence),
     Rule("step_missing", FAIL, "the resumed run leaves out a step"),
     Rule("step_added", FAIL, "the resumed run adds a step"),
     Rule("one_step", CANNOT_TELL, "only one loss follows a resume, and no weight is compared"),
-    Rule("other_layout", CANNOT_TELL, "the losses agree, and the tensors have another layout"),
+    Rule("other_layout", CANNOT_TELL, "the losses agree in another layout, and no start was seen"),
+    Rule("start_unseen", CANNOT_TELL, "the steps round differently, and no start was seen"),
+    Rule("other_type", CANNOT_TELL, "the second command keeps its weights in another type"),
+    Rule("never_shown", CANNOT_TELL, "a run that ended on a signal never showed some of its state"),
 
     Rule("cache", NOTE, "a non-persistent buffer has another shape, as a cache does",
-         Key, lambda key, resume: resume.is_resized(key, resume.pairs[-1][0].number)),
+         Key, lambda key, resume: resume.is_resized(key, resume.final[0].number)),
     Rule("idle_generator", NOTE, "a generator differs that gives nothing but a loader's seed",
          Key, _is_idle_generator),
     Rule("no_effect", NOTE, "a mode or a batch's form differs, and each step is the same with it",
@@ -104,7 +113,7 @@ RULES = (
     Rule("nothing_on_signal", NOTE, "the trainer saves nothing on the signal"),
 )
 # fmt: on
-ACCEPTED_BY_LOSSES_ONLY = ("other_layout", "ranks_unseen")
+ACCEPTED_BY_LOSSES_ONLY = ("other_layout", "start_unseen", "ranks_unseen")
 
 
 def apply(request: Request, facts: Facts) -> list[tuple[Rule, list[Fact]]]:
@@ -119,4 +128,4 @@ def apply(request: Request, facts: Facts) -> list[tuple[Rule, list[Fact]]]:
 def _fits(rule: Rule, fact: Fact, facts: Facts) -> bool:
     if isinstance(fact, Finding):
         return fact.name == rule.name
-    return isinstance(fact, rule.of) and rule.fits(fact, facts.resumes[-1])
+    return isinstance(fact, rule.of) and bool(facts.resume and rule.fits(fact, facts.resume))

@@ -1,20 +1,25 @@
-"""Makes the runs that tell whether a trainer resumes: stops, signals, and kills during a save."""
+"""Makes the runs that tell whether a trainer resumes, and no more than the verdict needs.
+
+The first run is not interrupted. At the stop, `{dir}` is copied while the trainer stands still, and
+the next run resumes from that copy. So the run that saved shows what should follow, with or without
+a seed. Only a signal or a kill during a save needs a run that really ends there.
+"""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.recording import FileEvent, Recording, checkpoints
-from sameloss.suite.check.request import STEPS_PAST_SAVE
+from sameloss.suite.check.request import STEPS_PAST_SAVE, Request
 from sameloss.suite.check.resume.facts import Facts, gather
 from sameloss.suite.check.resume.judging import judge
+from sameloss.suite.check.resume.link import Link
 from sameloss.suite.check.resume.messages import SAFE_SAVES
 from sameloss.suite.check.resume.numbering import first_step
-from sameloss.suite.check.runner.controller import Schedule
 from sameloss.suite.check.runner.launcher import CommandError, Job
-from sameloss.suite.check.runner.save_folders import KILLED
+from sameloss.suite.check.runner.save_folders import KILLED, RUN, Source
+from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.check.runner.stepping import points
 from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.check.verdict import PASS, Finding
@@ -29,99 +34,136 @@ class ResumeCheck:
 
     def __init__(self, runs: Runs) -> None:
         self._runs, request = runs, runs.request
-        self._request, stops = request, request.route().stops
-        schedule = Schedule(
-            lambda saves, epochs: request.route(saves, epochs).last,
-            detailed=math.inf if request.kills or request.signal else stops[-1] + 1,
-        )
-        reference = self._run("uninterrupted", "first", self._reading(schedule))
-        require_steps(reference, stops[-1])
-        end = reference.numbers[-1]
-        saves = checkpoints([save for save in reference.saves if save.step < end])
-        route = request.route(saves, reference.epochs)
-        last = end if reference.halted else max(route.last, end + 1)
-        own = tuple(stop for stop in route.stops if stop < end)
-        self._route = route._replace(stops=request.stops or own or stops, last=last)
-        traced = route.save if request.kills else None
-        schedule = self._reading(Schedule.until(last, trace=traced, logs=reference.logs))
-        self._reference = reference
-        self._twin = self._run("repeated", "second", schedule)
+        self._request = request
+        self._first = first = self._uninterrupted("uninterrupted", request)
+        if first.stop is None and (saves := _followed_saves(first)) and not first.halted:
+            # It has ended before the usual stop, so it is short enough to run again.
+            earlier = replace(request, stops=(saves[-1] + 1,))
+            self._first = first = self._uninterrupted("repeated", earlier)
+        stop, end = first.stop, first.numbers[-1]
+        route = request.route(_followed_saves(first), first.epochs, stop)
+        stops = request.stops or (route.stops[0], *(n for n in route.stops[1:] if n < end))
+        self._route = route._replace(stops=stops, last=end if first.halted else end + 1)
 
     def verdict(self) -> Result:
-        request, reference, stop = self._request, self._reference, self._route.stops[0]
-        if obstacle := repeatability.obstacle(reference, [self._twin], request.rtol):
-            return judge(request, Facts([obstacle]))
+        request, first, stop = self._request, self._first, self._route.stops[0]
+        if obstacle := repeatability.obstacle(first, [], request.rtol) or self._no_save():
+            return judge(request, [Facts([obstacle])])
         chain = self._chain()
-        facts = gather(request, reference, self._twin, chain)
-        if request.signal and not any(save.step >= stop for save in chain[0].saves):
-            facts.found.append(Finding("nothing_on_signal", signal=request.signal.name))
-        verdict = judge(request, facts)
-        if not request.kills or verdict.status != PASS:
+        if (verdict := judge(request, chain)).status != PASS or not request.kills:
             return verdict
         kills = 0
-        for attempt, point in enumerate(points(self._twin.events), 1):
+        for attempt, point in enumerate(points(first.events), 1):
             if after_kill := self._kill(point, f"{KILLED}-{attempt}", kills + 1):
                 if after_kill.status != PASS:
                     return after_kill
                 kills += 1
         if not kills:
-            facts.found.append(Finding("no_kill", last=reference.numbers[-1], after=stop - 1))
-        return judge(request, facts, kills)
+            chain[-1].found.append(Finding("no_kill", last=first.numbers[-1], after=stop - 1))
+        return judge(request, chain, kills)
 
-    def _chain(self) -> list[Recording]:
-        request, (stops, last, _) = self._request, self._route
-        chain: list[Recording] = []
-        for stop, then in zip([*stops, last], [*stops[1:], last, 0], strict=True):
-            if chain[1:] and not (chain[-1].halted and chain[-1].steps):
-                break  # it ended early, which the verdict will say
-            schedule = (
-                Schedule.until(stop, detailed=stop, stop=stop) if then else Schedule.until(stop)
-            )
-            if then and request.signal:
-                halt = max(stop + 1, then - STEPS_AFTER_SIGNAL)
-                schedule = Schedule.until(halt, detailed=halt, signal=(request.signal, stop))
-            if chain:
-                label = f"resumed {len(chain)}" if stops[1:] else "resumed"
-                chain.append(self._resume(label, "resumed", schedule, chain))
-            else:
-                chain.append(self._run("interrupted", "resumed", schedule))
-                require_steps(chain[0])
+    def _uninterrupted(self, label: str, request: Request) -> Recording:
+        schedule = Schedule(request.route, copies_at=0, traces=request.kills)
+        run = self._runs.run(Job(label, request.command, self._reading(schedule), label))
+        require_steps(run, max(request.known_stops, default=None))
+        return run
+
+    def _no_save(self) -> Finding | None:
+        if (run := self._first).stop is not None:
+            return None
+        if run.strays:
+            return Finding("saves_elsewhere", path=run.strays[0])
+        if not run.halted:
+            return Finding("ends_unsaved", run=run)
+        option = "--steps" if self._request.steps == run.numbers[-1] else "--timeout"
+        has_time = run.numbers[-1] >= self._route.stops[0] - 1 and not self._request.steps
+        return Finding("no_save", run=run, option="--stop-at" if has_time else option)
+
+    def _chain(self) -> list[Facts]:
+        """Resume once for each stop, each time from the run before, until a resume is not right."""
+        request, first, stops = self._request, self._first, self._route.stops
+        reference, saver, folder, chain = first, first, first.label, list[Facts]()
+        if request.signal:
+            job = Job("interrupted", request.command, self._schedule(0), folder := RUN)
+            require_steps(saver := self._runs.run(job))
+            if obstacle := repeatability.unlike(first, saver):
+                return [Facts([obstacle])]
+        earlier: list[Recording] = []
+        for index, stop in enumerate(stops, 1):
+            earlier.append(saver if request.signal else saver.up_to(saver.stop or stop))
+            label = f"resumed {index}" if stops[1:] else "resumed"
+            source = Source(saver.label, at_its_stop=not request.signal)
+            job = Job(label, request.command, self._schedule(index), folder, source)
+            is_other = bool(request.resume_with) and reference is first
+            link = Link(first, reference, list(earlier), saver, is_other)
+            saver, facts = self._resume(job, link)
+            if request.signal and not any(save.step >= stop for save in earlier[-1].saves):
+                facts.found.append(Finding("nothing_on_signal", signal=request.signal.name))
+            if chain and chain[-1].resume and facts.resume:
+                is_the_same = chain[-1].resume.number == facts.resume.number
+                facts.found += [Finding("same_checkpoint")] if is_the_same else []
+            chain.append(facts)
+            if judge(request, [facts]).status != PASS:
+                break
+            reference = first if request.signal else saver
         return chain
 
-    def _run(self, label: str, folder: str, schedule: Schedule) -> Recording:
-        return self._runs.run(Job(label, self._request.command, schedule, folder))
+    def _schedule(self, index: int) -> Schedule:
+        """Plan the run that goes to the stop of this index, or past the last one to the end."""
+        (stops, last, *_), signal = self._route, self._request.signal
+        if index == len(stops):
+            return self._reading(Schedule.until(last, stops))
+        if not signal:
+            return self._reading(Schedule.until(last, stops, copies_at=index))
+        halt = max(stops[index] + 1, (*stops, last)[index + 1] - STEPS_AFTER_SIGNAL)
+        return self._reading(Schedule.until(halt, stops, signal=(signal, stops[index])))
 
-    def _resume(
-        self, label: str, folder: str, schedule: Schedule, chain: Sequence[Recording]
-    ) -> Recording:
-        numbering = partial(first_step, reference=self._reference, earlier=list(chain))
-        schedule = replace(self._reading(schedule), first_step=numbering)
-        command = self._request.resume_with or self._request.command
-        return self._runs.run(Job(label, command, schedule, folder))
+    def _resume(self, job: Job, link: Link) -> tuple[Recording, Facts]:
+        """Run the job, and again if the verdict on it hangs on what differs anyway."""
+        request = self._request
+        numbering = partial(first_step, runs=(link.first, link.reference), earlier=link.earlier)
+        schedule = replace(job.schedule, first_step=numbering)
+        job = replace(job, command=request.resume_with or request.command, schedule=schedule)
+        link = link._replace(run=self._runs.run(job))
+        facts = gather(request, link)
+        if facts.may_be_noise and judge(request, [facts]).status != PASS:
+            schedule = replace(schedule, copies_at=None)
+            twin = self._runs.run(replace(job, label=f"{job.label}, again", schedule=schedule))
+            facts = gather(request, link._replace(twin=twin))
+        return link.run, facts
 
     def _reading(self, schedule: Schedule) -> Schedule:
-        most = math.inf if self._request.thorough else SAVES_READ
-        return replace(schedule, read_past=self._request.route().stops, most_saves=most)
+        request = self._request
+        reads = math.inf if request.thorough else SAVES_READ
+        return replace(schedule, reads=reads, may_end=request.kills or bool(request.signal))
 
     def _kill(self, point: FileEvent, folder: str, number: int) -> Result | None:
         """Kill a fresh run at that point and start it again. Give None if it never got there.
 
         Each has a folder of its own, whose name may be part of a path on other storage."""
-        request, save, logs = self._request, self._route.save, self._reference.logs
+        request, first, save = self._request, self._first, self._route.save
         assert save is not None
-        schedule = Schedule.until(save + 1, detailed=save + 1, trace=save, kill=point, logs=logs)
-        killed = self._run(f"killed {number}", folder, schedule)
+        schedule = Schedule.until(
+            save + 1, (save,), traces=True, kill=point, may_end=True, logs=first.logs
+        )
+        killed = self._runs.run(Job(f"killed {number}", request.command, schedule, folder))
         if not killed.killed_at:
             return None
         last = min(save + STEPS_PAST_SAVE, self._route.last)
+        schedule = self._reading(Schedule.until(last, self._route.stops))
+        job = Job(f"restarted {number}", (), schedule, folder, Source(killed.label))
+        link = Link(first, first.up_to(last), [killed], killed, bool(request.resume_with))
         try:
-            run = self._resume(f"restarted {number}", folder, Schedule.until(last), [killed])
-            facts = gather(
-                request, self._reference.up_to(last), self._twin.up_to(last), [killed, run]
-            )
+            obstacle = repeatability.unlike(first, killed)
+            facts = Facts([obstacle]) if obstacle else self._resume(job, link)[1]
         except CommandError as error:
             facts = Facts([Finding("restart_fails", error=error)])
-        verdict = judge(request, facts)
+        verdict = judge(request, [facts])
         heading = f"It was killed during the save after step {save}, {killed.killed_at}."
         message = f"{heading}\n{verdict.message}"
         return replace(verdict, message=message, notes=(*verdict.notes, SAFE_SAVES))
+
+
+def _followed_saves(run: Recording) -> list[int]:
+    """The steps of the checkpoints after which the run has made another step."""
+    return checkpoints([save for save in run.saves if save.step < run.numbers[-1]])

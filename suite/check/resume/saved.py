@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sameloss.common.state.keys import Kind
 from sameloss.suite.check.differences import differing
-from sameloss.suite.check.recording import Entries, Form, Save, sort_of
+from sameloss.suite.check.recording import Entries, Form, Save, Saved, sort_of
 from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.rounding import drifted
 
@@ -28,17 +28,21 @@ class Compared(NamedTuple):
 
 def compare_saves(resume: Comparison) -> Iterator[Compared]:
     """Yield each entry that can be compared. Unless the bound is exact, floats may be rounded."""
-    references, repeats = (_Saves(each.saves) for each in (resume.reference, resume.twin))
+    references, repeats = (_Saves(e.saves) for e in (resume.reference, resume.twin or resume.run))
     seen = {key.kind for key in resume.starts[0] if key.is_tensor} - {Kind.EXTRA}  # in memory
     generators = _generators_apart(resume)
-    for save in resume.run.saves:
+    for save in (save for save in resume.run.saves if save.step <= resume.last_comparable):
         for path, ours in save.files.items():
             versions = references.versions(save, path)
-            if not versions or not (repeated := repeats.versions(*versions[0])):
+            if not versions or not (repeated := repeats.versions(save, path)):
                 continue
             right, *nearby = (each.files[name] for each, name in versions)
             repeat = repeated[0][0].files[repeated[0][1]]
-            names = [n for n in right if n in repeat and (n in ours or not resume.other_command)]
+            names = [n for n in right if (n in repeat) == (n in ours)]
+            names = [n for n in names if n in ours or not resume.other_command]
+            if not resume.lines_up:  # only a whole tensor is the same in both layouts
+                is_whole = save.files.keys() == versions[0][0].files.keys()
+                names = [n for n in names if is_whole and _are_alike(ours[n], right[n])]
             floats = {name for name in names if right[name].sample and not resume.bound.is_exact}
             unseen = {name: right[name] for name in floats if right[name].kind not in seen}
             too_far = set(drifted(resume, save.step, (ours, unseen, repeat)))
@@ -52,9 +56,13 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
                 if name in floats:
                     yield Compared(save.step, path, name, form, kind, name in too_far)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.
-                elif _mark(repeat, name) == mark or form is Form.BYTES:
+                elif _mark(repeat, name) == _mark(ours, name) or form is Form.BYTES:
                     differs = differs and not is_renamed and not is_judged
                     yield Compared(save.step, path, name, form, kind, differs)
+
+
+def _are_alike(ours: Saved, theirs: Saved) -> bool:
+    return ours.form is Form.TENSOR and bool(ours.sample) and ours.shape == theirs.shape
 
 
 def _generators_apart(resume: Comparison) -> set[str]:
@@ -62,6 +70,7 @@ def _generators_apart(resume: Comparison) -> set[str]:
 
     A file does not say which generator it holds, so only these tell a saved copy of one."""
     keys = {k for a, b in resume.pairs for k in differing(a.end, b.end) if k.kind is Kind.RNG}
+    keys |= {key for key in resume.lost if key.kind is Kind.RNG}
     states = [state for step in resume.reference.steps for state in (step.start, step.end)]
     marks = {state[key] for state in states for key in keys if key in state}
     return marks | {key.name.lower() for key in keys}

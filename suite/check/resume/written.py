@@ -22,9 +22,9 @@ class LoneFile(NamedTuple):
     kind: Kind = Kind.EXTRA
 
 
-def lone_files(resume: Comparison) -> Iterator[LoneFile]:
+def lone_files(resume: Comparison, fresh: Recording) -> Iterator[LoneFile]:
     """Yield the files in which the resumed run's folder goes another way."""
-    run, reference, twin = resume.run, resume.reference, resume.twin
+    run, reference, twin = resume.run, resume.reference, resume.twin or resume.run
     first, last = run.numbers[0], run.numbers[-1]
     end = run.signalled or (last if run.halted else math.inf)
     entries = (
@@ -38,13 +38,13 @@ def lone_files(resume: Comparison) -> Iterator[LoneFile]:
     sorts = Counter(sort for _, sort in _by_sort(_writes(reference)))
     done = [write for each in resume.earlier for write in _writes(each)]
     # Before its first step, a resumed run may do again what followed the step before.
-    later_sorts = sorts.keys() - map(sort_of, twin.first_files)
+    later_sorts = sorts.keys() - map(sort_of, fresh.first_files)
     again = [(first - 1, path) for path in sorted(run.first_files) if sort_of(path) in later_sorts]
     extra = _lacking(again, _writes(reference), False) + _lacking(ours, theirs, in_background)
     missing = _lacking(_lacking(theirs, ours, in_background), done, in_background, shifts=(0,))
 
-    # What differs between the uninterrupted runs goes by the clock, or by noise.
-    unsteady = {sort for _, sort in set(_by_sort(theirs)) ^ set(_by_sort(repeats))}
+    # What differs between two resumes goes by the clock, or by noise.
+    unsteady = {sort for _, sort in set(_by_sort(ours)) ^ set(_by_sort(repeats))}
     renamed = Counter(step for step, _ in extra) & Counter(step for step, _ in missing)
     most = max(sorts.values(), default=0)
     checkpoint = {sort for sort, count in sorts.items() if count == most}
@@ -61,7 +61,7 @@ def lone_files(resume: Comparison) -> Iterator[LoneFile]:
         extra or missing or in_background or any(e.signalled for e in resume.earlier)
     )
     if saves_alike and last == reference.numbers[-1]:
-        gone = {path for _, path in (*done, *ours)} & reference.kept & twin.kept - run.kept
+        gone = {path for _, path in (*done, *ours)} & reference.kept - twin.kept - run.kept
         yield from (LoneFile(last, path, "deleted", is_exact) for path in sorted(gone))
 
 

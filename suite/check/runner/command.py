@@ -116,6 +116,8 @@ def _supervise(
                     break
                 if received == signal.SIGALRM:
                     leftovers.note(processes.descendants())
+                    if guard:
+                        guard.note()
                     signal.setitimer(signal.ITIMER_REAL, NOTE_SECONDS)
         finally:
             _end_all(leftovers)

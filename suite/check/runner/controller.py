@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from sameloss.common.errors import UsageError, require
+from sameloss.common.state.keys import Role
 from sameloss.suite.check.probe import log
 from sameloss.suite.check.probe.log import HOOKS, PROBE, Order, ProbePlan, Source
 from sameloss.suite.check.recording import FileEvent, Ranks, Recording
+from sameloss.suite.check.request import Route
 from sameloss.suite.check.runner.saves import Saves
+from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.check.runner.stepping import Stepper
 
 LONGEST_POLL, POLL = 0.02, 0.002
@@ -20,37 +22,30 @@ UNSEEN_SECONDS, LATE_SECONDS = 5, 60
 GRACE_SECONDS = 30  # after a signal, as in Slurm and Kubernetes
 # A trainer that imports the probe gets so many more updates in which to call it.
 PATIENCE = 100
+PROGRESS_SECONDS, STRAY_SECONDS = 10, 1
+SAVE_LAG = 64  # how many steps after the state that it holds a background save may show
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """What to do in one run."""
+class Surroundings(NamedTuple):
+    """What a run needs from outside."""
 
-    halt: Callable[[Sequence[int], Sequence[int]], int]  # the last step, given saves and epochs
-    first_step: Callable[[Ranks], int] | None = None  # numbers the first step, if no probe does
-    stop: float = math.inf  # the step of a kill that is meant to fall between saves
-    detailed: float = 0  # the last step at which a later run may resume
-    read_past: Sequence[int] = ()  # the stops, past which saves are read
-    most_saves: float = math.inf  # how many are read past each
-    signal: tuple[int, int] | None = None  # a signal, and the step after which to send it
-    trace: int | None = None  # the step whose save is followed change by change
-    kill: FileEvent | None = None  # the change of that save at which to kill
-    logs: Collection[str] = ()  # files in `{dir}` that are no part of a save
-
-    @staticmethod
-    def until(step: int, **fields: Any) -> "Schedule":
-        return Schedule(lambda *_: step, **fields)
-
-    @property
-    def is_a_stop(self) -> bool:
-        """Whether the run is meant to end before the last step."""
-        return bool(self.stop < math.inf or self.signal or self.kill)
+    copy: Callable[[], None] = lambda: None  # keeps `{dir}` as it is now
+    strays: Callable[[], list[Path]] = list  # lists the tensors that were saved outside `{dir}`
+    say: Callable[[str], None] = lambda _: None
+    seconds: float = math.inf  # after these, the run ends as soon as its route allows
 
 
 class Controller:
-    def __init__(self, plan: ProbePlan, checkpoint_dir: Path, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        plan: ProbePlan,
+        checkpoint_dir: Path,
+        schedule: Schedule,
+        outside: Surroundings = Surroundings(),  # noqa: B008 (it is a tuple)
+    ) -> None:
         self.plan, self.checkpoint_dir, self._schedule = plan, checkpoint_dir, schedule
-        self.saves = Saves(checkpoint_dir, schedule.read_past, schedule.most_saves)
+        self._outside, self._route = outside, schedule.route((), (), None)
+        self.saves = Saves(checkpoint_dir, self._route.stops, schedule.reads)
         self.events: list[FileEvent] = []
         self.channel = plan.channel or HOOKS
         self.signalled: float | None = None  # when the signal was sent
@@ -62,6 +57,10 @@ class Controller:
         self._waiting_since: float | None = None
         self._absent: set[int] = set()  # the ranks that are no longer waited for
         self._halt = math.inf
+        self._stop: int | None = None  # the step after which `{dir}` was copied
+        self._strays: list[Path] = []
+        self._old_strays: set[Path] | None = None  # those that came before the first step
+        self._began = self._said = self._searched = time.monotonic()
         self._released, self._shortest_step = -math.inf, math.inf
 
     def begin(self) -> None:
@@ -131,6 +130,8 @@ class Controller:
             saves,
             frozenset(self.saves.first_files),
             self.saves.kept,
+            self._stop,
+            tuple(map(str, self._strays)),
             self._schedule.signal[1] if self._schedule.signal and self.signalled else None,
             frozenset(self.saves.logs),
             tuple(self.events),
@@ -153,6 +154,7 @@ class Controller:
         if self.channel == HOOKS and self._reader.of(PROBE):
             log.append(self.plan.orders(HOOKS), Order(quiet=True))
             self.channel, self._numbers, self._epochs, self._offset = PROBE, [], [], 0
+            self._stop = None
             self.saves.forget()
 
     def _ended_step(self) -> Ranks:
@@ -182,24 +184,83 @@ class Controller:
         if self.channel == HOOKS and schedule.first_step and has_loss and not self._numbers:
             self._offset = schedule.first_step(ranks) - first.step
         number, last = first.step + self._offset, self._numbers[-1] if self._numbers else None
-        threads = any(entry.new_threads for entry in ranks.values())
-        self.saves.look(last, threads, is_last=number >= min(schedule.stop, self._halt))
-        if last is not None and any(entry.new_epoch for entry in ranks.values()):
-            self._epochs.append(number)
+        self._look(ranks, number, last)
         self._numbers.append(number)
+        self._route = route = schedule.route(self.saves.checkpoints, self._epochs, self._stop)
+        self.saves.stops = route.stops
+        if self._is_at_the_stop(number):
+            self._outside.copy()
+            self._stop = number
+        self._forget_old_tensors()
+        self._show_progress(number)
 
-        self._halt = schedule.halt(self.saves.checkpoints, self._epochs)
+        self._halt = min(self._halt, number) if self._is_cut_short(number) else route.last
         may_call_probe = self.channel == HOOKS and not self.plan.channel and first.imports_probe
         if number >= self._halt + (PATIENCE if may_call_probe else 0):
             return True
         signal = 0
         if schedule.signal and number >= schedule.signal[1] and not self.signalled:
             signal, self.signalled = schedule.signal[0], time.monotonic()
-        if number == schedule.trace:
-            self._stepper = Stepper(self.checkpoint_dir, groups(), schedule.logs)
-        log.append(self.plan.orders(self.channel), Order(number < schedule.detailed, signal))
+        if schedule.traces and self._awaits_traced_save(number, route):
+            self.events = []
+            self._stepper = Stepper(
+                self.checkpoint_dir, groups(), {*schedule.logs, *self.saves.logs}
+            )
+        order = Order(schedule.is_detailed(number + 1, route), schedule.may_end, signal)
+        log.append(self.plan.orders(self.channel), order)
         self._released = time.monotonic()
         return False
+
+    def _look(self, ranks: Ranks, number: int, last: int | None) -> None:
+        """Note the saves and the epochs since the last step."""
+        entries = list(ranks.values())
+        if last is None:
+            keys = (key for entry in entries for key in (*entry.before, *entry.after))
+            self.saves.needs_tensors = any(key.role is Role.PARAMETER for key in keys)
+        elif any(entry.new_epoch for entry in entries):
+            self._epochs.append(number)
+        threads = any(entry.new_threads for entry in entries)
+        is_last = number >= self._halt or self._is_at_the_stop(number)
+        self.saves.look(last, threads, is_last, waits=self._awaits_first_save)
+
+    @property
+    def _awaits_first_save(self) -> bool:
+        return not self._route.least
+
+    def _is_at_the_stop(self, number: int) -> bool:
+        index = self._schedule.copies_at
+        return index is not None and self._stop is None and number >= self._route.stops[index]
+
+    def _awaits_traced_save(self, number: int, route: Route) -> bool:
+        return max(self.saves.checkpoints[-1:], default=-1) < route.stops[0] <= number
+
+    def _is_cut_short(self, number: int) -> bool:
+        """Whether to end before the route's last step: time is short, or no save will come."""
+        now = time.monotonic()
+        if self._awaits_first_save and (
+            self._old_strays is None or now > self._searched + STRAY_SECONDS
+        ):
+            strays, self._searched = self._outside.strays(), now
+            self._old_strays = set(strays) if self._old_strays is None else self._old_strays
+            self._strays = [path for path in strays if path not in self._old_strays]
+        is_late = now > self._began + self._outside.seconds and number >= self._route.least
+        return is_late or bool(self._strays)
+
+    def _forget_old_tensors(self) -> None:
+        """Save memory on a long way to the stop: a step's tensors are needed only near a save."""
+        index = len(self._numbers) - SAVE_LAG
+        if self._schedule.copies_at is None or self._stop is not None or index < 2:
+            return
+        if not self.saves.has_saved(self._numbers[index] - 2, self._numbers[-1]):
+            for entries in self._logs.values():
+                for entry in entries[index : index + 1]:
+                    entry.forget_tensors()
+
+    def _show_progress(self, number: int) -> None:
+        if (now := time.monotonic()) > self._said + PROGRESS_SECONDS:
+            goal = "; no save yet" if self._awaits_first_save else f" of {self._route.last}"
+            self._outside.say(f"step {number}{goal}")
+            self._said = now
 
 
 def _no_loss(channel: str, number: int) -> str:

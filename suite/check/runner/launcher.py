@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from sameloss.common.errors import UsageError
@@ -13,14 +14,16 @@ from sameloss.suite.check.probe.trace import TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command, Request
 from sameloss.suite.check.runner import command, traces
-from sameloss.suite.check.runner.controller import Controller, Schedule
+from sameloss.suite.check.runner.controller import Controller, Surroundings
 from sameloss.suite.check.runner.file_kinds import FileKind, kind_of_file
 from sameloss.suite.check.runner.guard.caches import is_cached
 from sameloss.suite.check.runner.guard.watching import Guard, made_files
-from sameloss.suite.check.runner.save_folders import Folders
+from sameloss.suite.check.runner.save_folders import Folders, Source, slug
+from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.launch import processes, shortage
 
 OUTPUT_LINES = 30
+SEARCH_SHARE = 0.8  # of --timeout, in which a run may look for a save or for an epoch's end
 SEARCHED_LINES = 300  # a launcher prints a good deal after a rank's error
 BRIDGE_HINT = "It seems to need a GPU. To run it on a machine that has none, pass --cpu-bridge."
 NO_STEP = (
@@ -37,7 +40,8 @@ class Job:
     label: str
     command: Command
     schedule: Schedule
-    folder: str = ""  # jobs with the same name share a `{dir}`; without one, it has its own
+    folder: str = ""  # jobs with the same name get the same path as `{dir}`
+    source: Source | None = None  # without one, `{dir}` is empty
     channel: str | None = None  # None until it is known whether the command calls the probe
     trace: TracePlan | None = None
 
@@ -62,23 +66,30 @@ class CommandError(Exception):
 class Launcher:
     """Gives each run a folder for its logs, a `{dir}` and a guard."""
 
-    def __init__(self, request: Request, folders: Folders) -> None:
-        self._request, self._folders = request, folders
+    def __init__(self, request: Request, folders: Folders, say: Callable[[str, str], None]) -> None:
+        self._request, self._folders, self._say = request, folders, say
         self.logs: list[Path] = []
 
     def launch(self, job: Job) -> Recording:
         """Run the job. Raises CommandError, or HarmPrevented if the guard has stopped it."""
         request, top = self._request, self._folders.root.parent
-        name = job.label.replace(",", "").replace(" ", "-")
-        folder = top / f"{len(self.logs) + 1}-{name}"
-        checkpoint_dir = self._folders.use(job.folder or name)
+        folder = top / f"{len(self.logs) + 1}-{slug(job.label)}"
+        checkpoint_dir = self._folders.use(job.label, job.folder or job.label, job.source)
         folder.mkdir(parents=True)
         self.logs.append(folder / command.LOG)
         if job.trace:
             traces.write_plan(folder, job.trace)
-        two_commands = bool(request.resume_with or request.against)
-        plan = ProbePlan(folder, job.channel, two_commands, bool(job.trace), request.cpu_bridge)
-        controller = Controller(plan, checkpoint_dir, job.schedule)
+        plan = ProbePlan(
+            folder,
+            job.channel,
+            two_commands=bool(request.against),
+            is_traced=bool(job.trace),
+            cpu_bridge=request.cpu_bridge,
+            places_shards=bool(request.resume_with),
+        )
+        say, seconds = partial(self._say, job.label), SEARCH_SHARE * request.timeout
+        outside = Surroundings(self._folders.keep_the_stop, self.strays, say, seconds)
+        controller = Controller(plan, checkpoint_dir, job.schedule, outside)
         guard = Guard([top], self._folders.journal) if request.guard else None
         try:
             with shortage.named(folder, Path(tempfile.gettempdir())):

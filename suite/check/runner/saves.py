@@ -25,7 +25,9 @@ class Saves:
     """Records saves, and reads the first `most` files of each sort at or past each of `stops`."""
 
     def __init__(self, root: Path, stops: Sequence[int] = (), most: float = math.inf) -> None:
-        self._root, self._stops, self._most = root, stops, most
+        self._root, self.stops, self._most = root, stops, most
+        # Whether a trainer's checkpoints must hold tensors. If it shows none, they may be text.
+        self.needs_tensors = True
         self._changes = Changes(root)
         self._changes.look()
         self._tails: dict[str, tuple[Stamp, bytes]] = {}
@@ -39,6 +41,7 @@ class Saves:
         self._found: list[Save] = []
         self._counts: Counter[tuple[int, str]] = Counter()
         self.checkpoints: list[int] = []  # the steps of those that hold tensors and are large
+        self._largest = 0
 
     @property
     def found(self) -> tuple[Save, ...]:
@@ -53,12 +56,15 @@ class Saves:
         names = self._with_tensors | (self._changes.stamps.keys() - self._tails.keys())
         return frozenset(name for name in names if (self._root / name).exists())
 
-    def look(self, step: int | None, threads: bool = False, is_last: bool = False) -> None:
+    def look(
+        self, step: int | None, threads: bool = False, is_last: bool = False, waits: bool = False
+    ) -> None:
         """Record what has changed since the last look as saved after `step`, if there is one.
 
-        A save that is to be read, or to be followed by a kill, is first left to end."""
+        A save that is to be read, or to be followed by a stop, is first left to end. With `waits`,
+        any save may be."""
         changed = self._changes.look()
-        if is_last or self._wanted(step, changed):
+        if is_last or self._wanted(step, changed) or (waits and changed.keys() - self.logs):
             self._wait_for_quiet(changed, threads, is_last)
         paths = []
         for path, stamp in sorted(changed.items()):
@@ -75,11 +81,23 @@ class Saves:
             files = read_files(self._root, wanted, heavy)
             size = sum(changed[path].size for path in paths)
             self._found.append(Save(step, tuple(paths), files, size, tuple(heavy)))
-            if heavy:  # until then, a note of progress must not pass for a checkpoint
-                self.checkpoints = checkpoints(self._found)
+            if heavy or not self.needs_tensors:  # or a note of progress passes for a checkpoint
+                self._note_checkpoint(self._found[-1])
 
     def close(self) -> None:
         self._changes.close()
+
+    def has_saved(self, first: int, last: int) -> bool:
+        """Whether it saved after one of these steps."""
+        index = bisect.bisect_left(self._found, first, key=lambda save: save.step)
+        return index < len(self._found) and self._found[index].step <= last
+
+    def _note_checkpoint(self, save: Save) -> None:
+        # Only a much larger save can show that earlier ones were no checkpoints.
+        if save.size > 2 * self._largest or not self.checkpoints:
+            self.checkpoints, self._largest = checkpoints(self.found), save.size
+        elif 2 * save.size >= self._largest:
+            self.checkpoints.append(save.step)
 
     def _wait_for_quiet(self, changed: dict[str, Stamp], threads: bool, is_last: bool) -> None:
         """Add to `changed` until nothing more comes. A rewritten note of progress is no save."""
@@ -100,7 +118,7 @@ class Saves:
             changed |= more
 
     def _wanted(self, step: int | None, paths: Iterable[str]) -> dict[str, tuple[int, str]]:
-        passed = 0 if step is None else bisect.bisect(self._stops, step)
+        passed = 0 if step is None else bisect.bisect(self.stops, step)
         sorts = {path: (passed, sort_of(path)) for path in paths if path not in self.logs}
         return {p: sort for p, sort in sorts.items() if passed and self._counts[sort] < self._most}
 

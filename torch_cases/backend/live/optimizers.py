@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor, optim, zeros, zeros_like
+from torch import Tensor, optim, stack, zeros, zeros_like
 
 from sameloss.common.models.table import Parameter
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.spec.recipe import Optimizer
 from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.suite.live.protocol import OptimizerState, Settings
+from sameloss.torch_cases.backend.live.tensors import local
 
 NEUTRAL = {"eps": "epsilon", "lr": "learning rate"}
 RULES = ("lr", "eps", "momentum", "dampening", "nesterov", "amsgrad", "maximize")
@@ -74,9 +75,19 @@ def state(optimizer: Any) -> OptimizerState:
         held,
         [slot for slot in found if slot[1] != "step"],
         [float(group["lr"]) for group in groups if group.get("lr") is not None],
-        {"step count": {f"{float(step):.0f}" for step in steps}},
+        lambda: {"step count": {f"{step:.0f}" for step in _numbers(steps)}},
         [{k: v for k, v in g.items() if k != "params" and "lr" not in k} for g in groups],
     )
+
+
+def _numbers(values: list[Any]) -> list[float]:
+    """Read scalars with one wait for each device: a fused optimizer keeps its counts there."""
+    found = [float(value) for value in values if not isinstance(value, Tensor)]
+    by_device: dict[Any, list[Tensor]] = {}
+    for value in values:
+        if isinstance(value, Tensor):
+            by_device.setdefault(value.device, []).append(local(value).reshape(()))
+    return found + [number for each in by_device.values() for number in stack(each).tolist()]
 
 
 def rules(optimizer: Any) -> dict[int, Settings]:

@@ -4,12 +4,13 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+from sameloss.common.drafts import write_whole
 from sameloss.common.errors import UsageError
 from sameloss.suite.check.runner.guard import caches, seccomp
 from sameloss.suite.check.runner.guard.operations import operation_of
@@ -32,7 +33,7 @@ class Guard:
 
     def __init__(self, free: Sequence[Path], journal: Path) -> None:
         self._rules, self._journal = Rules(free, made_files(journal)), journal
-        self._refusal = ""
+        self._refusal, self._noted = "", frozenset(self._rules.made)
 
     def fork(self, start: Callable[[], None], end_run: Callable[[], None]) -> int:
         """Call `start` in a guarded child. `end_run` is called while a harmful call waits."""
@@ -58,10 +59,16 @@ class Guard:
             self._refusal = UNGUARDED.format(reason=reason.decode())
         return child
 
+    def note(self) -> None:
+        """List what the command has made so far."""
+        if (made := frozenset(self._rules.made)) != self._noted:
+            _write(self._journal, filter(os.path.lexists, made))
+            self._noted = made
+
     def close(self) -> str:
         """Once the command has ended, list what it has made. Return why it was ended, if it was."""
         if made := tuple(self._rules.made):
-            self._journal.write_text(json.dumps(sorted(map(str, filter(os.path.lexists, made)))))
+            _write(self._journal, filter(os.path.lexists, made))
         return self._refusal
 
     def _serve(self, listener: int, end_run: Callable[[], None]) -> None:
@@ -83,6 +90,16 @@ class Guard:
 def made_files(journal: Path) -> list[Path]:
     """List the files that the command has made outside the check's folders."""
     return list(map(Path, json.loads(journal.read_text()))) if journal.exists() else []
+
+
+def note_made(journal: Path, paths: Collection[Path]) -> None:
+    """Count these files as the command's own."""
+    if paths:
+        _write(journal, {*made_files(journal), *paths})
+
+
+def _write(journal: Path, paths: Iterable[Path]) -> None:
+    write_whole({journal: json.dumps(sorted(map(str, paths))).encode()})
 
 
 def _is_cached(thread: int, path: Path) -> bool:
