@@ -58,7 +58,7 @@ STATE = [
     ("flag", resume_with("other_sums"), "pass", [], "Nothing was lost"),
     ("flag", resume_with("average"), "fail", ["parameters"], "average: "),
     ("flag probe", resume_with("probe half_moments"), "fail", ["optimizer"], "at the resume"),
-    ("flag", "", "skip", [], "started over"),
+    ("flag", "", "skip", [], "give the command with that option as --resume-with"),
     ("", "--thorough", "pass", [], "Covered: an epoch's end (before step 15), a later save"),
     ("in_place", "--kill-during-save", "fail", [], "just after step-0 was emptied"),
     ("deletes_first", "--kill-during-save", "fail", [], "The restart started over"),
@@ -69,14 +69,14 @@ STATE = [
     ("noise", "--losses-only", "fail", ["rng"], "at step 5: loss"),
     ("on_term", "--signal TERM", "pass", [], "in steps 7 to 11"),
     ("on_term half_moments", "--signal sigterm", "fail", ["optimizer"], "Resumed at step 7"),
-    ("on_term", "", "skip", [], "started over"),
+    ("on_term", "", "skip", [], "no step followed a save"),
     ("", "--signal TERM", "pass", [], "It saved nothing on SIGTERM"),
 ]
 SILENT = [
     ("best", "", "pass", [], "a later save (step 8"),
     ("best forgets", "", "fail", ["extra"], "Only the resumed run writes best.pt after step 8"),
     ("best forgets", "--ignore best.*", "pass", [], "--ignore best.* left out"),
-    ("best noisy", "", "pass", [], "rounding noise"),
+    ("best noisy", "", "pass", [], "Nothing was lost"),
     ("best noisy forgets", "", "skip", [], "only the resumed run writes best.pt"),
     ("best evaluates_first", "", "pass", [], "bit for bit"),
     ("best evaluates_first forgets", "", "fail", ["extra"], "writes best.pt after step 4"),
@@ -85,7 +85,7 @@ SILENT = [
     ("augments", "", "pass", [], "bit for bit"),
     ("augments forgets", "", "skip", [], "Python's generator differs, which the training draws"),
     ("augments unseeded", "", "pass", [], "bit for bit"),
-    ("augments unseeded forgets", "", "skip", [], "Python's generator has no seed and was not"),
+    ("augments unseeded forgets", "", "skip", [], "Python's generator differs at the resume"),
     ("unseeded forgets", "", "pass", [], "bit for bit"),
     ("shuffles forgets", "", "skip", [], "NumPy's generator differs"),
     ("shuffles_first forgets", "", "skip", [], "NumPy's generator differs"),
@@ -96,6 +96,40 @@ SILENT = [
     ("raw", "", "pass", [], "bit for bit"),
     ("raw forgets", "", "skip", [], "a file that sameloss cannot read differs"),
     ("raw rare_saves forgets", "--stop-at 9", "skip", [], "saved after step 16"),
+]
+NOISES = ("atomics", "atomics float32", "tuned", "unseeded", "unseeded atomics sampled")
+NOISY = [
+    *((noise, "", "pass", [], "Compared at the resume") for noise in NOISES),
+    *(
+        (f"{noise} {mistake}", "", "fail", [cause], said)
+        for noise in NOISES[:-1]
+        for mistake, cause, said in [
+            ("moments", "optimizer", "norm.bias exp_avg differs at the resume"),
+            ("rng", "rng", "Torch's generator differs at the resume"),
+            ("schedule", "scheduler", "last_epoch is 0 at the resume, expected 4"),
+            ("shadow", "extra", "shadow in last.pt"),
+        ]
+    ),
+    ("atomics boost", "", "fail", [], "Look for other state"),
+    ("unseeded sampled rng", "", "fail", ["rng"], "the batch of step 5 was drawn with it"),
+    ("entropy", "", "skip", [], "no generator in sight"),
+    ("atomics", "--stop-at 6 --stop-at 10", "pass", [], "2 resumes in a row"),
+    ("unseeded", "--kill-during-save", "pass", [], "a kill during a save (points tried"),
+    ("unseeded", "--signal TERM", "pass", [], "no loss after the resume was compared"),
+    ("unseeded moments", "--signal TERM", "fail", ["optimizer"], "norm.bias exp_avg"),
+    ("atomics rng", "--signal TERM", "fail", ["rng"], "Torch's generator"),
+    ("staged", "", "pass", [], "bit for bit"),
+    ("live", "", "fail", ["parameters", "optimizer"], "the weights with which step 6 began"),
+    ("nested", "", "fail", ["scheduler"], "scheduler.after.optimizer"),
+    # With no --stop-at, the saves place the stop and the last step.
+    ("seldom", "", "pass", [], "in steps 91 to 181"),
+    ("seldom atomics moments", "", "fail", ["optimizer"], "Resumed at step 91"),
+    ("seldom atomics", "", "pass", [], "and noise follows"),
+    ("short", "", "pass", [], "in steps 3 to 4"),
+    ("never", "--steps 9", "skip", [], "No save to {dir} came in steps 1 to 9"),
+    ("never short", "", "skip", [], "The training ended after steps 1 to 4"),
+    ("unseeded flag", "", "skip", [], "began again from step 1, although {dir} held last.pt"),
+    ("seldom", "--stop-at 6", "skip", [], "had saved nothing to {dir} by step 6"),
 ]
 # The mistake, its cause, and the first step that it spoils. It saves at step 4 and stops at 6.
 MISTAKES = [
@@ -190,6 +224,7 @@ def loops():
 CHECKS = [
     *of_table("stateful", STATE),
     *of_table("silent", SILENT),
+    *of_table("noisy", NOISY),
     *mistakes("torch"),
     *mistakes("paddle"),
     *loops(),

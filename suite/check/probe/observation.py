@@ -44,6 +44,10 @@ class Observation:
     def tensors(self) -> TensorState:
         return TensorState(self._holdings, self._shards)
 
+    @property
+    def frameworks(self) -> list[str]:
+        return [each.reader.framework for each in self._holdings]
+
     def modes(self) -> State:
         found = {}
         for model, reader, layers in self._objects.models():

@@ -301,11 +301,11 @@ class Watcher:
         entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
         self._threads = self._threads or threading.active_count()
         entry.new_threads = threading.active_count() > self._threads
+        entry.frameworks = seen.frameworks
         if not self._steps:
             entry.weight_types = sorted(seen.tensors.weight_types())
             entry.types = sorted({*entry.types, *entry.weight_types, *seen.computes_in()})
             entry.tunes_kernels = any(reader.process.tunes_kernels() for reader in self._readers)
-            entry.frameworks = [each.reader.framework for each in self.objects.holdings()]
             entry.found = self.objects.described()
 
     def _needs_gradient(self, value: Any) -> bool:

@@ -32,7 +32,7 @@ def first_divergence(resume: Comparison) -> "Divergence | None":
             found.sort(key=lambda key: key.role is not Role.LEARNING_RATE)
             return Divergence(resume, pair, found, loss)
         # Where tensors are compared after each step, state that changes nothing may still differ.
-        if resume.surely_lost and not (bound.is_exact and pair[0].is_whole):
+        if resume.surely_lost and not (bound.is_exact and pairs[0][0].is_whole):
             return Divergence(resume, pair, resume.surely_lost, loss)
     return None
 

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 from itertools import takewhile
 
+from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind
 from sameloss.suite.check.differences import Pair, differing, is_training, paired, relative_gap
 from sameloss.suite.check.repeatability import NOISE_LIMIT, rounding_of
+from sameloss.suite.check.resume import samples
 from sameloss.suite.check.resume.link import Link
+
+GRADIENT_LIMIT = math.sqrt(max(EPSILONS.values()))  # no type rounds a step's gradients by more
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ def measure(link: Link) -> Noise:
     pairs = paired(link.twin.steps, link.run.steps) if link.twin else []
     limit = max(NOISE_LIMIT, rounding_of([link.reference, link.run]))
     onset = next(filter(_trains_otherwise, pairs), None)
-    if onset and relative_gap(*onset) > limit:
+    if onset and (relative_gap(*onset) > limit or _gradient_gap(link, onset) > GRADIENT_LIMIT):
         return Noise(frozenset(unsteady), random=onset)
     for index, pair in enumerate(pairs):
         # A batch may hold a time, or the output of a noisy encoder. Then it does from the start.
@@ -45,6 +49,11 @@ def measure(link: Link) -> Noise:
         near[-1][0].number if len(near) < len(pairs) else math.inf,
         other_batch=next((pair[0].number for pair in batches), None),
     )
+
+
+def _gradient_gap(link: Link, pair: Pair) -> float:
+    assert link.twin
+    return samples.distances((link.twin, link.run), pair[0].number).gradients or 0.0
 
 
 def _differing(pair: Pair) -> list[Key]:
