@@ -36,17 +36,17 @@ class Runs:
             self._channels[job.command] = run.channel
             if not channel:
                 self._say("found", _found(run))
-        self._say(job.label, span(run.numbers) + self._ending(job, run))
+        self._say(job.label, span(run.numbers) + self._ending(run))
         return run
 
-    def _ending(self, job: Job, run: Recording) -> str:
+    def _ending(self, run: Recording) -> str:
         if run.killed_at:
             return f", killed {run.killed_at}"
         if run.signalled is not None and self.request.signal:
             return f", sent {self.request.signal.name}"
         if run.stop is not None and not self.request.signal:
             return f", with {{dir}} copied after step {run.stop}"
-        return ", killed" if run.halted and job.schedule.is_a_stop else ""
+        return ""
 
 
 def require_steps(run: Recording, stop: int | None = None) -> None:

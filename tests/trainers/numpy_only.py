@@ -51,7 +51,9 @@ for step in range(state["step"], first + int(quirks.get("steps", 10**9))):
     if "logs" in quirks:
         with checkpoint.with_name("progress.txt").open("a") as file:
             print(step, loss, file=file)
-    if step % 4 == 3:
+    if step == 3 and "exports" in quirks:
+        np.save(quirks["exports"], batch)
+    if step % 4 == 3 and "never_saves" not in quirks:
         target = checkpoint.with_name("draft") if "drafts" in quirks else checkpoint
         target.write_text(json.dumps(state | {"step": step + 1}))
         if "drafts" in quirks:

@@ -198,7 +198,11 @@ def mistakes(framework):
     yield mistaken(framework, "weights_only", "probe", "fail", [*scaler, "optimizer", "scheduler"])
     for mistake, lost in WITHOUT_PROBE.items():
         lost = [*scaler, *lost] if mistake == "weights_only" else lost
-        said = f"Resumed at step {9 if 'second' in mistake else 5}" if lost else "in steps 5 to 10"
+        said = (
+            f"Resumed at step {9 if 'second' in mistake else 5}"
+            if lost
+            else "in steps 5 to 15 and steps 9 to 15"
+        )
         yield mistaken(framework, mistake, "hooks", "fail" if lost else "pass", lost, said)
     for channel in ("probe", "hooks") if scaler else ():
         yield mistaken(framework, "no_scaler", channel, "fail", scaler)

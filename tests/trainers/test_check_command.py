@@ -71,9 +71,9 @@ def test_an_endless_trainer_passes_and_leaves_only_the_reports(check, tmp_path):
     assert check(*words) == 0, check.output
     curves = check.run["results"][0]["curves"]
     spans = [(curve["steps"][0], curve["steps"][-1]) for curve in curves]
-    assert spans == [(1, 14), (1, 14), (1, 5), (4, 9), (8, 14)]
+    assert spans == [(1, 14), (4, 14), (8, 14)]
     assert {path.name for path in check.out.iterdir()} == {"results.json", "report.html", "junit"}
-    assert len(pids.read_text().split()) == 10
+    assert len(pids.read_text().split()) == 6
     assert not living(pids)
 
 
@@ -91,9 +91,9 @@ def test_a_failure_keeps_its_folders_and_the_next_check_does_not_resume_from_the
 @pytest.mark.parametrize(
     ("options", "quirk", "advice"),
     [
-        ([], "never_loads", "started over"),
-        (["--stop-at", "2"], "first=0", "try a later stop"),
-        ([], "unseeded", "does not repeat itself"),
+        ([], "never_loads", "began again from step 1"),
+        (["--stop-at", "2"], "first=0", "Try a later stop, such as --stop-at 4"),
+        (["--timeout", "3"], "never_saves", "go further with --timeout"),
     ],
 )
 def test_it_says_when_it_cannot_tell(check, options, quirk, advice):
@@ -110,7 +110,7 @@ def test_the_printed_command_keeps_an_argument_of_several_lines(check):
 
 
 def test_a_trainer_that_ignores_its_folder_gets_no_verdict(check, tmp_path):
-    assert check("--", *TRAINER, f"--dir={tmp_path}") == 3
+    assert check("--steps", "9", "--", *TRAINER, f"--dir={tmp_path}") == 3
     assert "{dir}" in check.output
 
 
@@ -126,9 +126,21 @@ def test_a_trainer_that_ignores_its_folder_gets_no_verdict(check, tmp_path):
     ],
 )
 def test_a_command_that_does_not_do_its_part_is_status_2(check, quirks, said):
-    assert check("--", *TRAINER, *quirks) == 2
+    assert check("--stop-at", "6", "--", *TRAINER, *quirks) == 2
     assert said in check.output
     assert check.run["results"][0]["status"] == "error"
+
+
+@pytest.mark.slow
+def test_tensors_saved_elsewhere_end_the_wait_for_a_save(check, tmp_path):
+    assert check("--", *TRAINER, "never_saves", f"exports={tmp_path}/weights.npy") == 3
+    assert f"has saved to {tmp_path}/weights.npy, which is not in {{dir}}" in check.output
+
+
+@pytest.mark.slow
+def test_batches_from_no_seed_are_not_those_of_the_run_that_saved(check):
+    assert check("--", *TRAINER, "unseeded") == 1
+    assert check.run["results"][0]["lost"] == ["data"]
 
 
 @pytest.mark.slow

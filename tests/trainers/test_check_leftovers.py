@@ -32,7 +32,8 @@ os.unlink(tensor)
 def test_a_loaders_files_go_and_the_trainers_own_stay(tmp_path_factory, framework):
     work, temporary = tmp_path_factory.mktemp("w"), tmp_path_factory.mktemp("t")
     (temporary / "staged").write_text("2")
-    words = ["--", "python", str(TRAINERS / "with_workers.py"), framework, str(work / "made")]
+    trainer = ["python", str(TRAINERS / "with_workers.py"), framework, str(work / "made")]
+    words = ["--stop-at", "6", "--", *trainer]
     with Checker(temporary) as checker:
         check = Check("workers", words, "pass", warm=framework)
         check.verify(checker.run(check, work)[0])
@@ -42,7 +43,7 @@ def test_a_loaders_files_go_and_the_trainers_own_stay(tmp_path_factory, framewor
     pids = {line.removeprefix("pid ") for line in made if line.startswith("pid ")}
     assert left + [path for pid in pids for path in SHARED.glob(f"{framework}_{pid}_*")] == []
     kept = {path.name for path in temporary.iterdir()}
-    assert kept == {"staged", "step-first", "step-second", "step-resumed"}
+    assert kept == {"staged", "step-uninterrupted", "step-run"}
 
 
 def test_another_programs_files_of_the_same_kinds_stay():

@@ -42,7 +42,7 @@ def outline(runs):
     return {
         label: (run.numbers, [{*step.start, *step.end} for step in run.steps[:1]], len(run.traces))
         for label, run in runs.items()
-        if not isinstance(run, store.Failure)
+        if not isinstance(run, store.Failure) and not label.endswith("again")  # noise decides
     }
 
 

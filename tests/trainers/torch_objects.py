@@ -31,8 +31,9 @@ def marks_of(batch=None, loss=None, **given):
     for role, value in given.items():
         objects.give(role, value)
     seen = Observation(objects)
-    Values([READER]).mean(loss), seen.sample(gradients=True), seen.layout
-    state = seen.generators() | seen.parameters() | seen.buffers() | seen.gradients() | seen.modes()
+    Values([READER]).mean(loss), seen.tensors.sampled_gradients(), seen.tensors.sampled_weights()
+    state = seen.generators() | seen.modes() | seen.tensors.updated() | seen.tensors.buffers()
+    state |= seen.tensors.gradients()
     marks = {key.path: mark for key, mark in (state | seen.optimizers()).items()}
     return marks | {"data/batch": Values([READER]).fingerprint(batch)}
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from sameloss.suite.check.recording import Form
-from sameloss.suite.check.request import Request
+from sameloss.suite.check.request import FIRST_SAVE_LIMIT, Request
 from sameloss.suite.check.runner import inotify, saves
 from sameloss.suite.check.runner.changes import Changes
+from sameloss.suite.check.runner.copying import Copy
 from sameloss.suite.check.runner.saved_files import read_files
 from sameloss.suite.check.runner.saves import Saves
 
@@ -81,6 +82,38 @@ def test_the_runs_go_on_to_the_save_that_is_due_next():
         61,
     ]
     assert Request(("train",), stops=(51,), steps=56).route([50]).last == 56
+
+
+def test_with_no_stop_the_saves_place_it():
+    request = Request(("train",))
+    assert request.route().last == FIRST_SAVE_LIMIT and not request.route().least
+    assert request.route([4])[:3] == ((6,), 11, 11)
+    assert request.route([250])[:3] == ((251,), 501, 256)
+    assert request.route([300], stop=251).stops == (251,)
+    assert Request(("train",), thorough=True).route([250, 500], [600])[:2] == ((251, 501), 603)
+
+
+def test_a_copy_keeps_times_and_links_and_no_later_save_changes_it(tmp_path):
+    home, scratch, data = (tmp_path / name for name in ("home", "scratch", "data"))
+    for folder in (home / "step-4", scratch, data):
+        folder.mkdir(parents=True)
+        (folder / "file").write_text("old")
+    time.sleep(0.05)
+    began = time.time() - 0.02
+    (scratch / "last").write_text("step 4")
+    os.mkfifo(home / "pipe")
+    links = {"latest": home / "step-4", "near": "step-4", "out": scratch, "data": data}
+    for name, target in (links | {"last": scratch / "last", "up": tmp_path}).items():
+        (home / name).symlink_to(target)
+    Copy(home, tmp_path / "linked", began).folder(home, copy := tmp_path / "copy")
+    for file in (scratch / "last", home / "step-4/file"):
+        file.write_text("step 8")
+    texts = [(copy / name).read_text() for name in ("near/file", "out/last", "last")]
+    assert texts == ["old", "step 4", "step 4"]
+    kept = [(copy / name).readlink() for name in ("latest", "data", "up")]
+    assert kept == [home / "step-4", data, tmp_path]
+    assert (copy / "out/file").resolve() == scratch / "file"  # the user's is not copied
+    assert (copy / "step-4/file").stat().st_mtime < began
 
 
 def test_a_note_of_progress_gets_no_long_wait(tmp_path, monkeypatch):

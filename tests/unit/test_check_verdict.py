@@ -17,13 +17,17 @@ from sameloss.suite.check.probe.log import (
     SCALE,
     Entry,
     ProbePlan,
+    ShardSums,
     Writer,
 )
 from sameloss.suite.check.recording import Form, Recording, Save, Saved, Step
+from sameloss.suite.check.repeatability import obstacle
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume import judging
 from sameloss.suite.check.resume.facts import gather
-from sameloss.suite.check.runner.controller import Controller, Schedule
+from sameloss.suite.check.resume.link import Link
+from sameloss.suite.check.runner.controller import Controller
+from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS
 
 WEIGHT, MOMENT = Key(Role.PARAMETER, "w"), Key(Role.SLOT, "w", "exp_avg")
@@ -38,7 +42,8 @@ def recording(steps, ranks=(0,), types=(), layout="", **fields):
     entries = {}
     for step in steps:
         drawn = [DRAWN, SELDOM] if step.number == 3 else [DRAWN]
-        entry = Entry(step.number, [step.loss], list(types), step.end, drawn=drawn, layout=layout)
+        entry = Entry(step.number, [step.loss], list(types), after=step.end, drawn=drawn)
+        entry.shards = {WEIGHT: [ShardSums(None, layout, 1, 0, 0, 0)]}
         entries[step.number] = dict.fromkeys(ranks, entry)
     return Recording("a run", entries, **fields)
 
@@ -51,7 +56,8 @@ def life(first=1, last=11, **fields):
 
 
 def each_step(run, change):
-    kept = {"types": run.first[0].types, "layout": run.first[0].layout, "halted": run.halted}
+    layout = run.first[0].shards[WEIGHT][0].dtype
+    kept = {"types": run.first[0].types, "layout": layout, "halted": run.halted}
     return recording(map(change, run.steps), **kept)
 
 
@@ -70,15 +76,12 @@ def only(run, *keys):
     return each_step(run, lambda step: step._replace(end={key: step.end[key] for key in keys}))
 
 
-def judge_chain(reference, twin, runs, **options):
-    request = Request(("train",), **options)
-    return judging.judge(request, gather(request, reference, twin, runs))
-
-
 def judge(resumed, reference=None, twin=None, stop=6, **options):
-    reference = reference or life()
-    interrupted = replace(reference.up_to(stop), halted=True)
-    return judge_chain(reference, twin or reference, [interrupted, resumed], **options)
+    reference, request = reference or life(), Request(("train",), **options)
+    is_other = bool(request.resume_with)
+    link = Link(reference, reference, [reference.up_to(stop)], resumed, is_other, twin)
+    facts = gather(request, link)
+    return judging.judge(request, [facts])
 
 
 def judge_against(original, twin, port):
@@ -110,9 +113,13 @@ def test_starting_over_is_no_pass(first):
 
 
 def test_starting_over_on_the_second_resume_is_no_pass():
-    assert cannot_tell(
-        judge_chain(life(), life(), [life(1, 6), life(5, 9), life()]), "Killed at step 9"
-    )
+    request, link = Request(("train",)), Link(life(), life(5), [life(1, 6), life(5, 9)], life())
+    assert cannot_tell(judging.judge(request, [gather(request, link)]), "by step 9")
+
+
+def test_a_fresh_start_with_no_seed_has_not_lost_its_place():
+    fresh, again = (spoilt(life(), WEIGHT, gap=gap) for gap in (0.01, 0.02))
+    assert cannot_tell(judge(fresh, twin=again), "started over")
 
 
 def test_a_step_that_counts_from_the_resume_gets_advice():
@@ -155,16 +162,13 @@ def test_one_loss_alone_says_nothing_of_the_update():
 
 
 @pytest.mark.parametrize("gap", [math.nan, math.inf])
-def test_losses_that_are_not_finite_are_no_pass(gap):
-    assert cannot_tell(
-        judge(spoilt(life(5), since=9, gap=gap), spoilt(life(), since=9, gap=gap)),
-        "with no interruption",
-    )
+def test_losses_that_are_not_finite_are_no_reference(gap):
+    assert obstacle(spoilt(life(), since=9, gap=gap), [], None).name == "loss_not_finite"
 
 
-def test_a_constant_loss_is_no_pass():
-    runs = (each_step(only(life(n)), lambda step: step._replace(loss=0.0)) for n in (5, 1))
-    assert cannot_tell(judge(*runs), "at every step")
+def test_a_constant_loss_is_no_reference():
+    run = each_step(only(life()), lambda step: step._replace(loss=0.0))
+    assert obstacle(run, [], None).name == "loss_constant"
 
 
 def test_a_rank_that_is_missing_after_the_resume_is_no_pass():
@@ -178,8 +182,7 @@ def test_ranks_that_never_call_the_probe_allow_only_a_verdict_on_the_losses():
 
 def test_a_generator_that_nothing_draws_from_is_no_failure():
     verdict = judge(spoilt(life(5), IDLE))
-    assert passes(verdict)
-    assert "Without effect" in verdict.notes[0]
+    assert (verdict.status, verdict.notes) == (PASS, ())
 
 
 @pytest.mark.parametrize("key", [EPOCH, GROWTH])
@@ -214,24 +217,37 @@ def test_no_cause_is_guessed_from_losses_alone(lag):
     assert "give the probe" in verdict.message
 
 
-def test_rounding_noise_is_judged_against_its_spread():
-    twin = spoilt(life(), WEIGHT, MOMENT, gap=1e-6, mark="twin")
-    verdict = judge(spoilt(life(5), WEIGHT, MOMENT, gap=5e-6), twin=twin)
+def test_rounding_noise_is_judged_against_the_spread_of_two_resumes():
+    def noisy(run):
+        return judge(run, twin=spoilt(run, WEIGHT, MOMENT, gap=4e-6, mark="twin"))
+
+    verdict = noisy(spoilt(life(5), WEIGHT, MOMENT, gap=5e-5))
     assert passes(verdict)
     assert "rounding noise" in verdict.notes[0]
-    assert fails(judge(spoilt(life(5), WEIGHT, gap=1e-4, lag=1), twin=twin))
-    assert judge(spoilt(life(5), COUNT), twin=twin).lost == ("optimizer",)
+    assert fails(noisy(spoilt(life(5), WEIGHT, gap=1e-4, lag=1)))
+    assert noisy(spoilt(life(5), COUNT)).lost == ("optimizer",)
 
 
-def test_more_than_rounding_noise_allows_no_verdict():
-    assert cannot_tell(
-        judge(life(5), twin=spoilt(life(), DRAWN, gap=0.01)), "differ in Torch's generator"
-    )
+def test_two_resumes_that_part_at_once_are_no_noise():
+    resumed, twin = (only(spoilt(life(5), gap=gap)) for gap in (0.01, 0.02))
+    assert cannot_tell(judge(resumed, only(life()), twin), "no generator in sight")
+
+
+def test_a_later_batch_from_no_seed_is_no_noise():
+    resumed, twin = (spoilt(life(5), BATCH, since=8, gap=gap, mark=str(gap)) for gap in (0.1, 0.2))
+    assert judge(resumed, twin=twin).lost == ("data",)
+
+
+def test_noise_that_grows_ends_the_comparison_of_losses():
+    resumed = spoilt(spoilt(life(5), WEIGHT, gap=1e-6), since=9, gap=0.1)
+    verdict = judge(resumed, twin=spoilt(spoilt(life(5), WEIGHT, mark="twin"), since=9, gap=0.2))
+    assert passes(verdict) and verdict.gaps[0].steps == (5, 6, 7, 8)
+    assert "after step 8, so no later loss was compared" in verdict.notes[1]
 
 
 def test_an_unseeded_generator_does_not_loosen_the_check():
-    verdict = judge(spoilt(life(5), MOMENT), twin=spoilt(life(), IDLE))
-    assert verdict.lost == ("optimizer",)
+    resumed = spoilt(life(5), MOMENT)
+    assert judge(resumed, twin=spoilt(resumed, IDLE)).lost == ("optimizer",)
 
 
 @pytest.mark.parametrize(
@@ -268,7 +284,7 @@ def test_a_nan_hides_no_saved_tensor():
         entry = Saved(Form.TENSOR, mark, sample=(float("nan"),))
         return replace(run, saves=(Save(8, ("last",), {"last": {"shadow": entry}}),))
 
-    assert judge(saving(life(5), "b"), saving(life(), "a"), saving(life(), "a")).lost == ("extra",)
+    assert judge(saving(life(5), "b"), saving(life(), "a")).lost == ("extra",)
 
 
 @pytest.mark.parametrize(
@@ -306,9 +322,7 @@ def write(folder, rank, losses):
 
 
 def read(folder):
-    return Controller(ProbePlan(folder, PROBE), folder, Schedule(lambda *_: 9)).recording(
-        "a run", True
-    )
+    return Controller(ProbePlan(folder, PROBE), folder, Schedule.until(9)).recording("a run", True)
 
 
 def test_a_steps_loss_is_the_mean_over_the_ranks_that_have_one(tmp_path):

@@ -8,6 +8,7 @@ from sameloss.common.state.keys import Key, Role
 from sameloss.suite.check.probe.log import State
 
 SEEDED = 624  # the position of a Mersenne Twister that nothing has drawn from
+UNSEEDED = (623, 1 << 31)  # the position and the first word of NumPy's, if it has no seed either
 
 
 class Draws:
@@ -17,8 +18,8 @@ class Draws:
     def __init__(self) -> None:
         self._last: State = {}
         # No framework initialises a model from these two, so all their draws count.
-        positions = {"Python": random.getstate()[1][-1], "NumPy": _numpy_position()}
-        self._drawn = {Key(Role.GLOBAL_GENERATOR, n) for n, at in positions.items() if at != SEEDED}
+        is_drawn = {"Python": random.getstate()[1][-1] != SEEDED, "NumPy": _numpy_is_drawn()}
+        self._drawn = {Key(Role.GLOBAL_GENERATOR, name) for name in is_drawn if is_drawn[name]}
 
     def count(self, generators: State) -> None:
         """Count the draws since the last call."""
@@ -35,5 +36,6 @@ class Draws:
         return drawn
 
 
-def _numpy_position() -> object:
-    return np.random.get_state(legacy=False)["state"].get("pos")
+def _numpy_is_drawn() -> bool:
+    state = np.random.get_state(legacy=False)["state"]
+    return (state.get("pos"), state.get("key", [0])[0]) != UNSEEDED and state.get("pos") != SEEDED

@@ -4,13 +4,14 @@ import math
 from dataclasses import replace
 
 from sameloss.common.state.distances import MULTIPLE
+from sameloss.common.state.dtypes import EPSILONS
 from sameloss.suite.check.differences import relative_gap
 from sameloss.suite.check.repeatability import Bound, with_rounding
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume.causes import first_divergence
 from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.link import Link
-from sameloss.suite.check.resume.noise import Noise, measure
+from sameloss.suite.check.resume.noise import measure
 from sameloss.suite.check.resume.rounding import is_rounding, twins_apart
 from sameloss.suite.check.verdict import Finding
 
@@ -33,7 +34,7 @@ def compare(request: Request, link: Link) -> Comparison:
         return within(Bound(rtol, is_exact, Finding("given_bound", bound=rtol), noise.unsteady))
     if (resume := within(exact)).lines_up and not _rounds(resume):
         return resume
-    resume = within(bound := _loose(link, noise))
+    resume = within(bound := _loose(resume))
     if resume.saw_start and not resume.surely_lost and (cut := _outgrown(resume)):
         return within(replace(bound, last=cut.values["last"], ending=cut))
     return resume
@@ -48,11 +49,15 @@ def _rounds(resume: Comparison) -> bool:
     return is_rounding(resume, first.step.number)
 
 
-def _loose(link: Link, noise: Noise) -> Bound:
-    bound = with_rounding(Bound(unsteady=noise.unsteady), [link.reference, link.run])
+def _loose(resume: Comparison) -> Bound:
+    noise = resume.noise
+    bound = with_rounding(resume.bound, [resume.reference, resume.run])
     if not noise.is_noisy:
         return bound
-    rtol = max(bound.rtol, MULTIPLE * noise.spread)
+    # If no start was seen, the losses are all the evidence, and get no more room than they need.
+    is_evidence = not (resume.saw_start or resume.other_command)
+    floor = MULTIPLE * EPSILONS["float32"] if is_evidence else bound.rtol
+    rtol = max(floor, MULTIPLE * noise.spread)
     origin = Finding("resume_noise", bound=rtol, spread=noise.spread)
     ending = Finding("noise_grows", last=noise.last) if noise.last < math.inf else None
     return replace(bound, rtol=rtol, origin=origin, last=noise.last, ending=ending)

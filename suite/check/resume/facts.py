@@ -32,11 +32,14 @@ class Facts:
     resume: Comparison | None = None
     saved: list[Compared] = field(default_factory=list)
 
+    def has(self, *names: str) -> bool:
+        return any(isinstance(each, Finding) and each.name in names for each in self.found)
+
     @property
     def may_be_noise(self) -> bool:
         """Whether a second resume of the same checkpoint could change the verdict."""
         if self.resume is None:
-            return any(isinstance(e, Finding) and e.name == "place_lost" for e in self.found)
+            return self.has("place_lost")
         if self.resume.noise.is_apart:
             return False
         # A batch that changes no loss may hold something that differs anyway, such as a time.
@@ -98,7 +101,7 @@ def _wrong_start(link: Link) -> Finding | None:
 def _wrong_end(link: Link) -> Finding | None:
     run = link.run
     wanted = [number for number in link.reference.numbers if number >= run.numbers[0]]
-    if run.signalled is not None:
+    if run.halted:  # it may have been stopped sooner
         wanted = wanted[: len(run.steps)]
     if odd := set(run.numbers) ^ set(wanted):
         return Finding("step_missing" if min(odd) in wanted else "step_added", number=min(odd))
@@ -153,7 +156,10 @@ def _too_little(resume: Comparison) -> Iterator[Finding]:
 def _in_memory(resume: Comparison) -> Iterator[Key]:
     """Yield what differs after the last step, and what was lost and is not compared there."""
     step, right = resume.final
-    yield from (key for key in resume.lost if key not in step.end or not resume.lines_up)
-    yield from differing(step.end, right.end) if resume.lines_up else ()
+    keys = [key for key in resume.lost if key not in step.end or not resume.lines_up]
+    keys += differing(step.end, right.end) if resume.lines_up else []
+    # Every process has the global generators. One that it never touches is no part of the trainer.
+    touched = resume.changing | resume.drawn
+    yield from (key for key in keys if key.role is not Role.GLOBAL_GENERATOR or key in touched)
     if not resume.bound.is_exact and not resume.noise.is_apart:
         yield from drifted_extra(resume)

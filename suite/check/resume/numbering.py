@@ -27,9 +27,11 @@ def first_step(first: Ranks, runs: Sequence[Recording], earlier: Sequence[Record
     scores: dict[int, float] = {}
     with_the_batch, with_threads = [], set()
     for run in (*runs, *earlier):
-        for number in (each for each in run.numbers if start < each <= stop + 1):
+        for number in (each for each in run.numbers if each > start):
             theirs = marks(run.entries[number])
             kinds = [key.kind for key in ours if theirs.get(key) == ours[key]]
+            if number > stop + 1 and Kind.PARAMETERS not in kinds:
+                continue  # only the weights can show that a run is past its stop
             score = sum(VOTES.get(kind, 1.0) / sizes[kind] for kind in kinds)
             scores[number] = max(round(score, 9), scores.get(number, 0))
             with_the_batch += [number] if Kind.DATA in kinds else []
@@ -37,7 +39,9 @@ def first_step(first: Ranks, runs: Sequence[Recording], earlier: Sequence[Record
     if not any(scores.values()):
         saved = max(after_saves, default=start)
         return saved if _is_nearer(first, runs, saved) else start
-    best = max(scores, key=lambda number: (scores[number], number in after_saves, number))
+    best = max(
+        scores, key=lambda number: (scores[number], number in after_saves, -abs(number - stop - 1))
+    )
     # A save in the background may read its tensors some steps after it has noted its place.
     begun = max((number for number in with_the_batch if number <= best), default=best)
     return begun if begun in with_threads else best

@@ -2,7 +2,8 @@
 
 The first run is not interrupted. At the stop, `{dir}` is copied while the trainer stands still, and
 the next run resumes from that copy. So the run that saved shows what should follow, with or without
-a seed. Only a signal or a kill during a save needs a run that really ends there.
+a seed. A run really ends at the stop only for a signal, for a kill during a save, or if the trainer
+keeps state where no copy has it.
 """
 
 import math
@@ -27,6 +28,8 @@ from sameloss.suite.results import Result
 
 SAVES_READ = 2  # past each stop, since reading a save takes longer than writing it
 STEPS_AFTER_SIGNAL = 2  # those that are left to compare, if the trainer does not end on a signal
+# What a resume does that finds state of later steps, outside `{dir}` and so not in the copy.
+PAST_THE_STOP = ("skips_steps", "no_step")
 
 
 class ResumeCheck:
@@ -49,7 +52,9 @@ class ResumeCheck:
         request, first, stop = self._request, self._first, self._route.stops[0]
         if obstacle := repeatability.obstacle(first, [], request.rtol) or self._no_save():
             return judge(request, [Facts([obstacle])])
-        chain = self._chain()
+        chain = self._chain(is_killed=bool(request.signal))
+        if chain[-1].has(*PAST_THE_STOP) and not request.signal:
+            chain = self._chain(is_killed=True)
         if (verdict := judge(request, chain)).status != PASS or not request.kills:
             return verdict
         kills = 0
@@ -79,21 +84,22 @@ class ResumeCheck:
         has_time = run.numbers[-1] >= self._route.stops[0] - 1 and not self._request.steps
         return Finding("no_save", run=run, option="--stop-at" if has_time else option)
 
-    def _chain(self) -> list[Facts]:
+    def _chain(self, is_killed: bool) -> list[Facts]:
         """Resume once for each stop, each time from the run before, until a resume is not right."""
         request, first, stops = self._request, self._first, self._route.stops
         reference, saver, folder, chain = first, first, first.label, list[Facts]()
-        if request.signal:
-            job = Job("interrupted", request.command, self._schedule(0), folder := RUN)
+        if is_killed:
+            job = Job("interrupted", request.command, self._schedule(0, is_killed), folder := RUN)
             require_steps(saver := self._runs.run(job))
             if obstacle := repeatability.unlike(first, saver):
                 return [Facts([obstacle])]
         earlier: list[Recording] = []
+        name = "restarted" if is_killed and not request.signal else "resumed"
         for index, stop in enumerate(stops, 1):
-            earlier.append(saver if request.signal else saver.up_to(saver.stop or stop))
-            label = f"resumed {index}" if stops[1:] else "resumed"
-            source = Source(saver.label, at_its_stop=not request.signal)
-            job = Job(label, request.command, self._schedule(index), folder, source)
+            earlier.append(saver if is_killed else saver.up_to(saver.stop or stop))
+            label = f"{name} {index}" if stops[1:] else name
+            source = Source(saver.label, at_its_stop=not is_killed)
+            job = Job(label, request.command, self._schedule(index, is_killed), folder, source)
             is_other = bool(request.resume_with) and reference is first
             link = Link(first, reference, list(earlier), saver, is_other)
             saver, facts = self._resume(job, link)
@@ -105,16 +111,18 @@ class ResumeCheck:
             chain.append(facts)
             if judge(request, [facts]).status != PASS:
                 break
-            reference = first if request.signal else saver
+            reference = first if is_killed else saver
         return chain
 
-    def _schedule(self, index: int) -> Schedule:
+    def _schedule(self, index: int, is_killed: bool) -> Schedule:
         """Plan the run that goes to the stop of this index, or past the last one to the end."""
         (stops, last, *_), signal = self._route, self._request.signal
         if index == len(stops):
             return self._reading(Schedule.until(last, stops))
-        if not signal:
+        if not is_killed:
             return self._reading(Schedule.until(last, stops, copies_at=index))
+        if not signal:
+            return self._reading(Schedule.until(stops[index], stops))
         halt = max(stops[index] + 1, (*stops, last)[index + 1] - STEPS_AFTER_SIGNAL)
         return self._reading(Schedule.until(halt, stops, signal=(signal, stops[index])))
 

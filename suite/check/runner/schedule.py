@@ -28,11 +28,6 @@ class Schedule:
     def until(step: int, stops: tuple[int, ...] = (), **fields: Any) -> "Schedule":
         return Schedule(lambda *_: Route(stops, step, step), **fields)
 
-    @property
-    def is_a_stop(self) -> bool:
-        """Whether the run is meant to end before the last step."""
-        return bool(self.signal or self.kill)
-
     def is_detailed(self, number: int, route: Route) -> bool:
         """Whether a step's tensors are recorded. What an update did shows in the next step."""
         is_near = number <= max(route.stops, default=0) + DETAILED_STEPS
