@@ -130,7 +130,7 @@ def test_batches_of_any_shape_are_read_to_their_leaves():
 
 
 def test_a_large_strided_array_is_never_copied_whole():
-    values = np.ones((8, PIECE), np.float32).T
+    values = np.ones((16, PIECE), np.float32).T
     tracemalloc.start()
     Values([]).fingerprint(values)
     peak = tracemalloc.get_traced_memory()[1]

@@ -159,7 +159,9 @@ def _in_memory(resume: Comparison) -> Iterator[Key]:
     keys = [key for key in resume.lost if key not in step.end or not resume.lines_up]
     keys += differing(step.end, right.end) if resume.lines_up else []
     # Every process has the global generators. One that it never touches is no part of the trainer.
-    touched = resume.changing | resume.drawn
+    # Nor is one with no seed, if only the set-up of a library has drawn from it.
+    later = resume.reference.drawn(resume.reference.numbers[1:])
+    touched = later | ((resume.changing | resume.drawn) - resume.noise.unsteady)
     yield from (key for key in keys if key.role is not Role.GLOBAL_GENERATOR or key in touched)
     if not resume.bound.is_exact and not resume.noise.is_apart:
         yield from drifted_extra(resume)
