@@ -1,4 +1,4 @@
-"""How long `sameloss check` takes, over its trainer's own four runs with nothing watching.
+"""How long `sameloss check` takes, over its trainer's own two runs with nothing watching.
 
 python benchmarks/check.py [torch] [paddle]
 
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 WIDTH, LAYERS, STEP_SECONDS, REPEATS = 512, 16, 0.1, 2
-STOP = 6
+SAVE_EVERY = 4
 MARGIN = 1.1  # or the machine's drift takes the timed steps below 100 ms
 
 
@@ -45,7 +45,7 @@ def train(framework, folder, batch, last):
         optimizer.step()
         optimizer.zero_grad() if is_torch else optimizer.clear_grad()
         print(time.monotonic() - began, flush=True)
-        if step % 4 == 0 and step < last:
+        if step % SAVE_EVERY == 0 and step < last:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
             lib.save(state | {"step": step}, str(path))
     os._exit(0)
@@ -58,12 +58,14 @@ def run(*words):
 
 
 def alone(framework, batch, last):
-    """The time of the four runs, and that of the median step."""
+    """The time of a fresh run and of one from the first save, and that of the median step."""
     with tempfile.TemporaryDirectory() as root:
         times, steps = [], []
-        for name, end in (("a", last), ("b", last), ("c", STOP), ("c", last)):
-            Path(root, name).mkdir(exist_ok=True)
-            seconds, output = run(__file__, "--train", framework, Path(root, name), batch, end)
+        for name in ("fresh", "saved"):
+            Path(root, name).mkdir()
+        run(__file__, "--train", framework, Path(root, "saved"), batch, SAVE_EVERY + 1)
+        for name in ("fresh", "saved"):
+            seconds, output = run(__file__, "--train", framework, Path(root, name), batch, last)
             times.append(seconds)
             steps += map(float, output.split())
     return sum(times), statistics.median(steps)

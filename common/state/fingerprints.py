@@ -118,11 +118,6 @@ def by_sample(on: Integers, batch: Any) -> Unordered:
     return Unordered(_fetched(on, [total])[0] % MODULUS, rows)
 
 
-def bits_of(array: Array) -> Array:
-    """View an array of any type as flat unsigned integers."""
-    return np.ascontiguousarray(array).reshape(-1).view(f"u{math.gcd(array.itemsize, 8)}")
-
-
 @functools.lru_cache(4096)
 def _plan(region: Region, width: int, parts: int) -> _Plan:
     """Each element is `parts` integers of that width."""

@@ -43,7 +43,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument
     add("--stop-at", type=int, action="append", default=[], metavar="N",
-        help=f"kill it at step N; may be repeated (default: {DEFAULT_STOP})")  # fmt: skip
+        help="stop it at step N; may be repeated (default: after its first save, and "
+        f"{DEFAULT_STOP} or later)")  # fmt: skip
     add("--steps", type=int, metavar="N",
         help=f"end every run at step N (default: the last stop + {STEPS_PAST_STOP}, or past the "
         "next save)")  # fmt: skip

@@ -39,9 +39,6 @@ class Tensors(Protocol):
     def integers(self, part: Any) -> Integers:
         """Return the arithmetic of the device that has a local part: one object for each device."""
 
-    def bits(self, part: Any) -> Iterator[Array]:
-        """Yield a local part's bits in flat pieces. Each is valid only until the next."""
-
     def numbers(self, part: Any, chosen: slice) -> list[float]:
         """Read some elements of a local part, as if it were flat."""
 

@@ -8,7 +8,7 @@ import paddle
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.paddle_cases.backend.live.integers import integers as integers
-from sameloss.suite.live.pieces import memory_of, pieces
+from sameloss.suite.live.pieces import memory_of
 
 
 def is_tensor(value: object) -> bool:
@@ -45,13 +45,6 @@ def local_parts(tensor: Any) -> Iterator[Any]:
         tensor = tensor.values()
     if tensor._is_initialized():
         yield tensor.detach()
-
-
-def bits(part: Any) -> Iterator[Array]:
-    for piece in pieces(part):
-        dense = piece if piece.place.is_cpu_place() else piece.cpu()
-        # `contiguous()` would change the tensor that it is called on.
-        yield memory_of(dense) if dense.is_contiguous() else dense.numpy().reshape(-1)
 
 
 def numbers(part: Any, chosen: slice) -> list[float]:

@@ -75,7 +75,7 @@ class Matching:
     unordered: list[Key] = field(default_factory=list)  # the same values; no order was compared
     reordered: list[Key] = field(default_factory=list)  # the same values in another order
     lost: list[Key] = field(default_factory=list)
-    missing: list[Key] = field(default_factory=list)  # those of the lost that the resume lacks
+    missing: list[Key] = field(default_factory=list)  # the lost slots that the resume lacks
     apart: dict[Key, tuple[int, int]] = field(default_factory=dict)  # two ranks whose copies differ
     other_type: list[Key] = field(default_factory=list)
 
@@ -160,7 +160,8 @@ def match(ours: Ranks, theirs: Ranks) -> Matching:
             for side, whole in zip(left, (a, b), strict=True):
                 side += [key] if whole else []
     _by_values(found, left, actual, expected)
-    found.missing = [key for key in found.lost if key not in actual]
+    slots = (key for key in found.lost if key._replace(role=Role.PARAMETER, slot="") in actual)
+    found.missing = [key for key in slots if key not in actual]
     return found
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from sameloss.common.arrays import Array, Shape
-from sameloss.suite.live.pieces import memory_of, pieces
 from sameloss.torch_cases.backend.live.integers import integers as integers
 
 
@@ -63,12 +62,6 @@ def local_parts(tensor: Any) -> Iterator[Any]:
 def local(tensor: Any) -> Any:
     """This rank's part of a tensor, sharing its memory."""
     return getattr(tensor, "_local_tensor", tensor).detach()
-
-
-def bits(part: Any) -> Iterator[Array]:
-    for piece in pieces(part):
-        dense = piece.cpu().contiguous()
-        yield memory_of(dense)
 
 
 def numbers(part: Any, chosen: slice) -> list[float]:
