@@ -43,6 +43,10 @@ LAYOUTS = [
     *layouts("deepspeed", "zero0-bf16 zero1 zero1-bf16 zero2-groups zero2-bf16", has_masters=True),
     *layouts("deepspeed", "zero3 zero3-groups zero3-bf16", has_masters=True),
     Layout("deepspeed", "pipeline", "numbered", micro_batches=2),
+    *layouts("transformers", "tp tp-fsdp2 experts"),
+    *layouts("megatron", "tp pp pp-virtual tp-sharded", micro_batches=2),
+    *layouts("megatron", "tp-bf16 pp-sharded-bf16", micro_batches=2, has_masters=True),
+    Layout("megatron", "experts", "experts-alone", micro_batches=2),
 ]
 QUICK = {"torch-fsdp2", "torch-fsdp1"}
 LIBRARIES = ("deepspeed", "megatron")
@@ -55,6 +59,9 @@ def case(layout):
         is_missing = "LIBRARIES" not in os.environ
         marks = [pytest.mark.libraries, pytest.mark.skipif(is_missing, reason=reason)]
     return pytest.param(layout, id=name, marks=() if name in QUICK else marks)
+
+
+CASES = [case(layout) for layout in LAYOUTS]
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +118,7 @@ def assert_close(found, expected, is_half):
         assert gap < (2**-4 if is_half else 2**-16), key
 
 
-@pytest.mark.parametrize("layout", map(case, LAYOUTS))
+@pytest.mark.parametrize("layout", CASES)
 def test_the_shards_are_those_of_one_process(ranks_of, layout):
     ranks, (alone,) = (ranks_of(layout.script, name) for name in (layout.name, layout.reference))
     for step in range(2):
@@ -127,7 +134,7 @@ def test_the_shards_are_those_of_one_process(ranks_of, layout):
             assert step == 0 or not layout.is_half or not np.array_equal(values, weight)
 
 
-@pytest.mark.parametrize("layout", map(case, LAYOUTS))
+@pytest.mark.parametrize("layout", CASES)
 def test_the_weights_are_the_same_at_each_moment_of_a_step(ranks_of, layout):
     for rank in ranks_of(layout.script, layout.name):
         update, end = map(rank["events"].index, ("update", "end"))
@@ -140,7 +147,7 @@ def test_the_weights_are_the_same_at_each_moment_of_a_step(ranks_of, layout):
             assert moments[update] != moments[end] == moments[end + 1]
 
 
-@pytest.mark.parametrize("layout", map(case, LAYOUTS))
+@pytest.mark.parametrize("layout", CASES)
 def test_each_step_and_each_loss_is_seen_once(ranks_of, layout):
     ranks, (alone,) = (ranks_of(layout.script, name) for name in (layout.name, layout.reference))
     for rank in ranks:

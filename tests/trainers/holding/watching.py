@@ -5,6 +5,7 @@ A script's arguments are a folder, and the names of its layouts. Each takes two 
 
 import os
 import pickle
+import signal
 import sys
 import traceback
 from datetime import timedelta
@@ -79,7 +80,7 @@ class Listener:
 
 def run_rank(name, train, rank, world):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
-    store, limit = f"file://{FOLDER}/{name}.store", timedelta(seconds=120)
+    store, limit = f"file://{FOLDER}/{name}.store", timedelta(seconds=60)
     dist.init_process_group("gloo", store, limit, world, rank)
     listener = Listener()
     READER.hooks.install(lambda: listener)
@@ -102,6 +103,10 @@ def run(layouts):
                 run_rank(name, train, rank, world)
             except Exception:
                 (FOLDER / f"{name}.{rank}.error").write_text(traceback.format_exc())
+                os._exit(1)
             os._exit(0)
-        for child in children:
-            os.waitpid(child, 0)
+        while children:
+            child, status = os.wait()
+            children.remove(child)
+            for other in children if status else ():  # they would wait for it
+                os.kill(other, signal.SIGKILL)
