@@ -170,3 +170,11 @@ def test_each_step_and_each_loss_is_seen_once(ranks_of, layout):
 def test_mixed_precision_is_known(ranks_of, layout):
     for rank in ranks_of(layout.script, layout.name):
         assert rank["types"] == ({"bfloat16"} if layout.is_half else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["partial_gradient", "lost_weights", "hook_state", "tf32"])
+def test_what_the_reader_says_of_objects(python, name):
+    pytest.importorskip("torch")
+    done = python("tests/trainers/holding/objects.py", name, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr

@@ -3,6 +3,7 @@
 A script's arguments are a folder, and the names of its layouts. Each takes two steps.
 """
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -99,12 +100,15 @@ def run(layouts):
             if child := os.fork():
                 children.append(child)
                 continue
+            status = 0
             try:
                 run_rank(name, train, rank, world)
             except Exception:
                 (FOLDER / f"{name}.{rank}.error").write_text(traceback.format_exc())
-                os._exit(1)
-            os._exit(0)
+                status = 1
+            for helper in multiprocessing.active_children():  # Megatron's saves leave one
+                helper.kill()
+            os._exit(status)
         while children:
             child, status = os.wait()
             children.remove(child)

@@ -1,19 +1,15 @@
 """DeepSpeed's ZeRO, under torchrun. Arguments: the folder, the stage, and maybe a mistake."""
 
-import importlib
-import os
 import sys
 from pathlib import Path
 
 import torch
 from torch import nn
+from trainers.with_libraries.deepspeed_on_cpu import deepspeed
 
-os.environ["DS_ACCELERATOR"] = "cpu"
 folder, stage, mistakes = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 
 torch.distributed.init_process_group("gloo")
-deepspeed = importlib.import_module("deepspeed")
-importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # needs a compiler
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(6, 10), nn.Tanh(), nn.Linear(10, 1))

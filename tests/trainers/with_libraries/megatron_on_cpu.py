@@ -40,6 +40,7 @@ def part(name):
 part("tensor_parallel.random").CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 state, checkpoints, parallel = map(part, ("parallel_state", "dist_checkpointing", "distributed"))
 optimizers, specs = part("optimizer"), part("models.gpt.gpt_layer_specs")
+vars(part("transformer.moe.moe_utils")).setdefault("te_general_gemm", None)  # or it is undefined
 WORDS, LENGTH = 24, 6
 
 
@@ -87,7 +88,9 @@ class Training:
             chunk.load_state_dict(loaded[str(number)])
 
     def step(self, number):
-        texts = torch.randint(WORDS, (2, 4, LENGTH + 1), generator=torch.Generator().manual_seed(number))
+        texts = torch.randint(
+            WORDS, (2, 4, LENGTH + 1), generator=torch.Generator().manual_seed(number)
+        )
         own = texts.chunk(state.get_data_parallel_world_size(), 1)[state.get_data_parallel_rank()]
         for model in self.models:
             model.zero_grad_buffer()
