@@ -63,11 +63,17 @@ class Holdings:
 
     def accumulated(self) -> Iterator[Held]:
         """Yield the gradients that the models' parameters have."""
-        return self._gradients(self._placing.owners())
+        for owner in self._placing.owners():
+            if (gradient := self.reader.gradient(owner)) is not None:
+                yield from self._like(owner, gradient, Role.GRADIENT)
 
     def gradients(self) -> Iterator[Held]:
         """Yield the gradients that the optimizers step on. In an update, they are reduced."""
-        return self._gradients(list({id(p): p for s in self.states for p in s.parameters}.values()))
+        for tensor in {id(p): p for state in self.states for p in state.parameters}.values():
+            # An optimizer may step on a view of a parameter, which is given a gradient of its own.
+            gradient = self.reader.gradient(tensor) if tensor.is_leaf else tensor.grad
+            if gradient is not None:
+                yield from self._like(tensor, gradient, Role.GRADIENT)
 
     def gradients_of(self, gradients: Gradients) -> Iterator[Held]:
         """Yield those gradients, which need not be the ones that their parameters have."""
@@ -125,12 +131,6 @@ class Holdings:
 
     def _masters(self, parameter: Any) -> Iterator[Held]:
         return self._cut(parameter, [p for p in self.parts(parameter) if p.key.slot == MASTER])
-
-    def _gradients(self, tensors: Sequence[Any]) -> Iterator[Held]:
-        for tensor in tensors:
-            gradient = self._placing.gradients.get(id(tensor), self.reader.gradient(tensor))
-            if gradient is not None:
-                yield from self._like(tensor, gradient, Role.GRADIENT)
 
     def _like(self, tensor: Any, other: Any, role: Role, slot: str = "") -> Iterator[Held]:
         """Cut a tensor's gradient or slot. Most lie as the tensor's own values do."""

@@ -124,6 +124,8 @@ def test_the_shards_are_those_of_one_process(ranks_of, layout):
     for step in range(2):
         found = wholes(rank["updates"][step] for rank in ranks)
         masters = {key: found.pop(key) for key in list(found) if key.slot == MASTER}
+        if step == 0:  # a library may start the moments at zero before its first step
+            found = {key: x for key, x in found.items() if key.role is not Role.SLOT or x.any()}
         assert_close(found, wholes([alone["updates"][step]]), layout.is_half)
         weights = {key: values for key, values in found.items() if key.role is Role.PARAMETER}
         assert len(masters) == (len(weights) if layout.has_masters else 0)
