@@ -146,11 +146,6 @@ class Recording:
     def has_tensors(self) -> bool:
         return any(key.is_tensor for key in self.steps[0].start | self.steps[0].end)
 
-    @property
-    def has_start(self) -> bool:
-        """Whether the hooks saw the state that the first update started from."""
-        return any(entry.before for entry in self.first.values())
-
     def drawn(self, numbers: Sequence[int]) -> set[Key]:
         """The generators that the training draws from in these steps."""
         entries = (each for number in numbers for each in self.entries[number].items())

@@ -114,3 +114,4 @@ class _DuringCapture:
 
     loader_starts = forward = backward_ends = update_starts = update_ends = warm_up_ends = _drop
     optimizer_is_built = loader_seed_starts = loader_seed_ends = update_continues = _drop
+    replay_starts = _drop

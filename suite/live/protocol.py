@@ -291,6 +291,9 @@ class Listener(Protocol):
     def warm_up_ends(self) -> None:
         """A backward pass is captured in a graph. The passes before it only prepared for that."""
 
+    def replay_starts(self) -> None:
+        """A captured graph is about to run, and not inside a layer's call or a backward pass."""
+
 
 class Hooks(Protocol):
     def install(self, listener: Callable[[], Listener]) -> None:

@@ -218,10 +218,12 @@ def test_no_cause_is_guessed_from_losses_alone(lag):
 
 
 def test_rounding_noise_is_judged_against_the_spread_of_two_resumes():
-    def noisy(run):
-        return judge(run, twin=spoilt(run, WEIGHT, MOMENT, gap=4e-6, mark="twin"))
+    def noisy(run, keys=(BATCH, COUNT)):
+        reference, run = only(life(), *keys), only(run, *keys)
+        return judge(run, reference, twin=spoilt(run, gap=4e-6))
 
-    verdict = noisy(spoilt(life(5), WEIGHT, MOMENT, gap=5e-5))
+    assert cannot_tell(noisy(spoilt(life(5), WEIGHT), MOVING), "no tensor was compared")
+    verdict = noisy(spoilt(life(5), gap=5e-5))
     assert passes(verdict)
     assert "rounding noise" in verdict.notes[0]
     assert fails(noisy(spoilt(life(5), WEIGHT, gap=1e-4, lag=1)))
@@ -239,8 +241,8 @@ def test_a_later_batch_from_no_seed_is_no_noise():
 
 
 def test_noise_that_grows_ends_the_comparison_of_losses():
-    resumed = spoilt(spoilt(life(5), WEIGHT, gap=1e-6), since=9, gap=0.1)
-    verdict = judge(resumed, twin=spoilt(spoilt(life(5), WEIGHT, mark="twin"), since=9, gap=0.2))
+    resumed = spoilt(spoilt(only(life(5)), gap=1e-6), since=9, gap=0.1)
+    verdict = judge(resumed, only(life()), twin=spoilt(only(life(5)), since=9, gap=0.2))
     assert passes(verdict) and verdict.gaps[0].steps == (5, 6, 7, 8)
     assert "after step 8, so no later loss was compared" in verdict.notes[1]
 

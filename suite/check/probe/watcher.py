@@ -78,6 +78,7 @@ class Watcher:
     _objects: Inventory | None
     _leading: Any  # the layer whose call starts a micro-batch
     _has_begun_update: bool
+    _is_replayed: bool
     _learned: bool  # whether a backward pass came since the last update
     _with_gradients: int  # how many of its micro-batches have their gradients recorded
 
@@ -89,6 +90,7 @@ class Watcher:
         self._channel = plan.channel or HOOKS
         self._order, self._steps, self._calls = Order(), 0, 0
         self._loader_started = self._new_loader = False
+        self._autocasts: set[str] = set()
         self._threads = 0  # how many there were at the end of the first step
         self._unclaimed: Entry | None = None  # all steps so far, in case a probe makes one of them
         self._main: Callable[[], Any] = lambda: None  # the layer that this process called first
@@ -117,7 +119,7 @@ class Watcher:
             if self._tracer:
                 self._tracer.evaluates()
             return
-        self.entry.types += [autocast] if autocast else []
+        self._autocasts |= {autocast} if autocast else set()
         if not (self._steps or self._learned) and 0 < self._calls < FRESH_SEARCHES:
             self._objects = None  # the call before may have been a dry run, before the set-up
             if self._leading is not None and self.objects.is_stray(self._leading):
@@ -192,9 +194,16 @@ class Watcher:
             self.end_step(HOOKS, self._steps + 1)
 
     def warm_up_ends(self) -> None:
-        """Drop the warm-up, which would count as the probe's step: no hook sees a replay."""
+        """Drop the warm-up, which would count as the probe's step."""
         self._unclaimed = None
         self._begin()
+
+    def replay_starts(self) -> None:
+        """A graph may hold the whole step, so this is the last moment to see how that begins."""
+        if not self.entry.micro_batches:
+            self._micro_batch()
+            self._record_before(has_gradients=False)
+            self._is_replayed = True
 
     def probe_is_called(self) -> bool:
         """Let the probe end the steps from now on, and return whether it was called before."""
@@ -238,7 +247,7 @@ class Watcher:
     def _begin(self, new_epoch: bool = False) -> None:
         self.entry = Entry(is_detailed=self._order.detailed, new_epoch=new_epoch)
         self._objects = self._leading = None
-        self._learned = self._has_begun_update = False
+        self._learned = self._has_begun_update = self._is_replayed = False
         self._with_gradients = self.elements = 0
 
     def _keep_for_the_probe(self) -> None:
@@ -262,7 +271,7 @@ class Watcher:
     def _observation(self) -> Observation:
         return Observation(self.objects, self.entry.shards if self.plan.places_shards else None)
 
-    def _record_before(self, optimizer: Any = None) -> None:
+    def _record_before(self, optimizer: Any = None, has_gradients: bool = True) -> None:
         """Record the state that the step's first update starts from.
 
         It is the one pass over all the tensors in a step. So what an update does shows only in the
@@ -275,7 +284,8 @@ class Watcher:
             entry.before = seen.tensors.updated() | seen.optimizers() | seen.schedulers()
             entry.before |= seen.hyperparameters() if self.plan.places_shards else {}
             self._drop_stale_gradients(seen, optimizer)
-        entry.sampled |= seen.tensors.sampled_weights() | seen.tensors.sampled_gradients()
+        entry.sampled |= seen.tensors.sampled_weights()
+        entry.sampled |= seen.tensors.sampled_gradients() if has_gradients else {}
 
     def _drop_stale_gradients(self, seen: Observation, optimizer: Any) -> None:
         """Leave out the gradients that this update does not use, as those of a GAN's other half."""
@@ -295,6 +305,8 @@ class Watcher:
             entry.shapes = seen.tensors.cache_shapes()
             if self._channel == PROBE:  # it may be given objects that no hook has seen
                 entry.after |= seen.tensors.updated(entry.before.keys())
+        if self._is_replayed:  # a graph keeps its gradients until the next replay
+            entry.sampled |= seen.tensors.sampled_gradients()
         if self._order.may_end:
             entry.left = seen.tensors.updated()
         self._draws.count({k: v for k, v in entry.after.items() if k.kind is Kind.RNG})
@@ -304,7 +316,8 @@ class Watcher:
         entry.frameworks = seen.frameworks
         if not self._steps:
             entry.weight_types = sorted(seen.tensors.weight_types())
-            entry.types = sorted({*entry.types, *entry.weight_types, *seen.computes_in()})
+            types = {*entry.types, *entry.weight_types, *self._autocasts, *seen.computes_in()}
+            entry.types = sorted(types)
             entry.tunes_kernels = any(reader.process.tunes_kernels() for reader in self._readers)
             entry.found = self.objects.described()
 

@@ -42,10 +42,10 @@ def compare(request: Request, link: Link) -> Comparison:
 
 def _rounds(resume: Comparison) -> bool:
     """Whether a run whose ranks line up may differ from its reference by rounding."""
-    if not resume.saw_start:
-        return resume.other_command or resume.noise.is_noisy
     if resume.surely_lost or not (first := first_divergence(resume)):
         return False
+    if not resume.saw_start:
+        return resume.other_command or resume.noise.is_noisy
     return is_rounding(resume, first.step.number)
 
 

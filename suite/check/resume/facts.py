@@ -56,7 +56,7 @@ def gather(request: Request, link: Link) -> Facts:
     if wrong := _divergence(request, resume) or _wrong_end(link):
         facts.found.append(wrong)
         return facts
-    facts.found += _too_little(resume)
+    facts.found += _too_little(request, resume)
     facts.found += filter(None, [repeatability.unseen_ranks([link.reference, link.run])])
     if resume.lines_up or resume.matching:
         facts.found += _in_memory(resume)
@@ -137,7 +137,7 @@ def _divergence(request: Request, resume: Comparison) -> Finding | Divergence | 
     return first
 
 
-def _too_little(resume: Comparison) -> Iterator[Finding]:
+def _too_little(request: Request, resume: Comparison) -> Iterator[Finding]:
     run, matching = resume.run, resume.matching
     # A wrong update shows in the parameters at once, but in the loss only a step later.
     has_update = any(key.role is Role.PARAMETER for key in resume.final[0].end)
@@ -145,8 +145,9 @@ def _too_little(resume: Comparison) -> Iterator[Finding]:
         yield Finding("one_step", run=run)
     if not (resume.lines_up or matching) and (run.has_tensors or resume.reference.has_tensors):
         yield Finding("other_layout", run=run)
-    elif not resume.saw_start and not resume.bound.is_exact and run.has_start:
-        yield Finding("start_unseen", number=resume.number)
+    elif not resume.saw_start and not resume.bound.is_exact and request.rtol is None:
+        has_weights = any(key.is_updated for key in run.steps[0].end)
+        yield from [Finding("start_unseen", number=resume.number)] if has_weights else []
     if matching and matching.other_type:
         yield Finding("other_type", keys=matching.other_type)
     if unknown := [] if resume.is_restart else resume.unknown:

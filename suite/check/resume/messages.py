@@ -65,8 +65,8 @@ MESSAGES = messages.MESSAGES | {
     "{gaps}.\nThe two commands do not train alike. Keep the global batch the same, or compare them "
     "layer by layer with --against.",
     "start_unseen": "The steps agree within their bound, but the state with which step {number} "
-    "began was not seen in both runs.\nChoose a --stop-at after another save, or pass "
-    "--losses-only.",
+    "began was not seen in both runs, so no tensor was compared.\nMake the steps repeat bit for "
+    "bit, or pass --losses-only.",
     "other_type": "The steps agree, but the two commands keep {keys:some} in different types, so "
     "those were not compared.\nUse the same types, or pass --losses-only.",
     "never_shown": "The run that saved ended before step {number}, and no other run repeats it. So "

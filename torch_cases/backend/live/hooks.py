@@ -20,7 +20,8 @@ untraced: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dy
 def install(listener: Callable[[], Listener]) -> None:
     listener = unless_capturing(listener, is_capturing)
     updates = _Updates(listener)
-    report_backward(torch.autograd, listener, _hook_forward(listener, updates), _is_loss)
+    report_backward(torch.autograd, listener, patch := _hook_forward(listener, updates), _is_loss)
+    _hook_replays(listener, patch)
     torch.autograd.backward = untraced(torch.autograd.backward)
     optimizers.register_optimizer_step_pre_hook(updates.starts)
     optimizers.register_optimizer_step_post_hook(updates.ends)
@@ -62,6 +63,15 @@ def _hook_forward(listener: Callable[[], Listener], updates: "_Updates") -> Oute
     patch = Outermost(torch.nn.Module, call)
     libraries = Libraries(listener, patch, updates.as_one)
     return patch
+
+
+def _hook_replays(listener: Callable[[], Listener], patch: Outermost) -> None:
+    def announce() -> None:
+        with patch.aside() as is_outermost:
+            if is_outermost:
+                listener().replay_starts()
+
+    surround(torch.cuda.CUDAGraph, "replay", announce)
 
 
 class _Updates:
