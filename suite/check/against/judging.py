@@ -41,6 +41,7 @@ class Walk:
     agreeing: list[tuple[int, Place]] = field(default_factory=list)  # each with its step
     rearranged: set[Spot] = field(default_factory=set)
     problem: Result | None = None
+    place: Place | None = None  # of the problem
     doubted: list[str] = field(default_factory=list)  # the guessed tensors that may be its cause
     # A difference of the frameworks that training does not read must not hide a later mistake.
     unread: Result | None = None
@@ -94,7 +95,7 @@ class Walk:
                 if place.stage == BUFFER and framework_differences.explanation(step, place):
                     self.unread = self.unread or result
                     continue
-                self.problem = result
+                self.problem, self.place = result, place
                 self.doubted = [] if self.agreeing else _doubted(step, place, places)
                 break
         self.agreeing += [(number, place) for place in earlier]
@@ -118,13 +119,13 @@ def suspect_step(walk: Walk) -> int | None:
     if walk.problem or not apart or walk.reached >= last:
         return None
     number = apart[0] if apart[0] > walk.reached else last
-    return None if any(at <= number for at, _ in _other_causes(run)) else number
+    return None if any(at <= number for at, _ in other_causes(run)) else number
 
 
 def judge_port(steps: Sequence[TracedStep], walk: Walk, evaluation: TracedStep | None) -> Result:
     """Give the verdict on a port: the first place at which it differs, or what a pass rests on."""
     run, losses = walk.run, walk.run.losses
-    result = walk.problem or _later(run) or _unfelt(steps, run)
+    result = walk.problem or _later(run) or unfelt(steps, run)
     notes = coverage.left_out(steps[0])
     evaluated = [each.evaluation is not None for each in (run.original, run.port)]
     if not result and any(evaluated) and not run.is_ignored(EVALUATION):
@@ -167,7 +168,7 @@ def _doubted(step: TracedStep, place: Place, places: Sequence[Place]) -> list[st
     return list(dict.fromkeys(found))
 
 
-def _unfelt(steps: Sequence[TracedStep], run: WholeRun) -> Result | None:
+def unfelt(steps: Sequence[TracedStep], run: WholeRun) -> Result | None:
     """The first setting that differs, though by too little to show in these steps."""
     for number, step in enumerate(steps, run.original.numbers[0]):
         for name, ours, theirs in _settings(step):
@@ -196,7 +197,7 @@ def _names(place: Place) -> list[str]:
     )
 
 
-def _other_causes(run: WholeRun) -> list[tuple[int, Result]]:
+def other_causes(run: WholeRun) -> list[tuple[int, Result]]:
     """List the differences in what a step is given, each with the first loss that it can change."""
     batches = [] if run.is_ignored(BATCH) else run.batches_apart() or []
     rates = [] if run.is_ignored(RATE) else run.rates_apart()
@@ -206,7 +207,7 @@ def _other_causes(run: WholeRun) -> list[tuple[int, Result]]:
 
 def _later(run: WholeRun) -> Result | None:
     """The first difference past the traced steps. Within a step, the cause comes first."""
-    found = _other_causes(run)
+    found = other_causes(run)
     apart = [] if run.is_split else [(n, p) for n, p in run.losses.items() if p.differs]
     found += [(number, messages.later_loss(number, place)) for number, place in apart[:1]]
     if found:

@@ -50,12 +50,12 @@ def _checked(runs: Runs, store: Path) -> Result:
     reference = _run(runs, "original", request.command, plan)
     if request.losses_only:
         return _by_losses(runs, reference, "you asked for that (--losses-only)")
-    if obstacle := _obstacle(reference, SIDES[0]):
+    if obstacle := obstacle_in(reference, SIDES[0]):
         return _by_losses(runs, reference, obstacle)
     plan = replace(plan, original=reference.traces[0])
     outline = _run(runs, "port, one step", request.against, plan, reference.numbers[0])
     shutil.rmtree(store / OUTLINES, ignore_errors=True)
-    if obstacle := _obstacle(outline, SIDES[1]):
+    if obstacle := obstacle_in(outline, SIDES[1]):
         return _by_losses(runs, reference, obstacle)
     linkings = _linkings(runs, reference.traces[0], outline.traces[0])
     if not linkings[0].pairing.tensors:
@@ -234,7 +234,7 @@ def _run(
     return recording
 
 
-def _obstacle(run: Recording, side: str) -> str:
+def obstacle_in(run: Recording, side: str) -> str:
     if not run.traces or not (run.traces[0].obstacle or run.traces[0].passes):
         return f"the hooks saw no model and backward pass in the {side}"
     return f"the {side} {run.traces[0].obstacle}" if run.traces[0].obstacle else ""

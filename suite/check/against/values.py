@@ -62,9 +62,9 @@ def compared(ours: Value, theirs: Value, twins: Sequence[Value]) -> Iterator[Com
                     yield Compared(ours.sketch, form, [each.sketch for each in twins])
         return
     width = max(ours.columns[0].width, theirs.columns[0].width)
-    originals = [list(_side_by_side(each.columns, width)) for each in (ours, *twins)]
+    originals = [list(side_by_side(each.columns, width)) for each in (ours, *twins)]
     for (own, _), *others in zip(*originals, strict=False):
-        for other, parts in _side_by_side(theirs.columns, width):
+        for other, parts in side_by_side(theirs.columns, width):
             yield Compared(own, other, [table for table, _ in others], parts)
 
 
@@ -89,7 +89,7 @@ def factor_of(ours: Array | None, theirs: Array | None, bound: float) -> float |
     return factor if factor and distance(ours * factor, theirs) <= abs(factor) * bound else None
 
 
-def _side_by_side(
+def side_by_side(
     ranks: Sequence[Columns], width: int
 ) -> Iterator[tuple[Array, list[tuple[Columns, slice]]]]:
     """Join the ranks' columns to a table of that width, in each way that a mesh could cut them."""

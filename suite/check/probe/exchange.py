@@ -60,7 +60,7 @@ class Exchange:
                     share.fill(run, link, given)
                     has_changed = True
             if plan.perturbation and not share.form.is_buffer:
-                share.perturb(plan.perturbation, plan.seed)
+                share.perturb(plan.perturbation, plan.seed, plan.is_mirrored)
                 has_changed = True
             if has_changed:
                 share.write(masters.get(name, ()))

@@ -159,6 +159,7 @@ class TracePlan:
     same_start: bool = False  # whether the starting weights go through the store too
     perturbation: float = 0.0  # moves each starting weight by this share, rounded up to whole ulps
     seed: int = 0  # of the directions in which they move
+    is_mirrored: bool = False  # whether each moves in the other direction
     swaps_axes: bool = False
     original: Trace | None = None  # the outline in which to look for the starting values
 

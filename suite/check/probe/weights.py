@@ -62,7 +62,7 @@ class Share:
         for block in link.blocks:
             block.within(own)[...] = block.within_source(source)
 
-    def perturb(self, share: float, seed: int) -> None:
+    def perturb(self, share: float, seed: int, is_mirrored: bool = False) -> None:
         """Move each weight up or down by whole units in its last place. Zeros stay.
 
         The directions depend only on the shape, so that replicas and tied weights stay equal."""
@@ -72,7 +72,7 @@ class Share:
         values = recast(self.values, self.values.dtype.name, dtype)
         bits = values.reshape(-1).view(f"u{values.itemsize}")
         random = np.random.RandomState([seed, zlib.crc32(repr(values.shape).encode())])
-        up = random.randint(2, size=bits.size, dtype=bool).astype(bits.dtype)
+        up = (random.randint(2, size=bits.size, dtype=bool) != is_mirrored).astype(bits.dtype)
         movable = bits << 1 > 2 * units  # without its sign
         bits += movable * (up * (2 * units) - units)
         self.values = recast(values, dtype, self.values.dtype.name)
