@@ -9,6 +9,7 @@ from pathlib import Path
 from sameloss.common.errors import UsageError
 from sameloss.common.wording import abridged
 from sameloss.suite.check.against.running import check_port
+from sameloss.suite.check.baseline.running import check_baseline, record
 from sameloss.suite.check.probe import bridging
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
@@ -30,7 +31,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
     folders = Folders(folder.absolute() / case_folders.DIRS, request.folder, request.guard)
 
     def line(label: str, text: str) -> None:
-        say(f"{label:<{20 if request.against else 14}} {text}")
+        say(f"{label:<{20 if request.traces else 14}} {text}")
 
     launcher = Launcher(request, folders, line)
     try:
@@ -75,7 +76,7 @@ def check(request: Request, out: Path, say: Callable[[str], None]) -> Result:
 def judged(runs: Runs) -> Result:
     """Make the runs that the request needs, and give their verdict. "Cannot tell" is a `skip`."""
     try:
-        result = check_port(runs) if runs.request.against else ResumeCheck(runs).verdict()
+        result = _verdict(runs)
     except CommandError as error:
         result = verdict(error.status, str(error))
     except HarmPrevented as reason:
@@ -85,6 +86,15 @@ def judged(runs: Runs) -> Result:
         notes=(*result.notes, *(runs.ignoring.notes() if runs.recordings else ())),
         curves=tuple(_curve(run, runs.recordings[0]) for run in runs.recordings if run.steps),
     )
+
+
+def _verdict(runs: Runs) -> Result:
+    request = runs.request
+    if request.record:
+        return record(runs, request.record)
+    if request.baseline:
+        return check_baseline(runs, request.baseline)
+    return check_port(runs) if request.against else ResumeCheck(runs).verdict()
 
 
 def _on_the_bridge(bridged: bridging.Bridged) -> str:

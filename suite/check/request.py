@@ -43,10 +43,19 @@ class Request:
     guard: bool = True
     cpu_bridge: bool = False
     mapping: Path | None = None
+    record: Path | None = None
+    baseline: Path | None = None
+    exact: bool = False
 
     @property
     def name(self) -> str:
-        return "against" if self.against else "resume"
+        modes = {"against": self.against, "record": self.record, "baseline": self.baseline}
+        return next((name for name, given in modes.items() if given), "resume")
+
+    @property
+    def traces(self) -> bool:
+        """Whether it compares runs layer by layer, and so stops none."""
+        return self.name != "resume"
 
     @property
     def id(self) -> str:
@@ -59,7 +68,7 @@ class Request:
     @property
     def known_stops(self) -> tuple[int, ...]:
         """The stops that do not wait for a save. On a signal, the trainer may make its only one."""
-        return self.stops or ((DEFAULT_STOP,) if self.signal or self.against else ())
+        return self.stops or ((DEFAULT_STOP,) if self.signal or self.traces else ())
 
     def route(
         self, saves: Sequence[int] = (), epochs: Sequence[int] = (), stop: int | None = None
@@ -91,6 +100,8 @@ class Request:
             ("--steps", self.steps),
             ("--dir", self.folder),
             ("--mapping", self.mapping),
+            ("--record", self.record),
+            ("--baseline", self.baseline),
             ("--rtol", self.rtol),
             ("--timeout", None if self.timeout == Request.timeout else f"{self.timeout:g}"),
             ("--signal", self.signal and self.signal.name.removeprefix("SIG")),
@@ -103,6 +114,7 @@ class Request:
             "--kill-during-save": self.kill_during_save,
             "--thorough": self.thorough,
             "--same-start": self.same_start,
+            "--exact": self.exact,
             "--losses-only": self.losses_only,
             "--no-guard": not self.guard,
             "--cpu-bridge": self.cpu_bridge,

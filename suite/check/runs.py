@@ -30,7 +30,7 @@ class Runs:
         if job.command == request.resume_with and self._channels[request.command] == HOOKS:
             channel = HOOKS  # it must stop at the very step, so it cannot wait for a probe
         run = self._launch(replace(job, channel=channel))
-        run = self.ignoring.applied(run) if request.ignore and not request.against else run
+        run = self.ignoring.applied(run) if request.ignore and not request.traces else run
         self.recordings.append(run)
         if run.steps and job.command not in self._channels:
             self._channels[job.command] = run.channel

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import platform
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from pathlib import Path
 import sameloss
 from sameloss.common.checkpoint import mapping
 from sameloss.common.errors import UsageError, require
+from sameloss.suite.check.baseline import files as baselines
 from sameloss.suite.check.checking import check
 from sameloss.suite.check.request import DEFAULT_STOP, STEP_LIMIT, STEPS_PAST_STOP, Command, Request
 from sameloss.suite.check.runner.save_folders import require_usable
@@ -22,9 +24,10 @@ from sameloss.suite.report.ownership import JUNIT, PAGE
 from sameloss.suite.report.shell import command_line
 from sameloss.suite.report.streams import complain
 from sameloss.suite.report.terminal import Terminal
-from sameloss.suite.results import Run
+from sameloss.suite.results import NAME, Run
 
 MAX_STEP = 10**9
+TRACING = ("against", "record", "baseline")  # the options that compare layers
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # The heading, style and exit status for each verdict. Any other status means the command failed.
 VERDICTS = {
@@ -60,6 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--same-start", action="store_true", help="give the port the original's starting weights")
     add("--mapping", type=Path, metavar="FILE",
         help="say which of the original's tensors the port's are, in TOML or JSON")  # fmt: skip
+    add("--record", type=Path, metavar="FILE", help="keep the first steps in a baseline")
+    add("--baseline", type=Path, metavar="FILE", help="run it once, and compare with that baseline")
+    add("--exact", action="store_true", help="fail unless it has the baseline's bits")
     add("--dir", type=Path, metavar="PATH",
         help="the folder that the trainer's configuration names; new or empty")  # fmt: skip
     add("--losses-only", action="store_true", help="compare no tensor, and pass on equal losses")
@@ -79,6 +85,8 @@ def main(arguments: argparse.Namespace) -> int:
     request, terminal = request_of(arguments), Terminal(0)
     if request.folder:
         require_usable(request.folder, arguments.out or DEFAULT_OUT, [request.id, JUNIT])
+    if request.record:
+        _require_apart(request.record, request, arguments.out or DEFAULT_OUT)
     environment = {"sameloss": sameloss.__version__, "python": platform.python_version()}
     run = Run(environment | {"command": command_line(request.command)}, unfinished=[request.id])
     with outputs.claimed(arguments.out, run, [request.id]) as out:
@@ -104,13 +112,16 @@ def request_of(arguments: argparse.Namespace) -> Request:
     words = arguments.command[arguments.command[:1] == ["--"] :]
     require(words, "give the command after --, as in: sameloss check -- python train.py {dir}")
     stops, steps = sorted(set(arguments.stop_at)), arguments.steps
-    if arguments.against is not None:
+    modes = [f"--{each}" for each in TRACING if getattr(arguments, each) is not None]
+    require(not modes[1:], f"{' and '.join(modes)} cannot go together")
+    for mode in modes:
         stopping = [stops, arguments.kill_during_save, arguments.signal, arguments.thorough]
         require(
             not any(stopping) and arguments.resume_with is None,
-            "--against stops neither command, so it takes no --stop-at, --resume-with, "
+            f"{mode} stops no command, so it takes no --stop-at, --resume-with, "
             "--kill-during-save, --signal or --thorough",
         )
+    _require_baseline(arguments)
     require(
         arguments.against is not None or not arguments.same_start, "--same-start needs --against"
     )
@@ -125,7 +136,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
         )
         mapping.read(arguments.mapping)
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
-    least = max(stops, default=DEFAULT_STOP if arguments.against is None else 0) + 1
+    least = max(stops, default=0 if modes else DEFAULT_STOP) + 1
     require(
         steps is None or steps >= least,
         f"--steps must be {least} or more, to leave something to compare",
@@ -151,6 +162,39 @@ def request_of(arguments: argparse.Namespace) -> Request:
         not arguments.no_guard,
         arguments.cpu_bridge,
         mapping=arguments.mapping,
+        record=arguments.record,
+        baseline=arguments.baseline,
+        exact=arguments.exact,
+    )
+
+
+def _require_baseline(arguments: argparse.Namespace) -> None:
+    """Check the options of a baseline, and its file."""
+    record, baseline = arguments.record, arguments.baseline
+    require(baseline or not arguments.exact, "--exact needs --baseline")
+    require(
+        not ((record or baseline) and arguments.losses_only),
+        "a baseline holds the layers, so it cannot go with --losses-only",
+    )
+    if record:
+        require(not arguments.ignore, "--record keeps everything: give --ignore to --baseline")
+        require(arguments.steps is None or arguments.steps > 1, "--record needs 2 --steps or more")
+        baselines.require_replaceable(record)
+    if baseline:
+        require(
+            arguments.steps is None, "--baseline makes the recorded steps, and takes no --steps"
+        )
+        baselines.read(baseline)
+
+
+def _require_apart(file: Path, request: Request, out: Path) -> None:
+    """Refuse a place that `check` clears, or writes its reports to."""
+    taken = [out / name for name in (request.id, JUNIT, PAGE, NAME)] + [request.folder]
+    real = Path(os.path.realpath(file))
+    require(
+        real != Path(os.path.realpath(out))
+        and not any(each and real.is_relative_to(os.path.realpath(each)) for each in taken),
+        f"--record {file} is where `check` keeps its own files: choose another",
     )
 
 

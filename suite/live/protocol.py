@@ -259,6 +259,9 @@ class Process(Protocol):
     def tunes_kernels(self) -> bool:
         """Whether it picks kernels by timing them, so that two processes may round differently."""
 
+    def settings(self) -> dict[str, str]:
+        """Give its version, and the settings that may change how it rounds."""
+
     def rank_and_world(self) -> tuple[int, int] | None:
         """Return the rank and the world size, or None if there is no process group."""
 

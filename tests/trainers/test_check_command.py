@@ -217,8 +217,8 @@ def test_the_other_command_is_the_one_that_resumes(check):
         (["--signal", "KILL", "--", "true"], "--signal must be one of TERM"),
         (["--ignore", "*", "--", "true"], "--ignore needs a name"),
         (["--against", "true", "--same-start", "--losses-only", "--", "true"], "cannot go with"),
-        (["--against", "true", "--thorough", "--", "true"], "stops neither"),
-        (["--against", "true", "--stop-at", "3", "--", "true"], "stops neither"),
+        (["--against", "true", "--thorough", "--", "true"], "stops no command"),
+        (["--against", "true", "--stop-at", "3", "--", "true"], "stops no command"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_runs(tmp_path, words, said):

@@ -38,6 +38,12 @@ def tunes_kernels() -> bool:
     return any(name in flags and flags[name] for name in TUNING)
 
 
+def settings() -> dict[str, str]:
+    kind = paddle.get_device().partition(":")[0]
+    device = paddle.device.cuda.get_device_name() if kind == "gpu" else kind
+    return {"framework": f"Paddle {paddle.__version__}", "device": device}
+
+
 def rank_and_world() -> tuple[int, int] | None:
     distributed = paddle.distributed
     if distributed.is_initialized():

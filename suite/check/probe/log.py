@@ -96,6 +96,7 @@ class Entry:
     new_epoch: bool = False
     found: list[str] = field(default_factory=list)  # the objects, in words
     frameworks: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)  # versions and settings, if traced
     imports_probe: bool = False
     weight_types: list[str] = field(default_factory=list)
     tunes_kernels: bool = False

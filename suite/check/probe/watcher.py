@@ -13,7 +13,7 @@ from typing import Any
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.check.probe import bridging, describing
+from sameloss.suite.check.probe import bridging, describing, environment
 from sameloss.suite.check.probe.draws import Draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import (
@@ -138,7 +138,7 @@ class Watcher:
             with suppress(RuntimeError):  # under vmap it has no memory; the verdict says "Not seen"
                 self.entry.micro_batches[-1][INPUT] = self.values.fingerprint(data)
                 self.elements += self.values.elements(data) if self.plan.two_commands else 0
-                if self.plan.places_shards:
+                if self.plan.places_shards or self.plan.is_traced:
                     self.values.add_samples(self.entry.batch, "input", data)
 
     def backward(self, loss: Any) -> None:
@@ -320,6 +320,9 @@ class Watcher:
             entry.types = sorted(types)
             entry.tunes_kernels = any(reader.process.tunes_kernels() for reader in self._readers)
             entry.found = self.objects.described()
+            if self.plan.is_traced:
+                readers = [each.reader for each in self.objects.holdings()]
+                entry.environment = environment.described(readers)
 
     def _needs_gradient(self, value: Any) -> bool:
         reader = self.values.reader(value)

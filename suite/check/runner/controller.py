@@ -206,7 +206,8 @@ class Controller:
             self._stepper = Stepper(
                 self.checkpoint_dir, groups(), {*schedule.logs, *self.saves.logs}
             )
-        order = Order(schedule.is_detailed(number + 1, route), schedule.may_end, signal)
+        may_end = schedule.may_end or (schedule.reads_end and number + 1 == route.last)
+        order = Order(schedule.is_detailed(number + 1, route), may_end, signal)
         log.append(self.plan.orders(self.channel), order)
         self._released = time.monotonic()
         return False

@@ -22,6 +22,7 @@ class Schedule:
     traces: bool = False  # whether the first save from the first stop on is followed in detail
     kill: FileEvent | None = None  # the change of that save at which to kill
     may_end: bool = False  # whether this run, or one that is compared with it, may end anywhere
+    reads_end: bool = False  # whether the tensors are recorded after the last update too
     logs: Collection[str] = ()  # files in `{dir}` that are no part of a save
 
     @staticmethod

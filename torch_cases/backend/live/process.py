@@ -27,6 +27,24 @@ def tunes_kernels() -> bool:
     return bool(torch.cuda.is_initialized() and torch.backends.cudnn.benchmark)
 
 
+def settings() -> dict[str, str]:
+    found = {
+        "framework": f"Torch {torch.__version__}",
+        "device": _started_accelerator() or "cpu",
+        "Torch's threads": str(torch.get_num_threads()),
+        "Torch's instruction set": torch.backends.cpu.get_cpu_capability(),
+    }
+    if torch.cuda.is_initialized():
+        found["device"] = torch.cuda.get_device_name()
+        # Since 2.9, reading the old flag raises if the trainer has set the new one.
+        matmul = torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None) or (matmul.allow_tf32 and "tf32")
+        found["TF32 in matmuls"] = "on" if precision == "tf32" else "off"
+    if torch.are_deterministic_algorithms_enabled():
+        found["deterministic algorithms"] = "on"
+    return found
+
+
 def rank_and_world() -> tuple[int, int] | None:
     distributed = torch.distributed
     if distributed.is_available() and distributed.is_initialized():
