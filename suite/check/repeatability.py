@@ -53,11 +53,8 @@ def obstacle(
     """Find what keeps the runs from serving as a reference.
 
     The first of the repeats must be complete, and the others may stop early."""
-    steps = reference.steps
-    if broken := [step for step in steps if not math.isfinite(step.loss)]:
-        return Finding("loss_not_finite", step=broken[0])
-    if len({step.loss for step in steps}) == 1 and not any(k.is_tensor for k in changing(steps)):
-        return Finding("loss_constant", step=steps[0])
+    if flaw := unusable(reference):
+        return flaw
     for index, run in enumerate(repeats):
         if difference := unlike(reference, run, may_stop=bool(index)):
             return difference
@@ -65,6 +62,16 @@ def obstacle(
         if relative_gap(step, right) > max(NOISE_LIMIT, rtol or 0.0):
             keys = [k for k in differing(step.end, right.end) if k.kind in (Kind.DATA, Kind.RNG)]
             return Finding("not_repeatable", step=step, right=right, keys=keys)
+    return None
+
+
+def unusable(run: Recording) -> Finding | None:
+    """Find what makes a run's losses say nothing."""
+    steps = run.steps
+    if broken := [step for step in steps if not math.isfinite(step.loss)]:
+        return Finding("loss_not_finite", step=broken[0])
+    if len({step.loss for step in steps}) == 1 and not any(k.is_tensor for k in changing(steps)):
+        return Finding("loss_constant", step=steps[0])
     return None
 
 

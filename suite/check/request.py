@@ -23,6 +23,11 @@ class Route(NamedTuple):
     least: int  # the step from which the run may end, if time is short
     save: int | None = None  # the first step at or past the first stop after which it saves
 
+    @property
+    def awaits_a_save(self) -> bool:
+        """Whether the stop is still to be placed."""
+        return self.stops[:1] == (FIRST_SAVE_LIMIT + 1,)
+
 
 @dataclass(frozen=True)
 class Request:

@@ -88,7 +88,7 @@ if last.exists() and ("flag" not in words or "resume" in words):
         torch.set_rng_state(state["rng"])
     if "moments" in words:
         optimizer.state[model.norm.bias]["exp_avg"].zero_()
-    shadow = model.tags.weight.detach().clone() if "shadow" in words else state["shadow"]
+    shadow = shadow if "shadow" in words else state["shadow"]
     boost = boost if "boost" in words else state["boost"]
 
 for step in range(done + 1, STEPS + 1):

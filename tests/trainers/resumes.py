@@ -126,6 +126,7 @@ NOISY = [
     ("seldom atomics moments", "", "fail", ["optimizer"], "Resumed at step 91"),
     ("seldom atomics", "", "pass", [], "and noise follows"),
     ("short", "", "pass", [], "in steps 3 to 4"),
+    ("short", "--stop-at 3 --kill-during-save", "skip", [], "no kill could be made"),
     ("never", "--steps 9", "skip", [], "No save to {dir} came in steps 1 to 9"),
     ("never short", "", "skip", [], "The training ended after steps 1 to 4"),
     ("unseeded flag", "", "skip", [], "began again from step 1, although {dir} held last.pt"),

@@ -14,6 +14,7 @@ from sameloss.suite.check.runner.changes import Changes
 from sameloss.suite.check.runner.copying import Copy
 from sameloss.suite.check.runner.saved_files import read_files
 from sameloss.suite.check.runner.saves import Saves
+from sameloss.suite.check.runner.schedule import Schedule
 
 
 def files_looked_at(folder, count, monkeypatch):
@@ -86,11 +87,27 @@ def test_the_runs_go_on_to_the_save_that_is_due_next():
 
 def test_with_no_stop_the_saves_place_it():
     request = Request(("train",))
-    assert request.route().last == FIRST_SAVE_LIMIT and not request.route().least
+    assert request.route().last == FIRST_SAVE_LIMIT and request.route().awaits_a_save
     assert request.route([4])[:3] == ((6,), 11, 11)
     assert request.route([250])[:3] == ((251,), 501, 256)
     assert request.route([300], stop=251).stops == (251,)
     assert Request(("train",), thorough=True).route([250, 500], [600])[:2] == ((251, 501), 603)
+
+
+def test_a_long_run_has_the_tensors_of_two_steps_in_a_row_now_and_then_and_at_its_end():
+    schedule = Schedule.until(60, (6,))
+    detailed = [n for n in range(18, 61) if schedule.is_detailed(n, schedule.route((), (), None))]
+    assert detailed == [18, 32, 33, 48, 49, 59, 60]
+
+
+def test_a_copy_leaves_the_mode_of_its_target_and_never_holds_itself(tmp_path):
+    home, project, target = (tmp_path / name for name in ("home", "project", "target"))
+    for folder in (home, project):
+        folder.mkdir()
+    target.mkdir(0o700)
+    (home / "code").symlink_to(project)
+    Copy(home, project / "results/linked", 0).folder(home, target)
+    assert (target.stat().st_mode & 0o777, (target / "code").readlink()) == (0o700, project)
 
 
 def test_a_copy_keeps_times_and_links_and_no_later_save_changes_it(tmp_path):

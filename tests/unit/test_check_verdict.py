@@ -21,7 +21,7 @@ from sameloss.suite.check.probe.log import (
     Writer,
 )
 from sameloss.suite.check.recording import Form, Recording, Save, Saved, Step
-from sameloss.suite.check.repeatability import obstacle
+from sameloss.suite.check.repeatability import unusable
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.resume import judging
 from sameloss.suite.check.resume.facts import gather
@@ -163,12 +163,12 @@ def test_one_loss_alone_says_nothing_of_the_update():
 
 @pytest.mark.parametrize("gap", [math.nan, math.inf])
 def test_losses_that_are_not_finite_are_no_reference(gap):
-    assert obstacle(spoilt(life(), since=9, gap=gap), [], None).name == "loss_not_finite"
+    assert unusable(spoilt(life(), since=9, gap=gap)).name == "loss_not_finite"
 
 
 def test_a_constant_loss_is_no_reference():
     run = each_step(only(life()), lambda step: step._replace(loss=0.0))
-    assert obstacle(run, [], None).name == "loss_constant"
+    assert unusable(run).name == "loss_constant"
 
 
 def test_a_rank_that_is_missing_after_the_resume_is_no_pass():
@@ -245,6 +245,22 @@ def test_noise_that_grows_ends_the_comparison_of_losses():
     verdict = judge(resumed, only(life()), twin=spoilt(only(life(5)), since=9, gap=0.2))
     assert passes(verdict) and verdict.gaps[0].steps == (5, 6, 7, 8)
     assert "after step 8, so no later loss was compared" in verdict.notes[1]
+
+
+def test_a_saved_tensor_that_each_resume_makes_anew_is_lost():
+    def saving(run, *sample):
+        entry = Saved(Form.TENSOR, str(sample), sample=sample)
+        return replace(run, saves=(Save(8, ("last",), {"last": {"shadow": entry}}),))
+
+    right = saving(life(), 1.0, 2.0)
+    assert judge(saving(life(5), 3.0, 0.5), right, saving(life(5), -1.0, 1.0)).lost == ("extra",)
+    assert passes(judge(saving(life(5), 3.0), saving(life(), 1.0), saving(life(5), 4.0)))  # a time
+
+
+def test_a_restart_that_nothing_can_be_compared_with_is_no_pass():
+    request, stopped = Request(("train",), losses_only=True), only(spoilt(life(1, 6), gap=0.1))
+    link = Link(only(life()), only(life()), [stopped], only(spoilt(life(7), gap=0.5)))
+    assert cannot_tell(judging.judge(request, [gather(request, link)]), "nothing shows")
 
 
 def test_an_unseeded_generator_does_not_loosen_the_check():

@@ -300,6 +300,8 @@ class Watcher:
         entry, seen = self.entry, self._observation()
         entry.after |= seen.generators() | seen.modes() | seen.scalers()
         entry.after |= seen.optimizers() | seen.schedulers()
+        if self._learned and self.objects.scalers:  # it has skipped the update, and changed nothing
+            self._record_before(has_gradients=False)
         if entry.is_detailed:
             entry.after |= seen.tensors.buffers() | seen.hooks()
             entry.shapes = seen.tensors.cache_shapes()

@@ -31,11 +31,13 @@ def compare(request: Request, link: Link) -> Comparison:
         return within(replace(exact, is_exact=False, origin=Finding("apart"), last=-math.inf))
     if (rtol := request.rtol) is not None:
         is_exact = not rtol and not noise.is_noisy
-        return within(Bound(rtol, is_exact, Finding("given_bound", bound=rtol), noise.unsteady))
-    if (resume := within(exact)).lines_up and not _rounds(resume):
+        bound = Bound(rtol, is_exact, Finding("given_bound", bound=rtol), noise.unsteady)
+    elif (resume := within(exact)).lines_up and not _rounds(resume):
         return resume
-    resume = within(bound := _loose(resume))
-    if resume.saw_start and not resume.surely_lost and (cut := _outgrown(resume)):
+    else:
+        bound = _loose(resume)
+    resume = within(bound)
+    if resume.saw_start and not resume.surely_lost and (cut := _outgrown(resume, rtol is None)):
         return within(replace(bound, last=cut.values["last"], ending=cut))
     return resume
 
@@ -63,7 +65,7 @@ def _loose(resume: Comparison) -> Bound:
     return replace(bound, rtol=rtol, origin=origin, last=noise.last, ending=ending)
 
 
-def _outgrown(resume: Comparison) -> Finding | None:
+def _outgrown(resume: Comparison, may_grow: bool) -> Finding | None:
     """Find the last step whose loss can be compared, if a later one differs for no fault."""
     first = first_divergence(resume)
     if not first or first.keys:
@@ -72,6 +74,8 @@ def _outgrown(resume: Comparison) -> Finding | None:
     if number == resume.number:
         is_right = resume.other_command and is_rounding(resume, number)
         return Finding("other_losses", last=number - 1) if is_right else None
+    if not may_grow:
+        return None
     so_far = [pair for pair in resume.pairs if pair[0].number < number]
     last = so_far[-1][0].number
     if resume.noise.is_noisy:  # two losses may be near by chance, and many gradients are not

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
@@ -48,13 +48,15 @@ class Comparison:
         self.lines_up = is_alike and not request.losses_only  # so ranks are compared one by one
         self.scale = Fraction(1)
         if self.other_command:
-            self.scale = scaling.factor(run, reference, rounding_of([reference, run]))
+            rtol = max(rounding_of([reference, run]), request.rtol or 0.0)
+            self.scale = scaling.factor(run, reference, rtol)
             run = scaling.scaled(run, self.scale)
-        if self.lines_up and self.scale == 1 and _same_split(link):
+        if is_alike and self.scale == 1 and _same_split(link):
             reference, saver = (_aligned(each, self.number, run) for each in (reference, saver))
             run = _aligned(run, self.number, reference)
         self.run, self.reference, self._saver = run, reference, saver
         self._right = reference.by_number.get(self.number)
+        self.distances, self.draws = cache(self._distances), cache(self._draws)
         self.changing, self.drawn = changing(reference.steps), reference.drawn(reference.numbers)
 
     @cached_property
@@ -136,13 +138,13 @@ class Comparison:
             return False
         return relative_gap(self.run.steps[0], saved) <= self.bound.rtol
 
-    def draws(self, number: int) -> list[Key]:
-        """List the generators that the model draws from in this step of the reference."""
+    def _draws(self, number: int) -> set[Key]:
+        """Collect the generators that the model draws from in this step of the reference."""
         step = self.reference.by_number.get(number)
         changed = differing(step.start, step.end) if step else []
-        return [key for key in changed if key.kind is Kind.RNG]
+        return {key for key in changed if key.kind is Kind.RNG}
 
-    def distances(self, number: int) -> samples.Distances:
+    def _distances(self, number: int) -> samples.Distances:
         """Measure how far the resumed run's gradients and weights are from the reference's."""
         placed = None if self.lines_up else set(self.matching.same if self.matching else ())
         return samples.distances((self.run, self.reference), number, placed)

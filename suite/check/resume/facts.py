@@ -43,7 +43,7 @@ class Facts:
         if self.resume.noise.is_apart:
             return False
         # A batch that changes no loss may hold something that differs anyway, such as a time.
-        is_the_same = self.resume.same_first_loss
+        is_the_same = self.resume.same_first_loss and not self.resume.other_command
         return all(key.kind is Kind.DATA and is_the_same for key in self.resume.surely_lost)
 
 
@@ -56,7 +56,7 @@ def gather(request: Request, link: Link) -> Facts:
     if wrong := _divergence(request, resume) or _wrong_end(link):
         facts.found.append(wrong)
         return facts
-    facts.found += _too_little(request, resume)
+    facts.found += _too_little(resume)
     facts.found += filter(None, [repeatability.unseen_ranks([link.reference, link.run])])
     if resume.lines_up or resume.matching:
         facts.found += _in_memory(resume)
@@ -137,15 +137,17 @@ def _divergence(request: Request, resume: Comparison) -> Finding | Divergence | 
     return first
 
 
-def _too_little(request: Request, resume: Comparison) -> Iterator[Finding]:
+def _too_little(resume: Comparison) -> Iterator[Finding]:
     run, matching = resume.run, resume.matching
+    if resume.noise.is_apart and not resume.saw_start:
+        yield Finding("nothing_compared")
     # A wrong update shows in the parameters at once, but in the loss only a step later.
     has_update = any(key.role is Role.PARAMETER for key in resume.final[0].end)
     if len(run.steps) < 2 and not has_update:
         yield Finding("one_step", run=run)
     if not (resume.lines_up or matching) and (run.has_tensors or resume.reference.has_tensors):
         yield Finding("other_layout", run=run)
-    elif not resume.saw_start and not resume.bound.is_exact and request.rtol is None:
+    elif not resume.saw_start and not resume.bound.is_exact:
         has_weights = any(key.is_updated for key in run.steps[0].end)
         yield from [Finding("start_unseen", number=resume.number)] if has_weights else []
     if matching and matching.other_type:
@@ -164,5 +166,5 @@ def _in_memory(resume: Comparison) -> Iterator[Key]:
     later = resume.reference.drawn(resume.reference.numbers[1:])
     touched = later | ((resume.changing | resume.drawn) - resume.noise.unsteady)
     yield from (key for key in keys if key.role is not Role.GLOBAL_GENERATOR or key in touched)
-    if not resume.bound.is_exact and not resume.noise.is_apart:
+    if not resume.noise.is_apart and (resume.twin or not resume.bound.is_exact):
         yield from drifted_extra(resume)

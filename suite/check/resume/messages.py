@@ -64,6 +64,9 @@ MESSAGES = messages.MESSAGES | {
     "other_training": "The whole state came back, but step {number} differs by more than rounding: "
     "{gaps}.\nThe two commands do not train alike. Keep the global batch the same, or compare them "
     "layer by layer with --against.",
+    "nothing_compared": "The run that was stopped does not repeat the uninterrupted one, and the "
+    "state with which the restart began was not compared. So nothing shows what should follow.\n"
+    "Seed the trainer, and make its steps repeat bit for bit.",
     "start_unseen": "The steps agree within their bound, but the state with which step {number} "
     "began was not seen in both runs, so no tensor was compared.\nMake the steps repeat bit for "
     "bit, or pass --losses-only.",

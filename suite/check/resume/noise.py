@@ -11,7 +11,7 @@ from sameloss.suite.check.repeatability import NOISE_LIMIT, rounding_of
 from sameloss.suite.check.resume import samples
 from sameloss.suite.check.resume.link import Link
 
-GRADIENT_LIMIT = math.sqrt(max(EPSILONS.values()))  # no type rounds a step's gradients by more
+ROUNDING_LIMIT = math.sqrt(max(EPSILONS.values()))  # no rounding moves a whole tensor by more
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def measure(link: Link) -> Noise:
     pairs = paired(link.twin.steps, link.run.steps) if link.twin else []
     limit = max(NOISE_LIMIT, rounding_of([link.reference, link.run]))
     onset = next(filter(_trains_otherwise, pairs), None)
-    if onset and (relative_gap(*onset) > limit or _gradient_gap(link, onset) > GRADIENT_LIMIT):
+    if onset and (relative_gap(*onset) > limit or _gradient_gap(link, onset) > ROUNDING_LIMIT):
         return Noise(frozenset(unsteady), random=onset)
     for index, pair in enumerate(pairs):
         # A batch may hold a time, or the output of a noisy encoder. Then it does from the start.

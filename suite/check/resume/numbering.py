@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
+from sameloss.common.state.distances import relative_distance
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.differences import pool
 from sameloss.suite.check.probe.log import INPUT, State
@@ -62,11 +62,9 @@ def marks(ranks: Ranks) -> State:
 
 def _is_nearer(first: Ranks, runs: Sequence[Recording], saved: int) -> bool:
     """Whether the weights are nearer to the saved ones than to fresh ones, as after a cast."""
-
-    def distance(ranks: Ranks) -> float | None:
-        pair = (replace(runs[0], entries={1: each}) for each in (first, ranks))
-        return samples.distances((next(pair), next(pair)), 0).weights
-
     later = next((run.entries[saved] for run in runs if saved in run.entries), {})
-    near, far = distance(later), distance(runs[0].first)
-    return near is not None and far is not None and near < far / 2
+    near, far = (
+        relative_distance(*samples.values(Role.PARAMETER, (first, ranks)))
+        for ranks in (later, runs[0].first)
+    )
+    return bool(later) and near < far / 2

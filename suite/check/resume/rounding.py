@@ -15,6 +15,7 @@ from sameloss.suite.check.recording import Entries, Form, Recording, Saved
 from sameloss.suite.check.repeatability import MULTIPLES, NOISE_LIMIT, coarsest_type
 from sameloss.suite.check.resume import samples
 from sameloss.suite.check.resume.comparison import Comparison
+from sameloss.suite.check.resume.noise import ROUNDING_LIMIT
 
 
 def is_rounding(resume: Comparison, number: int) -> bool:
@@ -79,6 +80,8 @@ def drifted(resume: Comparison, number: int, sides: Sequence[Entries]) -> Iterat
         )
         gap, noise = relative_distance(actual, expected), relative_distance(repeated, actual)
         is_steady = form is Form.TENSOR or (form is Form.VALUE and noise <= bound)
+        # A tensor that is wholly another in each resume is made anew, from no seed.
+        noise = 0.0 if noise > ROUNDING_LIMIT and len(actual) > 1 else noise
         if is_steady and gap > max(bound, MULTIPLE * noise, *(right[n].epsilon for n in names)):
             yield from names
 

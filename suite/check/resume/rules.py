@@ -71,6 +71,7 @@ RULES = (
          Divergence),
     Rule("step_missing", FAIL, "the resumed run leaves out a step"),
     Rule("step_added", FAIL, "the resumed run adds a step"),
+    Rule("nothing_compared", CANNOT_TELL, "no run repeats a killed one, and no start was seen"),
     Rule("one_step", CANNOT_TELL, "only one loss follows a resume, and no weight is compared"),
     Rule("other_layout", CANNOT_TELL, "the losses agree in another layout, and no start was seen"),
     Rule("start_unseen", CANNOT_TELL, "the steps round differently, and no start was seen"),

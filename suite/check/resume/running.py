@@ -12,7 +12,7 @@ from functools import partial
 
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.recording import FileEvent, Recording, checkpoints
-from sameloss.suite.check.request import STEPS_PAST_SAVE, Request
+from sameloss.suite.check.request import FIRST_SAVE_LIMIT, STEPS_PAST_SAVE, Request
 from sameloss.suite.check.resume.facts import Facts, gather
 from sameloss.suite.check.resume.judging import judge
 from sameloss.suite.check.resume.link import Link
@@ -39,7 +39,8 @@ class ResumeCheck:
         self._runs, request = runs, runs.request
         self._request = request
         self._first = first = self._uninterrupted("uninterrupted", request)
-        if first.stop is None and (saves := _followed_saves(first)) and not first.halted:
+        has_no_stop = first.stop is None and not request.known_stops
+        if has_no_stop and not first.halted and (saves := _followed_saves(first)):
             # It has ended before the usual stop, so it is short enough to run again.
             earlier = replace(request, stops=(saves[-1] + 1,))
             self._first = first = self._uninterrupted("repeated", earlier)
@@ -50,7 +51,7 @@ class ResumeCheck:
 
     def verdict(self) -> Result:
         request, first, stop = self._request, self._first, self._route.stops[0]
-        if obstacle := repeatability.obstacle(first, [], request.rtol) or self._no_save():
+        if obstacle := repeatability.unusable(first) or self._no_save():
             return judge(request, [Facts([obstacle])])
         chain = self._chain(is_killed=bool(request.signal))
         if chain[-1].has(*PAST_THE_STOP) and not request.signal:
@@ -58,7 +59,7 @@ class ResumeCheck:
         if (verdict := judge(request, chain)).status != PASS or not request.kills:
             return verdict
         kills = 0
-        for attempt, point in enumerate(points(first.events), 1):
+        for attempt, point in enumerate(points(first.events if self._route.save else ()), 1):
             if after_kill := self._kill(point, f"{KILLED}-{attempt}", kills + 1):
                 if after_kill.status != PASS:
                     return after_kill
@@ -68,20 +69,21 @@ class ResumeCheck:
         return judge(request, chain, kills)
 
     def _uninterrupted(self, label: str, request: Request) -> Recording:
-        schedule = Schedule(request.route, copies_at=0, traces=request.kills)
+        copies_at = None if request.signal else 0
+        schedule = Schedule(request.route, copies_at=copies_at, traces=request.kills)
         run = self._runs.run(Job(label, request.command, self._reading(schedule), label))
         require_steps(run, max(request.known_stops, default=None))
         return run
 
     def _no_save(self) -> Finding | None:
-        if (run := self._first).stop is not None:
+        if (run := self._first).stop is not None or self._request.known_stops:
             return None
         if run.strays:
             return Finding("saves_elsewhere", path=run.strays[0])
         if not run.halted:
             return Finding("ends_unsaved", run=run)
         option = "--steps" if self._request.steps == run.numbers[-1] else "--timeout"
-        has_time = run.numbers[-1] >= self._route.stops[0] - 1 and not self._request.steps
+        has_time = run.numbers[-1] >= FIRST_SAVE_LIMIT and not self._request.steps
         return Finding("no_save", run=run, option="--stop-at" if has_time else option)
 
     def _chain(self, is_killed: bool) -> list[Facts]:
@@ -89,7 +91,9 @@ class ResumeCheck:
         request, first, stops = self._request, self._first, self._route.stops
         reference, saver, folder, chain = first, first, first.label, list[Facts]()
         if is_killed:
-            job = Job("interrupted", request.command, self._schedule(0, is_killed), folder := RUN)
+            job = Job(
+                "interrupted", request.command, self._schedule(0, is_killed, first), folder := RUN
+            )
             require_steps(saver := self._runs.run(job))
             if obstacle := repeatability.unlike(first, saver):
                 return [Facts([obstacle])]
@@ -99,10 +103,10 @@ class ResumeCheck:
             earlier.append(saver if is_killed else saver.up_to(saver.stop or stop))
             label = f"{name} {index}" if stops[1:] else name
             source = Source(saver.label, at_its_stop=not is_killed)
-            job = Job(label, request.command, self._schedule(index, is_killed), folder, source)
-            is_other = bool(request.resume_with) and reference is first
-            link = Link(first, reference, list(earlier), saver, is_other)
-            saver, facts = self._resume(job, link)
+            job = Job(
+                label, request.command, self._schedule(index, is_killed, reference), folder, source
+            )
+            saver, facts = self._resume(job, reference, list(earlier))
             if request.signal and not any(save.step >= stop for save in earlier[-1].saves):
                 facts.found.append(Finding("nothing_on_signal", signal=request.signal.name))
             if chain and chain[-1].resume and facts.resume:
@@ -114,25 +118,29 @@ class ResumeCheck:
             reference = first if is_killed else saver
         return chain
 
-    def _schedule(self, index: int, is_killed: bool) -> Schedule:
+    def _schedule(self, index: int, is_killed: bool, reference: Recording) -> Schedule:
         """Plan the run that goes to the stop of this index, or past the last one to the end."""
-        (stops, last, *_), signal = self._route, self._request.signal
+        (stops, last, least, *_), signal = self._route, self._request.signal
+        last = min(last, reference.numbers[-1]) if reference.halted else last
         if index == len(stops):
-            return self._reading(Schedule.until(last, stops))
+            return self._reading(Schedule.until(last, stops, least))
         if not is_killed:
-            return self._reading(Schedule.until(last, stops, copies_at=index))
+            return self._reading(Schedule.until(last, stops, least, copies_at=index))
         if not signal:
             return self._reading(Schedule.until(stops[index], stops))
         halt = max(stops[index] + 1, (*stops, last)[index + 1] - STEPS_AFTER_SIGNAL)
         return self._reading(Schedule.until(halt, stops, signal=(signal, stops[index])))
 
-    def _resume(self, job: Job, link: Link) -> tuple[Recording, Facts]:
+    def _resume(
+        self, job: Job, reference: Recording, earlier: list[Recording]
+    ) -> tuple[Recording, Facts]:
         """Run the job, and again if the verdict on it hangs on what differs anyway."""
-        request = self._request
-        numbering = partial(first_step, runs=(link.first, link.reference), earlier=link.earlier)
+        request, first = self._request, self._first
+        numbering = partial(first_step, runs=(first, reference), earlier=earlier)
         schedule = replace(job.schedule, first_step=numbering)
         job = replace(job, command=request.resume_with or request.command, schedule=schedule)
-        link = link._replace(run=self._runs.run(job))
+        is_other = bool(request.resume_with) and reference.label == first.label
+        link = Link(first, reference, earlier, self._runs.run(job), is_other)
         facts = gather(request, link)
         if facts.may_be_noise and judge(request, [facts]).status != PASS:
             schedule = replace(schedule, copies_at=None)
@@ -160,10 +168,11 @@ class ResumeCheck:
         last = min(save + STEPS_PAST_SAVE, self._route.last)
         schedule = self._reading(Schedule.until(last, self._route.stops))
         job = Job(f"restarted {number}", (), schedule, folder, Source(killed.label))
-        link = Link(first, first.up_to(last), [killed], killed, bool(request.resume_with))
         try:
-            obstacle = repeatability.unlike(first, killed)
-            facts = Facts([obstacle]) if obstacle else self._resume(job, link)[1]
+            if obstacle := repeatability.unlike(first, killed):
+                facts = Facts([obstacle])
+            else:
+                _, facts = self._resume(job, first.up_to(last), [killed])
         except CommandError as error:
             facts = Facts([Finding("restart_fails", error=error)])
         verdict = judge(request, [facts])

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from sameloss.common.state.distances import relative_distance
@@ -28,11 +28,9 @@ def distances(
     runs: tuple[Recording, Recording], number: int, placed: Collection[Key] | None = None
 ) -> Distances:
     """Measure a step. In two layouts, only the `placed` parameters can be compared."""
+    gradients = values(Role.GRADIENT, [run.entries.get(number, {}) for run in runs], placed)
     # Samples are taken as an update begins, so the next step has this one's weights.
-    gradients, weights = (
-        _paired(role, *(_of(run.entries.get(step, {}), role, placed) for run in runs))
-        for step, role in ((number, Role.GRADIENT), (number + 1, Role.PARAMETER))
-    )
+    weights = values(Role.PARAMETER, [run.entries.get(number + 1, {}) for run in runs], placed)
     gaps = [abs(a - b) / (abs(b) or 1) for a, b in zip(*weights, strict=True)]
     return Distances(
         relative_distance(*gradients) if gradients[0] else None,
@@ -52,7 +50,11 @@ def _of(ranks: Ranks, role: Role, placed: Collection[Key] | None) -> Sampled:
     }
 
 
-def _paired(role: Role, ours: Sampled, theirs: Sampled) -> tuple[list[float], list[float]]:
+def values(
+    role: Role, steps: Sequence[Ranks], placed: Collection[Key] | None = None
+) -> tuple[list[float], list[float]]:
+    """List the sampled gradients or weights that two steps have in common."""
+    ours, theirs = (_of(ranks, role, placed) for ranks in steps)
     places = [(key, at) for key in theirs for at in theirs[key] if at in ours.get(key, ())]
     actual, expected = ([side[key][at] for key, at in places] for side in (ours, theirs))
     alone = (values for key, values in (ours | theirs).items() if (key in ours) != (key in theirs))

@@ -43,7 +43,9 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
             if not resume.lines_up:  # only a whole tensor is the same in both layouts
                 is_whole = save.files.keys() == versions[0][0].files.keys()
                 names = [n for n in names if is_whole and _are_alike(ours[n], right[n])]
-            floats = {name for name in names if right[name].sample and not resume.bound.is_exact}
+            unsteady = {name for name in names if _mark(repeat, name) != _mark(ours, name)}
+            tensors = {name for name in unsteady if right[name].form is Form.TENSOR}
+            floats = {n for n in (tensors if resume.bound.is_exact else names) if right[n].sample}
             unseen = {name: right[name] for name in floats if right[name].kind not in seen}
             too_far = set(drifted(resume, save.step, (ours, unseen, repeat)))
             for name in names:
@@ -56,7 +58,7 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
                 if name in floats:
                     yield Compared(save.step, path, name, form, kind, name in too_far)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.
-                elif _mark(repeat, name) == _mark(ours, name) or form is Form.BYTES:
+                elif name not in unsteady or form is Form.BYTES:
                     differs = differs and not is_renamed and not is_judged
                     yield Compared(save.step, path, name, form, kind, differs)
 

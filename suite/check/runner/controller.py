@@ -222,11 +222,7 @@ class Controller:
             self._epochs.append(number)
         threads = any(entry.new_threads for entry in entries)
         is_last = number >= self._halt or self._is_at_the_stop(number)
-        self.saves.look(last, threads, is_last, waits=self._awaits_first_save)
-
-    @property
-    def _awaits_first_save(self) -> bool:
-        return not self._route.least
+        self.saves.look(last, threads, is_last, waits=self._route.awaits_a_save)
 
     def _is_at_the_stop(self, number: int) -> bool:
         index = self._schedule.copies_at
@@ -238,7 +234,7 @@ class Controller:
     def _is_cut_short(self, number: int) -> bool:
         """Whether to end before the route's last step: time is short, or no save will come."""
         now = time.monotonic()
-        if self._awaits_first_save and (
+        if self._route.awaits_a_save and (
             self._old_strays is None or now > self._searched + STRAY_SECONDS
         ):
             strays, self._searched = self._outside.strays(), now
@@ -259,7 +255,7 @@ class Controller:
 
     def _show_progress(self, number: int) -> None:
         if (now := time.monotonic()) > self._said + PROGRESS_SECONDS:
-            goal = "; no save yet" if self._awaits_first_save else f" of {self._route.last}"
+            goal = "; no save yet" if self._route.awaits_a_save else f" of {self._route.last}"
             self._outside.say(f"step {number}{goal}")
             self._said = now
 

@@ -24,21 +24,21 @@ class Copy:
 
     def folder(self, source: Path, target: Path) -> None:
         self._homes.add(Path(os.path.realpath(source)))
-        self._folder(source, target, is_linked=False)
+        self._contents(source, target, is_linked=False)
 
-    def _folder(self, source: Path, target: Path, is_linked: bool) -> None:
+    def _contents(self, source: Path, target: Path, is_linked: bool) -> None:
         target.mkdir(parents=True, exist_ok=True)
         # In the order in which they came, since a trainer may take the newest by its ctime.
         for path in sorted(source.iterdir(), key=_changed):
             with suppress(FileNotFoundError):  # a thread of the trainer has removed it
                 self._entry(path, target / path.name, is_linked)
-        shutil.copystat(source, target)
 
     def _entry(self, source: Path, target: Path, is_linked: bool) -> None:
         if source.is_symlink():
             target.symlink_to(self._destination(source))
         elif source.is_dir():
-            self._folder(source, target, is_linked)
+            self._contents(source, target, is_linked)
+            shutil.copystat(source, target)
         elif is_linked and _changed(source) < self._began:  # it is the user's, and may be huge
             target.symlink_to(source)
         elif source.is_file():
@@ -57,7 +57,8 @@ class Copy:
         return self._copies.get(real, first)
 
     def _is_storage(self, top: Path) -> bool:
-        if any(home.is_relative_to(top) for home in self._homes):
+        own = (*self._homes, Path(os.path.realpath(self._storage)))
+        if any(each.is_relative_to(top) for each in own):  # the copy would hold itself
             return False
         below = (Path(parent, n) for parent, *names in os.walk(top) for n in (*names[0], *names[1]))
         paths = [top, *islice(below, MOST_LINKED_FILES + 1)]

@@ -26,10 +26,11 @@ class Schedule:
     logs: Collection[str] = ()  # files in `{dir}` that are no part of a save
 
     @staticmethod
-    def until(step: int, stops: tuple[int, ...] = (), **fields: Any) -> "Schedule":
-        return Schedule(lambda *_: Route(stops, step, step), **fields)
+    def until(step: int, stops: tuple[int, ...] = (), least: int = 0, **fields: Any) -> "Schedule":
+        """Plan a run to that step. If time is short, it may end at `least`."""
+        return Schedule(lambda *_: Route(stops, step, least or step), **fields)
 
     def is_detailed(self, number: int, route: Route) -> bool:
         """Whether a step's tensors are recorded. What an update did shows in the next step."""
         is_near = number <= max(route.stops, default=0) + DETAILED_STEPS
-        return self.may_end or is_near or number % DETAILED_EVERY == 0
+        return self.may_end or is_near or number % DETAILED_EVERY < 2 or number >= route.last - 1
