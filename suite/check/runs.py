@@ -27,7 +27,7 @@ class Runs:
     def run(self, job: Job) -> Recording:
         """Launch the job, and leave out of its recording what `--ignore` names."""
         request, channel = self.request, self._channels.get(job.command)
-        if job.command == request.resume_with and self._channels[request.command] == HOOKS:
+        if job.command == request.resume_with and self._channels.get(request.command) == HOOKS:
             channel = HOOKS  # it must stop at the very step, so it cannot wait for a probe
         run = self._launch(replace(job, channel=channel))
         run = self.ignoring.applied(run) if request.ignore and not request.traces else run

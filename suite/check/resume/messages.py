@@ -122,7 +122,7 @@ SAVED = {
     Form.TENSOR: "the next checkpoint differs: {where}",
     Form.COUNTER: "a saved counter differs ({where})",
     Form.VALUE: "a saved value differs ({where})",
-    Form.RECORD: "a saved log or time differs ({where})",
+    Form.RECORD: "a saved log, time or setting differs ({where})",
     Form.BYTES: "a file that sameloss cannot read differs ({where})",
 }
 LONE = {

@@ -88,7 +88,7 @@ RULES = (
          Key, _is_weight),
     Rule("extra", FAIL, "the probe's `extra` differs by more than rounding",
          Key, lambda key, _: key.kind is Kind.EXTRA),
-    Rule("saved_record", NOTE, "a saved log or time differs",
+    Rule("saved_record", NOTE, "a saved log or time differs, or a second command's settings",
          Compared, lambda entry, _: entry.form is Form.RECORD),
     Rule("saved_tensor", FAIL, "a saved tensor differs", Compared,
          lambda entry, _: entry.form is Form.TENSOR and entry.kind is not Kind.RNG),

@@ -13,6 +13,10 @@ from sameloss.suite.check.resume.rounding import drifted
 
 # A background save may show a step later in one run than in another.
 SHIFTS = (0, -1, 1)
+# Where trainers keep a note of how they were started. That differs under another command.
+SETTING = re.compile(
+    r"(?<![a-z])(config|cfg|args|argv|hyper_parameters|hparams|zero_stage)(?![a-z])"
+)
 
 
 class Compared(NamedTuple):
@@ -50,6 +54,8 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
             too_far = set(drifted(resume, save.step, (ours, unseen, repeat)))
             for name in names:
                 form, mark, kind, *_ = right[name]
+                if resume.other_command and form is not Form.TENSOR and SETTING.search(name):
+                    form = Form.RECORD
                 differs = all(_mark(each, name) != _mark(ours, name) for each in (right, *nearby))
                 # Paddle numbers its optimizer's names by how many layers a process has built.
                 is_renamed = name not in ours and kind is Kind.OPTIMIZER
