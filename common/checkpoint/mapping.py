@@ -73,9 +73,11 @@ def read(path: Path) -> dict[Any, Any]:
         text = path.read_text("utf-8-sig")
         table = _from_json(text) if path.suffix.lower() == ".json" else _from_toml(text)
         require(isinstance(table, dict) and table, "it has no table of rules")
+        # Tools reorder a table's keys, so the pattern with the most plain text comes first.
+        ordered = sorted(table, key=lambda own: (-len(PLACEHOLDER.sub("", own)), own))
         rules = {
-            tuple(map(str.strip, own.split(JOINT))) if own else None: None if to == [] else to
-            for own, to in table.items()
+            tuple(map(str.strip, own.split(JOINT))) if own else None: _target(own, table[own])
+            for own in ordered
         }
         Rules(rules)
     except (OSError, ValueError, RecursionError) as error:
@@ -83,6 +85,23 @@ def read(path: Path) -> dict[Any, Any]:
         reason = "it is not in UTF-8" if isinstance(error, UnicodeError) else reason
         raise UsageError(f"cannot use the mapping {path}: {reason}") from None
     return rules
+
+
+def _target(own: str, given: Any) -> Any:
+    """Turn the right side of a file's rule into that of a dict's."""
+    if not isinstance(given, dict):
+        return None if given == [] else given
+    require(
+        "parts" in given and given.keys() <= {"parts", "shares", GROUPS},
+        f"the table for {own} takes parts, shares and groups. In TOML, a name needs quotes",
+    )
+    parts = _patterns(given["parts"])
+    shares = given.get("shares", [1] * len(parts))
+    require(
+        isinstance(shares, list) and len(shares) == len(set(parts)) == len(parts),
+        f"the table for {own} needs different parts, and a list with a share for each",
+    )
+    return dict(zip(parts, shares, strict=True)) | {GROUPS: given.get(GROUPS, 1)}
 
 
 def _from_json(text: str) -> Any:
@@ -116,10 +135,6 @@ class _Rule:
         self.transposed = True in marks
         where = f"in the mapping's rule for {self.own[0]}"
         require(len(marks) <= 1, f"{where}, all names or none must end in {TRANSPOSE}")
-        require(
-            not any(isinstance(share, Mapping | str) for share in self.shares),
-            f"{where}, the shares of the rows must be numbers. In TOML, a name needs quotes",
-        )
         require(
             all(type(share) is int and share > 0 for share in (*self.shares, self.groups)),
             f"{where}, the shares of the rows and the groups must be whole numbers from 1 up",

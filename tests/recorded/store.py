@@ -98,7 +98,7 @@ def replay(check, runs):
 
     parser = argparse.ArgumentParser()
     command.configure(parser)
-    words = [re.sub(r"^python\b", sys.executable, word) for word in check.arguments]
+    words = [re.sub(r"^python\b|^\{python\}", sys.executable, word) for word in check.arguments]
     request = command.request_of(parser.parse_args(words))
     with tempfile.TemporaryDirectory() as scratch:
         return judged(Runs(request, launch, Path(scratch), lambda *_: None))

@@ -20,6 +20,7 @@ class Check:
     says: Sequence[str] = ()
     warm: str = ""  # the modules to import only once, if the command is `python SCRIPT`
     environment: str = ""  # that of scripts/test_trainers.sh whose `python` it needs
+    # Among the arguments, `{python}` is the tests' own.
     edits: dict[str, str] = field(default_factory=dict)  # made in a copy of its script
 
     def verify(self, result):

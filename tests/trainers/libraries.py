@@ -68,8 +68,7 @@ CHECKS = [
           ["Compared at the resume, as whole tensors: data, parameters"]),
     Check("ddp on fewer ranks, by losses", ["--losses-only", *ON_ONE_RANK], "pass", [],
           ["No tensor was compared", "1.5e-05 of the loss, 128 times float32's epsilon"]),
-    Check("ddp against one rank", AGAINST_ONE_RANK, "skip", [],
-          ["no tensor was compared: the original runs on 2 ranks", "--losses-only"]),
+    Check("ddp against one rank", AGAINST_ONE_RANK, "pass", [], ["gradients ("]),
 
     # The rows of "In training libraries" in docs/findings.md.
     example("transformers killed", "transformers_trainer", "fail", [], ["status 1"],

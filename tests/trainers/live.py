@@ -29,6 +29,7 @@ class Checker(ExitStack):
         out.mkdir(parents=True, exist_ok=True)
         with socket.create_server(("127.0.0.1", 0)) as free:
             arguments = [w.replace("{port}", str(free.getsockname()[1])) for w in check.arguments]
+        arguments = [sys.executable if word == "{python}" else word for word in arguments]
         if check.edits:
             at = arguments.index("--") + 2
             source = (ROOT / arguments[at]).read_text()

@@ -1,1 +1,1 @@
-"""`check --against`: compares a port with its original, layer by layer. See docs/porting.md."""
+"""`check --against`: compares a port with its original, layer by layer. See docs/against.md."""

@@ -72,8 +72,8 @@ def _doubt(request: Request, original: Recording, port: Recording, steps: int, r
     if original.has_tensors or port.has_tensors:
         return (
             f"The losses are the same in {span(original.numbers)}, but no tensor was compared: "
-            f"{reason}. Wrong gradients can leave the losses as they are.\nCompare the two on one "
-            "rank each. To accept a verdict on the losses alone, pass --losses-only."
+            f"{reason}. Wrong gradients can leave the losses as they are.\n"
+            "To accept a verdict on the losses alone, pass --losses-only."
         )
     unseen = repeatability.unseen_ranks([original, port])
     return said(unseen) if unseen else ""
