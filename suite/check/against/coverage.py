@@ -87,7 +87,8 @@ def doubt(agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun)
     """Say why the places that agree are too few for a pass, if they are."""
     if min(len(run.original.steps), len(run.port.steps)) < 2:
         return ["Only one step could be compared. Raise --steps."]
-    changed = dict.fromkeys(name for step in steps for name in _changed_and_unpaired(step))
+    ended = (step for step in steps if step.original.after and step.port.after)
+    changed = dict.fromkeys(name for step in ended for name in _changed_and_unpaired(step))
     if names := [name for name in changed if not run.is_ignored(name)]:
         return [
             f"All that was compared agrees, but training also changes {abridged(names, 4)}.",
@@ -114,14 +115,19 @@ def left_out(step: TracedStep) -> list[str]:
     for side, trace, unpaired in zip(
         SIDES, (step.original, step.port), pairing.unpaired, strict=True
     ):
-        if names := [f"{name} {trace.tensors[name].shape}" for name in unpaired]:
+        if names := [
+            f"{name} {trace.tensors[name].shape}"
+            for name in unpaired
+            if not trace.tensors[name].is_idle
+        ]:
             notes.append(f"Not compared, of the {side}'s tensors: {abridged(names, 4)}.")
         if trace.unwatched:
             notes.append(f"The {side} {trace.unwatched}, so some or all calls went unseen.")
     if guessed := dict.fromkeys(step.port.tensors[name].name for name in sorted(pairing.guessed)):
-        first = pairing.arrangements.get(min(pairing.guessed), "")
+        is_grouped = any("blocks" in pairing.arrangements.get(n, "") for n in pairing.guessed)
         notes.append(
-            f"The arrangement of {abridged(list(guessed), 2)} was taken from the shapes ({first})."
+            f"The arrangement of {abridged(list(guessed), 2)} was taken from the shapes"
+            f"{', with grouping by head' if is_grouped else ''}."
         )
     has_buffers = any(each.is_buffer for each in step.original.tensors.values())
     if has_buffers and step.original.passes != step.port.passes:

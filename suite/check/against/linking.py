@@ -61,7 +61,9 @@ def link(original: Trace, port: Trace, rules: Rules, same_start: bool, guess: Gu
         _add(ours, original, name, Link(name, source, original.tensors[name].shape))
     for name in found.unpaired[1]:
         _add(theirs, port, name, Link(name, "", port.tensors[name].shape))
-    lacking = (n for n in found.unpaired[1] if port.tensors[n].is_trained)
+    lacking = (
+        n for n in found.unpaired[1] if port.tensors[n].is_trained and not port.tensors[n].is_idle
+    )
     return Linking(ours, theirs, found, [name for name in lacking if name not in search.left_out])
 
 
@@ -71,7 +73,10 @@ class _Search:
         self.claims: list[Claim] = []
         self.left_out: set[str] = set()
         # What is not linked yet, under all the names of tied tensors.
-        self._ours, self._theirs = dict.fromkeys(original.tensors), dict.fromkeys(port.tensors)
+        self._ours, self._theirs = (
+            dict.fromkeys(name for name, each in trace.tensors.items() if not each.is_idle)
+            for trace in (original, port)
+        )
         self._layers = defaultdict(list)  # the port's tensors
         for name in port.tensors:
             self._layers[owner(name)].append(name)
@@ -86,7 +91,7 @@ class _Search:
         self.left_out = self._theirs.keys() - {name for each in matches for name in each.own}
         for name in self.left_out:
             del self._theirs[name]
-        for name in filter(rules.leaves_out, self.original.tensors):
+        for name in list(filter(rules.leaves_out, self._ours)):
             del self._ours[name]
         for match in matches:
             if match != Match(match.own[:1], match.own[:1]):
@@ -94,10 +99,12 @@ class _Search:
 
     def is_alike(self) -> bool:
         """Whether each side has all the other's starting values."""
-        tensors = [t for t in self.port.tensors.values() if t.files]
+        tensors = [
+            self.port.tensors[name] for name in self._theirs if self.port.tensors[name].files
+        ]
         whole = {name for tensor in tensors for name in tensor.equals}
         blocks = self._covered(name for name, t in self.port.tensors.items() if t.blocks)
-        lacking = {n for n, t in self.original.tensors.items() if t.files} - whole - blocks
+        lacking = {n for n in self._ours if self.original.tensors[n].files} - whole - blocks
         return not lacking and all(tensor.equals or tensor.blocks for tensor in tensors)
 
     def by_equal_values(self, may_repeat: bool = False) -> None:

@@ -73,9 +73,12 @@ def described(
     settings = _differing_settings(step, place).values()
     lines += [f"  {'' if at else 'settings:':<10}{each}" for at, each in enumerate(settings)]
     facts = [*_facts(step, place), *patterns.found(step, place, passed)]
-    advice = "" if settings or facts else _advice(step, place)
+    arranged = _arrangements(step, place)
+    advice = (
+        "" if settings or facts or (arranged and place.stage == START) else _advice(step, place)
+    )
     lines += filter(None, [*facts, framework_differences.explanation(step, place) or advice])
-    lines += _arrangements(step, place)
+    lines += arranged
     drawing = _draws(step, place, earlier)
     if len(drawing) == 1:
         lines.append(f"Only the {drawing[0]} draws random numbers there, as dropout does.")

@@ -18,7 +18,6 @@ from sameloss.suite.check.against.places import (
     BATCH,
     CLIP,
     GRADIENT,
-    INPUT,
     LOSS,
     OUTPUT,
     START,
@@ -75,7 +74,7 @@ def _activation(step: TracedStep, place: Place, rearranged: Sequence[Place]) -> 
         yield f"The values of {count} ranks add up to the original's: they were never summed."
     elif (factor := factor_of(values.ours, values.theirs, place.bound) or 1) != 1:
         yield f"It is {_times(factor)} times the original's."
-    elif place.stage == INPUT and rearranged and layouts.is_partial(last := rearranged[-1]):
+    elif rearranged and layouts.is_partial(last := rearranged[-1]):
         still = "" if are_same else ", and the ranks still differ here"
         yield f"The output of `{last.names[1]}` is right once it is summed over the ranks{still}."
     if place.stage == OUTPUT and step.is_pooled:

@@ -45,6 +45,7 @@ class Tensor:
     # Ranks that split a tensor by hand hold several under one name. Each gets its rank added.
     name: str = ""  # without that
     ranks: list[int] = field(default_factory=list)
+    is_idle: bool = False  # whether a pipeline's stage has built it, and does not use it
     # An outline says more of its starting values.
     is_constant: bool = False
     files: list[str] = field(default_factory=list)  # in the store

@@ -40,6 +40,14 @@ def prefixes_of(reports: Sequence[Report], stages: Sequence[int]) -> list[str]:
                 starts[piece.name].setdefault(stage, (piece.cover, piece.sketch.tobytes()))
     shared = [set(each.values()) for each in starts.values() if len(each) > 1]
     clash = len(shared) > MOST_TIED or any(len(dict(each)) < len(each) for each in shared)
+    callers: dict[str, set[int]] = defaultdict(set)
+    for report, stage in zip(reports, stages, strict=True):
+        for layer in _called(report.calls):
+            callers[layer].add(stage)
+    # Layers that are numbered across the stages are never called in two of them.
+    clash |= any(
+        len(each) > 1 and name.split(".")[-1].isdecimal() for name, each in callers.items()
+    )
     return [f"stage {stage}: " if clash else "" for stage in stages]
 
 
@@ -99,13 +107,20 @@ def merged(
         whole.ranks.append(replace(step.ranks[0], stage=stages[rank], prefix=prefix))
         for name, layer in step.layers.items():
             whole.layers.setdefault(prefix + name, replace(layer, ranks=[])).ranks.append(rank)
+        used = {*reports[rank].trained, *_called(reports[rank].calls)}
         for name, tensor in step.tensors.items():
+            is_idle = (
+                any(stages)
+                and tensor.is_trained
+                and used.isdisjoint((tensor.first_name, tensor.layer))
+            )
             first = own[tensor.first_name]
             tied = prefix + name + first.removeprefix(prefix + tensor.first_name)
             named = replace(
                 tensor, layer=prefix + tensor.layer, name=prefix + name, first_name=first
             )
-            entry = whole.tensors.setdefault(tied, replace(named, ranks=[]))
+            entry = whole.tensors.setdefault(tied, replace(named, ranks=[], is_idle=True))
+            entry.is_idle &= is_idle
             entry.ranks.append(rank)
         whole.rules |= {own.get(name, name): rule for name, rule in step.rules.items()}
         whole.gradients |= dict.fromkeys(own.get(name, name) for name in step.gradients)
@@ -178,6 +193,12 @@ def _is_same(ours: Replica, theirs: Replica) -> bool:
     return a.shape == b.shape and (
         a.tobytes() == b.tobytes() or bool(np.linalg.norm(a - b) <= ROUNDING * np.linalg.norm(a))
     )
+
+
+def _called(trees: Sequence[CallTree]) -> Iterator[str]:
+    for tree in trees:
+        yield tree.layer
+        yield from _called(tree.children)
 
 
 def _numbered(trees: Sequence[CallTree]) -> Iterator[tuple[int, CallTree]]:

@@ -63,8 +63,10 @@ def _obstacle(reports: list[Report]) -> str:
 
 def _find_starts(port: Trace, original: Trace) -> None:
     """Note where the original has the starting values of each of the port's tensors."""
-    sources = {name: each for name, each in original.tensors.items() if each.files}
-    tensors = {name: each for name, each in port.tensors.items() if each.files}
+    sources = {
+        name: each for name, each in original.tensors.items() if each.files and not each.is_idle
+    }
+    tensors = {name: each for name, each in port.tensors.items() if each.files and not each.is_idle}
     types = {each.dtype for each in (*sources.values(), *tensors.values())}
     coarsest = next(each for each in EPSILONS if each in types or each == "float32")
     by_size: dict[int, list[str]] = defaultdict(list)
