@@ -89,6 +89,7 @@ ROWS = {
                     "`2.down` is right once it is summed"),
     "tp same shard": (laid_out("one", "tp same_shard"), "fail", "starting value of `2.up.",
                       "only 50% of it"),
+    "flat shards": (laid_out("one", "flat"), "skip", "reduced gradients went unseen"),
     "stages": (laid_out("one", "stages"), "pass", "gradients (17), updates (17)"),
     "out of stages": (laid_out("stages other_seed", "one", SAME), "pass", "updates (17)"),
     "fused": (laid_out("one", "one fused unusual"), "pass", "gradients (17), updates (17)"),

@@ -53,6 +53,12 @@ def chain(*middle, padding=None):
     return nn.Sequential(nn.Embedding(10, 8, padding), nn.Linear(8, 8), *middle, nn.Linear(8, 8))
 
 
+def normed_convolution():
+    if is_torch:
+        return nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 4, 3, padding=1))
+    return nn.utils.weight_norm(nn.Conv1D(6, 4, 3, padding=1))
+
+
 model = {
     "chain": lambda: chain(nn.Tanh()),
     "compiled": lambda: chain(nn.Tanh()),
@@ -66,6 +72,7 @@ model = {
     "normed": lambda: nn.Sequential(nn.Embedding(10, 8), Scaled(), nn.LayerNorm(8, 1e-5)),
     "other_epsilon": lambda: nn.Sequential(nn.Embedding(10, 8), Scaled(), nn.LayerNorm(8, 1e-6)),
     "sparse": lambda: nn.Sequential(nn.Embedding(10, 8, sparse=True), nn.Linear(8, 8)),
+    "weight_norm": lambda: nn.Sequential(nn.Embedding(10, 8), normed_convolution()),
     "named": Named,
     "encoder": lambda: Encoder(0.0),
     "attention_dropout": lambda: Encoder(0.1),

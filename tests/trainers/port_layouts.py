@@ -173,13 +173,24 @@ elif layout == "fsdp":
 elif layout == "fsdp1":
     model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 parameters = list(model.parameters())
-optimizer = (LateEpsilon if "formula" in words else torch.optim.Adam)(parameters, 0.01, eps=1e-4)
+if layout == "flat":  # ZeRO by hand
+    shard = nn.Parameter(nn.utils.parameters_to_vector(parameters).chunk(dp)[rank].detach())
+optimizer = (LateEpsilon if "formula" in words else torch.optim.Adam)(
+    [shard] if layout == "flat" else parameters, 0.01, eps=1e-4
+)
 for step in range(1, 40):
     learn(*batch(step))
     if "late_decay" in words and step == 5:
         parameters[0].data *= 0.9
+    if layout == "flat":
+        gradients = torch.cat([each.grad.flatten() for each in parameters])
+        shard.grad = summed(gradients, "dp").chunk(dp)[rank] / dp
     optimizer.step()
-    optimizer.zero_grad()
+    if layout == "flat":
+        whole = torch.empty(len(gradients))
+        dist.all_gather(list(whole.chunk(dp)), shard.detach())
+        nn.utils.vector_to_parameters(whole, parameters)
+    model.zero_grad()
     if "eval" in words and step % 4 == 0:
         with torch.no_grad():
             model.eval()(batch(100)[0])

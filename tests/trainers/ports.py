@@ -54,6 +54,7 @@ ROWS = {
                "no tensor of the original for 3.weight, 3.bias"),
     "padded": (formed("padded", "padded", SAME), "fail", "output of `0`", "frameworks differ here"),
     "encoder": (formed("encoder", "encoder", SAME), "pass", "updates (17)"),
+    "weight norm": (formed("weight_norm", "weight_norm", SAME), "pass", "updates (4)"),
     "dropout": (formed("attention_dropout", "attention_dropout", SAME), "skip",
                 "`block.self_attn`", "masks cannot agree"),
     "compiled": (formed("compiled", "compiled", SAME), "pass", "The port is compiled"),

@@ -127,23 +127,27 @@ def fused(
         [name for names in by_layer(t, left) for name in names if len(t.tensors[name].shape) == 2]
         for t, left in zip(traces, (ours, theirs), strict=True)
     ]
+    taken: list[set[str]] = [set(), set()]
     for side, trace in enumerate(traces):
-        other, parts = traces[1 - side], sides[1 - side]
-        for name in list(sides[side]):
-            shape = trace.tensors[name].shape
-            runs = list(_runs(other, parts, shape))
-            if named := [run for run in runs if owner(owner(run[0])) == owner(owner(name))]:
-                runs = named
-            elif any(other.tensors[each].shape == shape for each in parts):
+        other = traces[1 - side]
+        runs, plain = (
+            _runs(other, sides[1 - side]),
+            {(*other.tensors[n].shape,) for n in sides[1 - side]},
+        )
+        for name in (each for each in sides[side] if each not in taken[side]):
+            shape = (*trace.tensors[name].shape,)
+            # If its shape is also that of a single tensor, only the name of its parent can tell.
+            candidates = runs[shape, owner(owner(name))] or (
+                [] if shape in plain else runs[shape, None]
+            )
+            if not (run := next(filter(taken[1 - side].isdisjoint, candidates), None)):
                 continue
-            if not runs:
-                continue
-            shapes = [other.tensors[each].shape for each in runs[0]]
-            groups = _heads(traces, side, name, runs[0], shapes) if guess.by_head else 1
-            both = [(runs[0], shapes), ([name], [shape])][:: 1 if side else -1]
+            shapes = [other.tensors[each].shape for each in run]
+            groups = _heads(traces, side, name, run, shapes) if guess.by_head else 1
+            both = [(run, shapes), ([name], [list(shape)])][:: 1 if side else -1]
             yield from (replace(c, is_guess=True) for c in _joined(*both[0], *both[1], groups))
-            sides[side].remove(name)
-            parts[:] = [each for each in parts if each not in runs[0]]
+            taken[side].add(name)
+            taken[1 - side].update(run)
 
 
 def described(claims: Sequence[Claim], source: Tensor) -> str:
@@ -190,14 +194,18 @@ def _chunked_axis(whole: Tensor, shard: Tensor) -> int | None:
     return axes[0] if len(axes) == 1 and not whole.shape[axes[0]] % shard.shape[axes[0]] else None
 
 
-def _runs(trace: Trace, names: Sequence[str], shape: Sequence[int]) -> Iterator[Sequence[str]]:
+def _runs(trace: Trace, names: Sequence[str]) -> dict[object, list[Sequence[str]]]:
+    """List the runs of sibling matrices by their joined shape and their parent, or None for any."""
+    found: dict[object, list[Sequence[str]]] = defaultdict(list)
     for start in range(len(names)):
         for run in (names[start : start + count] for count in range(MOST_FUSED, 1, -1)):
-            shapes = [trace.tensors[name].shape for name in run]
-            kinds = {(owner(owner(n)), s[1]) for n, s in zip(run, shapes, strict=True)}
-            rows = sum(each[0] for each in shapes)
-            if len(run) > 1 and len(kinds) == 1 and [rows, shapes[0][1]] == shape:
-                yield run
+            kinds = {(owner(owner(name)), trace.tensors[name].shape[1]) for name in run}
+            if len(run) > 1 and len(kinds) == 1:
+                ((parent, width),) = kinds
+                shape = sum(trace.tensors[name].shape[0] for name in run), width
+                found[shape, parent].append(run)
+                found[shape, None].append(run)
+    return found
 
 
 def _heads(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sameloss.suite.check.against.pairing import Pairing, around, last_word
 from sameloss.suite.check.probe.trace import Event, Trace
 
-NAME, WORD, KIND = MARKS = ("name", "last word of the name", "class")
+NAME, WORD, KIND, PARENT = MARKS = ("name", "last word of the name", "class", "word in its parent")
 
 
 @dataclass(eq=False)
@@ -54,7 +54,8 @@ def calls_of(trace: Trace) -> list[Call]:
 
 def paired_calls(original: Trace, port: Trace, pairing: Pairing) -> list[CallPair]:
     """Pair the two sides' calls. Those of paired layers that hold tensors go by their number. Any
-    other goes by the last of those before it, and by its layer's name or class."""
+    other goes by the last of those before it, and by its layer's name or class; or else by the
+    call around it and its name there."""
     ours, theirs = calls_of(original), calls_of(port)
     counts = [Counter(call.layer for call in side) for side in (ours, theirs)]
     holders = _holders(original)
@@ -86,8 +87,9 @@ def _placed(
         anchor = anchors.get(call, anchor)
         if call not in taken and call.layer not in holders:
             word = last_word(call.layer)
-            marks = {NAME: call.layer, WORD: word, KIND: trace.layers[call.layer].kind.lower()}
+            marks = {NAME: call.layer, KIND: trace.layers[call.layer].kind.lower()}
+            at = (call.parent and anchors.get(call.parent)) if by == PARENT else anchor
             is_leaf = call.span[1] == call.span[0] + 1
-            if by == NAME or (is_leaf and not (by == WORD and word.isdecimal())):
-                counts[place := (anchor, marks[by])] += 1
+            if by == NAME or (is_leaf and at is not None and (by == KIND or not word.isdecimal())):
+                counts[place := (at, marks.get(by, word))] += 1
                 yield (place, counts[place]), call

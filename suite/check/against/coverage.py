@@ -10,6 +10,7 @@ from sameloss.suite.check.against.patterns import SIDES
 from sameloss.suite.check.against.places import Place, TracedStep
 from sameloss.suite.check.against.whole_run import RATE, WholeRun
 from sameloss.suite.check.messages import span
+from sameloss.suite.check.probe.trace import Trace
 from sameloss.suite.results import Difference
 
 WIDE = 0.1  # of a value: a pass mentions bounds above it
@@ -87,6 +88,11 @@ def doubt(agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun)
     """Say why the places that agree are too few for a pass, if they are."""
     if min(len(run.original.steps), len(run.port.steps)) < 2:
         return ["Only one step could be compared. Raise --steps."]
+    if side := unseen_gradients(steps[0].original, steps[0].port):
+        return [
+            f"All that was compared agrees, but the {side}'s reduced gradients went unseen: on "
+            "several ranks, an optimizer must step on the model's parameters or a library's shards."
+        ]
     ended = (step for step in steps if step.original.after and step.port.after)
     changed = dict.fromkeys(name for step in ended for name in _changed_and_unpaired(step))
     if names := [name for name in changed if not run.is_ignored(name)]:
@@ -102,6 +108,12 @@ def doubt(agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun)
                 "Raise the learning rate, or shorten the warm-up, in both commands.",
             ]
     return []
+
+
+def unseen_gradients(*traces: Trace) -> str:
+    """Name the side on whose ranks no optimizer shows when the gradients are reduced, if any."""
+    sides = zip(SIDES, traces, strict=True)
+    return next((side for side, each in sides if each.ranks[1:] and not each.is_stepped), "")
 
 
 def left_out(step: TracedStep) -> list[str]:
@@ -148,7 +160,7 @@ def _unpaired_calls(step: TracedStep) -> list[str]:
     for index, trace in enumerate((step.original, step.port) if step.calls else ()):
         seen = {each.names[index] for each in outputs}
         called = dict.fromkeys(call.layer for call in calls_of(trace))
-        if names := [name or "the model" for name in called if name not in seen]:
+        if names := [name.rstrip(": ") or "the model" for name in called if name not in seen]:
             lines.append(f"Not compared, of the {SIDES[index]}'s modules: {abridged(names, 4)}.")
     return lines
 

@@ -73,7 +73,8 @@ class Walk:
         loss = self.run.losses.get(self._number(step))
         # A mistake in the loss reaches the last layer's gradient.
         last = next((each for each in gradients if not each.is_noise), None)
-        is_judged = not self.run.is_split or (last is not None and last.differs)
+        is_sure = not (self.run.is_split or step.original.reached)  # the run had other weights
+        is_judged = is_sure or (last is not None and last.differs)
         places = [*(() if step.original.index else step.starts()), *step.reached(), *step.forward()]
         places += [loss] if loss and (is_judged or not loss.differs) else []
         return self._heeded([*places, *gradients, *step.clips(), *step.updates(), *step.buffers()])

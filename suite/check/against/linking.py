@@ -86,8 +86,7 @@ class _Search:
 
     def by_rules(self, rules: Rules) -> None:
         matches, problems = rules.apply(list(self._theirs))
-        for problem in problems:
-            require(False, problem)
+        require(not problems, "; ".join(problems))
         self.left_out = self._theirs.keys() - {name for each in matches for name in each.own}
         for name in self.left_out:
             del self._theirs[name]

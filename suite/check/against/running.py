@@ -10,7 +10,7 @@ from sameloss.common.checkpoint.mapping import Rules
 from sameloss.common.errors import UsageError
 from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
-from sameloss.suite.check.against import messages
+from sameloss.suite.check.against import coverage, messages
 from sameloss.suite.check.against.arrangements import GUESSES
 from sameloss.suite.check.against.bounds import Rounding
 from sameloss.suite.check.against.judging import Walk, judge_port, suspect_step
@@ -159,6 +159,8 @@ class _Comparison:
         fines = [*(fine.traces if fine else ()), *[None] * TRACED_STEPS]
         traces = zip(original.traces, port.traces, fines, coarse.traces, strict=False)
         steps = [TracedStep(*each, linking.pairing, self._rounding) for each in traces]
+        if coverage.unseen_gradients(*self._outlines):  # the two then drift apart from step 2 on
+            return steps[:1]
         # What is recorded depends on the number of backward passes in the first step.
         passes = tuple(each.passes for each in self._outlines)
         return steps[:1] + list(
@@ -188,7 +190,7 @@ class _Comparison:
         plan = replace(
             plan,
             pools=len(splits) > 1 or len(outline.ranks) > 1,
-            passes=0 if outline.is_stepped else outline.passes,
+            passes=0 if outline.is_stepped or outline.ranks[1:] else outline.passes,
             store=str(self.store),
             links=side.links,
             prefixes=[each.prefix for each in outline.ranks],

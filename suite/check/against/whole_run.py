@@ -30,9 +30,9 @@ class WholeRun:
 
     @property
     def is_split(self) -> bool:
-        """Whether the two spread a step over ranks or micro-batches in other ways. Then only a
+        """Whether the two may spread a step over ranks or micro-batches in other ways. Then only a
         guess relates their losses, and a gap in those fails nothing by itself."""
-        return len(set(self._splits)) > 1
+        return len(set(self._splits)) > 1 or self.original.world > 1
 
     @property
     def _splits(self) -> list[tuple[int, int]]:
