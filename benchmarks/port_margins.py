@@ -53,6 +53,8 @@ def results_of(listed):
         for label, words, warm in listed:
             with tempfile.TemporaryDirectory() as folder:
                 results[label], _ = checker.run(kind(label, words, "", warm=warm), Path(folder))
+            if results[label].status != "pass":
+                print(f"{label}: {results[label].message}", flush=True)
     return results
 
 
@@ -60,9 +62,6 @@ def margins(name, options):
     """Return the number of false alarms."""
     results = results_of(checks(name, options))
     passed = {label: each for label, each in results.items() if each.status == "pass"}
-    for label, result in results.items():
-        if label not in passed:
-            print(f"{name}, {label}: {result.message}")
     if passed:
         label = max(passed, key=lambda each: passed[each].closest.ratio)
         worst = passed[label].closest

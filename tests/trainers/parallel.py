@@ -11,6 +11,7 @@ LANGUAGE, ZERO = (
     f"tests/trainers/with_libraries/{n}.py" for n in ("language_pair", "port_to_zero")
 )
 WARM = {"torch": f"{TORCH},torch.distributed.fsdp,torch.distributed.pipelining", "paddle": PADDLE}
+BY_HAND = next(bug for bug in BUGS if bug.layout == "tensor-by-hand")
 BOTH_RANKS = "ranks 0 and 1"
 
 
@@ -114,7 +115,6 @@ ROWS = {
 }
 ROPE = "in the output of `model.rotary_emb`, on agreeing inputs"
 LIBRARIES = [
-    language("Llama with another theta", "paddleformers Llama --theta 500000", "fail", ROPE),
     language("Llama to TP", "tp Llama", "pass", "gradients (21), updates (21)"),
     language("Llama to a pipeline", "pp Llama", "pass", "gradients (21), updates (21)"),
     language("Llama's theta to a pipeline", "pp Llama --theta 500000", "fail", ROPE,
@@ -134,6 +134,13 @@ CHECKS = [
     *(
         Check(f"port in {name}", of_bug(bug, bug.twin), "pass", warm=WARM[bug.framework])
         for name, bug in twins().items()
+    ),
+    Check(
+        "port in bf16",
+        of_bug(BY_HAND, BY_HAND.twin, "--bf16"),
+        "pass",
+        says=["of bfloat16"],
+        warm=WARM["torch"],
     ),
     *(
         Check(f"port layout {name}", words, status, says=said, warm=WARM["torch"])

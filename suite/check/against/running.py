@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sameloss.common.checkpoint.mapping import Rules
 from sameloss.common.errors import UsageError
+from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.against import coverage, messages
@@ -211,7 +212,10 @@ class _Comparison:
 
     @property
     def _rounding(self) -> Rounding:
-        return Rounding(repeatability.coarsest_type([self.reference, self.outline]))
+        """The outputs show an autocast that starts inside the model."""
+        types = {dtype for each in self._outlines for dtype in each.types}
+        types.add(repeatability.coarsest_type([self.reference, self.outline]))
+        return Rounding(next(each for each in EPSILONS if each in types))
 
 
 def _by_losses(runs: Runs, reference: Recording, reason: str) -> Result:

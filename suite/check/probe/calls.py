@@ -13,6 +13,7 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.state.columns import Columns, pooled
+from sameloss.common.state.dtypes import EPSILONS, dtype_of
 from sameloss.common.state.sketches import sketch
 from sameloss.suite.check.probe.trace import CallTree, Event, Report, TracePlan, Value
 from sameloss.suite.check.probe.values import leaves
@@ -106,10 +107,11 @@ class Calls:
             old.columns = [pooled(old.columns + new.columns)]
 
     def _values(self, given: Any, is_output: bool) -> Iterator[Value]:
-        if self._plan.is_outline:
-            return
+        types = self._report.trace.types
         for leaf in leaves(list(given.values()) if isinstance(given, Mapping) else given):
-            if (values := self._numbers(leaf)) is None:
+            dtype = dtype_of(leaf) if self._reader.tensors.is_tensor(leaf) else ""
+            types += [dtype] if is_output and dtype in EPSILONS and dtype not in types else []
+            if self._plan.is_outline or (values := self._numbers(leaf)) is None:
                 continue
             shape, is_float = list(values.shape), values.dtype.kind == "f"
             if not self._plan.pools:

@@ -94,6 +94,7 @@ class Trace:
     before: dict[str, Array] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)  # of the first forward pass, or pooled
     draws: int = 0  # by the first backward pass
+    types: list[str] = field(default_factory=list)  # of the calls' floats
     passes: int = 0
     # As a clip gets them, or else the optimizer. A sparse one is left out.
     gradients: dict[str, Array | None] = field(default_factory=dict)
