@@ -9,12 +9,14 @@ import lzma
 import re
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, is_dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from sameloss.common.state.sketches import WIDTH
 from sameloss.suite.check.checking import judged
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.runner.launcher import CommandError
@@ -22,6 +24,7 @@ from sameloss.suite.check.runs import Runs
 from sameloss.suite.cli import check as command
 
 HERE = Path(__file__).parent
+SUMS = 48  # of a shortened sketch
 # A traceback or a log names the folders of the machine that it came from.
 FOLDER = re.compile(r"(?<![\w.}])/(?:[^\s/\"']+/)+")
 
@@ -102,3 +105,32 @@ def replay(check, runs):
     request = command.request_of(parser.parse_args(words))
     with tempfile.TemporaryDirectory() as scratch:
         return judged(Runs(request, launch, Path(scratch), lambda *_: None))
+
+
+def lightened(check, runs):
+    """Keep as few traced steps and as short sketches as still give the check's verdict."""
+    for steps in (1, 2, None):
+        light = {
+            label: run
+            if isinstance(run, Failure)
+            else replace(
+                run, traces=_shortened(run.traces[:steps]), evaluation=_shortened(run.evaluation)
+            )
+            for label, run in runs.items()
+        }
+        with suppress(AssertionError, KeyError):  # with fewer steps, it may ask for other runs
+            check.verify(replay(check, light))
+            return light
+    return runs
+
+
+def _shortened(value):
+    """Some of a sketch's sums are a sketch too, once they are scaled."""
+    if isinstance(value, np.ndarray):
+        short = value[:SUMS] * (WIDTH / SUMS) ** 0.5 if len(value) == WIDTH else value
+        return short.astype(np.float32).astype(float)
+    if is_dataclass(value):
+        return replace(value, **_shortened(vars(value)))
+    if isinstance(value, dict):
+        return {key: _shortened(each) for key, each in value.items()}
+    return type(value)(map(_shortened, value)) if isinstance(value, list | tuple) else value

@@ -11,6 +11,8 @@ from recorded import store
 from trainers.catalogue import GROUPS, checks
 from trainers.live import Checker
 
+HEAVY = ("parallel",)  # whole, its traces would take tens of megabytes
+
 
 def main(patterns):
     known, wrong = checks(), []
@@ -23,7 +25,7 @@ def main(patterns):
                 result, runs = checker.run(known[name][1], Path(folder, str(index)))
                 try:
                     known[name][1].verify(result)
-                    fresh[name] = runs
+                    fresh[name] = store.lightened(known[name][1], runs) if group in HEAVY else runs
                 except AssertionError:
                     wrong.append(name)
         if fresh:

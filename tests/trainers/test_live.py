@@ -40,7 +40,7 @@ def checker():
 def outline(runs):
     """What does not depend on the processor or on timing: the runs, their steps and their keys."""
     return {
-        label: (run.numbers, [{*step.start, *step.end} for step in run.steps[:1]], len(run.traces))
+        label: (run.numbers, [{*step.start, *step.end} for step in run.steps[:1]], not run.traces)
         for label, run in runs.items()
         if not isinstance(run, store.Failure) and not label.endswith("again")  # noise decides
     }
@@ -52,7 +52,7 @@ def test_the_verdict(checker, tmp_path, name):
     result, runs = checker.run(check, tmp_path / "with space")
     check.verify(result)
     assert outline(runs) == outline(store.stored(group)[name]), "its recording is out of date"
-    assert not list(tmp_path.rglob("store/*.npy"))  # a port's whole gradients
+    assert not list(tmp_path.rglob("store/gradient-*"))  # a port's whole gradients
 
 
 def test_each_quick_check_exists():

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 from sameloss.common.state.distances import MULTIPLE
 from sameloss.common.state.dtypes import EPSILONS
+from sameloss.suite.check.recording import Recording
+from sameloss.suite.check.repeatability import coarsest_type
 
 EPSILON = EPSILONS["float32"]
 COARSE_SHARE = 1024 * EPSILON
@@ -59,6 +61,12 @@ class Rounding:
             "The bounds come from running the original again with slightly changed weights, by the "
             f"rounding of {self.dtype}."
         )
+
+
+def rounding_of(*runs: Recording) -> Rounding:
+    """The modules' outputs also show an autocast that starts inside the model."""
+    types = {dtype for run in runs for trace in run.traces[:1] for dtype in trace.types}
+    return Rounding(next(each for each in EPSILONS if each in {*types, coarsest_type(runs)}))
 
 
 def epsilon(*dtypes: str) -> float:

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from sameloss.common.checkpoint.mapping import Rules
 from sameloss.common.errors import UsageError
-from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.against import coverage, messages
 from sameloss.suite.check.against.arrangements import GUESSES
-from sameloss.suite.check.against.bounds import Rounding
+from sameloss.suite.check.against.bounds import Rounding, rounding_of
 from sameloss.suite.check.against.judging import Walk, judge_port, suspect_step
 from sameloss.suite.check.against.linking import Linking, Side, link
 from sameloss.suite.check.against.losses import judge_losses
@@ -212,10 +211,7 @@ class _Comparison:
 
     @property
     def _rounding(self) -> Rounding:
-        """The outputs show an autocast that starts inside the model."""
-        types = {dtype for each in self._outlines for dtype in each.types}
-        types.add(repeatability.coarsest_type([self.reference, self.outline]))
-        return Rounding(next(each for each in EPSILONS if each in types))
+        return rounding_of(self.reference, self.outline)
 
 
 def _by_losses(runs: Runs, reference: Recording, reason: str) -> Result:
