@@ -17,14 +17,17 @@ def command(script, layout, lost="none"):
     return ["python", *LAUNCH, script, "{dir}", layout, lost]
 
 
+def resuming(first, second):
+    return ["--cpu-bridge", "--resume-with", shlex.join(second), "--", *first]
+
+
 def change(name, script, saved, resumed):
     environment = "trainers-paddle" if script == LLAMA else ""
     for lost, ending, verdict in (
         ("none", "", ("pass", [])),
         ("moments", " without moments", ("fail", ["optimizer"], [SMALL[script]])),
     ):
-        other = shlex.join(command(script, resumed, lost))
-        arguments = ["--cpu-bridge", "--resume-with", other, "--", *command(script, saved)]
+        arguments = resuming(command(script, saved), command(script, resumed, lost))
         yield Check(
             f"{name} {saved} to {resumed}{ending}", arguments, *verdict, environment=environment
         )
@@ -35,4 +38,12 @@ CHECKS = [
     *change("fleet", FLEET, "sharding", "tp"),
     *change("fleet", FLEET, "sharding", "one rank"),
     *change("paddleformers", LLAMA, "tp", "pp"),
+    Check(
+        "paddleformers tied tp to pp",
+        resuming(command(LLAMA, "tp", "tied"), command(LLAMA, "pp", "tied")),
+        "fail",
+        ["optimizer"],
+        ["The replicas of model.embed_tokens.weight moment1 differ in the resumed run"],
+        environment="trainers-paddle",
+    ),
 ]

@@ -78,8 +78,15 @@ def test_a_shard_that_no_rank_has_is_lost():
 def test_a_replica_whose_moments_are_zeros_is_found():
     resumed = ranks({"w": A, "w/m": B}, {"w": A, "w/m": 0 * abs(B)})
     found = wholes.match(resumed, ranks({"w": A, "w/m": B}))
-    assert [(str(key), pair) for key, pair in found.apart.items()] == [("w m", (0, 1))]
+    assert [(str(key), *each) for key, each in found.apart.items()] == [("w m", True, [0, 1])]
     assert found.lost == list(found.apart)
+
+
+def test_a_replica_with_no_moments_is_found_unless_it_never_keeps_any():
+    both = {"w": A, "w/m": B}
+    saved, resumed = ranks(both), ranks({"w": A}, both)
+    assert not wholes.match(resumed, saved, following=resumed).lost
+    assert [str(key) for key in wholes.match(resumed, saved, ranks(both, both)).apart] == ["w m"]
 
 
 def test_replicas_that_differed_in_the_run_that_saved_are_found():

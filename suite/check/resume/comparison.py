@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, cached_property
+from itertools import islice
 
 from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.state.keys import Key, Kind, Role
@@ -64,7 +65,8 @@ class Comparison:
         """What became of the whole tensors, if the ranks do not line up and a hook saw them."""
         if self.lines_up or self._losses_only or not self._saw_updates or self._is_another_start:
             return None
-        return wholes.match(self.run.first, self._saver.entries[self.number])
+        following = next(islice(self.run.entries.values(), 1, None), None)
+        return wholes.match(self.run.first, self._saver.entries[self.number], following)
 
     @cached_property
     def pairs(self) -> list[Pair]:

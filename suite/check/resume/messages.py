@@ -15,7 +15,6 @@ from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.facts import Facts
 from sameloss.suite.check.resume.rules import Rule
 from sameloss.suite.check.resume.saved import Compared
-from sameloss.suite.check.resume.wholes import merged
 from sameloss.suite.check.resume.written import LoneFile
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, Finding, verdict
 from sameloss.suite.results import Difference, Result
@@ -192,10 +191,9 @@ def _divergence(divergence: Divergence) -> Result:
 
 def _how(key: Key, resume: Comparison) -> str:
     """Say more of a whole tensor that differs, if more is known."""
-    if resume.matching and key in resume.matching.apart:
-        ranks = " and ".join(map(str, resume.matching.apart[key]))
-        run = "resumed run" if merged(resume.run.first)[key].has_conflict else "run that saved"
-        return f". The replicas of {key} differ in the {run}, on ranks {ranks}"
+    if resume.matching and (apart := resume.matching.apart.get(key)):
+        run, (one, other) = "resumed run" if apart.is_resumed else "run that saved", apart.ranks
+        return f". The replicas of {key} differ in the {run}, on ranks {one} and {other}"
     if resume.matching and key in resume.matching.reordered:
         return f". {key} has the right values in another order"
     return ""

@@ -67,6 +67,11 @@ class Whole:
         return next(iter(self.shards)).dtype
 
 
+class Apart(NamedTuple):
+    is_resumed: bool  # or else they differ in the run that saved
+    ranks: list[int]  # two whose copies differ
+
+
 @dataclass
 class Matching:
     """What became of each tensor of the run that saved. The keys have no rank."""
@@ -76,7 +81,7 @@ class Matching:
     reordered: list[Key] = field(default_factory=list)  # the same values in another order
     lost: list[Key] = field(default_factory=list)
     missing: list[Key] = field(default_factory=list)  # the lost slots that the resume lacks
-    apart: dict[Key, tuple[int, int]] = field(default_factory=dict)  # two ranks whose copies differ
+    apart: dict[Key, Apart] = field(default_factory=dict)  # the lost whose replicas differ
     other_type: list[Key] = field(default_factory=list)
 
 
@@ -109,14 +114,26 @@ def line_up(ours: Ranks, theirs: Ranks) -> bool:
     )
 
 
-def merged(ranks: Ranks) -> dict[Key, Whole]:
-    """Join the ranks' shards as a step begins. A master that equals its parameter is left out."""
+def merged(ranks: Ranks, following: Ranks | None = None) -> dict[Key, Whole]:
+    """Join the ranks' shards as a step begins. A master that equals its parameter is left out.
+
+    A rank may lack a slot because another rank keeps it. The `following` step shows if not."""
     found: dict[Key, Whole] = defaultdict(Whole)
     for rank, entry in ranks.items():
         start, stages = entry.before | next(iter(entry.micro_batches), {}), _stages(entry)
         for key in (key for key in entry.shards if key in start):
             for shard in entry.shards[key]:
                 found[_renamed(key, stages)].shards.setdefault(shard, rank)
+    for rank, entry in (following or {}).items():
+        stages = _stages(entry)
+        for key in entry.shards.keys() - ranks[rank].shards.keys():
+            if (
+                key.role is Role.SLOT
+                and key.slot != MASTER
+                and (whole := found.get(_renamed(key, stages)))
+            ):
+                for shard in entry.shards[key]:  # the first update has started it from zeros
+                    whole.shards[shard._replace(fingerprint=0, unordered=0, nonzero=0)] = rank
 
     def is_a_copy(key: Key) -> bool:
         weight = found.get(key._replace(role=Role.PARAMETER, slot=""))
@@ -135,9 +152,9 @@ def sampled(ranks: Ranks) -> Sampled:
     return found
 
 
-def match(ours: Ranks, theirs: Ranks) -> Matching:
+def match(ours: Ranks, theirs: Ranks, following: Ranks | None = None) -> Matching:
     """Compare the tensors with which a resumed run starts with those of the run that saved."""
-    actual, expected, found = merged(ours), merged(theirs), Matching()
+    actual, expected, found = merged(ours, following), merged(theirs), Matching()
     if _frameworks(ours) != _frameworks(theirs):
         actual, expected = _neutral(actual), _neutral(expected)
     models = {key.model for key in actual} & {key.model for key in expected}
@@ -174,7 +191,7 @@ def _by_name(found: Matching, key: Key, a: Whole, b: Whole, is_sure: bool) -> li
     if key.role is Role.BUFFER and b.has_conflict and set(a.bags) <= set(b.bags):
         return found.same
     if is_sure and is_alike and a.has_conflict != b.has_conflict:
-        found.apart[key] = _ranks_apart(a if a.has_conflict else b)
+        found.apart[key] = Apart(a.has_conflict, _ranks_apart(a if a.has_conflict else b))
         return found.lost
     if _same_values(a.bags, b.bags):
         return found.reordered if is_alike and not a.has_conflict else found.unordered
@@ -221,10 +238,10 @@ def _joined(bags: Iterable[Bag]) -> Bag:
     return Bag(total % MODULUS, nonzero, size)
 
 
-def _ranks_apart(whole: Whole) -> tuple[int, int]:
+def _ranks_apart(whole: Whole) -> list[int]:
     first: dict[object, int] = {}
     ranks = ((first.setdefault(shard.region, rank), rank) for shard, rank in whole.shards.items())
-    return max(ranks, key=lambda pair: pair[0] != pair[1])
+    return sorted(max(ranks, key=lambda pair: pair[0] != pair[1]))
 
 
 def _may_be_unseen(key: Key, models: set[str]) -> bool:

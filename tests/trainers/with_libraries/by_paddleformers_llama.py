@@ -2,7 +2,8 @@
 
     python -m paddle.distributed.launch --gpus 0,1 by_paddleformers_llama.py FOLDER tp|pp LOST
 
-LOST is `none`, or `moments` to zero the Adam moments of one norm after the load.
+LOST is `none`, or `moments` to zero the Adam moments of one norm after the load. With
+`tied`, the head shares the embedding, and the Trainer itself loses moments.
 """
 
 import sys
@@ -79,6 +80,7 @@ config = LlamaConfig(
     num_attention_heads=4,
     num_key_value_heads=2,
     head_dim=4,
+    tie_word_embeddings=lost == "tied",
     pad_token_id=None,  # or the plain model reads token 0 as zeros
     tensor_model_parallel_size=arguments.tensor_model_parallel_size,
     tensor_parallel_rank=arguments.tensor_parallel_rank,
