@@ -127,11 +127,13 @@ def test_check_sends_less_than_1_mb_a_step_to_the_host(stand_in, command, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_warm_up_of_a_graph_is_no_part_of_a_step(stand_in, command, tmp_path):
+def test_a_graphs_warm_up_is_no_step_and_its_replay_has_a_start(stand_in, command, tmp_path):
     stand_in("testdevice")
     trainer = [sys.executable, Path(__file__).parents[1] / "trainers/replayed.py", "{dir}"]
     status, output, _ = command("check", "--out", tmp_path, "--", *trainer)
-    assert status == 0, output
+    assert (status, "Compared at the resume" in output) == (0, True), output
+    status, output, _ = command("check", "--out", tmp_path, "--", *trainer, "forgets")
+    assert (status, "Not restored: optimizer" in output) == (1, True), output
 
 
 @pytest.mark.slow

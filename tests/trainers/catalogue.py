@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 TORCH, PADDLE = "torch,torch._dynamo", "paddle"
-GROUPS = ("resumes", "ports", "parallel", "libraries")
+GROUPS = ("resumes", "ports", "parallel", "libraries", "layouts", "fleet")
 
 
 @dataclass(frozen=True)

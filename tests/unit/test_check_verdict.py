@@ -7,6 +7,7 @@ import pytest
 
 from sameloss.common.errors import UsageError
 from sameloss.common.state.keys import Key, Kind, Role
+from sameloss.common.state.regions import Region
 from sameloss.suite.check.against.losses import judge_losses
 from sameloss.suite.check.probe.log import (
     BATCH,
@@ -283,6 +284,22 @@ def test_another_command_is_judged_within_its_types_rounding(kind, gap):
     assert f"{kind}'s epsilon" in verdict.notes[0]
     assert fails(judge(far, **options))
     assert passes(judge(far, **options, rtol=10 * gap))
+
+
+def test_a_hooks_state_in_another_layout_is_no_pass():
+    def seen(run, layout):
+        for number, ranks in run.entries.items():
+            sums = ShardSums(Region.all_of([layout]), "float32", layout, number, number, 1)
+            ranks[0].before, ranks[0].shards = {WEIGHT: str(number)}, {WEIGHT: [sums]}
+            ranks[0].micro_batches = [hooks]
+        return run
+
+    hooks = {}
+    options = {"reference": seen(only(life()), 1), "resume_with": ("other",)}
+    assert passes(judge(seen(only(life(5)), 2), **options))
+    hooks[Key(Role.HOOK, "residual")] = "1"
+    options["reference"] = seen(only(life()), 1)
+    assert cannot_tell(judge(seen(only(life(5)), 2), **options), "each rank has its own residual")
 
 
 def test_a_loose_bound_does_not_hide_a_lost_optimizer():

@@ -195,8 +195,9 @@ class Watcher:
 
     def warm_up_ends(self) -> None:
         """Drop the warm-up, which would count as the probe's step."""
-        self._unclaimed = None
-        self._begin()
+        if not self._is_replayed:  # or the step is real, and captures one more graph
+            self._unclaimed = None
+            self._begin()
 
     def replay_starts(self) -> None:
         """A graph may hold the whole step, so this is the last moment to see how that begins."""

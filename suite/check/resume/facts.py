@@ -152,6 +152,9 @@ def _too_little(resume: Comparison) -> Iterator[Finding]:
         yield from [Finding("start_unseen", number=resume.number)] if has_weights else []
     if matching and matching.other_type:
         yield Finding("other_type", keys=matching.other_type)
+    saved = resume.reference.by_number.get(resume.number)
+    if matching and saved and (own := [k for k in saved.start if k.kind is Kind.GRADIENTS]):
+        yield Finding("per_rank", keys=own)
     if unknown := [] if resume.is_restart else resume.unknown:
         yield Finding("never_shown", keys=unknown, number=resume.number)
 

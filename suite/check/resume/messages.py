@@ -71,6 +71,8 @@ MESSAGES = messages.MESSAGES | {
     "bit, or pass --losses-only.",
     "other_type": "The steps agree, but the two commands keep {keys:some} in different types, so "
     "those were not compared.\nUse the same types, or pass --losses-only.",
+    "per_rank": "The steps agree, but each rank has its own {keys:some}, which cannot be compared "
+    "in another layout.\nCheck the same layout too, and leave that out here with --ignore.",
     "never_shown": "The run that saved ended before step {number}, and no other run repeats it. So "
     "{keys:some} could not be compared.\nCheck it without --signal too, and leave that out here "
     "with --ignore.",

@@ -76,6 +76,7 @@ RULES = (
     Rule("other_layout", CANNOT_TELL, "the losses agree in another layout, and no start was seen"),
     Rule("start_unseen", CANNOT_TELL, "the steps round differently, and no start was seen"),
     Rule("other_type", CANNOT_TELL, "the second command keeps its weights in another type"),
+    Rule("per_rank", CANNOT_TELL, "the layout changes, with a hook's state or pending gradients"),
     Rule("never_shown", CANNOT_TELL, "a run that ended on a signal never showed some of its state"),
 
     Rule("cache", NOTE, "a non-persistent buffer has another shape, as a cache does",
