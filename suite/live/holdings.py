@@ -7,7 +7,7 @@ adapters corrects that for the tensors of its library.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from sameloss.common.state.keys import Key, Role
@@ -39,23 +39,36 @@ class Holdings:
 
     def __post_init__(self) -> None:
         self.states = [self.reader.optimizers.state(each) for each in self.optimizers]
-        self._parts: dict[int, list[Part]] = {}
         self._strays: list[Any] = []
-        self._placing = Placing(
-            self.models, self.optimizers, self.states, self.wrappers, self._parts
-        )
-        for model, layers in self.models:
-            for path, layer in layers.items():
-                for name, role, tensor in self.reader.models.own_tensors(layer):
-                    if id(tensor) not in self._parts:  # a tied one keeps its first name
-                        key = Key(role, plain_name(path, name), model=model)
-                        self._parts[id(tensor)] = [self._whole(tensor, key, layer)]
-                        self._placing.weights[id(tensor)] = tensor
+        self._locals: dict[int, tuple[Any, list[Any]]] = {}  # with each tensor, to keep its id
+
+    @cached_property
+    def _own(self) -> list[tuple[str, str, Any, str, Role, Any]]:
+        """The models' tensors, each after its model, and its layer's name and the layer."""
+        layers = ((model, *each) for model, layers in self.models for each in layers.items())
+        return [(*at, *own) for at in layers for own in self.reader.models.own_tensors(at[2])]
+
+    @cached_property
+    def _placing(self) -> Placing:
+        """It takes time, and a step's start mostly has no buffers or gradients that need it."""
+        placing = Placing(self.models, self.optimizers, self.states, self.wrappers, {})
+        for model, path, layer, name, role, tensor in self._own:
+            if id(tensor) not in placing.parts:  # a tied one keeps its first name
+                key = Key(role, plain_name(path, name), model=model)
+                placing.parts[id(tensor)] = [self._whole(tensor, key, layer)]
+                placing.weights[id(tensor)] = tensor
         for adapter in self.reader.adapters:
-            adapter(self._placing)
+            adapter(placing)
+        return placing
+
+    @cached_property
+    def _parts(self) -> dict[int, list[Part]]:
+        return self._placing.parts
 
     def weights(self, *roles: Role) -> Iterator[Held]:
         """Yield the tensors of those roles, with any parameter that only an optimizer has."""
+        if Role.PARAMETER not in roles and not any(role in roles for *_, role, _ in self._own):
+            return
         strays = self._name_strays() if Role.PARAMETER in roles else ()
         for tensor in (*self._placing.weights.values(), *strays):
             parts = [part for part in self._parts[id(tensor)] if part.key.role in roles]
@@ -82,13 +95,13 @@ class Holdings:
             if gradient is not None and self._parts.get(id(parameter)):
                 yield from self._like(parameter, gradient, Role.GRADIENT)
 
-    def slots(self) -> Iterator[Held]:
-        """Yield the optimizers' tensors. A master copy is a slot of its parameter."""
+    def slots(self, only: str | None = None) -> Iterator[Held]:
+        """Yield the optimizers' tensors, or `only` the masters. Those are slots too."""
         taken: set[tuple[Key, Region | None]] = set()
         for state in self.states:
             found = [held for p in state.parameters for held in self._masters(p)]
             for parameter, slot, value in state.slots:
-                if self.reader.tensors.is_tensor(value):
+                if only in (None, slot) and self.reader.tensors.is_tensor(value):
                     found += self._like(parameter, value, Role.SLOT, slot)
             for held in found:
                 while (held.key, held.region) in taken:  # two optimizers share the parameter
@@ -144,15 +157,19 @@ class Holdings:
                 parts = [replace(p, region=_all_of(shape), shape=shape, start=0) for p in parts]
             else:
                 parts = [replace(part, region=None, count=None) for part in parts[:1]]
-        renamed = [replace(part, key=part.key._replace(role=role, slot=slot)) for part in parts]
-        return self._cut(other, renamed)
+        for key, region, values, part in self._cut(other, parts):
+            yield Held(Key(role, key.name, slot, key.model), region, values, part)
 
     def _sizes(self, tensor: Any) -> list[int]:
-        sizes = (math.prod(each.shape) for each in self.reader.tensors.local_parts(tensor))
-        return list(filter(None, sizes))
+        return [size for each in self._local(tensor) if (size := math.prod(each.shape))]
+
+    def _local(self, tensor: Any) -> list[Any]:
+        if id(tensor) not in self._locals:
+            self._locals[id(tensor)] = tensor, list(self.reader.tensors.local_parts(tensor))
+        return self._locals[id(tensor)][1]
 
     def _cut(self, tensor: Any, parts: Sequence[Part]) -> Iterator[Held]:
-        local = list(self.reader.tensors.local_parts(tensor)) if parts else []
+        local = self._local(tensor) if parts else []
         size = math.prod(local[0].shape) if len(local) == 1 else -1  # sparse ones have several
         for part in parts if size else ():
             if part.size is None or part.start + part.size > size:

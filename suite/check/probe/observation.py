@@ -94,9 +94,8 @@ class Observation:
         """List each setting's values, which do not depend on how a layout groups the parameters."""
         found: dict[str, set[str]] = {}
         for reader, optimizer in self._objects.optimizers:
-            for rule in {
-                id(each): each for each in reader.optimizers.rules(optimizer).values()
-            }.values():
+            rules = {id(each): each for each in reader.optimizers.rules(optimizer).values()}
+            for rule in rules.values():
                 for name, value in rule.items():
                     if isinstance(value, Real) and name != "learning rate":
                         found.setdefault(name, set()).add(f"{float(value):.6g}")

@@ -66,8 +66,7 @@ class TensorState:
         def unrounded(holdings: Holdings) -> list[Held]:
             masters = [
                 held._replace(key=held.key._replace(role=Role.PARAMETER, slot=""))
-                for held in holdings.slots()
-                if held.key.slot == MASTER
+                for held in holdings.slots(only=MASTER)
             ]
             return masters or list(_trained(holdings))
 
