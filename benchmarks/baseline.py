@@ -76,10 +76,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trainers", nargs="*", default=list(STEPS), help=", ".join(STEPS))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, nargs="+", help="in place of each trainer's own")
     parser.add_argument("--tokens", type=int, default=512, help="in each step of the Llama")
     options = parser.parse_args()
     for name in options.trainers:
-        for steps in STEPS[name]:
+        for steps in options.steps or STEPS[name]:
             with tempfile.TemporaryDirectory() as folder:
                 measure(name, steps, options, Path(folder))
 

@@ -3,6 +3,7 @@
 #
 #   scripts/test_versions.sh [PYTHON...] [options of sameloss run]
 #
+# Each other Torch also runs trainers against baselines that the pinned one records.
 # It needs Python 3.10, 3.11 and 3.13. Those that are not given come from the PATH. An
 # environment takes up to 7 GB. Each is removed after its run, unless SAMELOSS_VENVS names a folder
 # to keep them in.
@@ -34,9 +35,14 @@ check() {
   "$VENVS/$runner/bin/sameloss" run --tier "$1" --framework "$2" \
     "--$2-python" "$VENVS/$name/bin/python" --out "results-versions/$name" "${options[@]}" ||
     status=$?
+  if [[ "$2" == torch ]]; then
+    "$VENVS/.venv/bin/python" "$ROOT/benchmarks/baseline_margins.py" --seeds 1 \
+      --python "$VENVS/$name/bin/python" || status=$?
+  fi
   [[ -n "${SAMELOSS_VENVS:-}" ]] || rm -rf "${VENVS:?}/$name"
 }
 
+cpu_environment
 status=0
 check full torch 2.8.0 3.11 3.10 "$TRANSFORMERS" accelerate "$TORCHDATA"
 check full torch 2.11.0 3.11 3.13 "$TRANSFORMERS" accelerate "$TORCHDATA"

@@ -20,7 +20,8 @@ DIRS = "dirs"  # where `check` has its command save
 _PHASE = re.compile(
     r"[0-9]+-([a-z]+-[0-9]+_[0-9]+_[0-9]+(_(ep[0-9]+|cp[0-9]+|sp))*(-.+)?"
     r"|the-referee|uninterrupted|repeated|interrupted|(resumed|killed|restarted)(-[0-9]+)?(-again)?|other-command"
-    r"|surveyed|nudged|shaken|(original|port)(-[a-z-]+)?)"  # the first three are of older releases
+    r"|first-run|recorded|new-run|(original|port|perturbed)(-[a-z-]+(-[0-9]+)?)?"
+    r"|surveyed|nudged|shaken)"  # these three are of older releases
 )
 
 

@@ -36,7 +36,10 @@ class Baselines:
 
     def run(self, words, warm=BOTH):
         check = Check("", list(map(str, words)), "", warm=warm)
-        return self._checker.run(check, self._folder / str(next(self._numbers)))[0]
+        out = self._folder / str(next(self._numbers))
+        result, _ = self._checker.run(check, out)
+        assert result.status != "pass" or not list(out.glob("results/check.*")), "files are left"
+        return result
 
 
 def text(result):

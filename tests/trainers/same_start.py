@@ -1,7 +1,8 @@
 """`port_pair.py` with the same starting weights in both frameworks, as a baseline needs them.
 
 It takes the same arguments. `start=N` gives other weights. In Torch, `masks=N` gives dropout other
-masks, and `ulp=N` moves one weight by its last bit before the update of step N.
+masks (`any` for new ones each time), `ulp=N` moves one weight by its last bit before the update of
+step N, and `late=N` smooths the labels a little from step N on.
 """
 
 import sys
@@ -30,7 +31,14 @@ class InTorch(port_pair.InTorch):
         for name, parameter in self.model.named_parameters():
             if is_drawn(name):
                 parameter.data.copy_(self.tensor(weights(name, tuple(parameter.shape), seed)))
-        self.torch.manual_seed(int(OPTIONS.get("masks", seed)))
+        masks = OPTIONS.get("masks", seed)
+        self.torch.seed() if masks == "any" else self.torch.manual_seed(int(masks))
+        self.steps = 0
+
+    def loss(self, logits, labels):
+        self.steps += 1
+        smoothing = 0.01 if self.steps >= int(OPTIONS.get("late", 10**9)) else 0.0
+        return self.torch.nn.functional.cross_entropy(logits, labels, label_smoothing=smoothing)
 
     def update(self, step):
         if step == int(OPTIONS.get("ulp", 0)):

@@ -1,7 +1,10 @@
 """`check --record` and `check --baseline` on live trainers."""
 
 import json
+import re
 import sys
+from fnmatch import fnmatch
+from importlib.util import find_spec
 
 import pytest
 from helpers import ROOT
@@ -25,7 +28,8 @@ SAID = {
 
 @pytest.fixture(scope="module")
 def baselines(tmp_path_factory):
-    pytest.importorskip("torch"), pytest.importorskip("paddle")
+    if not (find_spec("torch") and find_spec("paddle")):  # an import would take seconds
+        pytest.skip("needs both frameworks")
     with Checker() as checker:
         yield Baselines(checker, tmp_path_factory.mktemp("with space"))
 
@@ -71,6 +75,7 @@ def test_a_baseline_of_torch_locates_each_mistake_in_paddle(baselines, mistake):
         ("torch", "torch probe", "pass", ["Identical."]),
         ("torch", "torch micro_batches", "skip", ["also changes bn.", "micro-batches: 1 in the"]),
         ("torch", "torch bf16", "fail", ["output of `conv`", "float32 in the baseline, bfloat16"]),
+        ("torch", "torch late=7", "fail", ["step 7, in the loss, although it starts from the rec"]),
         ("torch", "torch start=1", "fail", ["The starting weights are not the recorded ones"]),
         ("torch", "torch seed=1 start=0", "fail", ["The batch is not the recorded one"]),
         ("torch", "paddle stock_norm", "fail", ["frameworks differ here", "--ignore running_var"]),
@@ -90,8 +95,31 @@ def test_the_verdict(baselines, recorded, words, status, said):
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.id)
 def test_a_baseline_of_one_process_judges_other_layouts(baselines, bug):
     right, wrong = (baselines.check(bug.reference, c, *bug.options) for c in (bug.twin, bug.port))
-    verify(right, "pass", "Rounding only.", "ranks: 1 in the baseline, 2 now")
+    if bug.layout == "tensor-by-hand":  # only values could place its shards
+        verify(right, "skip", "training also changes blocks.0.attention.query.weight")
+    else:
+        verify(right, "pass", "Rounding only.", "ranks: 1 in the baseline, 2 now")
     verify(wrong, "fail", f"first differs at step {bug.step}")
+    names = re.findall("`(.*?)`", wrong.message.partition("\n")[0]) or [""]
+    assert any(fnmatch(name, pattern) for name in names for pattern in bug.names), wrong.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fused-halves", "stage-clip"])
+def test_a_baseline_of_several_ranks_judges_them_and_one_process(baselines, name):
+    bug = next(each for each in BUGS if each.id == name)
+    verify(baselines.check(bug.twin, bug.twin), "pass", "Identical.")
+    verify(baselines.check(bug.twin, bug.port), "fail", "first differs at step 1")
+    alone = baselines.check(bug.twin, bug.reference)
+    verify(alone, "pass", "Rounding only.", "ranks: 2 in the baseline, 1 now")
+
+
+@pytest.mark.slow
+def test_a_trainer_that_does_not_repeat_itself_leaves_the_old_baseline(baselines):
+    before = (file := baselines.file(IN_TORCH)).read_bytes()
+    result = baselines.run(["--record", file, "--", *pair("torch dropout masks=any")])
+    verify(result, "skip", "does not repeat itself", "Nothing was recorded")
+    assert file.read_bytes() == before
 
 
 @pytest.mark.slow

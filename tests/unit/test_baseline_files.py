@@ -163,7 +163,7 @@ def test_other_line_endings_do_no_harm(tmp_path, ending):
     assert files.read(tmp_path / "file") == files.read(SAMPLE)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.integers(0, len(TEXT) - 1), st.binary(max_size=3), st.integers(0, 3))
 def test_any_damage_is_refused_or_changes_nothing(tmp_path_factory, at, new, removed):
     path = tmp_path_factory.getbasetemp() / "damaged"

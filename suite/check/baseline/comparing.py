@@ -10,14 +10,23 @@ from sameloss.common.state.columns import Columns, pooled
 from sameloss.common.state.distances import size
 from sameloss.common.state.sketches import sketch
 from sameloss.suite.check.against.calls import CallPair
-from sameloss.suite.check.against.gradients import Gaps, Gradients
+from sameloss.suite.check.against.gradients import Gaps, Gradients, moment_of
+from sameloss.suite.check.against.pairing import Pairing
 from sameloss.suite.check.against.places import INPUT, LOSS, OUTPUT, Place, TracedStep
 from sameloss.suite.check.against.values import Compared, side_by_side
 from sameloss.suite.check.against.whole_run import WholeRun
 from sameloss.suite.check.baseline import hashes
-from sameloss.suite.check.baseline.contents import Activation, Baseline, Model, Summary, Traced
-from sameloss.suite.check.baseline.folding import fold, unpacked
-from sameloss.suite.check.probe.trace import CLIPPED, Value
+from sameloss.suite.check.baseline.contents import (
+    Activation,
+    Baseline,
+    Model,
+    Step,
+    Summary,
+    Traced,
+)
+from sameloss.suite.check.baseline.folding import fold, folded, unpacked
+from sameloss.suite.check.probe.exchange import fit
+from sameloss.suite.check.probe.trace import CLIPPED, Replica, Trace, Value
 
 
 @dataclass(frozen=True)
@@ -87,13 +96,18 @@ class StoredRun(WholeRun):
     def losses(self) -> dict[int, Place]:
         found = {}
         for ours, theirs in zip(self.baseline.steps, self.port.steps, strict=False):
-            bound = ours.bound if self.rtol is None else self.rtol * abs(ours.loss)
-            if bound is None or self.is_ignored(LOSS):
-                break
-            gap = abs(theirs.loss * self._factor - ours.loss)
-            gap = math.inf if math.isnan(gap) else gap
-            found[ours.number] = Place(LOSS, ("", ""), gap, bound, abs(ours.loss))
+            if (bound := self._bound(ours)) is not None and not self.is_ignored(LOSS):
+                gap = abs(theirs.loss * self._factor - ours.loss)
+                gap = math.inf if math.isnan(gap) else gap
+                found[ours.number] = Place(LOSS, ("", ""), gap, bound, abs(ours.loss))
         return found
+
+    @cached_property
+    def same_starts(self) -> set[int]:
+        """The steps up to the last one that starts from the recorded bits."""
+        steps = zip(self.baseline.steps, hashes.of_steps(self.port), strict=False)
+        same = [ours.number for ours, (start, _) in steps if start and start == ours.start]
+        return {step.number for step in self.baseline.steps if same and step.number <= same[-1]}
 
     @cached_property
     def shared_inputs(self) -> dict[int, int]:
@@ -107,6 +121,32 @@ class StoredRun(WholeRun):
         if not (first := shared[steps[0].number]):
             return None
         return [s.number for s in steps if shared.get(s.number, first) < min(first, len(s.batch))]
+
+    def _bound(self, step: Step) -> float | None:
+        """No rounding has added up before a step with the recorded start, as in the first step."""
+        first = self.baseline.steps[0]
+        if self.rtol is not None:
+            return self.rtol * abs(step.loss)
+        if step.number not in self.same_starts or first.bound is None or not first.loss:
+            return step.bound
+        fresh = first.bound * max(1, abs(step.loss / first.loss))
+        return fresh if step.bound is None else min(fresh, step.bound)
+
+
+def fitted(original: Trace, new: Trace, pairing: Pairing) -> Trace:
+    """Fold a trace, and fit its gradients to the recorded ones, as a port's ranks do to the stored
+    ones. That shows the factor of a clip that is written by hand."""
+    new = replace(folded(new), ranks=[replace(rank, fits={}) for rank in new.ranks])
+    for ours, theirs in pairing.tensors:
+        recorded = original.clipped.get(ours, original.gradients.get(ours))
+        moment = moment_of(new, CLIPPED, theirs)
+        if recorded is None or (sums := getattr(new, moment).get(theirs)) is None:
+            continue
+        whole = [Replica(new.tensors[theirs].ranks, sums)]
+        for replica in new.replicas.get(moment, {}).get(theirs, whole):
+            for rank in replica.ranks:
+                new.ranks[rank].fits[theirs] = fit(replica.sketch, recorded, None)
+    return new
 
 
 def _bounded(places: Iterable[Place], stored: Mapping[str, Summary]) -> Iterator[Place]:

@@ -25,7 +25,7 @@ class Step(Struct, forbid_unknown_fields=True):
     bound: Size | None  # None once rounding alone may change the whole loss
     rates: list[float] | None  # None once they follow the loss, or if no optimizer was seen
     batch: list[str]  # a hash of the samples of each input that changes from step to step
-    state: str  # a hash of the fingerprints of the weights, the buffers and the optimizers' state
+    start: str  # a hash of the weights, the buffers and the optimizers' tensors, if they were read
 
 
 class Summary(Struct, array_like=True):
@@ -91,6 +91,7 @@ class Tensor(Struct, array_like=True):
     first_name: str
     is_buffer: bool
     is_trained: bool
+    is_idle: bool
 
 
 class Model(Struct, array_like=True):
@@ -107,6 +108,7 @@ class Baseline(Struct, forbid_unknown_fields=True):
     dtype: str  # whose rounding the bounds allow for
     is_repeatable: bool  # whether two runs had the same bits
     steps: Annotated[list[Step], Meta(min_length=2)]
+    end: str  # a hash of the same as a step's `start`, after the last one
     model: Model
 
 
@@ -126,5 +128,7 @@ def require_consistent(baseline: Baseline) -> None:
         clipped = {name for name, each in step.clipped.items() if each.sums}
         require(clipped <= seen, "it clips a gradient that it lacks")
     require(tensors | model.start.keys() <= model.tensors.keys(), "it names a tensor that it lacks")
+    factors = [rule.get("beta2", 0) for step in model.steps for rule in step.rules.values()]
+    require(all(isinstance(each, int | float) for each in factors), "a beta is no number")
     weights = (model.start, *(step.after for step in model.steps))
     require(all(each.sums for own in weights for each in own.values()), "a weight has no sums")

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import sameloss
 from sameloss.common.wording import abridged
-from sameloss.suite.check import repeatability
+from sameloss.suite.check.against.bounds import rounding_of
 from sameloss.suite.check.against.messages import contrasted
 from sameloss.suite.check.against.places import TracedStep
 from sameloss.suite.check.baseline.contents import Baseline
@@ -20,10 +20,10 @@ def of(run: Recording) -> dict[str, str]:
         for name, value in entry.environment.items():
             values[name].add(value)
     return {name: ", ".join(sorted(each)) for name, each in values.items()} | {
-        "precision": repeatability.coarsest_type([run]),
+        "precision": rounding_of(run).dtype,
         "ranks": str(run.world),
-        "pipeline stages": str(run.traces[0].stages if run.traces else 1),
-        "micro-batches": str(run.traces[0].passes if run.traces else 1),
+        "pipeline stages": str(run.traces[0].stages),
+        "micro-batches": str(run.traces[0].passes),
         "sameloss": sameloss.__version__,
     }
 

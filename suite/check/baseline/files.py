@@ -25,21 +25,7 @@ LINE = 960  # of the packed part
 
 def read(path: Path) -> Baseline:
     """Raises UsageError, with one line, for any file but a whole baseline."""
-    content = _content(path)
-    try:
-        manifest.verify_json(path, content, FORMAT)
-        del content["format"], content["kind"]
-        content["model"] = _unpacked(content["model"])
-        baseline = msgspec.convert(content, Baseline)
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError, zlib.error):
-        raise UsageError(f"{path} is a damaged baseline: it is not in format {FORMAT}") from None
-    try:
-        require_consistent(baseline)
-    except UsageError as error:
-        raise UsageError(f"{path} is a damaged baseline: {error}") from None
-    return baseline
+    return _parsed(path, _content(path))
 
 
 def write(path: Path, baseline: Baseline) -> int:
@@ -54,6 +40,7 @@ def write(path: Path, baseline: Baseline) -> int:
         max(len(text), len(model)) <= MAX_BYTES,
         f"{path} would hold more than {MAX_BYTES // 10**6} MB: record fewer steps or layers",
     )
+    _parsed(path, json.loads(text))  # a file that cannot be read could not even be replaced
     require_replaceable(path)  # again, since the runs took time
     try:
         write_whole({Path(os.path.realpath(path)): text.encode()})
@@ -98,6 +85,23 @@ def _content(path: Path) -> dict[str, Any]:
         f"{path} is no baseline of `sameloss check --record`",
     )
     return dict(content)
+
+
+def _parsed(path: Path, content: dict[str, Any]) -> Baseline:
+    try:
+        manifest.verify_json(path, content, FORMAT)
+        del content["format"], content["kind"]
+        content["model"] = _unpacked(content["model"])
+        baseline = msgspec.convert(content, Baseline)
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, RecursionError, zlib.error):
+        raise UsageError(f"{path} is a damaged baseline: it is not in format {FORMAT}") from None
+    try:
+        require_consistent(baseline)
+    except UsageError as error:
+        raise UsageError(f"{path} is a damaged baseline: {error}") from None
+    return baseline
 
 
 def _unpacked(lines: list[str]) -> Model:

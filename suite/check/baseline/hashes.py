@@ -1,9 +1,11 @@
 """The exact hashes that a baseline keeps of each step. They do not depend on any tensor's name."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from sameloss.common.state.fingerprints import MODULUS, digest
 from sameloss.common.state.keys import Role
+from sameloss.suite.check.probe.log import State
 from sameloss.suite.check.recording import Ranks, Recording
 from sameloss.suite.check.resume import batches
 
@@ -11,9 +13,15 @@ from sameloss.suite.check.resume import batches
 HOST_GENERATORS = ("Python", "NumPy")
 
 
-def of_steps(run: Recording) -> list[tuple[float, str]]:
-    """List each step's loss, with the hash of its state. Identical runs have the same list."""
-    return [(step.loss, _of_state(run.entries[step.number])) for step in run.steps]
+def of_steps(run: Recording) -> list[tuple[str, float]]:
+    """List the state that each step starts from, with its loss."""
+    return [(_of_start(run.entries[step.number]), step.loss) for step in run.steps]
+
+
+def of_end(run: Recording) -> str:
+    """Hash the state after the last step."""
+    entries = run.entries[run.numbers[-1]].values()
+    return _of_tensors(entry.after | entry.left for entry in entries if entry.left)
 
 
 def of_batches(run: Recording) -> list[list[str]]:
@@ -34,14 +42,17 @@ def of_generators(ranks: Ranks) -> str:
     return digest(" ".join(marks).encode())
 
 
-def _of_state(ranks: Ranks) -> str:
-    """Hash the fingerprints of the whole weights, buffers and optimizers' tensors."""
+def _of_start(ranks: Ranks) -> str:
+    entries = (entry for entry in ranks.values() if entry.before)
+    return _of_tensors(entry.before | next(iter(entry.micro_batches), {}) for entry in entries)
+
+
+def _of_tensors(ranks: Iterable[State]) -> str:
+    """Hash the fingerprints of the whole weights, buffers and optimizers' tensors, if any."""
     shards = defaultdict(set)  # a set, so that equal replicas count once
-    for entry in ranks.values():
-        buffers = {key: mark for key, mark in entry.after.items() if key.role is Role.BUFFER}
-        for moment, state in enumerate((entry.before | buffers, entry.left)):
-            for key, mark in state.items():
-                if key.is_updated or key.role is Role.BUFFER:
-                    shards[moment, key].add(int(mark.split()[0], 16))
-    wholes = sorted((moment, sum(own) % MODULUS) for (moment, _), own in shards.items())
-    return digest(repr(wholes).encode())
+    for state in ranks:
+        for key, mark in state.items():
+            if key.is_updated or key.role is Role.BUFFER:
+                shards[key].add(int(mark.split()[0], 16))
+    wholes = sorted(sum(each) % MODULUS for each in shards.values())
+    return digest(repr(wholes).encode()) if wholes else ""

@@ -8,14 +8,14 @@ from sameloss.suite.check.against.judging import Walk
 from sameloss.suite.check.against.pairing import pair
 from sameloss.suite.check.against.places import BATCH, START, UPDATE, Place
 from sameloss.suite.check.baseline import environments, hashes, messages
-from sameloss.suite.check.baseline.comparing import StoredRun, StoredStep
+from sameloss.suite.check.baseline.comparing import StoredRun, StoredStep, fitted
 from sameloss.suite.check.baseline.contents import Baseline
-from sameloss.suite.check.baseline.folding import folded
 from sameloss.suite.check.ignoring import Ignoring
+from sameloss.suite.check.probe.trace import Trace
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Request
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, verdict
-from sameloss.suite.results import Result
+from sameloss.suite.results import Difference, Result
 
 
 class Judge:
@@ -30,12 +30,13 @@ class Judge:
         ignoring: Ignoring,
     ) -> None:
         self._baseline, self._request = baseline, request
-        rounding, pairing = Rounding(baseline.dtype), pair(original.traces[0], new.traces[0])
+        rounding, model = Rounding(baseline.dtype), baseline.model
+        pairing = pair(_in_use(original.traces[0]), _in_use(new.traces[0]))
         self._run = StoredRun(
             original, new, original, original, rounding, request.rtol, ignoring, baseline
         )
         self._steps = [
-            StoredStep(ours, folded(theirs), None, ours, pairing, rounding, baseline.model)
+            StoredStep(ours, fitted(ours, theirs, pairing), None, ours, pairing, rounding, model)
             for ours, theirs in zip(original.traces, new.traces, strict=False)
         ]
         self._environment = environments.differing(baseline, new)
@@ -85,32 +86,43 @@ class Judge:
             problem = messages.added(problem, messages.OTHER_GENERATORS)
         if self._run.shared_inputs[number] < len(self._baseline.steps[step.original.index].batch):
             problem = messages.added(problem, messages.OTHER_BITS)
-        return messages.added(problem, messages.OWN_UPDATES) if step.original.index else problem
+        is_fresh = not step.original.index or number in self._run.same_starts
+        return problem if is_fresh else messages.added(problem, messages.OWN_UPDATES)
 
     def _later(self, reached: int) -> Result | None:
         """Find the first difference in the batches, the learning rates and the losses."""
         found = judging.other_causes(self._run)
         for number, place in self._run.losses.items():
             if place.differs:
-                is_traced = number <= reached  # and passed over, since its gradients agree
-                loss = messages.unrelated_losses if is_traced else messages.later_loss
-                found.append((number, loss(place.difference(number), reached)))
+                found.append((number, self._loss(place.difference(number), reached)))
                 break
         return min(found, key=lambda each: each[0])[1] if found else None
+
+    def _loss(self, loss: Difference, reached: int) -> Result:
+        if loss.step <= reached:  # the walk has passed over it, since its gradients agree
+            return messages.unrelated_losses(loss, reached)
+        return messages.later_loss(loss, reached, loss.step in self._run.same_starts)
 
     def _agreement(self, result: Result, walk: Walk) -> Result:
         """Give the verdict where no place differs by more than its bound."""
         if result.status == FAIL:  # one of the two lacks a step
             return messages.changed(result)
         steps = zip(self._baseline.steps, hashes.of_steps(self._run.port), strict=False)
-        unequal = [ours.number for ours, theirs in steps if (ours.loss, ours.state) != theirs]
+        unequal = [ours.number for ours, theirs in steps if (ours.start, ours.loss) != theirs]
         moved = (place.difference(number) for number, place in walk.agreeing if place.gap)
         first = next(moved, None)
         numbers = self._run.original.numbers
-        is_whole = len(self._run.port.steps) == len(numbers)
-        if is_whole and not (unequal or first or walk.rearranged):
+        if not self._baseline.end or self._baseline.end != hashes.of_end(self._run.port):
+            unequal.append(numbers[-1])
+        if not (unequal or first or walk.rearranged):
             return replace(result, status=PASS, message=messages.identical(numbers), notes=())
         if result.status != PASS:
             return result
         result = messages.rounding_only(result, first, unequal, self._baseline.is_repeatable)
         return messages.inexact(result) if self._request.exact else result
+
+
+def _in_use(trace: Trace) -> Trace:
+    """Leave out what a stage builds and never uses, which could take another tensor's place."""
+    used = {each.first_name for each in trace.tensors.values() if not each.is_idle}
+    return replace(trace, tensors={n: t for n, t in trace.tensors.items() if t.first_name in used})

@@ -75,10 +75,11 @@ def of_masks(result: Result, are_recorded: bool) -> Result:
     return added(result, OTHER_MASKS)
 
 
-def later_loss(loss: Difference, traced: int) -> Result:
+def later_loss(loss: Difference, traced: int, has_same_start: bool) -> Result:
+    start = ", although it starts from the recorded bits" if has_same_start else ""
     return verdict(
         FAIL,
-        f"The new run first differs at step {loss.step}, in the loss: {_gap(loss)}.",
+        f"The new run first differs at step {loss.step}, in the loss{start}: {_gap(loss)}.",
         f"All layers agree up to step {traced}, and a baseline has no later ones. To find the "
         "layer, run both versions with --against.",
     )

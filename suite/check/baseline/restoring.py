@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec.structs import asdict
+
 from sameloss.suite.check.baseline.contents import Baseline, Model, Summary, Traced
 from sameloss.suite.check.baseline.folding import unpacked
 from sameloss.suite.check.probe.log import Entry
@@ -37,11 +39,8 @@ def recording_of(baseline: Baseline) -> Recording:
 
 
 def _outline(model: Model) -> Trace:
-    layers = {n: Layer(x.kind, x.site, x.code, x.settings) for n, x in model.layers.items()}
-    tensors = {
-        name: Tensor(t.shape, t.dtype, t.layer, t.first_name, t.is_buffer, t.is_trained, t.name)
-        for name, t in model.tensors.items()
-    }
+    layers = {name: Layer(**asdict(each)) for name, each in model.layers.items()}
+    tensors = {name: Tensor(**asdict(each)) for name, each in model.tensors.items()}
     return Trace(model.framework, unwatched=model.unwatched, layers=layers, tensors=tensors)
 
 
@@ -65,7 +64,8 @@ def _trace(outline: Trace, index: int, step: Traced, start: dict[str, Summary]) 
             RankFacts(r.stage, losses=r.losses, labels=r.labels, norm=r.norm) for r in step.ranks
         ],
     )
-    moments = {BEFORE: start, GRADIENTS: step.gradients, CLIPPED: step.clipped, AFTER: step.after}
+    after = {name: each for name, each in step.after.items() if name in start}
+    moments = {BEFORE: start, GRADIENTS: step.gradients, CLIPPED: step.clipped, AFTER: after}
     for moment, summaries in moments.items():
         setattr(trace, moment, {n: unpacked(s.sums) for n, s in summaries.items() if s.sums})
         trace.replicas[moment] = {

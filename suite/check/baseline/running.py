@@ -11,16 +11,13 @@ from sameloss.suite.check.against.whole_run import WholeRun
 from sameloss.suite.check.baseline import files, messages, restoring, storing
 from sameloss.suite.check.baseline.judging import Judge
 from sameloss.suite.check.messages import said
-from sameloss.suite.check.probe.trace import TracePlan
+from sameloss.suite.check.probe.trace import Trace, TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.runner.launcher import CommandError, Job
 from sameloss.suite.check.runner.schedule import Schedule
 from sameloss.suite.check.runs import Runs, require_steps
 from sameloss.suite.check.verdict import CANNOT_TELL, verdict
 from sameloss.suite.results import Result
-
-# The layout of a later run is not known, so calls are pooled in the form that suits any.
-PLAN = TracePlan(TRACED_STEPS, pools=True)
 
 
 def record(runs: Runs, path: Path) -> Result:
@@ -31,8 +28,7 @@ def record(runs: Runs, path: Path) -> Result:
         return _unrecorded(f"A baseline needs the model's tensors, but {obstacle}.")
     if len(first.steps) < 2:
         return _unrecorded("The command made only one step, and a baseline needs two or more.")
-    outline, last = first.traces[0], first.numbers[-1]
-    plan = replace(PLAN, passes=0 if outline.is_stepped else outline.passes)
+    plan, last = _plan(first.traces[0]), first.numbers[-1]
     original = _run(runs, "recorded", plan, last)
     if unrepeatable := repeatability.obstacle(first, [original], request.rtol):
         return _unrecorded(said(unrepeatable))
@@ -61,13 +57,19 @@ def record(runs: Runs, path: Path) -> Result:
 def check_baseline(runs: Runs, path: Path) -> Result:
     """Run the command once, and compare it with the file."""
     baseline = files.read(path)
-    original, first = restoring.recording_of(baseline), baseline.model.steps[0]
-    plan = replace(PLAN, passes=0 if first.is_stepped else first.passes)
+    original = restoring.recording_of(baseline)
+    plan = _plan(original.traces[0])
     new = _run(runs, "new run", plan, original.numbers[-1], original.numbers[0])
     runs.recordings.insert(0, original)  # for the report's chart of the losses
     if obstacle := obstacle_in(new, "command"):
         return verdict(CANNOT_TELL, f"Nothing was compared, since {obstacle}.")
     return Judge(baseline, original, new, runs.request, runs.ignoring).verdict()
+
+
+def _plan(first: Trace) -> TracePlan:
+    """Calls are pooled, since that suits any layout that a later run may have."""
+    passes = 0 if first.is_stepped or first.ranks[1:] else first.passes
+    return TracePlan(TRACED_STEPS, pools=True, passes=passes)
 
 
 def _run(runs: Runs, label: str, plan: TracePlan, last: int, first: int = 1) -> Recording:

@@ -8,7 +8,7 @@ from sameloss.suite.check.baseline import contents, environments, hashes
 from sameloss.suite.check.baseline.contents import Activation, Baseline, Summary
 from sameloss.suite.check.baseline.folding import packed
 from sameloss.suite.check.baseline.measuring import Bounds
-from sameloss.suite.check.probe.trace import AFTER, BEFORE, CLIPPED, GRADIENTS, Trace
+from sameloss.suite.check.probe.trace import AFTER, BEFORE, CLIPPED, GRADIENTS, Tensor, Trace
 from sameloss.suite.check.recording import Ranks, Recording
 
 DIGITS = 3  # of a bound
@@ -24,30 +24,31 @@ def baseline_of(run: WholeRun, mirrored: Recording, repeat: Recording) -> Baseli
         first.framework,
         first.unwatched,
         {n: contents.Layer(x.kind, x.site, x.code, x.settings) for n, x in first.layers.items()},
-        {
-            name: contents.Tensor(
-                t.shape, t.dtype, t.layer, t.name, t.first_name, t.is_buffer, t.is_trained
-            )
-            for name, t in first.tensors.items()
-        },
+        {name: _tensor(each) for name, each in first.tensors.items()},
         {name: _summary(first, BEFORE, name, bounds[0].start(name)) for name in first.before},
         [_traced(*each) for each in zip(bounds, original.entries.values(), strict=False)],
     )
     steps = _steps(original, [run, replace(run, coarse=mirrored)])
-    # The first run may have ended by itself, before the result of its last update was read.
-    is_repeatable = hashes.of_steps(original)[:-1] == hashes.of_steps(repeat)[:-1]
-    return Baseline(environments.of(original), run.rounding.dtype, is_repeatable, steps, model)
+    is_repeatable, end = (
+        hashes.of_steps(original) == hashes.of_steps(repeat),
+        hashes.of_end(original),
+    )
+    return Baseline(environments.of(original), run.rounding.dtype, is_repeatable, steps, end, model)
+
+
+def _tensor(tensor: Tensor) -> contents.Tensor:
+    return contents.Tensor(*(getattr(tensor, name) for name in contents.Tensor.__struct_fields__))
 
 
 def _steps(original: Recording, runs: Sequence[WholeRun]) -> list[contents.Step]:
     steps, batches, are_rates_fixed = [], hashes.of_batches(original), True
-    for index, (loss, state) in enumerate(hashes.of_steps(original)):
+    for index, (start, loss) in enumerate(hashes.of_steps(original)):
         number, rates = original.numbers[index], original.rates.get(index)
         places = [run.losses[number] for run in runs if number in run.losses]
         bound = max(place.bound for place in places) if len(places) == len(runs) else None
         are_rates_fixed &= all(run.coarse.rates.get(index) == rates for run in runs)
         rates = rates if are_rates_fixed else None
-        steps.append(contents.Step(number, loss, _short(bound), rates, batches[index], state))
+        steps.append(contents.Step(number, loss, _short(bound), rates, batches[index], start))
     return steps
 
 

@@ -86,7 +86,7 @@ class Exchange:
                 given = self._passed(f"{GRADIENT}-{report.trace.index}", link, values, marks)
                 if given is not None:
                     if not self._plan.perturbation:
-                        report.trace.ranks[0].fits[link.name] = _fit(values, given, marks)
+                        report.trace.ranks[0].fits[link.name] = fit(values, given, marks)
                     share.fill(run, link, given)
                     has_changed = True
             if has_changed:
@@ -124,7 +124,7 @@ def _cover(held: Array | None) -> str:
     return "all" if held is None else digest(np.packbits(held).tobytes())
 
 
-def _fit(values: Array, original: Array, held: Array | None) -> Fit:
+def fit(values: Array, original: Array, held: Array | None) -> Fit:
     if held is not None:
         values, original = values[held], original[held]
     size = _norm(original)
