@@ -113,7 +113,7 @@ class Holdings:
         """List what a model's or an optimizer's tensor holds."""
         if not self._is_named(tensor):
             self._name_strays()
-        return self._parts[id(tensor)]
+        return self._parts.get(id(tensor), [])
 
     def _name_strays(self) -> list[Any]:
         """Return the optimizers' parameters that are in no model. All but masters get a number.

@@ -10,6 +10,8 @@ LAYOUTS, MAPPING = "tests/trainers/port_layouts.py", "tests/trainers/port_qkv.to
 LANGUAGE, ZERO = (
     f"tests/trainers/with_libraries/{n}.py" for n in ("language_pair", "port_to_zero")
 )
+MEGATRON = "tests/trainers/with_libraries/port_to_megatron.py"
+SHARDED = "tests/trainers/port_sharded.py"
 WARM = {"torch": f"{TORCH},torch.distributed.fsdp,torch.distributed.pipelining", "paddle": PADDLE}
 BY_HAND = next(bug for bug in BUGS if bug.layout == "tensor-by-hand")
 BOTH_RANKS = "ranks 0 and 1"
@@ -64,8 +66,9 @@ SAID = {
     "partial-router": ("gradient of `blocks.1.mlp.router.weight`", "never summed"),
     "stage-clip": ("clipped differently", "the clip used one rank's norm"),
     "replicas-in-norm": ("clipped differently", "to a norm of 0.5", "to a norm of 0.472"),
-    "bf16-reduction": ("gradient of `head.weight`", "the size of bfloat16's rounding"),
+    "bf16-reduction": ("Only the port computes or reduces in bfloat16",),
 }
+MISSED = ("bf16-reduction",)  # FSDP's policy declares the type, so it sets the bounds
 ROWS = {
     "ddp": (laid_out("one", "ddp other_seed", SAME), "pass", "gradients (17), updates (17)"),
     "ddp sum": (laid_out("one", "ddp sum"), "fail", "Each gradient is 2.0 times", "has 2 ranks"),
@@ -73,6 +76,7 @@ ROWS = {
     "ddp epsilon": (laid_out("one", "ddp epsilon"), "fail", "output of `2.norm`",
                     "epsilon is 1e-05"),
     "ddp same batch": (laid_out("one", "ddp same_batch"), "fail", "have the same samples"),
+    "ddp rounded": (laid_out("one", "ddp rounded"), "fail", "the size of bfloat16's rounding"),
     "ddp means": (laid_out("one tokens", "ddp tokens"), "fail", "the ranks were weighted equally"),
     "ddp counted": (laid_out("one tokens", "counted tokens", steps=6), "pass",
                     "Losses were not compared", "Step 6 was compared"),
@@ -121,13 +125,19 @@ LIBRARIES = [
              "rank 0 of the port, in stage 0", original="--theta 500000"),
     language("ERNIE to TP", "tp Ernie4_5", "pass", "gradients (21), updates (21)"),
     zero("2 decay", "fail", "update of `0.bias`", "weight decay is 0 in the original"),
+    Check("port to Megatron's layouts", arguments(MEGATRON, "2 1 1", "4 2 2", SAME, "--steps", 3),
+          "pass", says=["updates (51)"], environment="trainers-torch"),
     zero("3", "pass", "gradients (6), updates (6)"),
 ]
 # fmt: on
 CHECKS = [
     *(
         Check(
-            f"port with {b.id}", of_bug(b, b.port), "fail", says=SAID[b.id], warm=WARM[b.framework]
+            f"port with {b.id}",
+            of_bug(b, b.port),
+            "pass" if b.id in MISSED else "fail",
+            says=SAID[b.id],
+            warm=WARM[b.framework],
         )
         for b in BUGS
     ),
@@ -145,6 +155,16 @@ CHECKS = [
     *(
         Check(f"port layout {name}", words, status, says=said, warm=WARM["torch"])
         for name, (words, status, *said) in ROWS.items()
+    ),
+    *(
+        Check(
+            f"port into sharding {level}",
+            arguments(SHARDED, "one", level, SAME, "--cpu-bridge", "--steps", 3),
+            "pass",
+            says=["gradients (6), updates (6)"],
+            warm=PADDLE,
+        )
+        for level in ("os_g", "p_g_os")
     ),
     *LIBRARIES,
 ]

@@ -3,8 +3,6 @@
 It forks its ranks itself. The words are those that the code looks for.
 """
 
-import os
-import socket
 import sys
 
 import torch
@@ -13,6 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.nn import functional
+from trainers.forked import fork_torch_ranks
 
 TOKENS, WIDTH, INNER, HEADS, CLIP = 20, 16, 24, 2, 0.1
 # The numbers of data-parallel ranks, of tensor-parallel ranks and of stages.
@@ -21,11 +20,7 @@ layout, *words = sys.argv[1:]
 dp, tp, stages = GRIDS.get(layout, (2, 1, 1))
 rank, world = 0, dp * tp * stages
 if world > 1:
-    listener = socket.create_server(("127.0.0.1", 0))
-    address, descriptor = listener.getsockname(), listener.detach()
-    rank = next((each for each in range(1, world) if not os.fork()), 0)
-    store = dist.TCPStore(*address, world, rank == 0, master_listen_fd=descriptor)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
+    rank = fork_torch_ranks(world)
     mesh = dist.init_device_mesh("cpu", (dp, tp * stages), mesh_dim_names=("dp", "tp"))
 
 
@@ -151,6 +146,8 @@ def learn(tokens, labels):
         each.grad = summed(each.grad, "dp") / dp
     for each in parameters if "sum" in words else ():
         each.grad *= dp
+    for each in parameters if "rounded" in words else ():
+        each.grad.copy_(each.grad.bfloat16())
     if "clip" in words:
         nn.utils.clip_grad_norm_(parameters, CLIP)
     if "clip_by_hand" in words:

@@ -63,7 +63,7 @@ class Rounding:
         )
 
 
-def rounding_of(*runs: Recording) -> Rounding:
+def coarsest_rounding(*runs: Recording) -> Rounding:
     """The modules' outputs also show an autocast that starts inside the model."""
     types = {dtype for run in runs for trace in run.traces[:1] for dtype in trace.types}
     return Rounding(next(each for each in EPSILONS if each in {*types, coarsest_type(runs)}))

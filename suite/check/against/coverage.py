@@ -167,7 +167,11 @@ def _unpaired_calls(step: TracedStep) -> list[str]:
 
 def _changed_and_unpaired(step: TracedStep) -> list[str]:
     """The tensors that this step changes on either side, and that were not compared."""
-    compared = {place.names for place in (*step.updates(), *step.buffers())}
+    updated = (place.names for place in step.updates())
+    compared = {
+        (a, b) for a, b in updated if a in step.original.gradients and b in step.port.gradients
+    }
+    compared |= {place.names for place in step.buffers()}
     found = []
     for side, trace in enumerate((step.original, step.port)):
         seen = {names[side] for names in compared}

@@ -12,7 +12,7 @@ from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.against import coverage, messages
 from sameloss.suite.check.against.arrangements import GUESSES
-from sameloss.suite.check.against.bounds import Rounding, rounding_of
+from sameloss.suite.check.against.bounds import Rounding, coarsest_rounding
 from sameloss.suite.check.against.judging import Walk, judge_port, suspect_step
 from sameloss.suite.check.against.linking import Linking, Side, link
 from sameloss.suite.check.against.losses import judge_losses
@@ -130,6 +130,10 @@ class _Comparison:
             result = messages.unconfirmed(result, walk.doubted)
         if request.same_start:
             notes.append("The port was given the original's starting weights (--same-start).")
+        types = [coarsest_rounding(each).dtype for each in (self.reference, self.outline)]
+        if types[0] != types[1]:
+            side = SIDES[types.index(rounding.dtype)]
+            notes.append(f"Only the {side} computes or reduces in {rounding.dtype}.")
         if request.rtol is not None:
             notes.append(f"The bound on each loss is {request.rtol:.2g} of it, from --rtol.")
         return replace(result, notes=(*result.notes, *notes, rounding.origin))
@@ -211,7 +215,7 @@ class _Comparison:
 
     @property
     def _rounding(self) -> Rounding:
-        return rounding_of(self.reference, self.outline)
+        return coarsest_rounding(self.reference, self.outline)
 
 
 def _by_losses(runs: Runs, reference: Recording, reason: str) -> Result:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sameloss.common.errors import UsageError
 from sameloss.suite.check import repeatability
-from sameloss.suite.check.against.bounds import rounding_of
+from sameloss.suite.check.against.bounds import coarsest_rounding
 from sameloss.suite.check.against.running import TRACED_STEPS, obstacle_in
 from sameloss.suite.check.against.whole_run import WholeRun
 from sameloss.suite.check.baseline import files, messages, restoring, storing
@@ -32,7 +32,7 @@ def record(runs: Runs, path: Path) -> Result:
     original = _run(runs, "recorded", plan, last)
     if unrepeatable := repeatability.obstacle(first, [original], request.rtol):
         return _unrecorded(said(unrepeatable))
-    rounding = rounding_of(original)
+    rounding = coarsest_rounding(original)
     coarsely = replace(plan, perturbation=rounding.coarse_share, seed=1)
     fine = _run(runs, "perturbed finely", replace(plan, perturbation=rounding.fine_share), last)
     coarse = _run(runs, "perturbed", coarsely, last)

@@ -57,6 +57,8 @@ class Tracer:
 
     def evaluates(self) -> None:
         """Note the start of a forward pass with no gradients."""
+        if self._calls and self._plan.pools:  # that before a step's first micro-batch is not seen
+            self._calls.is_listening = False
         is_ready = self._index >= 0 and self._outline.forms and not self._unwatched
         if self._ended and self._awaits_evaluation and is_ready:
             self._awaits_evaluation, report = False, self._new_report()
@@ -106,7 +108,8 @@ class Tracer:
         if not self._report:
             return
         holdings, step = self._holdings(optimizer), self._report.trace
-        for parameter in (p for state in holdings.states for p in state.parameters):
+        states = map(self._reader.optimizers.state, inside)
+        for parameter in (each for state in states for each in state.parameters):
             for part in holdings.parts(parameter) if id(parameter) in rules else ():
                 step.is_complete &= part.layer is not None
                 for name in self._names(part.key.full_name):

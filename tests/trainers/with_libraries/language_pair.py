@@ -4,10 +4,9 @@ paddleformers' layouts fork their second rank, and need `check --cpu-bridge`.
 """
 
 import argparse
-import os
-import socket
 
 import numpy as np
+from trainers.forked import fork_a_paddle_rank
 
 parser = argparse.ArgumentParser()
 parser.add_argument("layout", choices=["transformers", "paddleformers", "tp", "pp"])
@@ -53,23 +52,6 @@ def in_transformers():
         optimizer.zero_grad()
 
 
-def fork_a_rank():
-    holders = [socket.socket() for _ in range(2)]
-    for holder in holders:  # it keeps other jobs off the port, and lets Paddle listen there
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-    endpoints = ["{}:{}".format(*holder.getsockname()) for holder in holders]
-    rank = int(not os.fork())
-    os.environ.update(
-        PADDLE_TRAINER_ID=str(rank),
-        PADDLE_TRAINERS_NUM="2",
-        PADDLE_CURRENT_ENDPOINT=endpoints[rank],
-        PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
-        PADDLE_MASTER=endpoints[0],
-    )
-    return rank, holders
-
-
 def in_paddleformers():
     import paddle
     from paddle.distributed import fleet
@@ -80,7 +62,7 @@ def in_paddleformers():
     config = kind.config_class(**SETTINGS)
     config.fuse_rms_norm = config.fuse_swiglu = config.tensor_parallel_output = False
     if tp * pp > 1:
-        rank, _holders = fork_a_rank()
+        rank = fork_a_paddle_rank()
         config.tensor_model_parallel_size, config.tensor_parallel_rank = tp, rank % tp
         config.pipeline_model_parallel_size = pp
         config.pp_seg_method = "layer:DecoderLayer|EmptyLayer"

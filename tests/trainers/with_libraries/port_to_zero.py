@@ -4,12 +4,11 @@ It forks its second rank. With `decay`, the biases decay too.
 """
 
 import os
-import socket
 import sys
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from trainers.forked import fork_torch_ranks
 
 stage, *words = sys.argv[1:]
 torch.manual_seed(int(stage != "one"))
@@ -23,12 +22,8 @@ optimizer, rank, world = torch.optim.AdamW(groups, 0.01, weight_decay=0.1), 0, 1
 if stage != "one":
     from trainers.with_libraries.deepspeed_on_cpu import deepspeed
 
-    listener = socket.create_server(("127.0.0.1", 0))
-    address, descriptor = listener.getsockname(), listener.detach()
-    rank, world = int(not os.fork()), 2
+    rank, world = fork_torch_ranks(2), 2
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    store = dist.TCPStore(*address, world, rank == 0, master_listen_fd=descriptor)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world)
     zero = {"stage": int(stage), "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2}
     config |= {"zero_optimization": zero, "gradient_clipping": 0.2}

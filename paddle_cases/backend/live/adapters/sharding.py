@@ -53,6 +53,10 @@ def stage3(placing: Placing) -> None:
             slices[id(each)] = parts
             if getattr(each, "fw_storage", None) is not None:
                 placing.parts[id(each)] = parts
+        by_name = {f"slice@{each.name}": slices[id(each)] for each in parameters}
+        for listed in optimizers.parameters(inner):  # an update gets its gradients with these
+            if listed.name in by_name:
+                placing.parts[id(listed)] = by_name[listed.name]
         stepped = [each for each in parameters if each.name in names and slices[id(each)]]
         _place_slots(placing, _steps_on(placing, inner, stepped), slices)
         for each in stepped:
