@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import sameloss
 from sameloss.common.wording import abridged
-from sameloss.suite.check.against.bounds import rounding_of
+from sameloss.suite.check.against.bounds import coarsest_rounding
 from sameloss.suite.check.against.messages import contrasted
 from sameloss.suite.check.against.places import TracedStep
 from sameloss.suite.check.baseline.contents import Baseline
@@ -20,7 +20,7 @@ def of(run: Recording) -> dict[str, str]:
         for name, value in entry.environment.items():
             values[name].add(value)
     return {name: ", ".join(sorted(each)) for name, each in values.items()} | {
-        "precision": rounding_of(run).dtype,
+        "precision": coarsest_rounding(run).dtype,
         "ranks": str(run.world),
         "pipeline stages": str(run.traces[0].stages),
         "micro-batches": str(run.traces[0].passes),
