@@ -11,18 +11,23 @@ from sameloss.suite.check.probe.log import State
 from sameloss.suite.check.recording import Recording, Save
 
 BETWEEN = r"[./: ]"
+# Where steps are traced, each of these means one place, and is no pattern of names.
+MODEL, RATE, EVALUATION = "model", "learning rate", "evaluation"
+RESERVED = (MODEL, RATE, EVALUATION, "batch", "loss")
 
 
 class Ignoring:
     """Applies `--ignore`. A pattern matches a whole name, or a run of its parts between dots,
     slashes and spaces."""
 
-    def __init__(self, patterns: Sequence[str]) -> None:
+    def __init__(self, patterns: Sequence[str], reserved: Sequence[str] = ()) -> None:
+        self._words = {pattern: False for pattern in patterns if pattern in reserved}  # if used
         self._expressions = {
             pattern: re.compile(
                 rf"(^|{BETWEEN}){fnmatch.translate(pattern)[:-2]}($|{BETWEEN})"  # without its \Z
             )
             for pattern in patterns
+            if pattern not in reserved
         }
         self._matches: dict[str, list[str]] = {}  # the patterns that each name has matched
 
@@ -30,6 +35,12 @@ class Ignoring:
         if name not in self._matches:
             self._matches[name] = [p for p, each in self._expressions.items() if each.search(name)]
         return bool(self._matches[name])
+
+    def word(self, word: str) -> bool:
+        """Whether the user has given that reserved word."""
+        if word in self._words:
+            self._words[word] = True
+        return word in self._words
 
     def applied(self, run: Recording) -> Recording:
         """Return the recording without the state and the files that the patterns name."""
@@ -70,7 +81,10 @@ class Ignoring:
 
     def notes(self) -> list[str]:
         """Say what each pattern has left out."""
-        notes = []
+        notes = [
+            f"--ignore {word} {'left out that place' if is_used else 'left out nothing'}."
+            for word, is_used in self._words.items()
+        ]
         for pattern in self._expressions:
             names = sorted(name for name, matched in self._matches.items() if pattern in matched)
             what = f"left out {abridged(names)}" if names else "matches no name"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from sameloss.suite.check.ignoring import Ignoring
+from sameloss.suite.check.ignoring import RESERVED, Ignoring
 from sameloss.suite.check.messages import span
 from sameloss.suite.check.probe.log import HOOKS, PROBE
 from sameloss.suite.check.recording import Recording
@@ -21,7 +21,7 @@ class Runs:
         self.request, self.scratch = request, scratch
         self._launch, self._say = launch, say
         self.recordings: list[Recording] = []
-        self.ignoring = Ignoring(request.ignore)
+        self.ignoring = Ignoring(request.ignore, RESERVED if request.traces else ())
         self._channels: dict[Command, str] = {}
 
     def run(self, job: Job) -> Recording:

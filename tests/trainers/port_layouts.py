@@ -141,7 +141,7 @@ def learn(tokens, labels):
         for each in parameters:
             each.grad = summed(each.grad, "dp") / count
     else:
-        loss_of(model(tokens), labels).backward()
+        loss_of(model(tokens) * temperature, labels).backward()
     for each in parameters if layout == "tp_dp" else ():
         each.grad = summed(each.grad, "dp") / dp
     for each in parameters if "sum" in words else ():
@@ -175,6 +175,9 @@ if layout == "flat":  # ZeRO by hand
 optimizer = (LateEpsilon if "formula" in words else torch.optim.Adam)(
     [shard] if layout == "flat" else parameters, 0.01, eps=1e-4
 )
+temperature = nn.Parameter(torch.ones(())) if "temperature" in words else 1
+if "temperature" in words:  # in no module
+    optimizer.add_param_group({"params": [temperature], "lr": 1e-9})
 for step in range(1, 40):
     learn(*batch(step))
     if "late_decay" in words and step == 5:
@@ -191,4 +194,8 @@ for step in range(1, 40):
     if "eval" in words and step % 4 == 0:
         with torch.no_grad():
             model.eval()(batch(100)[0])
+        model.train()
+    if "eval_alone" in words and step == 2 and not rank:
+        with torch.no_grad():
+            getattr(model, "module", model).eval()(torch.arange(12).view(2, 6))
         model.train()

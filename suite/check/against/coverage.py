@@ -8,7 +8,8 @@ from sameloss.suite.check.against import places
 from sameloss.suite.check.against.calls import calls_of
 from sameloss.suite.check.against.patterns import SIDES
 from sameloss.suite.check.against.places import Place, TracedStep
-from sameloss.suite.check.against.whole_run import RATE, WholeRun
+from sameloss.suite.check.against.whole_run import WholeRun
+from sameloss.suite.check.ignoring import RATE
 from sameloss.suite.check.messages import span
 from sameloss.suite.check.probe.trace import Trace
 from sameloss.suite.results import Difference
@@ -60,12 +61,15 @@ def covered(
         lines.append(UNRELATED + (also if reached >= numbers[0] + len(steps) else ""))
     every = {
         "losses": are_related and numbers[-1] in run.losses,
-        "batches": run.batches_apart() is not None and not run.is_ignored(places.BATCH),
+        "batches": run.batches_apart() is not None and not run.is_ignored.word(places.BATCH),
         "learning rates": all(each.rates for each in (run.original, run.port, run.coarse))
-        and not run.is_ignored(RATE),
+        and not run.is_ignored.word(RATE),
     }
     if names := [name for name, is_compared in every.items() if is_compared]:
         lines.append(f"Compared in {span(numbers)}: {', '.join(names)}.")
+    last = len(numbers) - 1
+    if every["learning rates"] and not (last in run.original.rates and last in run.port.rates):
+        lines.append(f"The learning rates of step {numbers[-1]} were not compared.")
     if run.batches_apart() is None:
         lines.append("Later batches were not compared: the two store or report them differently.")
     if are_related and run.losses and not every["losses"]:
@@ -92,6 +96,19 @@ def doubt(agreeing: Sequence[Place], steps: Sequence[TracedStep], run: WholeRun)
         return [
             f"All that was compared agrees, but the {side}'s reduced gradients went unseen: on "
             "several ranks, an optimizer must step on the model's parameters or a library's shards."
+        ]
+    if names := [name for step in steps for name in step.unshared]:
+        return [
+            "All that was compared agrees, but the original's replicas step on different gradients "
+            f"of {abridged(names, 4)}, as in local SGD. So neither those updates nor the later "
+            "steps were compared."
+        ]
+    strays = dict.fromkeys(n for step in steps for n in (*step.original.strays, *step.port.strays))
+    if names := [name for name in strays if not run.is_ignored(name)]:
+        return [
+            f"All that was compared agrees, but an optimizer also trains {abridged(names, 4)}, "
+            "outside the model's modules.",
+            f"Put such tensors in a module, or leave them out, as with --ignore '{names[0]}'.",
         ]
     ended = (step for step in steps if step.original.after and step.port.after)
     changed = dict.fromkeys(name for step in ended for name in _changed_and_unpaired(step))
@@ -149,7 +166,8 @@ def left_out(step: TracedStep) -> list[str]:
         )
     updated = {place.names for place in step.updates()}
     parameters = [n for n in pairing.tensors if not step.original.tensors[n[0]].is_buffer]
-    if updated and (names := [each[0] for each in parameters if each not in updated]):
+    names = [each[0] for each in parameters if each not in updated and each[0] not in step.unshared]
+    if updated and names:
         notes.append(f"Not compared, with a sparse or unseen gradient: {abridged(names, 4)}.")
     return notes
 

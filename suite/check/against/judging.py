@@ -12,7 +12,7 @@ from sameloss.suite.check.against import (
 )
 from sameloss.suite.check.against.layouts import Spot
 from sameloss.suite.check.against.losses import missing_step
-from sameloss.suite.check.against.pairing import around
+from sameloss.suite.check.against.pairing import around, last_word
 from sameloss.suite.check.against.places import (
     BATCH,
     BUFFER,
@@ -20,17 +20,18 @@ from sameloss.suite.check.against.places import (
     INPUT,
     LOSS,
     OUTPUT,
+    WEIGHTS,
     Place,
     TracedStep,
 )
-from sameloss.suite.check.against.whole_run import RATE, WholeRun
+from sameloss.suite.check.against.whole_run import WholeRun
+from sameloss.suite.check.ignoring import EVALUATION, MODEL, RATE, Ignoring
 from sameloss.suite.check.verdict import CANNOT_TELL, FAIL, PASS, verdict
 from sameloss.suite.live.protocol import Settings
 from sameloss.suite.results import Difference, Gaps, Result
 
 # Settings of a layer that mean the same in any layer, and that a few steps may not show.
 LAYER_SETTINGS = ("epsilon", "approximate", "negative_slope")
-EVALUATION = "evaluation"  # as --ignore names it
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Walk:
     unread: Result | None = None
     layers: tuple[Difference, ...] = ()  # of the step that the report draws
     reached: int = 0  # the last step that was walked
+    missed: int | None = None  # a later step that had to be walked, and could not be
 
     def through(self, steps: Sequence[TracedStep]) -> "Walk":
         for step in steps:
@@ -57,6 +59,9 @@ class Walk:
 
     def evaluation(self, step: TracedStep) -> str:
         """Walk through an evaluation, or say why it cannot be compared."""
+        for side, trace in zip(patterns.SIDES, (step.original, step.port), strict=True):
+            if trace.obstacle:
+                return f"the {side} {trace.obstacle}"
         places = self._heeded(list(step.forward()))
         buffers = (name for name, each in step.original.tensors.items() if each.is_buffer)
         if self.unread or any(map(self.run.is_ignored, buffers)):
@@ -75,7 +80,11 @@ class Walk:
         last = next((each for each in gradients if not each.is_noise), None)
         is_sure = not (self.run.is_split or step.original.reached)  # the run had other weights
         is_judged = is_sure or (last is not None and last.differs)
-        places = [*(() if step.original.index else step.starts()), *step.reached(), *step.forward()]
+        places = [
+            *(() if step.original.index else step.starts()),
+            *step.reached(self.run.is_ignored),
+            *step.forward(),
+        ]
         places += [loss] if loss and (is_judged or not loss.differs) else []
         return self._heeded([*places, *gradients, *step.clips(), *step.updates(), *step.buffers()])
 
@@ -105,7 +114,7 @@ class Walk:
             self.layers = tuple(place.difference(number) for place in shown)
 
     def _heeded(self, places: list[Place]) -> list[Place]:
-        return [place for place in places if not any(map(self.run.is_ignored, _names(place)))]
+        return [place for place in places if not _is_ignored(place, self.run.is_ignored)]
 
     def _number(self, step: TracedStep) -> int:
         return self.run.original.numbers[0] + step.original.index
@@ -126,12 +135,11 @@ def suspect_step(walk: Walk) -> int | None:
 def judge_port(steps: Sequence[TracedStep], walk: Walk, evaluation: TracedStep | None) -> Result:
     """Give the verdict on a port: the first place at which it differs, or what a pass rests on."""
     run, losses = walk.run, walk.run.losses
-    result = walk.problem or _later(run) or unfelt(steps, run)
+    result = walk.problem or _later(walk) or unfelt(steps, run)
     notes = coverage.left_out(steps[0])
-    evaluated = [each.evaluation is not None for each in (run.original, run.port)]
-    if not result and any(evaluated) and not run.is_ignored(EVALUATION):
-        only = f"only the {patterns.SIDES[evaluated[1]]} makes one"
-        if reason := walk.evaluation(evaluation) if evaluation else only:
+    is_evaluated = run.original.evaluation or run.port.evaluation
+    if not result and is_evaluated and not run.is_ignored.word(EVALUATION):
+        if reason := walk.evaluation(evaluation) if evaluation else _unevaluated(run):
             notes.append(f"No evaluation was compared: {reason}.")
             evaluation = None
         result = walk.problem
@@ -143,6 +151,8 @@ def judge_port(steps: Sequence[TracedStep], walk: Walk, evaluation: TracedStep |
     judged = [place for _, place in walk.agreeing]
     if not (result := result or walk.unread) and (doubt := coverage.doubt(judged, steps, run)):
         result = verdict(CANNOT_TELL, *doubt)
+    if not result and walk.missed is not None:
+        result = messages.untraced(walk.missed)
     if not result:
         lines = coverage.covered(judged, closest, steps, run, walk.reached, evaluation)
         result = verdict(PASS, *lines)
@@ -150,6 +160,16 @@ def judge_port(steps: Sequence[TracedStep], walk: Walk, evaluation: TracedStep |
     is_drawn = rows and not (run.is_split and any(each.differs for each in losses.values()))
     gaps = (Gaps("port against original", *zip(*rows, strict=True)),) if is_drawn else ()
     return replace(result, notes=tuple(notes), gaps=gaps, closest=closest, layers=walk.layers)
+
+
+def _unevaluated(run: WholeRun) -> str:
+    """Say which run shows no evaluation, although another does."""
+    sides = zip(patterns.SIDES, patterns.SIDES[::-1], (run.original, run.port), strict=True)
+    for side, other, own in sides:
+        if not own.evaluation:
+            unwatched = own.traces[0].unwatched
+            return f"the {side} {unwatched}" if unwatched else f"only the {other} makes one"
+    return "the original's perturbed run makes none"
 
 
 def _doubted(step: TracedStep, place: Place, places: Sequence[Place]) -> list[str]:
@@ -174,7 +194,8 @@ def unfelt(steps: Sequence[TracedStep], run: WholeRun) -> Result | None:
     for number, step in enumerate(steps, run.original.numbers[0]):
         for name, ours, theirs in _settings(step):
             for setting, contrast in messages.contrasted(ours, theirs).items():
-                if not run.is_ignored(setting) and not run.is_ignored(name):
+                is_ignored = run.is_ignored.word if setting == RATE else run.is_ignored
+                if not is_ignored(setting) and not run.is_ignored(name):
                     return messages.unfelt(number, name, contrast)
     return None
 
@@ -184,33 +205,36 @@ def _settings(step: TracedStep) -> Iterator[tuple[str, Settings, Settings]]:
     for ours, theirs in step.pairing.tensors:
         if original.gradients.get(ours) is not None:
             yield ours, original.rules.get(ours, {}), port.rules.get(theirs, {})
-    for pair in step.calls:
+    for pair in step.counted_calls:
         given = original.layers[pair.original.layer].settings
         chosen = {name: given[name] for name in LAYER_SETTINGS if given.get(name) is not None}
-        if not pair.is_guess:
-            other = port.layers[pair.port.layer].settings
-            yield pair.original.layer, chosen, {k: v for k, v in other.items() if v is not None}
+        other = port.layers[pair.port.layer].settings
+        yield pair.original.layer, chosen, {k: v for k, v in other.items() if v is not None}
 
 
-def _names(place: Place) -> list[str]:
-    return (
-        [place.stage] if place.stage in (BATCH, LOSS) else [*filter(None, place.names)] or ["model"]
-    )
+def _is_ignored(place: Place, ignoring: Ignoring) -> bool:
+    if place.stage in (BATCH, LOSS):
+        return ignoring.word(place.stage)
+    is_model = not all(map(last_word, place.names))
+    return (is_model and ignoring.word(MODEL)) or any(map(ignoring, filter(None, place.names)))
 
 
 def other_causes(run: WholeRun) -> list[tuple[int, Result]]:
     """List the differences in what a step is given, each with the first loss that it can change."""
-    batches = [] if run.is_ignored(BATCH) else run.batches_apart() or []
-    rates = [] if run.is_ignored(RATE) else run.rates_apart()
+    batches = [] if run.is_ignored.word(BATCH) else run.batches_apart() or []
+    rates = [] if run.is_ignored.word(RATE) else run.rates_apart()
     found = [(n + 1, messages.later_rates(n, *sides)) for n, *sides in rates]
     return found + [(number, messages.later_batch(number)) for number in batches]
 
 
-def _later(run: WholeRun) -> Result | None:
+def _later(walk: Walk) -> Result | None:
     """The first difference past the traced steps. Within a step, the cause comes first."""
-    found = other_causes(run)
+    found = other_causes(run := walk.run)
     apart = [] if run.is_split else [(n, p) for n, p in run.losses.items() if p.differs]
-    found += [(number, messages.later_loss(number, place)) for number, place in apart[:1]]
+    for number, place in apart[:1]:
+        is_walked = any(at == number for at, _ in walk.agreeing)
+        has_weights = any(each.stage == WEIGHTS for _, each in walk.agreeing)
+        found.append((number, messages.later_loss(number, place, is_walked, has_weights)))
     if found:
         return min(found, key=lambda each: each[0])[1]
     missing = missing_step(run.original, run.port)

@@ -103,15 +103,30 @@ def later_batch(number: int) -> Result:
     return verdict(FAIL, line, ADVICE[BATCH], lost=(str(Kind.DATA),))
 
 
-def later_loss(number: int, place: Place) -> Result:
-    """Say that a loss differs, past the traced steps."""
+def later_loss(number: int, place: Place, is_walked: bool, has_weights: bool) -> Result:
+    """Say that a loss differs, past the traced steps, and what was found to agree: the places of
+    that step, and the weights that the two had reached."""
     difference = place.difference(number)
+    found = "That step could not be compared layer by layer."
+    if is_walked:
+        found = "Given the original's weights, all else that was compared in that step agrees."
+    if has_weights:
+        found += " The weights that the two had reached are within their bound."
     return verdict(
         FAIL,
         f"The port first differs at step {number}, in the loss: the gap is "
         f"{difference.gap:.2g} of its size, against a bound of {difference.bound:.2g}.",
-        "Given the original's weights, the port's layers agree in that step. So the weights have "
-        "parted in the updates before it.",
+        found,
+    )
+
+
+def untraced(number: int) -> Result:
+    """Say that the step which had to decide on unrelated losses could not be compared."""
+    return verdict(
+        CANNOT_TELL,
+        f"All that was compared agrees, but the losses do not line up, and step {number} could not "
+        "be compared layer by layer instead.",
+        "Try another --steps.",
     )
 
 

@@ -1,7 +1,7 @@
 """Measures the gap and the bound at each place of one traced step, in the order of the step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from sameloss.common.state.distances import distance, size
 from sameloss.suite.check.against import bounds
 from sameloss.suite.check.against.bounds import Rounding
 from sameloss.suite.check.against.calls import Call, CallPair, calls_of, paired_calls
-from sameloss.suite.check.against.gradients import Gradients
+from sameloss.suite.check.against.gradients import Gradients, moment_of
 from sameloss.suite.check.against.pairing import Pairing
 from sameloss.suite.check.against.replicas import Copies, copies, furthest
 from sameloss.suite.check.against.values import Compared, compared
@@ -78,11 +78,12 @@ class TracedStep:
                 bound = bounds.epsilon(*self._dtypes(names)) * whole
                 yield Place(START, names, self._gap(BEFORE, names), bound, whole, moment=BEFORE)
 
-    def reached(self) -> Iterator[Place]:
-        """Yield one place for all the weights with which the runs came to a later step. It has the
-        name of the one that is furthest from the original's."""
+    def reached(self, is_ignored: Callable[[str], bool]) -> Iterator[Place]:
+        """Yield one place for all the weights with which the runs came to a later step, but for the
+        ignored. It has the name of the one that is furthest from the original's."""
         ours, coarse = self.original.reached, self.coarse.reached
-        if pairs := [names for names in self._parameters if self._has(REACHED, names)]:
+        known = (names for names in self._parameters if self._has(REACHED, names))
+        if pairs := [names for names in known if not any(map(is_ignored, names))]:
             gaps = {names: self._gap(REACHED, names) for names in pairs}
             whole = math.hypot(*(size(ours[name]) for name, _ in pairs))
             moved = math.hypot(*(distance(ours[name], coarse.get(name)) for name, _ in pairs))
@@ -96,10 +97,8 @@ class TracedStep:
         """Each call's first input and first output. The others may follow other conventions, as
         masks do, and show in the output if they are wrong."""
         found: list[tuple[int, Place]] = []
-        for pair in self.calls:
+        for pair in self.counted_calls:
             entering, leaving = (self.values(pair, leaves)[:1] for leaves in (False, True))
-            if pair.is_guess and (not entering or entering[0].differs):
-                continue
             for index, places in zip(pair.original.span, (entering, leaving), strict=True):
                 found += [(index, place) for place in places]
         ordered = [place for _, place in sorted(found, key=lambda each: each[0])]
@@ -142,7 +141,7 @@ class TracedStep:
 
     def updates(self) -> Iterator[Place]:
         for names in self._parameters:
-            is_known = all(map(_is_known, self._sides, names))
+            is_known = all(map(_is_known, self._sides, names)) and names[0] not in self.unshared
             if is_known and self._has(AFTER, names) and self._has(BEFORE, names):
                 ours, theirs = (_changes(*each) for each in zip(self._sides, names, strict=True))
                 beta2 = self.original.rules.get(names[0], {}).get("beta2", 0.0)
@@ -170,6 +169,26 @@ class TracedStep:
     @cached_property
     def calls(self) -> list[CallPair]:
         return paired_calls(self.original, self.port, self.pairing)
+
+    @cached_property
+    def counted_calls(self) -> list[CallPair]:
+        """A guessed pair counts only if its first inputs agree."""
+        return [
+            pair
+            for pair in self.calls
+            if not pair.is_guess or any(not p.differs for p in self.values(pair, False)[:1])
+        ]
+
+    @cached_property
+    def unshared(self) -> list[str]:
+        """The original's tensors whose replicas step on different gradients, as in local SGD.
+
+        The other runs get only one of those gradients, so they part from it in this update."""
+        found = []
+        for (name, _), (_, bound, _) in self.backward.clipped.items():
+            own = copies(self.original, moment_of(self.original, CLIPPED, name), name)
+            found += [name] if own[1:] and furthest(own[:1], own) > bound else []
+        return found
 
     @cached_property
     def is_pooled(self) -> bool:

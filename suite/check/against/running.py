@@ -3,7 +3,6 @@
 import math
 import shutil
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 
 from sameloss.common.checkpoint.mapping import Rules
@@ -20,7 +19,7 @@ from sameloss.suite.check.against.patterns import SIDES
 from sameloss.suite.check.against.places import TracedStep
 from sameloss.suite.check.against.whole_run import WholeRun
 from sameloss.suite.check.messages import said
-from sameloss.suite.check.probe.exchange import GRADIENT, OUTLINES
+from sameloss.suite.check.probe.exchange import OUTLINES, START
 from sameloss.suite.check.probe.trace import Trace, TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.request import Command
@@ -116,10 +115,10 @@ class _Comparison:
                 break
         is_doubted = request.same_start and bool(tried[-1][0].doubted)
         walk, linking, steps = tried[0 if is_doubted else -1]
-        while (suspect := suspect_step(walk)) is not None:
-            walk.through(self._later_steps(linking, suspect))
-            walk.reached = suspect
-            if not walk.run.is_split:
+        while not steps[-1].unshared and (suspect := suspect_step(walk)) is not None:
+            if walk.through(self._later_steps(linking, suspect)).reached < suspect:
+                walk.missed = suspect
+            if walk.missed is not None or not walk.run.is_split:
                 break
 
         evaluations = (each.evaluation for each in (original, walk.run.port, coarse))
@@ -140,7 +139,7 @@ class _Comparison:
 
     def _later_steps(self, linking: Linking, last: int) -> list[TracedStep]:
         """Trace the steps up to `last`. Each starts from the original's weights, in all runs."""
-        for folder in self.store.glob(f"{GRADIENT}-*"):
+        for folder in set(self.store.iterdir()) - {self.store / f"{START}-0"}:
             shutil.rmtree(folder)
         plan = TracePlan(LATER_STEPS, last - self.reference.numbers[0] - LATER_STEPS + 1)
         if plan.first < 1:
@@ -165,11 +164,19 @@ class _Comparison:
         steps = [TracedStep(*each, linking.pairing, self._rounding) for each in traces]
         if coverage.unseen_gradients(*self._outlines):  # the two then drift apart from step 2 on
             return steps[:1]
-        # What is recorded depends on the number of backward passes in the first step.
-        passes = tuple(each.passes for each in self._outlines)
-        return steps[:1] + list(
-            takewhile(lambda step: (step.original.passes, step.port.passes) == passes, steps[1:])
-        )
+        kept: list[TracedStep] = []
+        for step in steps:
+            sides = zip(self._outlines, (step.original, step.port), strict=True)
+            is_miscounted = any(
+                counted_passes(first) not in (0, own.passes) for first, own in sides
+            )
+            # A later step starts from one replica's weights, and the original's from its own.
+            if (step.original.index and is_miscounted) or (step.original.reached and step.unshared):
+                break
+            kept.append(step)
+            if step.unshared:
+                break
+        return kept
 
     def _original(
         self, label: str, side: Side, plan: TracePlan, only: int | None = None
@@ -194,7 +201,7 @@ class _Comparison:
         plan = replace(
             plan,
             pools=len(splits) > 1 or len(outline.ranks) > 1,
-            passes=0 if outline.is_stepped or outline.ranks[1:] else outline.passes,
+            passes=counted_passes(outline),
             store=str(self.store),
             links=side.links,
             prefixes=[each.prefix for each in outline.ranks],
@@ -238,6 +245,11 @@ def _run(
     if only is not None:
         runs.recordings.pop()
     return recording
+
+
+def counted_passes(outline: Trace) -> int:
+    """After how many backward passes the gradients are whole, or 0 if an optimizer shows that."""
+    return 0 if outline.is_stepped or outline.ranks[1:] else outline.passes
 
 
 def obstacle_in(run: Recording, side: str) -> str:

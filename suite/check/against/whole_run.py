@@ -15,8 +15,6 @@ from sameloss.suite.check.ignoring import Ignoring
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.repeatability import MULTIPLES
 
-RATE = "learning rate"  # as --ignore names it
-
 
 @dataclass(frozen=True)
 class WholeRun:
@@ -52,7 +50,7 @@ class WholeRun:
     @cached_property
     def losses(self) -> dict[int, Place]:
         """Pair the losses by step, until rounding alone may change the whole loss."""
-        if self.is_ignored(LOSS):
+        if self.is_ignored.word(LOSS):
             return {}
         shift = self.port.numbers[0] - self.original.numbers[0]
         theirs = {step.number - shift: step.loss * self._factor for step in self.port.steps}

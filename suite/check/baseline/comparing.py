@@ -69,6 +69,11 @@ class StoredStep(TracedStep):
         return _StoredGradients(*given, self.stored)
 
     @cached_property
+    def unshared(self) -> list[str]:
+        """Each replica makes its own update here, so it can be judged."""
+        return []
+
+    @cached_property
     def is_pooled(self) -> bool:
         """Whether ranks or micro-batches may explain a difference. The calls are always pooled."""
         ours, theirs = self.original, self.port
@@ -96,7 +101,7 @@ class StoredRun(WholeRun):
     def losses(self) -> dict[int, Place]:
         found = {}
         for ours, theirs in zip(self.baseline.steps, self.port.steps, strict=False):
-            if (bound := self._bound(ours)) is not None and not self.is_ignored(LOSS):
+            if (bound := self._bound(ours)) is not None and not self.is_ignored.word(LOSS):
                 gap = abs(theirs.loss * self._factor - ours.loss)
                 gap = math.inf if math.isnan(gap) else gap
                 found[ours.number] = Place(LOSS, ("", ""), gap, bound, abs(ours.loss))

@@ -6,7 +6,7 @@ from pathlib import Path
 from sameloss.common.errors import UsageError
 from sameloss.suite.check import repeatability
 from sameloss.suite.check.against.bounds import coarsest_rounding
-from sameloss.suite.check.against.running import TRACED_STEPS, obstacle_in
+from sameloss.suite.check.against.running import TRACED_STEPS, counted_passes, obstacle_in
 from sameloss.suite.check.against.whole_run import WholeRun
 from sameloss.suite.check.baseline import files, messages, restoring, storing
 from sameloss.suite.check.baseline.judging import Judge
@@ -68,8 +68,7 @@ def check_baseline(runs: Runs, path: Path) -> Result:
 
 def _plan(first: Trace) -> TracePlan:
     """Calls are pooled, since that suits any layout that a later run may have."""
-    passes = 0 if first.is_stepped or first.ranks[1:] else first.passes
-    return TracePlan(TRACED_STEPS, pools=True, passes=passes)
+    return TracePlan(TRACED_STEPS, pools=True, passes=counted_passes(first))
 
 
 def _run(runs: Runs, label: str, plan: TracePlan, last: int, first: int = 1) -> Recording:

@@ -107,6 +107,7 @@ class Trace:
     replicas: dict[str, dict[str, list[Replica]]] = field(default_factory=dict)
     norm: float = 0.0  # of all the gradients that the optimizers get
     ranks: list["RankFacts"] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)  # what optimizers train besides those tensors
 
     @property
     def stages(self) -> int:

@@ -91,8 +91,12 @@ class Tracer:
 
     def applies(self, optimizer: Any, gradients: Gradients, scale: float) -> None:
         """Take the gradients that an optimizer's rule is about to use."""
-        if self._report and not self._plan.passes:
-            held = list(self._holdings(optimizer).gradients_of(gradients))
+        if not self._report:
+            return
+        held = list(self._holdings(optimizer).gradients_of(gradients))
+        keys = (each.key.full_name for each in held)
+        self._report.trace.strays += [key for key in keys if key not in self._outline.forms]
+        if not self._plan.passes:
             self._report.trace.is_stepped |= any(self._names(h.key.full_name) for h in held)
             self._apply(self._report, held, scale)
 

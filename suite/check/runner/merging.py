@@ -102,6 +102,7 @@ def merged(
     whole = Trace(steps[0].framework, index=steps[0].index, passes=max(s.passes for s in steps))
     whole.unwatched = next((each.unwatched for each in steps if each.unwatched), "")
     whole.types = sorted({dtype for each in steps for dtype in each.types})
+    whole.strays = sorted({name for each in steps for name in each.strays})
     whole.is_stepped = any(each.is_stepped for each in steps)
     whole.is_complete = all(each.is_complete for each in steps)
     for rank, (step, prefix, own) in enumerate(zip(steps, prefixes, names, strict=True)):

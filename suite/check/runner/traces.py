@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.state.dtypes import EPSILONS, recast
 from sameloss.common.state.locating import locate
 from sameloss.suite.check.probe import store, trace
-from sameloss.suite.check.probe.trace import Report, Tensor, Trace, TracePlan
+from sameloss.suite.check.probe.trace import RankFacts, Report, Tensor, Trace, TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.runner import merging
 
@@ -39,10 +39,12 @@ def with_traces(run: Recording, folder: Path, plan: TracePlan) -> Recording:
             reports = merging.without_idle(reports, stages)
         if not traces:
             names = [{} for _ in reports] if plan.links else merging.names_of(reports, prefixes)
+            firsts = reports
         traces.append(merging.merged(reports, stages, prefixes, names))
     if traces and not traces[0].obstacle:
-        if (reports := _reports(folder, trace.EVALUATION)) and not _obstacle(reports):
-            evaluation = merging.merged(reports, stages, prefixes, names)
+        if reports := _reports(folder, trace.EVALUATION):
+            whole = [_is_whole(*each, traces[0]) for each in zip(firsts, names, strict=True)]
+            evaluation = _evaluation(reports, whole, stages, prefixes, names)
         if plan.original:
             _find_starts(traces[0], plan.original)
     return replace(run, traces=tuple(traces), evaluation=evaluation, rates=_rates(folder))
@@ -59,6 +61,29 @@ def _obstacle(reports: list[Report]) -> str:
     world = reports[0].world
     is_whole = [each.rank for each in reports] == list(range(world))
     return "" if is_whole else f"shows its model on only {len(reports)} of {world} ranks"
+
+
+def _is_whole(report: Report, names: dict[str, str], model: Trace) -> bool:
+    """Whether that rank holds all of each tensor."""
+    held = (each for each in report.pieces if each.moment == trace.BEFORE and each.share == 1)
+    return model.before.keys() <= {names.get(each.name, each.name) for each in held}
+
+
+def _evaluation(
+    reports: list[Report],
+    are_whole: list[bool],
+    stages: list[int],
+    prefixes: list[str],
+    names: merging.Names,
+) -> Trace:
+    """Merge the first evaluation. Ranks that hold the whole model may make it alone."""
+    first = min((each.trace for each in reports), key=lambda each: each.index)
+    made, world = {r.rank: r for r in reports if r.trace.index == first.index}, len(are_whole)
+    if len(made) < world and not all(are_whole[rank] for rank in made):
+        return Trace(obstacle=f"shows it on only {len(made)} of {world} ranks, which hold shards")
+    idle = Trace(first.framework, index=first.index, ranks=[RankFacts()])
+    filled = [made.get(rank) or Report(idle, rank, world) for rank in range(world)]
+    return merging.merged(filled, stages, prefixes, names)
 
 
 def _find_starts(port: Trace, original: Trace) -> None:
@@ -94,10 +119,15 @@ def _read(tensor: Tensor, dtype: str) -> Array:
 
 
 def _rates(folder: Path) -> dict[int, list[float]]:
+    """Collect the rates of all updates and ranks, by the index of the step."""
     rates: dict[int, set[float]] = defaultdict(set)
+    unfinished = set()
     for file in folder.glob(f"{trace.RATES}-*"):
-        updates = map(json.loads, file.read_text().split("\n")[:-1])
-        # Only the first update counts: the run may end before a second optimizer's.
-        for index, used in dict(reversed(list(updates))).items():
+        counts = Counter[int]()
+        for index, used in map(json.loads, file.read_text().split("\n")[:-1]):
             rates[index].update(used)
-    return {index: sorted(rates[index]) for index in sorted(rates)}
+            counts[index] += 1
+        # The run may end before a second optimizer's update.
+        if counts and counts[max(counts)] < max(counts.values()):
+            unfinished.add(max(counts))
+    return {index: sorted(rates[index]) for index in sorted(rates.keys() - unfinished)}

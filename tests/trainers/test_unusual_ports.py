@@ -1,0 +1,33 @@
+"""What only a live run of a port can show, beyond the stored checks."""
+
+import pytest
+from trainers.catalogue import Check
+from trainers.live import Checker
+from trainers.parallel import WARM, laid_out
+
+pytestmark = pytest.mark.slow
+# The layout `local` never reduces its gradients.
+ROWS = {
+    "outside": ("one temperature", "one temperature", "skip", "also trains parameter 17, outside"),
+    "local SGD": ("local", "local", "skip", "replicas step on different gradients"),
+    "one rank evaluates": (
+        "one eval_alone",
+        "ddp eval_alone eval_scale",
+        "fail",
+        "evaluation after step 2, in the output of `4`",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def checker():
+    pytest.importorskip("torch")
+    with Checker() as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_the_verdict(checker, tmp_path, name):
+    original, port, status, said = ROWS[name]
+    check = Check(name, laid_out(original, port), status, says=[said], warm=WARM["torch"])
+    check.verify(checker.run(check, tmp_path)[0])
