@@ -2,21 +2,20 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import manifest, portable, store, tensorfile
 from sameloss.common.checkpoint.formats import safetensors
-from sameloss.common.checkpoint.formats.contents import Contents
-from sameloss.common.checkpoint.formats.views import reading
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.formats.views import Advance, reading
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE_MODEL
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,9 @@ class ModelManifest:
     optimizer: str | None  # its kind
     trained: list[str]  # the parameters that the optimizer updates
     tied: dict[str, str]  # each further name of a tensor, with the name under which it is stored
+    # What `convert` could not tell from the files, and leaves to the model that loads them:
+    as_saved: list[str] = field(default_factory=list)  # matrices that lie as their layer had them
+    groups: list[int] = field(default_factory=list)  # of parameters, if the state has only numbers
     files: manifest.Files = field(default_factory=dict)
 
 
@@ -35,7 +37,10 @@ def recognises(folder: Path) -> bool:
 
 
 def write(
-    target: Path, about: ModelManifest, *files: tuple[tensorfile.Outline, Iterable[Array]]
+    target: Path,
+    about: ModelManifest,
+    *files: Mapping[str, StoredTensor],
+    advance: Advance = lambda _: None,
 ) -> None:
     """Write the parameters and the optimizer's state, whole or not at all."""
     target = Path(os.path.realpath(target))
@@ -45,7 +50,7 @@ def write(
         store.recover(target)
         _require_replaceable(target)
         checksums = {
-            name: tensorfile.write(folder / name, *file)
+            name: tensorfile.write_stored(folder / name, file, advance)
             for name, file in zip(portable.FILES.values(), files, strict=True)
         }
         about = replace(about, files=manifest.list_files(folder, checksums))

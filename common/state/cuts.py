@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sameloss.common.arrays import Shape
 from sameloss.common.state.integers import Integers, joined
-from sameloss.common.state.regions import Region
+from sameloss.common.state.regions import Region, flat_boxes
 
 
 class Cut(NamedTuple):
@@ -51,7 +51,7 @@ def flat_range(on: Integers, values: Any, start: int, stop: int) -> Any:
         return values if len(shape) == 1 else values.reshape((-1,))
     if on.is_contiguous(values):
         return values.reshape((-1,))[start:stop]
-    parts = [values[_slices(*each)].reshape((-1,)) for each in _boxes(shape, start, stop)]
+    parts = [values[_slices(*each)].reshape((-1,)) for each in flat_boxes(shape, start, stop)]
     return joined(on, parts)
 
 
@@ -65,21 +65,6 @@ def _slices(offset: Shape, box: Shape) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(offset, box, strict=True))
 
 
-def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
-    """Yield the offsets and shapes of the few boxes that make up a flat range, in order."""
-    inner = math.prod(shape[1:])
-    while start < stop:
-        index, left = divmod(start, inner)
-        if not left and (count := (stop - start) // inner):
-            yield (index, *(0 for _ in shape[1:])), (count, *shape[1:])
-            start += count * inner
-        else:
-            right = min(inner, left + stop - start)
-            for offset, box in _boxes(shape[1:], left, right):
-                yield (index, *offset), (1, *box)
-            start += right - left
-
-
 def _runs(region: Region, row: int, limit: int) -> Iterator[tuple[int, Region]]:
     """Yield where each run starts in the whole, and which part of it the shard has."""
     if not region.size:
@@ -91,7 +76,7 @@ def _runs(region: Region, row: int, limit: int) -> Iterator[tuple[int, Region]]:
         edges = sorted({start, *body, body.stop, stop}) if body else [start, stop]
         yield from ((a, Region.all_of([b - a])) for a, b in itertools.pairwise(edges))
     elif region.flat:
-        for offset, box in _boxes(region.box, *region.flat):
+        for offset, box in flat_boxes(region.box, *region.flat):
             moved = tuple(a + b for a, b in zip(region.offset, offset, strict=True))
             yield from _runs(replace(region, offset=moved, box=box, flat=None), row, limit)
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -117,6 +117,21 @@ class Shard(NamedTuple):
     def whole(cls, key: str, values: Array | float) -> Shard:
         array = np.asarray(values)
         return cls(key, Region.all_of(array.shape), array)
+
+
+def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
+    """Yield the offsets and shapes of the few boxes that make up a flat range, in order."""
+    inner = math.prod(shape[1:])
+    while start < stop:
+        index, left = divmod(start, inner)
+        if not left and (count := (stop - start) // inner):
+            yield (index, *(0 for _ in shape[1:])), (count, *shape[1:])
+            start += count * inner
+        else:
+            right = min(inner, left + stop - start)
+            for offset, box in flat_boxes(shape[1:], left, right):
+                yield (index, *offset), (1, *box)
+            start += right - left
 
 
 def covers(regions: Iterable[Region]) -> bool:

@@ -11,7 +11,7 @@ import textwrap
 from pathlib import Path
 
 import sameloss
-from sameloss.common.checkpoint import mapping
+from sameloss.common.checkpoint.mapping.files import load_mapping
 from sameloss.common.errors import UsageError, require
 from sameloss.suite.check.baseline import files as baselines
 from sameloss.suite.check.checking import check
@@ -134,7 +134,7 @@ def request_of(arguments: argparse.Namespace) -> Request:
             arguments.against is not None and not arguments.losses_only,
             "--mapping needs --against, and cannot go with --losses-only",
         )
-        mapping.read(arguments.mapping)
+        load_mapping(arguments.mapping)
     require(all(0 <= stop <= MAX_STEP for stop in stops), f"--stop-at must be from 0 to {MAX_STEP}")
     least = max(stops, default=0 if modes else DEFAULT_STOP) + 1
     require(

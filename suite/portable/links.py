@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from sameloss.common.arrays import Array, Shape
-from sameloss.common.checkpoint.mapping import Given, Match, Rules
+from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint.mapping.arranging import Arrangement
+from sameloss.common.checkpoint.mapping.files import Given, load_mapping
+from sameloss.common.checkpoint.mapping.rules import Match
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.errors import UsageError, require
 from sameloss.common.state.dtypes import dtype_of
@@ -28,27 +29,21 @@ class Link:
     """Tensors of the model and stored ones that are the same, when each side is joined by rows."""
 
     parts: list[ModelTensor]
-    transposed: bool
-    groups: int
-    shapes: list[Shape]  # of the stored tensors
+    arrangement: Arrangement
     names: list[list[str]] = field(default_factory=list)  # of each; several if it is tied
 
     @property
     def label(self) -> str:
         return " + ".join(part.name for part in self.parts)
 
-    def to_stored(self, arrays: Sequence[Array]) -> list[Array]:
-        """From an array in the own shape of each part, to one for each stored tensor."""
-        neutral = [part.to_neutral(each) for part, each in zip(self.parts, arrays, strict=True)]
-        turned = [each.T if self.transposed else each for each in neutral]
-        return _regroup(turned, self.shapes, self.groups)
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        """Those of the stored tensors."""
+        return self.arrangement.stored
 
-    def from_stored(self, arrays: Sequence[Array]) -> list[Array]:
-        pieces = _regroup(arrays, _shapes(self.parts, self.transposed), self.groups)
-        return [
-            part.from_neutral(each.T if self.transposed else each)
-            for part, each in zip(self.parts, pieces, strict=True)
-        ]
+    def from_stored(self, tensors: Sequence[StoredTensor]) -> list[Array]:
+        pairs = zip(self.parts, self.arrangement.from_stored(tensors), strict=True)
+        return [part.from_neutral(each.read()) for part, each in pairs]
 
 
 class LinkedModel:
@@ -62,9 +57,9 @@ class LinkedModel:
             "the model is one stage of a pipeline: a portable model needs all of it in one process",
         )
         self.optimizer = None if optimizer is None else reader.access(optimizer)
-        self.rules = Rules(mapping)
+        self.rules = load_mapping(mapping)
         self.tensors = {each.name: each for each in reader.neutral_tensors(model)}
-        matches, self.problems = self.rules.apply(self.tensors)
+        matches, self.problems = self.rules.apply({n: t.shape for n, t in self.tensors.items()})
         self._links: dict[tuple[int, ...], Link] = {}
         for match in matches:
             self._add(match)
@@ -100,16 +95,12 @@ class LinkedModel:
                 self.problems.append(f"{part.name} {obstacle}")
             elif (dtype := dtype_of(part.tensor)) not in CODES:
                 self.problems.append(f"{part.name} is {dtype}, which a portable model cannot hold")
-        own = _shapes(parts, match.transposed)
-        if (shapes := _cut(own, match.shares, match.groups)) is None:
-            self.problems.append(
-                f"{' + '.join(match.own)} cannot become {', '.join(match.stored)}: the rows of "
-                f"{' + '.join(str(list(shape)) for shape in own)} do not join, "
-                f"or do not divide as {':'.join(map(str, match.shares))}"
-                + (f" in each of {match.groups} groups" if match.groups > 1 else "")
-            )
+        try:
+            arrangement = Arrangement.of(match, [part.shape for part in parts])
+        except UsageError as error:
+            self.problems.append(str(error))
             return
-        new = Link(parts, match.transposed, match.groups, shapes, [[] for _ in shapes])
+        new = Link(parts, arrangement, [[] for _ in match.stored])
         link = self._links.setdefault(tuple(id(part.tensor) for part in parts), new)
         if _arrangement(link) != _arrangement(new):
             self.problems.append(f"{new.label} is tied to {link.label}, but is arranged otherwise")
@@ -145,32 +136,6 @@ def _reader_of(model: object) -> Reader:
     )
 
 
-def _shapes(parts: Sequence[ModelTensor], transposed: bool) -> list[Shape]:
-    return [part.shape[::-1] if transposed else part.shape for part in parts]
-
-
 def _arrangement(link: Link) -> object:
-    return link.shapes, link.groups, [part.transposed != link.transposed for part in link.parts]
-
-
-def _cut(shapes: list[Shape], shares: Sequence[int], groups: int) -> list[Shape] | None:
-    """The shapes after joining by rows and cutting by `shares`, or None if that cannot be."""
-    if len(shapes) == len(shares) == 1:
-        return shapes
-    if not all(shapes) or len({shape[1:] for shape in shapes}) > 1:
-        return None
-    rows, whole = sum(shape[0] for shape in shapes), sum(shares)
-    if any(shape[0] % groups for shape in shapes):
-        return None
-    if any(rows * share % (whole * groups) for share in shares):
-        return None
-    return [(rows * share // whole, *shapes[0][1:]) for share in shares]
-
-
-def _regroup(arrays: Sequence[Array], shapes: Sequence[Shape], groups: int) -> list[Array]:
-    if len(arrays) == len(shapes) == 1:
-        return [arrays[0]]
-    runs = [each.reshape(groups, len(each) // groups, *each.shape[1:]) for each in arrays]
-    whole = runs[0] if len(runs) == 1 else np.concatenate(runs, 1)
-    pieces = np.split(whole, np.cumsum([shape[0] // groups for shape in shapes[:-1]], dtype=int), 1)
-    return [each.reshape(-1, *each.shape[2:]) for each in pieces]
+    match = link.arrangement.match
+    return link.shapes, match.groups, [part.transposed != match.transposed for part in link.parts]

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import portable_model
 from sameloss.common.checkpoint.formats.contents import StoredTensor
-from sameloss.common.checkpoint.mapping import Given
+from sameloss.common.checkpoint.mapping.files import Given
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
@@ -79,7 +78,7 @@ class _Load:
         tensors, optimizer = self.linked.reader.tensors, self.optimizer
         for link, names in self.sources:
             weights = [self.weights[name] for name in names]
-            for part, values in zip(link.parts, self._read(link, weights), strict=True):
+            for part, values in zip(link.parts, link.from_stored(weights), strict=True):
                 values = recast(values, weights[0].dtype, self._weight_type(part))
                 if optimizer and self._has_master(part):
                     optimizer.restore_master(part.tensor, values)
@@ -182,7 +181,7 @@ class _Load:
         if not (optimizer := self.optimizer):
             return
         stored = {slot: each for slot, each in self.slots[names[0]].items() if slot != STEP}
-        arrays = {slot: self._read(link, [self.slots[n][slot] for n in names]) for slot in stored}
+        arrays = {slot: link.from_stored([self.slots[n][slot] for n in names]) for slot in stored}
         for index, part in enumerate(link.parts):
             if self.linked.holds(part):
                 types = optimizer.slot_types(part.tensor)
@@ -191,7 +190,3 @@ class _Load:
 
     def _steps(self, name: str) -> int | None:
         return int(self.slots[name][STEP].read()) if STEP in self.slots[name] else None
-
-    @staticmethod
-    def _read(link: Link, stored: Sequence[StoredTensor]) -> list[Array]:
-        return link.from_stored([each.read() for each in stored])

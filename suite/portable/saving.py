@@ -1,15 +1,18 @@
 """`save_portable`: writes a user's model and optimizer so that either framework loads them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sameloss.common.arrays import Array, Shape
+from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import portable_model
-from sameloss.common.checkpoint.mapping import Given
+from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint.formats.slicing import computed
+from sameloss.common.checkpoint.mapping.files import Given
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
 from sameloss.common.state.dtypes import dtype_of
@@ -46,7 +49,7 @@ def save_portable(
         trained=[names[0] for link in trained for names in link.names],
         tied={n: names[0] for link in linked.links for names in link.names for n in names[1:]},
     )
-    portable_model.write(Path(folder), about, *((f.outline, f.arrays()) for f in (weights, slots)))
+    portable_model.write(Path(folder), about, weights.tensors, slots.tensors)
 
 
 class _File:
@@ -54,24 +57,21 @@ class _File:
 
     def __init__(self, linked: LinkedModel) -> None:
         self.linked = linked
-        self.outline: dict[str, tuple[str, Shape]] = {}
-        self._sources: list[Callable[[], list[Array]]] = []
+        self.tensors: dict[str, StoredTensor] = {}
 
     def add_link(self, keys: Sequence[str], link: Link, tensors: Sequence[Any]) -> None:
         read = self.linked.reader.tensors.read
-        dtype, *others = dict.fromkeys(map(dtype_of, tensors))
-        if others:
+        if len(set(map(dtype_of, tensors))) > 1:
             self.linked.problems.append(f"{link.label} cannot be joined: their types differ")
-        self.outline |= {key: (dtype, shape) for key, shape in zip(keys, link.shapes, strict=True)}
-        self._sources.append(lambda: link.to_stored([read(each) for each in tensors]))
+            return
+        own = [
+            computed(dtype_of(t), p.shape, partial(lambda p, t: p.to_neutral(read(t)), p, t))
+            for p, t in zip(link.parts, tensors, strict=True)
+        ]
+        self.tensors |= zip(keys, link.arrangement.to_stored(own), strict=True)
 
     def add_array(self, key: str, values: Array) -> None:
-        self.outline[key] = (values.dtype.name, values.shape)
-        self._sources.append(lambda: [values])
-
-    def arrays(self) -> Iterator[Array]:
-        for source in self._sources:
-            yield from source()
+        self.tensors[key] = computed(values.dtype.name, values.shape, lambda: values)
 
 
 def _most_exact(linked: LinkedModel, tensor: Any) -> Any:

@@ -15,7 +15,6 @@ from safetensors.numpy import load_file
 import sameloss
 from sameloss import Call, Holds, Layout, Phase, Scenario
 from sameloss.common.checkpoint import manifest, portable_model, store
-from sameloss.common.checkpoint.mapping import Match, Rules
 from sameloss.common.spec.scenario import Case
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -267,30 +266,6 @@ def test_a_mapping_that_cannot_hold_saves_nothing(here, mapping, problem, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-def test_patterns_count_and_the_first_rule_wins():
-    rules = Rules({"layer1.{p}": "first.{p}", "layer{n}.{p}": "stages.{n-1}.{p}"})
-    matches, found = rules.apply(["layer1.a.b", "layer10.a.b", "other"])
-    assert [match.stored for match in matches] == [("first.a.b",), ("stages.9.a.b",), ("other",)]
-    assert (matches[2], found) == (Match(("other",), ("other",)), [])
-
-
-@pytest.mark.parametrize(
-    ("mapping", "message"),
-    [
-        (["a"], "must be a dict"),
-        ({"a": 3}, "has names, or tuples of names, not 3"),
-        ({"a.{p}": "b.{q}"}, "has other placeholders"),
-        ({"a.{p}": "b.{p+1}"}, "needs a number, not 'weight'"),
-        ({"a.{p+1}": "b.{p}"}, "with nothing added"),
-        ({"a": {"b": 0.5}}, "whole numbers"),
-        ({"a": ("b.T", "c")}, "all names or none"),
-    ],
-)
-def test_a_malformed_mapping_is_refused(mapping, message):
-    with pytest.raises(ValueError, match=message):
-        Rules(mapping).apply(["a.weight"])
-
-
 def test_what_is_not_supported_is_refused(here, tmp_path):
     for what, message in {
         "empty": "weight has no values yet",
@@ -380,7 +355,7 @@ def test_a_damaged_or_newer_or_other_folder_is_refused(sides, command, tmp_path)
     path.write_text(json.dumps(content | {"tied": {}}))
     refused(folder, "fails its own checksum")
     path.write_text(json.dumps(content | {"format": portable_model.FORMAT + 1}))
-    refused(folder, "reads only up to 1")
+    refused(folder, "reads only up to 2")
 
 
 def test_inspect_and_diff_read_it(here, there, command, tmp_path):

@@ -14,7 +14,14 @@ import numpy as np
 
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats.refusals import RefusedError
-from sameloss.common.checkpoint.formats.views import Computed, Extent, View, blocks_of, numpy_type
+from sameloss.common.checkpoint.formats.views import (
+    Computed,
+    Extent,
+    View,
+    blocks_of,
+    numpy_type,
+    read_each,
+)
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.regions import Region, Shard, covers, merge
 
@@ -74,8 +81,9 @@ class StoredTensor:
     def read(self) -> Array:
         if not self.size:
             return np.empty(self.shape, numpy_type(self.dtype))
-        shards = self.by_region.values()
-        return merge(Shard("", s.region, s.array.read().reshape(s.region.shape)) for s in shards)
+        regions, shards = zip(*self.by_region.items(), strict=True)
+        values = read_each([shard.array for shard in shards])
+        return merge(Shard("", regions[at], each.reshape(regions[at].shape)) for at, each in values)
 
     def blocks(self) -> Iterator[Array]:
         """The values in C order. Only a tensor that is not split by rows is read whole."""

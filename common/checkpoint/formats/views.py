@@ -3,7 +3,7 @@
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ from sameloss.common.state.dtypes import BITS
 BLOCK = 1 << 19  # bytes; two blocks and their difference fit in a core's cache
 MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `expand` makes
 MAX_AXES = 32  # the most that every NumPy takes
+
+Advance = Callable[[int], None]  # is told how many more bytes were read
 
 
 def numpy_type(dtype: str) -> np.dtype:
@@ -108,7 +110,7 @@ class View:
             raise UnsupportedError(f"a tensor has over {MAX_AXES} axes")
         if not all(type(n) is int and 0 <= n < 1 << 48 for n in numbers):
             raise ValueError("a tensor has an impossible shape")
-        start, length = self._range
+        start, length = self.span
         if length and start + length > self.extent.length:
             raise ValueError("a tensor lies outside its bytes")
         if self.nbytes > max(self.extent.length, MAX_EXPANDED):
@@ -119,30 +121,66 @@ class View:
         return math.prod(self.shape) * numpy_type(self.dtype).itemsize
 
     @property
-    def _range(self) -> tuple[int, int]:
+    def steps(self) -> Shape:
+        """The strides, also if it is in C order."""
+        return _c_strides(self.shape) if self.strides is None else self.strides
+
+    @property
+    def is_contiguous(self) -> bool:
+        axes = zip(self.shape, self.steps, _c_strides(self.shape), strict=True)
+        return all(size < 2 or step == dense for size, step, dense in axes)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where its bytes start in the extent, and how far they reach."""
         size, count = numpy_type(self.dtype).itemsize, math.prod(self.shape)
         if count and self.strides is not None:
             count = 1 + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
         return self.first * size, count * size
 
     def read(self) -> Array:
-        dtype = numpy_type(self.dtype)
         if not self.nbytes:
-            return np.empty(0, dtype)
+            return np.empty(0, numpy_type(self.dtype))
+        return self.within(self.extent.read(*self.span), self.span[0])
+
+    def within(self, raw: Array, start: int) -> Array:
+        """Its values, given the extent's bytes from `start` on."""
+        dtype = numpy_type(self.dtype)
         strides = [each * dtype.itemsize for each in self.strides or ()] or None
-        values = np.ndarray(self.shape, dtype, self.extent.read(*self._range), 0, strides)
+        values = np.ndarray(self.shape, dtype, raw, self.span[0] - start, strides)
         return self.then(values) if self.then else values
 
     def blocks(self) -> Iterator[Array]:
         """The values in C order. Only an array that is stored in another is read whole."""
         if not self.nbytes:
             return
-        axes = enumerate(zip(self.shape, self.strides or (), strict=False))
-        if self.then or any(n > 1 and s != math.prod(self.shape[i + 1 :]) for i, (n, s) in axes):
+        if self.then or not self.is_contiguous:
             yield from blocks_of(self.read())
         else:
             dtype = numpy_type(self.dtype)
-            yield from (np.frombuffer(each, dtype) for each in self.extent.blocks(*self._range))
+            yield from (np.frombuffer(each, dtype) for each in self.extent.blocks(*self.span))
+
+
+def _c_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def read_each(arrays: Sequence["View | Computed"]) -> Iterator[tuple[int, Array]]:
+    """Yield each one's index and values. Views that interleave, as columns do, are read as one."""
+    sharing: dict[Extent, list[tuple[int, View]]] = {}
+    for index, array in enumerate(arrays):
+        if isinstance(array, View):
+            sharing.setdefault(array.extent, []).append((index, array))
+        else:
+            yield index, array.read()
+    for extent, views in sharing.items():
+        spans = [view.span for _, view in views]
+        start, stop = min(at for at, _ in spans), max(map(sum, spans))
+        if stop - start < sum(length for _, length in spans):
+            raw = extent.read(start, stop - start)
+            yield from ((index, view.within(raw, start)) for index, view in views)
+        else:
+            yield from ((index, view.read()) for index, view in views)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
+from sameloss.common.checkpoint.formats.views import Advance
 from sameloss.common.checkpoint.inspection import gaps, numbers
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.renaming import pair_up
-from sameloss.common.checkpoint.inspection.scanning import Advance
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.distances import unequal
 
@@ -55,7 +55,8 @@ def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> 
     found = Difference(rtol)
     for each in (old, new):
         require_readable(each)
-        found.notes += each.contents.notes + [f"Unusable: {reason}." for reason in each.unusable]
+        found.notes += each.contents.notes + each.unjoined
+        found.notes += [f"Unusable: {reason}." for reason in each.unusable]
         found.refused += each.refused
     if foreign := [*old.foreign, *new.foreign]:
         first = old.foreign.get(foreign[0]) or new.foreign[foreign[0]]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from sameloss.common.checkpoint.formats.contents import Inert, StoredTensor, Value
-from sameloss.common.checkpoint.formats.views import View
+from sameloss.common.checkpoint.formats.views import Advance, View
 from sameloss.common.checkpoint.inspection.kinds import Summary, summarise
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import is_ours
 from sameloss.common.checkpoint.inspection.run_folders import Run
-from sameloss.common.checkpoint.inspection.scanning import Advance, Health, scan
+from sameloss.common.checkpoint.inspection.scanning import Health, scan
 from sameloss.common.errors import CheckpointError
 
 Start = Callable[[int], Advance]  # is told how many bytes are to be read

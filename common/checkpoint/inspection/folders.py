@@ -5,9 +5,12 @@ import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import starmap
 from pathlib import Path
 
 from sameloss.common.checkpoint import formats
+from sameloss.common.checkpoint.adapters import ADAPTERS
+from sameloss.common.checkpoint.adapters.rank_files import RankFiles
 from sameloss.common.checkpoint.formats import dcp, flex, foreign, indexed, safetensors_shards
 from sameloss.common.checkpoint.formats.contents import Contents, load_json
 from sameloss.common.checkpoint.formats.nesting import Flattener
@@ -19,6 +22,7 @@ from sameloss.common.checkpoint.formats.refusals import (
 from sameloss.common.checkpoint.formats.views import Extent, reading
 from sameloss.common.checkpoint.inspection import names, usability
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
+from sameloss.common.checkpoint.mapping.storage import Storage
 from sameloss.common.errors import CheckpointError
 
 MAX_DEPTH = 32
@@ -87,23 +91,45 @@ def holds_checkpoint(folder: Path) -> bool:
     return False
 
 
-def read_all(root: Path, without: Collection[Path] = ()) -> Checkpoint:
+def read_all(root: Path, storage: Storage, without: Collection[Path] = ()) -> Checkpoint:
     """Read a file, or a folder's: then entries get each stem, as in `optimizer/state.0.exp_avg`."""
     reader = _Reader(root, without)
+    found, files = reader.found, RankFiles(reader.parts, storage)
     if root.is_file():
-        reader.add(root, _read_one(root))
+        reader.parts[root] = _read_one(root)
     else:
         reader.read(root, 0)
-    if not usability.has_flat_weights(reader.found.contents):
-        reader.found.unusable += reader.lacking
-    return reader.found
+    for adapter in () if found.errors or root.is_file() else ADAPTERS:
+        try:
+            with reading(root):
+                adapter(files)
+        except CheckpointError as error:
+            found.errors.append(error)
+    prefixes: set[str] = set()
+    for path, part in files.parts.items():
+        prefixes.add(prefix := _prefix(path, root, prefixes))
+        found.contents.add(part, prefix)
+        found.unusable += usability.conflicts_in(path, part)
+    found.unusable += files.unusable
+    found.unjoined = files.unjoined
+    if not usability.has_flat_weights(found.contents):
+        found.unusable += filter(None, starmap(usability.lacking_values, files.parts.items()))
+    return found
+
+
+def _prefix(path: Path, root: Path, taken: Collection[str]) -> str:
+    name = path.relative_to(root).as_posix()
+    stem = re.sub(r"(\.(?!pdopt)[A-Za-z]+)?(\.index\.json)?$", "", name, count=1)
+    choices = [f"{stem}/", f"{name}/"]
+    if path == root or names.WEIGHTS.fullmatch(name):
+        choices.insert(0, "")
+    return next((each for each in choices if each not in taken), choices[-1])
 
 
 class _Reader:
     def __init__(self, root: Path, without: Collection[Path]) -> None:
         self.root, self.found = root, Checkpoint(root)
-        self.lacking: list[str] = []  # the models that have no weights in their own files
-        self._prefixes: set[str] = set()
+        self.parts: dict[Path, Contents] = {}
         self._indexes: dict[Path, tuple[Path, Contents | None]] = {}  # by their `single_file`
         self._series: set[tuple[Path, str]] = set()  # parts without an index, by their count
         self._done, self._seen = set(without), {root.resolve()}
@@ -116,7 +142,7 @@ class _Reader:
             with self._noting_errors(folder):
                 self.add(folder, formats.read(folder, kind))
         for path in paths:
-            if path not in self.found.contents.files and path not in self._done:
+            if path not in self._done:
                 with self._noting_errors(path):
                     if path.is_dir():
                         self._descend(path, depth + 1)
@@ -170,7 +196,7 @@ class _Reader:
             self._leave(path)
             return
         try:
-            self._add_contents(path, read_json(path))
+            self.add(path, read_json(path))
         except CheckpointError as error:
             if names.NEEDED_JSON.search(path.name) and not isinstance(error, RefusedError):
                 raise
@@ -201,20 +227,8 @@ class _Reader:
         self.add(single, contents)
 
     def add(self, path: Path, part: Contents) -> None:
-        self.found.unusable += usability.conflicts_in(path, part)
-        if reason := usability.lacking_values(path, part):
-            self.lacking.append(reason)
-        self._add_contents(path, part)
-
-    def _add_contents(self, path: Path, part: Contents) -> None:
-        name = path.relative_to(self.root).as_posix()
-        stem = re.sub(r"(\.(?!pdopt)[A-Za-z]+)?(\.index\.json)?$", "", name, count=1)
-        choices = [f"{stem}/", f"{name}/"]
-        if path == self.root or names.WEIGHTS.fullmatch(name):
-            choices.insert(0, "")
-        prefix = next((each for each in choices if each not in self._prefixes), choices[-1])
-        self._prefixes.add(prefix)
-        self.found.contents.add(part, prefix)
+        self.parts[path] = part
+        self._done.update(part.files)
 
     def _leave(self, path: Path) -> None:
         self.found.others[path.relative_to(self.root).as_posix()] = path

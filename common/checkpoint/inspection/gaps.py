@@ -8,8 +8,8 @@ import numpy as np
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint.formats.views import Advance
 from sameloss.common.checkpoint.inspection import numbers
-from sameloss.common.checkpoint.inspection.scanning import Advance
 from sameloss.common.state.distances import unequal
 from sameloss.common.state.dtypes import FRACTION_BITS, HALVES, recast
 

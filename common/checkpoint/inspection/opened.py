@@ -20,6 +20,7 @@ class Checkpoint:
     errors: list[CheckpointError] = field(default_factory=list)
     foreign: dict[Path, RefusedError] = field(default_factory=dict)  # `others` with tensors
     unusable: list[str] = field(default_factory=list)  # why a model in it cannot be loaded
+    unjoined: list[str] = field(default_factory=list)  # what stays in each rank's pieces, and why
 
     @property
     def damage(self) -> list[str]:
@@ -32,7 +33,7 @@ class Checkpoint:
     @property
     def notes(self) -> list[str]:
         foreign = [f"{error}." for error in self.foreign.values() if error not in self.errors]
-        return list(dict.fromkeys(self.contents.notes + foreign))
+        return list(dict.fromkeys(self.contents.notes + self.unjoined + foreign))
 
     @property
     def has_state(self) -> bool:

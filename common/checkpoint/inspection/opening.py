@@ -21,13 +21,17 @@ from sameloss.common.checkpoint.manifest import (
     PORTABLE_MODEL,
     Manifest,
 )
+from sameloss.common.checkpoint.mapping.storage import Storage
 from sameloss.common.errors import CheckpointError
 
 MANIFEST_START = b'{"format":'
 
 
 def open_checkpoint(
-    path: Path, without: Collection[Path] = (), is_optional: bool = False
+    path: Path,
+    storage: Storage | None = None,
+    without: Collection[Path] = (),
+    is_optional: bool = False,
 ) -> Checkpoint:
     """List it and check its structure. What is wrong with it is in the result's `errors`.
 
@@ -38,25 +42,25 @@ def open_checkpoint(
     # memory, and faulting that in again takes longer than the reading.
     np.empty(16 * BLOCK, np.uint8)
     try:
-        return _open(path, without, is_optional)
+        return _open(path, storage or Storage(), without, is_optional)
     except CheckpointError as error:
         return Checkpoint(path, errors=[error])
 
 
-def _open(path: Path, without: Collection[Path], is_optional: bool) -> Checkpoint:
+def _open(path: Path, storage: Storage, without: Collection[Path], is_optional: bool) -> Checkpoint:
     if not path.exists():
         raise CheckpointError(f"{path} does not exist")
     if path.is_file():
         if formats.is_shard(path) and formats.recognise(path.parent):
-            return open_checkpoint(path.parent)
-        return read_all(path)
+            return open_checkpoint(path.parent, storage)
+        return read_all(path, storage)
     if not path.is_dir():
         raise CheckpointError(f"{path} is neither a file nor a folder")
     if not any(path.iterdir()):
         raise CheckpointError(f"{path} is empty")
     if is_ours(path):
         return _portable_model(path) if portable_model.recognises(path) else _ours(path)
-    found = read_all(path, without)
+    found = read_all(path, storage, without)
     try:
         found.writer = trainers.writer_of(path, found.contents)
         if not (found.errors or found.unusable or has_weights(found.contents)):

@@ -16,6 +16,7 @@ from sameloss.common.checkpoint.inspection.folders import (
 )
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import is_ours, open_checkpoint
+from sameloss.common.checkpoint.mapping.storage import Storage
 from sameloss.common.checkpoint.store import LATEST
 from sameloss.common.errors import CheckpointError
 
@@ -31,8 +32,8 @@ class Member:
     is_numbered: bool = False
     without: frozenset[Path] = frozenset()  # what is in `path`, but belongs to other members
 
-    def open(self) -> Checkpoint:
-        return open_checkpoint(self.path, self.without, is_optional=not self.is_numbered)
+    def open(self, storage: Storage | None = None) -> Checkpoint:
+        return open_checkpoint(self.path, storage, self.without, is_optional=not self.is_numbered)
 
 
 @dataclass

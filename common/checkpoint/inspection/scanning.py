@@ -1,18 +1,15 @@
 """Reads every value of a checkpoint, and checks every checksum."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
-from sameloss.common.checkpoint.formats.views import View
+from sameloss.common.checkpoint.formats.views import Advance, View
 from sameloss.common.checkpoint.inspection import numbers
 from sameloss.common.errors import CheckpointError
-
-Advance = Callable[[int], None]  # is told how many more bytes were read
 
 
 @dataclass

@@ -20,7 +20,8 @@ def lacking_values(path: Path, contents: Contents) -> str | None:
     is_one_ranks = names.RANK_FILE.search(path.name) or names.RANK_FOLDER.fullmatch(
         path.absolute().parent.name
     )
-    if is_one_ranks or names.OPTIMIZER.search(path.name):
+    is_settings = set(contents.files.values()) == {"json"}
+    if is_one_ranks or is_settings or names.OPTIMIZER.search(path.name):
         return None
     values = contents.values.items()
     placeholders = [n for n, v in values if isinstance(v, Placeholder) and kinds.may_be_weight(n)]

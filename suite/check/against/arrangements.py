@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sameloss.common.checkpoint.mapping import Match
+from sameloss.common.checkpoint.mapping.arranging import Arrangement
+from sameloss.common.checkpoint.mapping.rules import Match
 from sameloss.common.errors import require
 from sameloss.common.state.blocks import Block, area, joined, matrix_shape, slab
+from sameloss.common.wording import abridged
 from sameloss.suite.check.against.pairing import by_layer, last_word, owner
 from sameloss.suite.check.probe.trace import Tensor, Trace
 
@@ -49,26 +51,40 @@ def mapped(original: Trace, port: Trace, match: Match) -> list[Claim]:
     """Apply one rule of a mapping. Raises UsageError if it does not fit the tensors."""
     for name in match.stored:
         require(name in original.tensors, f"the original has no tensor {name}")
-    ours = [original.tensors[name].shape for name in match.stored]
-    theirs = [port.tensors[name].shape[:: -1 if match.transposed else 1] for name in match.own]
-    if ours == theirs and len(ours) == 1 and not (match.transposed and len(ours[0]) > 1):
-        return [Claim(match.own[0], match.stored[0])]
-    rows, shapes = [sum(shape[:1]) for shape in ours], (*ours, *theirs)
-    fits = len({tuple(shape[1:]) for shape in shapes}) == 1 and all(shapes)
+    theirs = [(*port.tensors[name].shape,) for name in match.own]
+    ours = tuple((*original.tensors[name].shape,) for name in match.stored)
+    arrangement = Arrangement.of(match, theirs)
     require(
-        fits
-        and sum(rows) == sum(shape[0] for shape in theirs)
-        and all(r * match.shares[0] == rows[0] * s for r, s in zip(rows, match.shares, strict=True))
-        and not any(shape[0] % match.groups for shape in shapes)
-        and not (match.transposed and len(ours[0]) > 2),
-        f"{' + '.join(match.own)} cannot become {', '.join(match.stored)}: the shapes are "
-        f"{' + '.join(map(str, theirs))} and {', '.join(map(str, ours))}",
+        arrangement.stored == ours,
+        f"{' + '.join(match.own[:3])} cannot become {abridged(match.stored, 3)}: the shapes are "
+        f"{' + '.join(str(list(each)) for each in theirs[:3])} and "
+        f"{abridged([list(each) for each in ours], 3)}",
     )
-    claims = _joined(match.stored, ours, match.own, theirs, match.groups)
-    if match.transposed and len(ours[0]) > 1:
-        turned = (tuple(replace(b, transposed=True) for b in each.blocks) for each in claims)
-        return [replace(each, blocks=blocks) for each, blocks in zip(claims, turned, strict=True)]
-    return claims
+    if len(theirs) == len(ours) == 1 and not (match.transposed and len(ours[0]) > 1):
+        return [Claim(match.own[0], match.stored[0])]
+    return [claim for expert in range(match.experts) for claim in _of_expert(arrangement, expert)]
+
+
+def _of_expert(arrangement: Arrangement, expert: int) -> Iterator[Claim]:
+    """Place one expert's rows. In the matrix of a stack, they come after those of the others."""
+    match = arrangement.match
+    names, sources = match.names_of(expert)
+    theirs, ours = arrangement.of_one_expert
+    is_turned = match.transposed and len(ours[0]) > 1
+    require(
+        len(ours[0]) <= 2 or not (is_turned or match.stacked),
+        f"a check can transpose or stack only matrices and vectors, and {names[0]} has more axes",
+    )
+    for claim in _joined(sources, ours, names, theirs, match.groups):
+        blocks = [replace(each, transposed=is_turned) for each in claim.blocks]
+        if match.stacked == "stored":
+            rows = expert * matrix_shape(ours[sources.index(claim.source)])[0]
+            blocks = [replace(each, source_row=each.source_row + rows) for each in blocks]
+        elif match.stacked:
+            height, width = matrix_shape(theirs[names.index(claim.port)])
+            down, right = (0, expert * width) if is_turned else (expert * height, 0)
+            blocks = [replace(b, row=b.row + down, column=b.column + right) for b in blocks]
+        yield replace(claim, blocks=tuple(blocks))
 
 
 def following(original: Trace, port: Trace, name: str, weight: Claim) -> Iterator[Claim]:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from sameloss.common.checkpoint.mapping import Match, Rules
+from sameloss.common.checkpoint.mapping.rules import Match, Rules
 from sameloss.common.errors import require
 from sameloss.common.state.blocks import area
 from sameloss.suite.check.against import arrangements, pairing
@@ -85,7 +85,7 @@ class _Search:
             self._ties[tensor.first_name].append(name)
 
     def by_rules(self, rules: Rules) -> None:
-        matches, problems = rules.apply(list(self._theirs))
+        matches, problems = rules.apply({n: (*self.port.tensors[n].shape,) for n in self._theirs})
         require(not problems, "; ".join(problems))
         self.left_out = self._theirs.keys() - {name for each in matches for name in each.own}
         for name in self.left_out:

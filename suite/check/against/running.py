@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sameloss.common.checkpoint.mapping import Rules
+from sameloss.common.checkpoint.mapping.files import load_mapping
 from sameloss.common.errors import UsageError
 from sameloss.common.wording import abridged
 from sameloss.suite.check import repeatability
@@ -73,7 +73,7 @@ def _linkings(runs: Runs, ours: Trace, theirs: Trace) -> list[Linking]:
     """Link the two under each guess that makes a difference. Only given weights can test one."""
     request, found = runs.request, list[Linking]()
     try:
-        rules = Rules(request.mapping)
+        rules = load_mapping(request.mapping)
         for guess in GUESSES:
             linking = link(ours, theirs, rules, request.same_start, guess)
             found += [] if any(linking.port == each.port for each in found) else [linking]

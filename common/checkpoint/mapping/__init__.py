@@ -1,0 +1,1 @@
+"""Mappings: how one model's tensors become another's, or stored ones. See docs/mappings.md."""
