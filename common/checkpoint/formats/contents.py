@@ -117,6 +117,9 @@ class Contents:
     files: dict[Path, str] = field(default_factory=dict)  # each with the name of its format
     records: list[Extent] = field(default_factory=list)  # all that have a checksum
     notes: list[str] = field(default_factory=list)
+    # How the names start in each dictionary that holds tensors, as `model.` in {"model": {...}}.
+    containers: set[str] = field(default_factory=set)
+    paddle_names: dict[str, str] = field(default_factory=dict)  # such as `linear_0.w_0`
     # These two are about one file or index, so `add` does not pass them on.
     empty_mappings: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)  # tensors that two shards disagree on
@@ -132,6 +135,8 @@ class Contents:
             self.tensors[self.free_name(prefix + name if name else prefix[:-1])] = tensor
         for name, value in part.values.items():
             self.values[self.free_name(prefix + name if name else prefix[:-1])] = value
+        self.containers |= {prefix + each for each in ("", *part.containers)}
+        self.paddle_names |= {prefix + name: own for name, own in part.paddle_names.items()}
         self.files |= part.files
         self.records += part.records
         self.notes += part.notes
@@ -152,6 +157,12 @@ def scalar(value: Callable[[], int]) -> StoredTensor:
     """Make a stored integer whose value is computed only when it is read."""
     shard = StoredShard(Region.all_of(()), Computed(lambda: np.array(value(), np.int64)))
     return StoredTensor("int64", (), (shard,))
+
+
+def containers_of(paths: Any) -> set[str]:
+    """Read the table in which a distributed checkpoint has the nested keys behind each name."""
+    known = paths.items() if isinstance(paths, dict) else ()
+    return {name.removesuffix(str(keys[-1])) for name, keys in known if isinstance(keys, tuple)}
 
 
 def beside(index: Path, name: str) -> Path:

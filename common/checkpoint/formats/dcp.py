@@ -15,6 +15,7 @@ from sameloss.common.checkpoint.formats.contents import (
     StoredShard,
     StoredTensor,
     beside,
+    containers_of,
     scalar,
 )
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
@@ -76,6 +77,7 @@ class _Joined:
 def _join(contents: Contents, joined: dict[str, _Joined], own: Contents, rank: int) -> None:
     """Add a rank's shards. What it saved differently under a name gets a name of its own."""
     contents.records += own.records
+    contents.containers |= own.containers
     for name, value in own.values.items():
         if repr(contents.values.setdefault(name, value)) != repr(value):
             contents.values[f"{name}@rank{rank}"] = value
@@ -122,6 +124,7 @@ class _Index:
                     )
                 else:
                     self._add_tensor(text(name), entry.state, places)
+            self.contents.containers |= containers_of(metadata.get("planner_data"))
         return self.contents
 
     def _add_tensor(self, name: str, entry: dict[str, Any], places: dict[Any, Any]) -> None:

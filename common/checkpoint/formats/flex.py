@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, beside
+from sameloss.common.checkpoint.formats.contents import (
+    Contents,
+    StoredShard,
+    StoredTensor,
+    beside,
+    containers_of,
+)
 from sameloss.common.checkpoint.formats.paddle_files import read_arrays
 from sameloss.common.checkpoint.formats.unpickling import Record, read_pickle, text
 from sameloss.common.checkpoint.formats.views import View, numpy_type
@@ -40,6 +46,7 @@ def read(path: Path) -> Contents:
     if len(set(saves.values())) > 1:
         contents.notes.append(f"{path} holds several saves. Only the last is read: {index.name}.")
     metadata = read_pickle(index).state
+    contents.containers |= containers_of(metadata.get("flat_mapping"))
     holders: dict[Locator, dict[Path, None]] = {}  # several, if the replicas were saved too
     for entry, name in metadata["storage_metadata"].items():
         locator = _locator(entry.state["tensor_key"], entry.state)

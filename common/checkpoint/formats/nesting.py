@@ -109,13 +109,18 @@ class Flattener:
             if getattr(saved, "name", "").endswith(".scalar") and "complex" not in view.dtype:
                 self._put(name, view.read().view(numpy_type(view.dtype)).item())
             else:
-                self.contents.tensors[self.contents.free_name(name)] = StoredTensor.of(view)
+                name = self.contents.free_name(name)
+                self.contents.tensors[name] = StoredTensor.of(view)
+                if isinstance(saved, tuple):  # Paddle saves a nested tensor after its own name
+                    self.contents.paddle_names[name] = saved[0]
         elif extent := as_extent(saved, self.source):
             self._spend(0, extent.length)
             digest = hashlib.sha256(extent.read(0, extent.length).data).hexdigest()
             self._put(name, Inert(f"{extent.length:,} bytes with SHA-256 {digest}"))
         else:
             self._parents.append(id(saved))
+            if isinstance(saved, dict) and name:
+                self.contents.containers.add(f"{name}.")
             for key, child in self._children(name, found or saved):
                 text = "" if key is ... else self._key(key)
                 self._visit(f"{name}.{text}" if name and text else name + text, child)

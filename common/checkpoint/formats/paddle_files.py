@@ -31,8 +31,9 @@ def recognises(path: Path) -> bool:
 def read(path: Path) -> Contents:
     saved, whole = read_pickle(path), Extent(path, 0, path.stat().st_size)
     tables = saved if isinstance(saved, dict) else {}
-    _, sliced = tables.pop(NAME_TABLE, None), tables.pop(SLICE_TABLE, {})
+    own_names, sliced = tables.pop(NAME_TABLE, {}), tables.pop(SLICE_TABLE, {})
     contents = Flattener(whole, partial(_tensor, whole)).flatten(saved)
+    contents.paddle_names |= {text(name): text(own) for name, own in own_names.items()}
     for name, entry in sliced.items():
         region, start, shards = Region.all_of(entry["OriginShape"]), 0, []
         for part in map(contents.tensors.pop, entry["slices"]):
