@@ -1,6 +1,7 @@
 """The portable checkpoint: whole tensors under canonical names. See docs/formats.md."""
 
 import os
+import re
 import shutil
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,7 @@ from sameloss.common.spec.recipe import Recipe
 from sameloss.common.state.keys import Kind
 
 FILES = {Kind.PARAMETERS: "parameters.safetensors", Kind.OPTIMIZER: "optimizer.safetensors"}
+WEIGHTS_ALONE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")  # of `convert`
 
 
 @contextmanager
@@ -84,6 +86,7 @@ def _foreign_in_leftover(folder: Path) -> Path | None:
     tensors = {folder / name for name in FILES.values()}
     later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
     paths = sorted(folder.iterdir())
+    tensors |= {path for path in paths if WEIGHTS_ALONE.fullmatch(path.name)}
     return next((path for path in paths if path.is_symlink() or path not in tensors | later), None)
 
 

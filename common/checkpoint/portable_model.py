@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,6 +16,16 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
 
 FORMAT = 2
+ANY_ADAM = "Adam or AdamW"  # their state is alike, and not all files tell them apart
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Describes an optimizer whose state has numbers in place of its parameters' names."""
+
+    groups: list[int]  # how many parameters each has
+    order: list[str]  # of the saved model's tensors, if the files kept that
+    follows_the_model: bool  # whether each group is known to be in the model's order
 
 
 @dataclass(frozen=True)
@@ -24,9 +34,10 @@ class ModelManifest:
     optimizer: str | None  # its kind
     trained: list[str]  # the parameters that the optimizer updates
     tied: dict[str, str]  # each further name of a tensor, with the name under which it is stored
+    in_out: list[str] = field(default_factory=list)  # matrices that Torch's layer has transposed
     # What `convert` could not tell from the files, and leaves to the model that loads them:
     as_saved: list[str] = field(default_factory=list)  # matrices that lie as their layer had them
-    groups: list[int] = field(default_factory=list)  # of parameters, if the state has only numbers
+    numbering: Numbering | None = None
     files: manifest.Files = field(default_factory=dict)
 
 
@@ -41,8 +52,9 @@ def write(
     about: ModelManifest,
     *files: Mapping[str, StoredTensor],
     advance: Advance = lambda _: None,
+    then: Callable[[], None] = lambda: None,
 ) -> None:
-    """Write the parameters and the optimizer's state, whole or not at all."""
+    """Write the parameters and the optimizer's state, whole or not at all. `then` may stop it."""
     target = Path(os.path.realpath(target))
     if target == Path.cwd():
         raise CheckpointError(f"{target} is the working directory: name a folder inside it")
@@ -55,6 +67,7 @@ def write(
         }
         about = replace(about, files=manifest.list_files(folder, checksums))
         manifest.write_json(folder, {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)})
+        then()
         _require_replaceable(target)  # files may have appeared there since
         if target.exists() and any(target.iterdir()):
             _require_unchanged(target)
@@ -87,6 +100,8 @@ def _manifest(folder: Path) -> ModelManifest:
         del content["format"], content["kind"]
         if content["files"].keys() != set(portable.FILES.values()):
             raise ValueError("it lists other files")
+        if numbering := content.get("numbering"):
+            content["numbering"] = Numbering(**numbering)
         return ModelManifest(**content)
 
 

@@ -178,7 +178,7 @@ def test_the_most_specific_rule_of_a_file_wins(tmp_path):
         ("m.toml", b"a = 3", "not 3"),
         ("m.toml", 'a = "b"'.encode("utf-16"), "not in UTF-8"),
         ("m.json", b'{"a": "b", "a": "c"}', "a is there 2 times"),
-        ("m.toml", b"files = 1", "takes split, transposed and owners"),
+        ("m.toml", b"files = 1", "takes only split, transposed, owners"),
         ("m.toml", b"files.split.a = -1", 'a needs an axis or "whole"'),
         ("m.toml", b"files.transposed.a.weight = true", "a name needs quotes"),
         ("m.json", b"[1]", "no table of rules"),

@@ -65,7 +65,7 @@ class Extent:
         if self.content is not None:
             yield self.content[start : start + length]
             return
-        crc, is_all = 0, self.crc is not None and length == self.length
+        crc, is_all = 0, self.crc is not None and length == self.length and not self.is_verified
         with reading(self.path), self.path.open("rb", buffering=0) as file:
             for done in range(0, length, BLOCK):
                 size = min(BLOCK, length - done)

@@ -6,6 +6,7 @@ from pathlib import Path
 from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.checkpoint.formats.refusals import RefusedError
 from sameloss.common.checkpoint.manifest import Manifest
+from sameloss.common.checkpoint.portable_model import ModelManifest
 from sameloss.common.errors import CheckpointError
 
 
@@ -21,6 +22,8 @@ class Checkpoint:
     foreign: dict[Path, RefusedError] = field(default_factory=dict)  # `others` with tensors
     unusable: list[str] = field(default_factory=list)  # why a model in it cannot be loaded
     unjoined: list[str] = field(default_factory=list)  # what stays in each rank's pieces, and why
+
+    about: ModelManifest | None = None  # if it is a portable model
 
     @property
     def damage(self) -> list[str]:

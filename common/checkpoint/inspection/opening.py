@@ -109,7 +109,7 @@ def _portable_model(folder: Path) -> Checkpoint:
     contents.notes.append(f"Saved by {about.framework}, with {about.optimizer or 'no optimizer'}.")
     if about.optimizer:
         contents.values["manifest/optimizer"] = about.optimizer
-    found = Checkpoint(folder, contents, PORTABLE_MODEL, verified=len(about.files))
+    found = Checkpoint(folder, contents, PORTABLE_MODEL, verified=len(about.files), about=about)
     return _with_unlisted(found, about.files)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.errors import CheckpointError
 
+TRANSFORMERS = "Transformers' Trainer"
 # There is one such file for each rank, from 0. Paddle's trainers number a single one by the ranks.
 RANKED = re.compile(r"(rng_state_|random_states_)(\d{1,7})(\.\w+)")
 DEEPSPEED = re.compile(r"(zero_pp_rank_0_)?(mp_rank_\d+)_model_states\.pt")
@@ -28,7 +29,7 @@ def writer_of(folder: Path, contents: Contents) -> str:
     has_deepspeed = _check_deepspeed(folder, contents)
     if is_trainer:
         _require(folder / "trainer_state.json")
-        return "Transformers' Trainer"
+        return TRANSFORMERS
     if "optimizer.bin" in names or any(name.startswith("random_states_") for name in names):
         _require(folder / "random_states_0.pkl")
         return "accelerate"

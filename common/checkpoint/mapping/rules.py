@@ -54,6 +54,10 @@ class Rules:
     def leaves_out(self, stored_name: str) -> bool:
         return any(patterns.fit(each, stored_name) is not None for each in self._unwanted)
 
+    def without_renaming(self) -> "Rules":
+        """The rules for a model that has the stored names already."""
+        return Rules({None: self._unwanted} if self._unwanted else {}, self.storage)
+
     def apply(self, shapes: Mapping[str, Shape]) -> tuple[list[Match], list[str]]:
         """Return the matches of the model's tensors, and the problems. No rule means no change."""
         # The names that a rule fits with the same text in its placeholders belong together.
