@@ -1,13 +1,17 @@
 """Converts one of our native checkpoints to a portable one, without starting any ranks."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import formats, portable
+from sameloss.common.checkpoint.formats.views import Start
 from sameloss.common.checkpoint.manifest import HUGGINGFACE, NAME, PORTABLE, Manifest
 from sameloss.common.checkpoint.store import LATEST, Store, aside, displaced, recover
 from sameloss.common.errors import CheckpointError
+from sameloss.common.recording import state
 
 
 def locate(path: Path) -> Path:
@@ -23,7 +27,9 @@ def locate(path: Path) -> Path:
     return path
 
 
-def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
+def convert(
+    source: Path, target: Path, overwrite: bool = False, start: Start = lambda _: lambda _: None
+) -> Manifest:
     source = locate(source)
     manifest = Manifest.read(source)
     if manifest.kind == HUGGINGFACE:
@@ -51,17 +57,28 @@ def convert(source: Path, target: Path, overwrite: bool = False) -> Manifest:
                 shapes = {key: tensor.shape for key, tensor in stored.items()}
                 portable.require_shapes(source, manifest.recipe, shapes)
                 tensor = lambda key: stored[key].read()  # noqa: E731
-            portable.write(folder, manifest, tensor, manifest.extra_files(source))
+            shapes = state.tensor_shapes(manifest.recipe)
+            advance = start(sum(4 * math.prod(shape) for shape in shapes.values()))
+
+            def counted(key: str) -> Array:
+                advance((values := tensor(key)).nbytes)
+                return values
+
+            portable.write(folder, manifest, counted, manifest.extra_files(source))
         finally:
             verified.result()  # a wrong checksum explains any other failure best
         _require_replaceable(target, overwrite)  # files may have appeared there since
     return manifest
 
 
-def _require_free(source: Path, target: Path, overwrite: bool) -> None:
+def require_apart(source: Path, target: Path) -> None:
     touched = (target, aside(target), displaced(target))
     if any(map(source.is_relative_to, touched)) or target.is_relative_to(source):
         raise CheckpointError(f"the target {target} overlaps the source {source}")
+
+
+def _require_free(source: Path, target: Path, overwrite: bool) -> None:
+    require_apart(source, target)
     portable.require_own_leftovers(target)
     recover(target)
     _require_replaceable(target, overwrite)

@@ -24,6 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="for checkpoints: the gap to allow, as a share of a tensor's largest value",
     )
+    add(
+        "--mapping",
+        type=Path,
+        metavar="FILE",
+        help="for checkpoints: compare their models, one of them under the names that FILE gives",
+    )
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -33,11 +39,12 @@ def main(arguments: argparse.Namespace) -> int:
         from sameloss.suite.cli import diff_runs
 
         require(rtol is None, f"--rtol is for checkpoints, and {paths[0]} is none")
+        require(not arguments.mapping, f"--mapping is for checkpoints, and {paths[0]} is none")
         return diff_runs.main(*paths)
     from sameloss.suite.cli import diff_checkpoints
 
     require(rtol is None or 0 <= rtol < math.inf, "--rtol must be a number from 0 up")
-    return diff_checkpoints.main(*paths, rtol or 0.0)
+    return diff_checkpoints.main(*paths, rtol or 0.0, arguments.mapping)
 
 
 def _is_checkpoint(path: Path) -> bool:

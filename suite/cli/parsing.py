@@ -20,7 +20,7 @@ COMMANDS = {
     "record": "save an archive of checkpoints, for later builds to load",
     "replay": "resume each checkpoint of an archive with this build",
     "check": "tell whether your own trainer resumes exactly",
-    "convert": "turn a native checkpoint into a portable one",
+    "convert": "turn a checkpoint into whole tensors, for either framework",
     "inspect": "say what a checkpoint holds, and whether it is whole",
     "report": "merge runs and draw the report",
     "diff": "say what changed between two runs, or two checkpoints",

@@ -21,6 +21,7 @@ from sameloss.common.checkpoint.convert import convert
 from sameloss.common.checkpoint.formats.unpickling import Record, Window, unpickle
 from sameloss.common.checkpoint.formats.views import Extent
 from sameloss.common.checkpoint.manifest import Manifest, list_files
+from sameloss.common.checkpoint.tensorfile import TensorFile
 from sameloss.common.recording.journal import read_history
 from sameloss.common.recording.state import tensor_shapes
 from sameloss.common.spec.phase import Call
@@ -270,10 +271,10 @@ def test_anyones_checkpoint_can_be_inspected(runner, command, framework, kind):
     assert ("checksums match" in output) == (framework == "torch")
     tensors = formats.read(folder, formats.recognise(folder)).tensors
     np.testing.assert_array_equal(tensors["table"].read(), np.arange(35).reshape(7, 5))
-    assert (
-        "only checkpoints that sameloss saved"
-        in command("convert", folder, folder.parent / "out")[2]
-    )
+    (mapping := folder.parent / "mapping.toml").write_text('files.model = ""')
+    assert command("convert", folder, folder.parent / "out", "--mapping", mapping)[0] == 0
+    converted = TensorFile(folder.parent / "out/parameters.safetensors")
+    np.testing.assert_array_equal(converted["parameters/table"], np.arange(35).reshape(7, 5))
 
     shard = max(folder.glob("*.distcp"))
     os.truncate(shard, shard.stat().st_size - 20)

@@ -345,7 +345,8 @@ def test_a_damaged_or_newer_or_other_folder_is_refused(sides, command, tmp_path)
     refused(folder, "a is missing")
     refused(RELEASED / "portable-1", "was not written by save_portable")
     shutil.copytree(RELEASED / "portable-model-1", folder)
-    assert "for load_portable" in command("convert", folder, tmp_path / "b")[2]
+    assert command("convert", folder, tmp_path / "b")[0] == 0
+    assert command("diff", folder, tmp_path / "b")[0] == 0
     raw = bytearray((path := folder / "optimizer.safetensors").read_bytes())
     raw[-20] ^= 1
     path.write_bytes(raw)

@@ -17,6 +17,7 @@ from sameloss.common.state.regions import Region
 W = torch.randn(600, 500, generator=torch.Generator().manual_seed(0))  # several blocks
 SQUARE = W[:50, :50].clone()
 LAYERS = {f"blocks.{n}.weight": SQUARE + n for n in range(3)}
+MERGED = "are there in another order, as after a wrong merge"
 
 
 def nudged(tensor, by):
@@ -48,6 +49,8 @@ def diff(command, tmp_path):
         ({"w": W}, {"w": W.double()}, "Recast (1)\n  w  float32 -> float64, with equal values"),
         ({"w": W}, {"w": nudged(W, 0.5)}, "Changed tensors (1)\n  w  gap 0.5, "),
         ({"w": W}, {"w": nudged(W, torch.nan)}, "w  NaN or an infinity on one side"),
+        ({"w": W.double()}, {"w": -W.double()}, "Changed tensors (1)"),
+        ({"w": W}, {"w": W.roll((1, 1), (0, 1))}, "Changed tensors (1)"),
         ({"w": W}, {"w": W * 0}, "to all zeros"),
         ({"w": W * 1j}, {"w": nudged(W * 1j, 2j)}, "w  gap 2, "),
         ({"n": torch.tensor(2**60)}, {"n": torch.tensor(2**60 + 1)}, "n  gap 1, "),
@@ -74,6 +77,10 @@ def test_each_kind_of_change_is_listed(diff, old, new, told):
         (prefixed("a."), prefixed("b."), "the old names have `a.` where the new ones have `b.`"),
         ({"w": W}, {"w": W.T.contiguous()}, "the matrix is transposed"),
         ({"w": SQUARE}, {"w": SQUARE.T}, "the matrix is transposed"),
+        ({"w": W}, {"w": W.roll(7, 0)}, f"the same rows {MERGED}"),
+        ({"w": W.half()}, {"w": W.half().roll(7, 1)}, f"the same columns {MERGED}"),
+        ({"w": W.view(6, -1, 500)}, {"w": W.view(6, -1, 500).flip(0)}, f"the same rows {MERGED}"),
+        ({"b": W[0].double()}, {"b": W[0].double().flip(0)}, f"the same values {MERGED}"),
         ({"w": W}, {"w": W.bfloat16()}, "the new values are the others rounded to bfloat16"),
         ({"w": W.half().float()}, {"w": W}, "the old values are the others rounded to float16"),
     ],

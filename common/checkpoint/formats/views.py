@@ -20,6 +20,7 @@ MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `exp
 MAX_AXES = 32  # the most that every NumPy takes
 
 Advance = Callable[[int], None]  # is told how many more bytes were read
+Start = Callable[[int], Advance]  # is told how many bytes are to be read
 
 
 def numpy_type(dtype: str) -> np.dtype:

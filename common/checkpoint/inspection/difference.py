@@ -8,7 +8,7 @@ from pathlib import Path
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
 from sameloss.common.checkpoint.formats.views import Advance
-from sameloss.common.checkpoint.inspection import gaps, numbers
+from sameloss.common.checkpoint.inspection import gaps, numbers, reordering
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.renaming import pair_up
 from sameloss.common.errors import CheckpointError
@@ -30,14 +30,16 @@ class Change:
 
 @dataclass
 class Difference:
-    rtol: float
+    rtol: float = 0.0
     changes: list[Change] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     tensors: int = 0  # how many were compared
     values: int = 0
     tolerated: list[tuple[float, str]] = field(default_factory=list)  # gaps within `rtol`
     with_nan: list[str] = field(default_factory=list)  # in the same places on both sides
-    refused: list[str] = field(default_factory=list)  # what could not be compared
+    refused: list[str] = field(default_factory=list)  # the files that could not be read
+    unknown: list[str] = field(default_factory=list)  # why the optimizers' state was not compared
+    same_weights: int = 0  # how many, if two models were compared and no weight differs
 
     def add(self, part: "Difference", prefix: str) -> None:
         """Take in what differs in one of a run's checkpoints."""
@@ -48,6 +50,7 @@ class Difference:
         self.tolerated += [(gap, prefix + name) for gap, name in part.tolerated]
         self.with_nan += [prefix + name for name in part.with_nan]
         self.refused += part.refused
+        self.unknown += part.unknown
 
 
 def compare(old: Checkpoint, new: Checkpoint, rtol: float, advance: Advance) -> Difference:
@@ -134,6 +137,8 @@ def _compare_tensors(
         suspect = "the {} values are the others rounded to {}".format(*gap.roundings[0])
     elif gap.differs and gap.scales[0] == gap.scales[1] and gaps.is_transposed(old, new):
         suspect = turned
+    elif gap.differs and gap.scales[0] == gap.scales[1] and (which := reordering.of(old, new)):
+        suspect = f"the same {which} are there in another order, as after a wrong merge"
     if old.dtype != new.dtype:
         detail = f"{old.dtype} -> {new.dtype}, {detail if gap.differs else 'with equal values'}"
         found.changes.append(Change(RECAST, name, detail, gap.relative, suspect))

@@ -1,14 +1,14 @@
 """All that `inspect` finds out about a checkpoint, or about each of a run's."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sameloss.common.checkpoint.formats.contents import Inert, StoredTensor, Value
-from sameloss.common.checkpoint.formats.views import Advance, View
+from sameloss.common.checkpoint.formats.views import Start, View
 from sameloss.common.checkpoint.inspection.kinds import Summary, summarise
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import is_ours
@@ -16,7 +16,6 @@ from sameloss.common.checkpoint.inspection.run_folders import Run
 from sameloss.common.checkpoint.inspection.scanning import Health, scan
 from sameloss.common.errors import CheckpointError
 
-Start = Callable[[int], Advance]  # is told how many bytes are to be read
 # Each verdict with its exit status, from the best to the worst.
 VERDICTS = {"whole": 0, "nan": 1, "unusable": 1, "refused": 2, "damaged": 2}
 

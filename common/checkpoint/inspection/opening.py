@@ -94,6 +94,11 @@ def is_ours(folder: Path) -> bool:
     return MANIFEST_START.startswith(b"".join(head(path).split())[: len(MANIFEST_START)])
 
 
+def has_recipe(path: Path) -> bool:
+    """Whether it is a checkpoint of the suite's own trainers."""
+    return is_ours(path) and not portable_model.recognises(path)
+
+
 def _with_unlisted(found: Checkpoint, listed: Collection[str]) -> Checkpoint:
     """Name the files that someone has put into a checkpoint of ours."""
     files = {p.relative_to(found.path).as_posix(): p for p in sorted(found.path.rglob("[!.]*"))}

@@ -45,6 +45,16 @@ class Run:
     damage: list[str] = field(default_factory=list)  # of the file `latest`
     notes: list[str] = field(default_factory=list)
 
+    def chosen(self) -> Member:
+        """The checkpoint that stands for the run: the one that `latest` names, or the only one."""
+        if self.damage:
+            raise CheckpointError(self.damage[0])
+        found = [each for each in self.members if each.path == self.latest] or self.members
+        if len(found) > 1:
+            example = max(reversed(found), key=lambda each: each.is_numbered).path
+            raise CheckpointError(f"{self.path} holds several checkpoints: name one, as {example}")
+        return found[0]
+
 
 def open_run(path: Path) -> Run | None:
     """List a run's checkpoints. Return None if the path is one checkpoint itself."""

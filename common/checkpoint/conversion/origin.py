@@ -1,0 +1,64 @@
+"""What a model's files say about its framework, and about the way in which its matrices lie."""
+
+import re
+from pathlib import Path
+
+from sameloss.common.checkpoint.conversion.candidates import Candidate
+from sameloss.common.checkpoint.formats import safetensors
+from sameloss.common.checkpoint.formats.contents import Contents
+from sameloss.common.checkpoint.formats.views import View
+
+TORCH, PADDLE, UNKNOWN = "torch", "paddle", ""
+WRITERS = {"torch.save": TORCH, "dcp": TORCH, "shards": TORCH, "flex": PADDLE, "paddle": PADDLE}
+FORMATS = {"pt": TORCH, "pd": PADDLE, "paddle": PADDLE}  # in the metadata of safetensors
+# Paddle names a parameter after the class of its layer.
+PADDLE_LAYERS = {
+    re.compile(r"((column|row)_(sequence_)?parallel_)?linear_\d+\.w_\d+"): True,
+    re.compile(r"(vocab_parallel_)?embedding_\d+\.w_\d+"): False,
+}
+PADDLE_BUFFERS = {"_mean": "running_mean", "_variance": "running_var"}
+# The models of Transformers that have its `Conv1D`, and their names for it.
+CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
+
+
+def file_of(model: Candidate, contents: Contents) -> Path | None:
+    tensors = (contents.tensors[name] for name in model.entries.values())
+    arrays = (shard.array for tensor in tensors for shard in tensor.shards)
+    return next((each.extent.path for each in arrays if isinstance(each, View)), None)
+
+
+def framework_of(model: Candidate, contents: Contents) -> str:
+    if not (path := file_of(model, contents)):
+        return UNKNOWN
+    kind = contents.files.get(path, "").partition(" ")[0]
+    if kind == "safetensors":
+        return FORMATS.get(str(safetensors.read_views(path)[1].get("format")), UNKNOWN)
+    has_own_names = any(name in contents.paddle_names for name in model.entries.values())
+    return PADDLE if has_own_names or path.suffix.startswith(".pd") else WRITERS.get(kind, UNKNOWN)
+
+
+def keeps_the_order(model: Candidate, contents: Contents) -> bool:
+    """Whether the weights are listed in the model's own order. Other formats sort them."""
+    path = file_of(model, contents)
+    return bool(path and contents.files.get(path, "").startswith("torch.save"))
+
+
+def is_in_out(name: str, entry: str, framework: str, contents: Contents) -> bool | None:
+    """Whether a matrix lies as [in, out], or None if the files do not say."""
+    if framework == PADDLE:
+        own = contents.paddle_names.get(entry, "")
+        return next((how for layer, how in PADDLE_LAYERS.items() if layer.fullmatch(own)), None)
+    model_type = contents.values.get("config/model_type")
+    if framework == TORCH and model_type and "config/auto_map." not in contents.containers:
+        return model_type in CONV1D_MODELS and bool(CONV1D.search(name))
+    return None
+
+
+def neutral_name(name: str, model: Candidate, contents: Contents) -> str:
+    """Give Torch's names to the tensors of Paddle's batch norms and instance norms."""
+    layer, dot, own = name.rpartition(".")
+    if own in PADDLE_BUFFERS and all(layer + dot + n in model.entries for n in PADDLE_BUFFERS):
+        return layer + dot + PADDLE_BUFFERS[own]
+    is_norm = contents.paddle_names.get(model.entries[name], "").startswith("instance_norm")
+    return f"{layer}{dot}weight" if own == "scale" and is_norm else name
