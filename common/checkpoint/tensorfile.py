@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 from sameloss.common.arrays import Array, Shape
 from sameloss.common.checkpoint.formats import safetensors
 from sameloss.common.checkpoint.formats.contents import StoredTensor
@@ -44,21 +46,29 @@ def write(path: Path, outline: Outline, tensors: Iterable[Array]) -> str:
 
 
 def write_stored(
-    path: Path,
-    tensors: Mapping[str, StoredTensor],
-    advance: Advance = lambda _: None,
-    metadata: Mapping[str, str] | None = None,
+    path: Path, tensors: Mapping[str, StoredTensor], advance: Advance = lambda _: None
 ) -> str:
     """Copy whole tensors from where they are, block by block. Returns the SHA-256."""
+    return _write(path, _header(_outline(tensors), {}), _blocks(tensors, advance))
 
-    def blocks() -> Iterator[Array]:
-        for tensor in tensors.values():
-            for block in tensor.blocks():
-                advance(block.nbytes)
-                yield block
 
-    outline = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
-    return _write(path, _header(outline, metadata or {}), blocks())
+def write_for_torch(path: Path, tensors: Mapping[str, StoredTensor], advance: Advance) -> None:
+    """Do the same with the metadata that `from_pretrained` asks for, and no checksum."""
+    with path.open("wb") as file:
+        file.write(_header(_outline(tensors), {"format": "pt"}))
+        file.writelines(block.view(np.uint8).data for block in _blocks(tensors, advance))
+
+
+def _outline(tensors: Mapping[str, StoredTensor]) -> Outline:
+    return {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
+
+
+def _blocks(tensors: Mapping[str, StoredTensor], advance: Advance) -> Iterator[Array]:
+    for tensor in tensors.values():
+        for block in tensor.blocks():
+            advance(block.nbytes)
+            yield block
+            del block  # which may be a view of its whole tensor
 
 
 def _header(outline: Outline, metadata: Mapping[str, str]) -> bytes:

@@ -3,10 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.checkpoint import portable, portable_model, tensorfile
@@ -14,9 +12,10 @@ from sameloss.common.checkpoint.conversion import origin
 from sameloss.common.checkpoint.conversion.extracting import extract
 from sameloss.common.checkpoint.conversion.remapping import remapped, require_oriented
 from sameloss.common.checkpoint.conversion.saved_model import SavedModel
+from sameloss.common.checkpoint.conversion.verifying import verifying_aside
 from sameloss.common.checkpoint.convert import require_apart
 from sameloss.common.checkpoint.formats.contents import StoredTensor
-from sameloss.common.checkpoint.formats.views import Advance, Extent, Start
+from sameloss.common.checkpoint.formats.views import Advance, Start
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.mapping.rules import Rules
 from sameloss.common.checkpoint.mapping.storage import TABLE
@@ -45,14 +44,15 @@ def convert_model(
     portable.require_own_leftovers(target)
     recover(target)
     _require_free(target, form, overwrite)
-    with _verifying(checkpoint.contents.records) as verify:
-        try:
-            found = _planned(checkpoint, form, rules)
-        except UsageError as error:
-            raise CheckpointError(f"cannot convert {checkpoint.path}: {error}") from None
+    try:
+        found = _planned(checkpoint, form, rules)
+    except UsageError as error:
+        raise CheckpointError(f"cannot convert {checkpoint.path}: {error}") from None
+    tensors = found.model.weights | found.model.slots_by_key()
+    with verifying_aside(tensors.values()) as verified:
 
         def before_the_end() -> None:
-            verify()
+            verified.result()
             _require_free(target, form, overwrite)  # files may have appeared there since
 
         write = _write_portable if form == PORTABLE else _write_safetensors
@@ -98,27 +98,6 @@ def _require_free(target: Path, form: str, overwrite: bool) -> None:
         raise CheckpointError(f"{target} exists: choose another target, or pass --force")
 
 
-@contextmanager
-def _verifying(records: list[Extent]) -> Iterator[Callable[[], None]]:
-    """Verify the source's checksums in another thread, and yield what waits for that."""
-    unchecked = [replace(each) for each in dict.fromkeys(records) if not each.is_verified]
-    for each in records:
-        each.is_verified = True  # or each would be checked where it is read, too
-    is_wanted = True
-
-    def verify() -> None:
-        for each in unchecked:
-            for _ in each.blocks(0, each.length):
-                if not is_wanted:
-                    return
-
-    with ThreadPoolExecutor(1) as background:
-        try:
-            yield background.submit(verify).result
-        finally:
-            is_wanted = False
-
-
 def _write_portable(
     model: SavedModel, target: Path, start: Start, before_the_end: Callable[[], None]
 ) -> None:
@@ -162,6 +141,6 @@ def _write_shards(
     for number, shard in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         path = folder / f"model{part}.safetensors"
-        tensorfile.write_stored(path, shard, advance, {"format": "pt"})
+        tensorfile.write_for_torch(path, shard, advance)
         places |= dict.fromkeys(shard, path.name)
     return places

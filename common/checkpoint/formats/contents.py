@@ -7,6 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from sameloss.common.checkpoint.formats.views import (
     Extent,
     View,
     blocks_of,
+    in_c_order,
     numpy_type,
     read_each,
 )
@@ -83,7 +85,8 @@ class StoredTensor:
             return np.empty(self.shape, numpy_type(self.dtype))
         regions, shards = zip(*self.by_region.items(), strict=True)
         values = read_each([shard.array for shard in shards])
-        return merge(Shard("", regions[at], each.reshape(regions[at].shape)) for at, each in values)
+        shaped = (Shard("", regions[at], each.reshape(regions[at].shape)) for at, each in values)
+        return merge(shaped if len(regions) == 1 else chain.from_iterable(map(_by_rows, shaped)))
 
     def blocks(self) -> Iterator[Array]:
         """The values in C order. Only a tensor that is not split by rows is read whole."""
@@ -98,6 +101,17 @@ class StoredTensor:
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
         return _digest(self) == _digest(other)
+
+
+def _by_rows(shard: Shard) -> Iterator[Shard]:
+    """Cut a shard whose values are transposed into runs of rows that are quick to copy."""
+    region, values = shard.region, shard.values
+    if values.ndim < 2 or values.strides[-1] == values.itemsize:
+        yield shard
+        return
+    for at, rows in in_c_order(values):
+        offset = (region.offset[0] + at, *region.offset[1:])
+        yield Shard("", replace(region, offset=offset, box=rows.shape), rows)
 
 
 def _digest(tensor: StoredTensor) -> bytes:

@@ -16,6 +16,7 @@ from sameloss.common.errors import CheckpointError
 from sameloss.common.state.dtypes import BITS
 
 BLOCK = 1 << 19  # bytes; two blocks and their difference fit in a core's cache
+LEAST_ROWS = 32  # of a transposed matrix at a time, so that whole cache lines are read
 MAX_EXPANDED = 1 << 28  # the bytes of a view that repeats its elements, as `expand` makes
 MAX_AXES = 32  # the most that every NumPy takes
 
@@ -195,5 +196,18 @@ class Computed:
 
 
 def blocks_of(values: Array) -> Iterator[Array]:
-    flat, step = values.reshape(-1), BLOCK // values.itemsize
-    return (np.ascontiguousarray(flat[at : at + step]) for at in range(0, flat.size, step))
+    step = BLOCK // values.itemsize
+    for _, rows in in_c_order(values):
+        flat = rows.reshape(-1)
+        yield from (flat[at : at + step] for at in range(0, flat.size, step))
+
+
+def in_c_order(values: Array) -> Iterator[tuple[int, Array]]:
+    """Yield runs of contiguous rows, each after the number of its first."""
+    if values.flags.c_contiguous:
+        yield 0, values
+        return
+    count = max(LEAST_ROWS, BLOCK // values[:1].nbytes)
+    for at in range(0, len(values), count):
+        # A first copy in the given order fits in the cache, which makes a transpose far quicker.
+        yield at, np.ascontiguousarray(np.array(values[at : at + count], order="K"))
