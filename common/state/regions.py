@@ -95,10 +95,13 @@ class Region:
         return np.array(view.flat[slice(*self.flat)] if self.flat else view, order="C")
 
     def paste(self, canonical: Array, values: Array) -> None:
-        if self.flat:
-            self._view(canonical).flat[slice(*self.flat)] = values
+        view = self._view(canonical)
+        if not self.flat:
+            view[...] = values
+        elif view.flags.c_contiguous and values.ndim < 2:  # many times faster than `flat`
+            view.reshape(-1)[slice(*self.flat)] = values
         else:
-            self._view(canonical)[...] = values
+            view.flat[slice(*self.flat)] = values
 
     def _view(self, canonical: Array) -> Array:
         return (canonical.T if self.transposed else canonical)[self._edges or ...]

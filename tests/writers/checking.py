@@ -15,6 +15,7 @@ def write(python, script, out):
     done = subprocess.run(
         [python, Path(__file__).with_name(f"by_{script}.py"), out],
         cwd=out,
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},  # for `trainers`
         capture_output=True,
         text=True,
         timeout=900,

@@ -1,5 +1,7 @@
 """What the scripts for Torch and its libraries share."""
 
+import os
+
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -20,13 +22,19 @@ def load_dcp(folder):
     return state
 
 
-def _rank(rank, function, store):
-    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=2)
+def _rank(rank, function, store, count):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=count)
     function(rank)
     dist.barrier()
     dist.destroy_process_group()
 
 
+def on_ranks(count, function):
+    arguments = function, OUT / f".{function.__name__}-{count}", count
+    torch.multiprocessing.start_processes(_rank, arguments, count, start_method="fork")
+
+
 def on_two_ranks(function):
-    store = OUT / f".{function.__name__}"
-    torch.multiprocessing.start_processes(_rank, (function, store), 2, start_method="fork")
+    on_ranks(2, function)

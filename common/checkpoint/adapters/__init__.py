@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from sameloss.common.checkpoint.adapters import deepspeed
 from sameloss.common.checkpoint.adapters.rank_files import RankFiles
 
 # An adapter finds its library's files, if there are any, and replaces what they hold. It raises
 # CheckpointError if a rank's file is missing.
-ADAPTERS: list[Callable[[RankFiles], None]] = []
+ADAPTERS: list[Callable[[RankFiles], None]] = [deepspeed.join]

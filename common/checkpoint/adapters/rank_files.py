@@ -22,3 +22,10 @@ class RankFiles:
     storage: Storage  # what the user's mapping says
     unusable: list[str] = field(default_factory=list)  # such as replicas that differ
     unjoined: list[str] = field(default_factory=list)  # what stays in pieces, and what would help
+    writer: str = ""  # the library, if an adapter knows it
+    joined: set[Path] = field(default_factory=set)  # the keys of `parts` that `whole` has made
+
+    def whole(self, folder: Path, name: str) -> Contents:
+        """Where to list the whole tensors of a folder of ranks, such as its MODEL."""
+        self.joined.add(folder / name)
+        return self.parts.setdefault(folder / name, Contents())

@@ -1,11 +1,16 @@
 """Compares the copies of a tensor that several ranks have saved."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint.adapters.rank_files import RankFiles
+from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
 from sameloss.common.checkpoint.formats.views import View
 from sameloss.common.wording import abridged
+
+# Each rank's BatchNorm sees other batches, so these differ in a right run.
+STATISTICS = re.compile(r"(^|\.)running_(mean|var)$")
 
 
 class Replicas:
@@ -13,13 +18,36 @@ class Replicas:
 
     def __init__(self) -> None:
         self._differing: dict[tuple[Path, Path], dict[str, None]] = {}
+        self._statistics: dict[Path, dict[str, None]] = {}  # by the file that they are taken from
 
     def one_of(self, name: str, copies: Sequence[tuple[Path, StoredTensor]]) -> StoredTensor:
         """The first of the copies, each of which is given with its file."""
         (file, first), *others = copies
-        if differing := next((path for path, each in others if not are_equal(first, each)), None):
-            self._differing.setdefault((file, differing), {})[name] = None
+        if other := next((path for path, each in others if not are_equal(first, each)), None):
+            self._add(name, file, other)
         return first
+
+    def value_of(self, name: str, copies: Sequence[tuple[Path, Value]]) -> Value:
+        (file, first), *others = copies
+        if other := next((path for path, each in others if repr(each) != repr(first)), None):
+            self._add(name, file, other)
+        return first
+
+    def shared(self, copies: Mapping[Path, Contents], prefix: str = "") -> Contents:
+        """One copy of entries that every file should have. Messages give them the prefix."""
+        (file, first), *others = copies.items()
+        for path, each in others:
+            for name in sorted(_names(first) ^ _names(each)):
+                self._add(prefix + name, file, path)
+        for name in first.tensors:
+            tensors = [
+                (p, each.tensors[name]) for p, each in copies.items() if name in each.tensors
+            ]
+            self.one_of(prefix + name, tensors)
+        for name in first.values:
+            values = [(p, each.values[name]) for p, each in copies.items() if name in each.values]
+            self.value_of(prefix + name, values)
+        return Contents(dict(first.tensors), dict(first.values))
 
     def faults(self) -> list[str]:
         """One line for each pair of files, for `RankFiles.unusable`."""
@@ -27,6 +55,23 @@ class Replicas:
             f"the replicas of {abridged(list(names))} differ between {one} and {other}"
             for (one, other), names in self._differing.items()
         ]
+
+    def report(self, files: RankFiles) -> None:
+        files.unusable += self.faults()
+        for file, names in self._statistics.items():
+            files.parts[file].notes.append(
+                f"Each rank has its own {abridged(list(names))}. Those in {file} are taken."
+            )
+
+    def _add(self, name: str, one: Path, other: Path) -> None:
+        if STATISTICS.search(name):
+            self._statistics.setdefault(one, {})[name] = None
+        else:
+            self._differing.setdefault((one, other), {})[name] = None
+
+
+def _names(part: Contents) -> set[str]:
+    return {*part.tensors, *part.values}
 
 
 def are_equal(one: StoredTensor, other: StoredTensor) -> bool:

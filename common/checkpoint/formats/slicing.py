@@ -4,7 +4,7 @@ A tensor may lack shards, as one rank's does. What is made of it then lacks the 
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -70,6 +70,22 @@ def concatenated(tensors: Sequence[StoredTensor], axis: int = 0) -> StoredTensor
 
 def stacked(tensors: Sequence[StoredTensor]) -> StoredTensor:
     return concatenated([reshaped(each, (1, *each.shape)) for each in tensors])
+
+
+def from_runs(
+    dtype: str, shape: Shape, runs: Iterable[tuple[StoredTensor, int, int]]
+) -> StoredTensor:
+    """Fill a tensor in C order with runs of flat ones, each given with its start and length."""
+    whole, shards, done = Region.all_of(shape), [], 0
+    for flat, start, length in runs:
+        if flat.dtype != dtype or len(flat.shards) != 1 or start + length > flat.size:
+            raise ValueError("a flat tensor is too short, or of another type")
+        values = _part(flat.shards[0].array, (flat.size,), (start,), (length,))
+        shards.append(StoredShard(whole.run(done, length), values))
+        done += length
+    if done != whole.size:
+        raise ValueError(f"{done} values do not fill {list(shape)}")
+    return StoredTensor(dtype, shape, tuple(shards))
 
 
 def read_region(tensor: StoredTensor, region: Region) -> Array:

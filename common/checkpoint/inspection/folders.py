@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.adapters import ADAPTERS
-from sameloss.common.checkpoint.adapters.rank_files import RankFiles
+from sameloss.common.checkpoint.adapters.rank_files import MODEL, RankFiles
 from sameloss.common.checkpoint.formats import dcp, flex, foreign, indexed, safetensors_shards
 from sameloss.common.checkpoint.formats.contents import Contents, load_json
 from sameloss.common.checkpoint.formats.nesting import Flattener
@@ -111,9 +111,14 @@ def read_all(root: Path, storage: Storage, without: Collection[Path] = ()) -> Ch
         found.contents.add(part, prefix)
         found.unusable += usability.conflicts_in(path, part)
     found.unusable += files.unusable
-    found.unjoined = files.unjoined
+    found.unjoined, found.writer = files.unjoined, files.writer
     if not usability.has_flat_weights(found.contents):
-        found.unusable += filter(None, starmap(usability.lacking_values, files.parts.items()))
+        # A joined model holds the values that an emptied one beside it lacks.
+        models = {
+            p: part for p, part in files.parts.items() if p in files.joined and p.name == MODEL
+        }
+        judged = models or files.parts
+        found.unusable += filter(None, starmap(usability.lacking_values, judged.items()))
     return found
 
 

@@ -49,8 +49,18 @@ def summarise(contents: Contents) -> Summary:
             kinds[WORDS[kind]].append(name)
     # Tied weights are one array under two names.
     weights = {contents.tensors[n].shards: contents.tensors[n].size for n in kinds["weights"]}
+    for name in kinds["weights"]:
+        if _is_second_copy(name, contents):
+            weights.pop(contents.tensors[name].shards, None)
     dtypes = Counter(each.dtype for each in contents.tensors.values())
     return Summary(kinds, sum(weights.values()), dict(dtypes.most_common()), *_step(contents))
+
+
+def _is_second_copy(name: str, contents: Contents) -> bool:
+    """A trainer may save its model twice: in its ranks' files, and gathered."""
+    folder, _, own = name.rpartition("/")
+    other = contents.tensors.get(own) if folder.rpartition("/")[2] == "model" else None
+    return other is not None and other.shape == contents.tensors[name].shape
 
 
 def has_weights(contents: Contents) -> bool:
@@ -74,8 +84,6 @@ def kind_of(name: str, contents: Contents) -> Kind | None:
         return Kind.RNG
     if not tensor:  # plain SGD has only its groups
         return Kind.OPTIMIZER if re.search(r"param_groups\..*\blr$", name) else None
-    if "fp32_flat_groups" in name:  # where DeepSpeed's stage 3 keeps the weights
-        return Kind.PARAMETERS
     if _OPTIMIZER.search(name) or (name.endswith(".w_0") and name[:-4] in contents.tensors):
         return Kind.OPTIMIZER
     return None if _BOOKKEEPING.search(name) or GENERATOR.search(name) else Kind.PARAMETERS

@@ -62,7 +62,7 @@ def _open(path: Path, storage: Storage, without: Collection[Path], is_optional: 
         return _portable_model(path) if portable_model.recognises(path) else _ours(path)
     found = read_all(path, storage, without)
     try:
-        found.writer = trainers.writer_of(path, found.contents)
+        found.writer = trainers.writer_of(path, found.contents) or found.writer
         if not (found.errors or found.unusable or has_weights(found.contents)):
             _judge_without_weights(found, is_optional)
     except CheckpointError as error:

@@ -10,7 +10,6 @@ from sameloss.common.errors import CheckpointError
 TRANSFORMERS = "Transformers' Trainer"
 # There is one such file for each rank, from 0. Paddle's trainers number a single one by the ranks.
 RANKED = re.compile(r"(rng_state_|random_states_)(\d{1,7})(\.\w+)")
-DEEPSPEED = re.compile(r"(zero_pp_rank_0_)?(mp_rank_\d+)_model_states\.pt")
 TRAINER_FILES = re.compile(r"(optimizer|scheduler|rng_state)\b.*|rng_state_\d+\.pth")
 
 
@@ -26,15 +25,12 @@ def writer_of(folder: Path, contents: Contents) -> str:
         return "paddleformers' Trainer"
     if not any(kind == "pickle" for kind in contents.files.values()):  # see RANKED
         _require_every_rank(contents)
-    has_deepspeed = _check_deepspeed(folder, contents)
     if is_trainer:
         _require(folder / "trainer_state.json")
         return TRANSFORMERS
     if "optimizer.bin" in names or any(name.startswith("random_states_") for name in names):
         _require(folder / "random_states_0.pkl")
         return "accelerate"
-    if has_deepspeed:
-        return "DeepSpeed"
     return "torchtitan" if "train_state.step" in contents.values else ""
 
 
@@ -52,22 +48,3 @@ def _require_every_rank(contents: Contents) -> None:
     for (folder, stem, suffix), highest in last.items():
         for rank in range(highest):
             _require(folder / f"{stem}{rank}{suffix}")
-
-
-def _check_deepspeed(root: Path, contents: Contents) -> bool:
-    """The model's file says how many ranks each saved a part of the optimizer."""
-    models = {path: m for path in contents.files if (m := DEEPSPEED.fullmatch(path.name))}
-    for path in contents.files:
-        if (part := re.search(r"(mp_rank_\d+)_optim_states\.pt$", path.name)) and not models:
-            _require(path.with_name(f"{part[1]}_model_states.pt"))
-    kind = "bf16_" if any(each.name.startswith("bf16_") for each in contents.files) else ""
-    for path, match in models.items():
-        prefix = f"{path.relative_to(root).with_suffix('').as_posix()}/"
-        ranks = contents.values.get(f"{prefix}dp_world_size")
-        if not contents.values.get(f"{prefix}ds_config.zero_optimization.stage"):
-            continue
-        for rank in range(ranks) if isinstance(ranks, int) else ():
-            _require(path.with_name(f"{kind}zero_pp_rank_{rank}_{match[2]}_optim_states.pt"))
-            if match[1]:  # in stage 3, each rank saves its model too
-                _require(path.with_name(f"zero_pp_rank_{rank}_{match[2]}_model_states.pt"))
-    return bool(models)

@@ -10,7 +10,7 @@ from sameloss.common.wording import abridged
 MATRIX = re.compile(r"(^|[._/])weight(_[ih]h\w*)?$|\.w_\d+$")
 MODEL_KEYS = ("model", "state_dict", "model_state_dict", "model_state", "module")
 MODEL_SUFFIXES = (".safetensors", ".pdparams", ".ckpt")
-# Where DeepSpeed's stage 3 and FSDP keep the values of the parameters that they have emptied.
+# Where ZeRO 3 and FSDP keep the values of the parameters that they have emptied, until a join.
 FLAT = re.compile(r"fp32_flat_groups|flat_param")
 MODEL_SETTINGS = ("config/architectures", "config/model_type", "adapter_config/peft_type")
 
