@@ -227,3 +227,12 @@ def test_bad_usage_is_refused_before_anything_runs(tmp_path, words, said):
     with pytest.raises(UsageError, match=said):
         command.main(parser.parse_args(["--out", str(tmp_path / "out"), *words]))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_a_paddle_trainer_that_never_seeds_python_is_started_only_twice(check):
+    pytest.importorskip("paddle")
+    trainer = [sys.executable, "benchmarks/check.py", "--train", "paddle", "{dir}", "1", "99"]
+    assert check("--", *trainer) == 0, check.output
+    labels = [curve["label"] for curve in check.run["results"][0]["curves"]]
+    assert labels == ["uninterrupted", "resumed"]

@@ -1,6 +1,7 @@
 """The probe: nothing outside `check`, and faithful fingerprints inside it."""
 
 import dataclasses
+import gc
 import importlib.util
 import os
 import random
@@ -18,10 +19,12 @@ from hypothesis import strategies as st
 
 from sameloss.common.errors import UsageError
 from sameloss.common.state.sketches import sketch
+from sameloss.suite.check.probe import draws
 from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import PROBE, VARIABLE, Order, ProbePlan, Reader, append
 from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.open_step import collector_paused
 from sameloss.suite.check.probe.values import Values
 from sameloss.suite.live.pieces import PIECE
 
@@ -192,3 +195,28 @@ def test_a_sketch_keeps_distances_and_misses_no_element():
     moved = values.copy()
     moved[-1, -1] += 1
     assert np.linalg.norm(sketch(moved) - sketch(values)) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("own_draw", ["before", "after", "never"])
+def test_only_the_draws_of_a_frameworks_import_are_left_out(own_draw, monkeypatch):
+    monkeypatch.setattr(draws, "random", generator := random.Random())
+    monkeypatch.setattr(draws, "_after_imports", [])
+    for moment in ("before", "import", "after"):
+        state = generator.getstate()
+        if moment in ("import", own_draw):
+            generator.random()
+        if moment == "import":
+            draws.skip_import(state)
+    assert ("Python" in [key.name for key in draws.Draws().take()]) == (own_draw != "never")
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_the_trainer_set_it(is_enabled):
+    try:
+        (gc.enable if is_enabled else gc.disable)()
+        with pytest.raises(KeyError), collector_paused():
+            assert not gc.isenabled()
+            raise KeyError
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()

@@ -17,6 +17,7 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor
 
 from sameloss.suite.check.probe.inventory import Inventory
+from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.observation import Observation
 from sameloss.suite.check.probe.values import Values
 from sameloss.suite.check.runner.saved_files import read_files
@@ -113,6 +114,15 @@ def saved_generators():
     assert saved["b"].fingerprint == Values([READER]).generator(own)
 
 
+def searches():
+    """A model stands for its layers, and what else it holds is found by itself."""
+    outer, search = nn.Sequential(nn.Sequential(nn.Linear(1, 1))), Search([READER])
+    outer[0][0].noise, outer[0].unregistered = torch.Generator(), [nn.Linear(1, 1)]
+    for is_whole in (True, False):
+        names = {each.name for each in search.run(is_whole) if each.name.startswith("outer")}
+        assert names == {"outer", "outer.0.0.noise", "outer.0.unregistered[0]"}, names
+
+
 child = os.fork()
 rank = int(child == 0)
 dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
@@ -124,5 +134,6 @@ if child:
     assert os.waitpid(child, 0)[1] == 0
     tensors()
     saved_generators()
+    searches()
     cuda_generators()
     assert "paddle" not in sys.modules

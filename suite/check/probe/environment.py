@@ -1,4 +1,4 @@
-"""Reads the versions and settings of a trainer's process that may change how it rounds."""
+"""Reads a trainer's process: its rank, and the versions and settings that may change rounding."""
 
 import os
 import platform
@@ -20,6 +20,24 @@ VARIABLES = (
     "ONEDNN_MAX_CPU_ISA", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE", "NCCL_ALGO",
     "FLAGS_cudnn_deterministic", "FLAGS_embedding_deterministic",
 )  # fmt: skip
+# The variables in which launchers give a rank and a world size.
+RANK_VARIABLES = (
+    ("RANK", "WORLD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def rank_and_world(readers: Sequence[Reader]) -> tuple[int, int]:
+    for reader in readers:
+        if found := reader.process.rank_and_world():
+            return found
+    for names in RANK_VARIABLES:
+        rank, world = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and world.isdecimal():
+            return int(rank), int(world)
+    return 0, 1
 
 
 def described(readers: Sequence[Reader]) -> dict[str, str]:

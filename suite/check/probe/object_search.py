@@ -10,7 +10,7 @@ import os
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType
@@ -37,6 +37,7 @@ class _Node(NamedTuple):
     path: Path
     name: str
     value: Any
+    layers: Container[int] = ()  # the ids of those of the model through which the path leads
 
 
 class Search:
@@ -51,17 +52,23 @@ class Search:
         queue = deque(node for node in _variables() if whole or node.path in self._paths)
         found, seen = [], dict[int, Any]()
         while queue and len(seen) < MAX_OBJECTS:
-            path, name, value = node = queue.popleft()
+            path, name, value, layers = node = queue.popleft()
             role = self._role(type(value))
             if id(value) in seen or role == "plain":
                 continue
             seen[id(value)] = value  # held, so that its id stays its own
-            if role:
+            # A model stands for its layers, so later searches need not follow the path to each.
+            if role and not (role == "model" and id(value) in layers):
                 found.append(Found(role, name, value))
                 self._remember(path)
+                node = node._replace(layers=self._layers(value)) if role == "model" else node
             if role in (None, "model", "optimizer", "wrapper") and len(path) < MAX_DEPTH + 2:
                 queue += _children(node, None if whole else self._paths.get(path, {}))
         return found
+
+    def _layers(self, model: Any) -> set[int]:
+        named = (reader.models.layers(model) or {} for reader in self._readers)
+        return {id(layer) for each in named for layer in each.values()}
 
     def _remember(self, path: Path) -> None:
         self._paths.setdefault(path, {})
@@ -92,7 +99,7 @@ def _variables() -> Iterator[_Node]:
 
 
 def _children(node: _Node, only: Mapping[Any, None] | None) -> Iterator[_Node]:
-    path, name, value = node
+    path, name, value, layers = node
     items, attributes = _items(value), _attributes(value)
     for members, is_item in ((items, True), (attributes, False)):
         for key in list(members) if only is None else [key for key in only if key in members]:
@@ -100,7 +107,7 @@ def _children(node: _Node, only: Mapping[Any, None] | None) -> Iterator[_Node]:
                 label = f"{name}[{key!r}]" if is_item else f"{name}.{key}"
                 if name.endswith("._modules"):
                     label = f"{name.removesuffix('_modules')}{key}"
-                yield _Node((*path, key), label, members[key])
+                yield _Node((*path, key), label, members[key], layers)
 
 
 def _items(value: Any) -> Mapping[Any, Any]:

@@ -34,20 +34,25 @@ class Finder:
             execute = spec.loader.exec_module
 
             def execute_and_hook(module: ModuleType) -> None:
+                import random  # only now, since a launcher may never need it
+
+                generator = random.getstate()
                 execute(module)
                 if module.__name__ == name:
-                    _hook()
+                    _hook(generator)
 
             spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
         return spec
 
 
-def _hook() -> None:
+def _hook(generator: tuple[object, ...]) -> None:
     try:
+        from sameloss.suite.check.probe.draws import skip_import
         from sameloss.suite.check.probe.watcher import install
     except (ImportError, SystemExit) as error:  # it has no NumPy, or is too old
         print(f"sameloss cannot watch {sys.executable}: {error}", file=sys.stderr)
     else:
+        skip_import(generator)
         install()
 
 

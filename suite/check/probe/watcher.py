@@ -1,4 +1,4 @@
-"""Follows a trainer through its frameworks' hooks, and makes an entry of each step."""
+"""Follows a trainer through its frameworks' hooks, and tells where each step begins and ends."""
 
 import functools
 import os
@@ -6,11 +6,9 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Kind
 from sameloss.suite.backend import FRAMEWORKS, backend_for
 from sameloss.suite.check.probe import bridging, describing, environment
@@ -19,9 +17,7 @@ from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.log import (
     ELEMENTS,
     HOOKS,
-    INPUT,
     PROBE,
-    SCALE,
     VARIABLE,
     Entry,
     Order,
@@ -31,17 +27,11 @@ from sameloss.suite.check.probe.log import (
 )
 from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.observation import Observation
+from sameloss.suite.check.probe.open_step import OpenStep, collector_paused
 from sameloss.suite.check.probe.tracer import Tracer
-from sameloss.suite.check.probe.values import Values, leaves
+from sameloss.suite.check.probe.values import Values
 from sameloss.suite.live.reader import Reader
 
-# The variables in which launchers give a rank and a world size.
-RANK_VARIABLES = (
-    ("RANK", "WORLD_SIZE"),
-    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
 MAX_UNCLAIMED, FRESH_SEARCHES = 10_000, 4
 WHOLE_SEARCHES = {0, 1, *(8**power for power in range(1, 11))}  # after so many steps
 _readers: dict[str, Reader] = {}
@@ -74,13 +64,10 @@ os.register_at_fork(after_in_child=current.cache_clear)
 class Watcher:
     """Records steps as the hooks' `Listener`. An update ends a step until the probe is called."""
 
-    # Of the step that is under way.
-    _objects: Inventory | None
-    _leading: Any  # the layer whose call starts a micro-batch
-    _has_begun_update: bool
+    step: OpenStep
+    _leading: Any  # the layer whose call starts a micro-batch of that step
     _is_replayed: bool
     _learned: bool  # whether a backward pass came since the last update
-    _with_gradients: int  # how many of its micro-batches have their gradients recorded
 
     def __init__(self, plan: ProbePlan) -> None:
         self.plan, self.last_step = plan, 0
@@ -121,25 +108,19 @@ class Watcher:
             return
         self._autocasts |= {autocast} if autocast else set()
         if not (self._steps or self._learned) and 0 < self._calls < FRESH_SEARCHES:
-            self._objects = None  # the call before may have been a dry run, before the set-up
+            self.step.forget_objects()  # the call before may have been a dry run, before set-up
             if self._leading is not None and self.objects.is_stray(self._leading):
                 self._leading, self._main = None, lambda: None
         self._calls += 1
         self._main = weakref.ref(layer) if self._main() is None else self._main
         self.objects.called(layer)
         if self._tracer:
-            self._tracer.forward(self.objects, layer, *self._rank_and_world())
+            self._tracer.forward(self.objects, layer, *environment.rank_and_world(self._readers))
         if self._leading is layer or (self._leading is None and not self.objects.is_stray(layer)):
             self._leading = layer
             self._new_loader, self._loader_started = self._loader_started, False
             self._micro_batch()
-            # What needs a gradient was computed, as by the stage before.
-            data = [None if self._needs_gradient(x) else x for x in leaves(inputs)]
-            with suppress(RuntimeError):  # under vmap it has no memory; the verdict says "Not seen"
-                self.entry.micro_batches[-1][INPUT] = self.values.fingerprint(data)
-                self.elements += self.values.elements(data) if self.plan.two_commands else 0
-                if self.plan.places_shards or self.plan.is_traced:
-                    self.values.add_samples(self.entry.batch, "input", data)
+            self.step.record_inputs(inputs)
 
     def backward(self, loss: Any) -> None:
         """Note a backward pass. `loss` is None if it starts from a later stage's gradient."""
@@ -147,35 +128,29 @@ class Watcher:
             self._micro_batch()
         self.entry.new_epoch |= self._new_loader  # an evaluation's loader leads to no backward pass
         self._new_loader = False
-        seen = Observation(self.objects)
-        if self.entry.is_detailed and self._with_gradients < len(self.entry.micro_batches):
-            self.entry.micro_batches[-1] |= seen.tensors.gradients() | seen.hooks()
-            self._with_gradients = len(self.entry.micro_batches)
+        self.step.record_accumulated()
         if not self.objects.optimizers:
-            self._record_before()
-        if self._channel == HOOKS and (value := self.values.mean(loss)) is not None:
-            self.entry.losses.append(value / (float(seen.scalers().get(SCALE, 1)) or 1))
-            self.entry.types.append(dtype_of(loss))
+            self.step.record_before()
+        if self._channel == HOOKS:
+            self.step.record_loss(loss)
         self._leading, self._learned = None, True
         if self._tracer:
             self._tracer.backward(self.values.mean(loss))
 
     def backward_ends(self) -> None:
         if self._tracer:
-            self._tracer.backward_ends(
-                float(Observation(self.objects).scalers().get(SCALE, 1)) or 1
-            )
+            self._tracer.backward_ends(self.step.loss_scale)
 
     def update_starts(self, optimizer: Any) -> None:
         if self._tracer:
             self._tracer.update_starts(optimizer)
         if not self.objects.optimizers:
-            self.entry.before, self._has_begun_update = {}, False
+            self.step.forget_update()
         self.objects.add("optimizer", "", optimizer)
-        self._record_before(optimizer)
+        self.step.record_before(optimizer)
 
     def update_continues(self) -> None:
-        self.entry.sampled |= self._observation().tensors.sampled_gradients()
+        self.step.sample_gradients()
 
     def update_ends(self) -> None:
         if not self._learned:  # it only fills an optimizer before a load, or is a second optimizer
@@ -190,7 +165,7 @@ class Watcher:
                 self._keep_for_the_probe()
             self.entry.imports_probe = "sameloss.probe" in sys.modules  # noqa: TID251
             if self.plan.two_commands:
-                self.entry.after[ELEMENTS] = str(self.elements % 2**64)
+                self.entry.after[ELEMENTS] = str(self.step.elements % 2**64)
             self.end_step(HOOKS, self._steps + 1)
 
     def warm_up_ends(self) -> None:
@@ -203,7 +178,7 @@ class Watcher:
         """A graph may hold the whole step, so this is the last moment to see how that begins."""
         if not self.entry.micro_batches:
             self._micro_batch()
-            self._record_before(has_gradients=False)
+            self.step.record_before(has_gradients=False)
             self._is_replayed = True
 
     def probe_is_called(self) -> bool:
@@ -212,7 +187,7 @@ class Watcher:
             return True
         if self._unclaimed:
             self._keep_for_the_probe()
-            self.entry = self._unclaimed
+            self.step.entry = self._unclaimed
         self._channel, self._steps, self._unclaimed = PROBE, 0, None
         return False
 
@@ -222,22 +197,24 @@ class Watcher:
         return self._tracer
 
     @property
+    def entry(self) -> Entry:
+        return self.step.entry
+
+    @property
     def objects(self) -> Inventory:
-        if self._objects is None:
-            is_whole = self._steps in WHOLE_SEARCHES
-            self._objects = Inventory(self._readers, self._search.run(whole=is_whole))
-            if (main := self._main()) is not None:
-                self._objects.called(main)
-        return self._objects
+        return self.step.objects
 
     def end_step(self, channel: str, number: int) -> None:
         if self._tracer:
             self._tracer.step_ends(is_settled=channel == PROBE)
         self.entry.step = number
-        self._record_after()
+        self._record_end()
         if channel not in self._writers:
-            self._writers[channel] = Writer(self.plan, channel, *self._rank_and_world())
-        self._writers[channel].write(self.entry)
+            self._writers[channel] = Writer(
+                self.plan, channel, *environment.rank_and_world(self._readers)
+            )
+        with collector_paused():
+            self._writers[channel].write(self.entry)
         self.last_step, self._steps = number, self._steps + 1
         self._order = self._writers[channel].wait()
         self._begin()
@@ -246,10 +223,15 @@ class Watcher:
             os.kill(os.getpid(), self._order.signal)
 
     def _begin(self, new_epoch: bool = False) -> None:
-        self.entry = Entry(is_detailed=self._order.detailed, new_epoch=new_epoch)
-        self._objects = self._leading = None
-        self._learned = self._has_begun_update = self._is_replayed = False
-        self._with_gradients = self.elements = 0
+        entry = Entry(is_detailed=self._order.detailed, new_epoch=new_epoch)
+        self.step = OpenStep(self.plan, self.values, self._find_objects, entry)
+        self._leading, self._learned, self._is_replayed = None, False, False
+
+    def _find_objects(self) -> Inventory:
+        objects = Inventory(self._readers, self._search.run(whole=self._steps in WHOLE_SEARCHES))
+        if (main := self._main()) is not None:
+            objects.called(main)
+        return objects
 
     def _keep_for_the_probe(self) -> None:
         earlier = self._unclaimed.micro_batches if self._unclaimed else []
@@ -257,11 +239,7 @@ class Watcher:
         self._unclaimed = replace(self._unclaimed or self.entry, micro_batches=micro_batches)
 
     def _micro_batch(self) -> None:
-        seen = self._observation()
-        self._draws.count(state := seen.generators())
-        if self.entry.is_detailed:
-            state |= seen.tensors.buffers() | seen.modes() | seen.scalers()
-        self.entry.micro_batches.append(state)
+        self._draws.count(self.step.record_micro_batch())
 
     def _generators(self) -> State:
         """Between steps, when a search for the objects would come too early."""
@@ -269,74 +247,16 @@ class Watcher:
         objects.generators = self._own_generators
         return Observation(objects).generators()
 
-    def _observation(self) -> Observation:
-        return Observation(self.objects, self.entry.shards if self.plan.places_shards else None)
-
-    def _record_before(self, optimizer: Any = None, has_gradients: bool = True) -> None:
-        """Record the state that the step's first update starts from.
-
-        It is the one pass over all the tensors in a step. So what an update does shows only in the
-        next step, together with all that follows it, such as a new average."""
-        if self._has_begun_update:
-            return
-        self._has_begun_update = True
-        entry, seen = self.entry, self._observation()
-        if entry.is_detailed:
-            entry.before = seen.tensors.updated() | seen.optimizers() | seen.schedulers()
-            entry.before |= seen.hyperparameters() if self.plan.places_shards else {}
-            self._drop_stale_gradients(seen, optimizer)
-        entry.sampled |= seen.tensors.sampled_weights()
-        entry.sampled |= seen.tensors.sampled_gradients() if has_gradients else {}
-
-    def _drop_stale_gradients(self, seen: Observation, optimizer: Any) -> None:
-        """Leave out the gradients that this update does not use, as those of a GAN's other half."""
-        if any(key.kind is Kind.GRADIENTS for state in self.entry.micro_batches for key in state):
-            inner = ((r, each) for r in self._readers for each in r.optimizers.inside(optimizer))
-            updating = {id(p) for r, each in inner for p in r.optimizers.state(each).parameters}
-            for key in seen.tensors.stale_gradients(updating):
-                for state in self.entry.micro_batches:
-                    state.pop(key, None)
-
-    def _record_after(self) -> None:
-        entry, seen = self.entry, self._observation()
-        entry.after |= seen.generators() | seen.modes() | seen.scalers()
-        entry.after |= seen.optimizers() | seen.schedulers()
+    def _record_end(self) -> None:
+        step, entry = self.step, self.entry
         if self._learned and self.objects.scalers:  # it has skipped the update, and changed nothing
-            self._record_before(has_gradients=False)
-        if entry.is_detailed:
-            entry.after |= seen.tensors.buffers() | seen.hooks()
-            entry.shapes = seen.tensors.cache_shapes()
-            if self._channel == PROBE:  # it may be given objects that no hook has seen
-                entry.after |= seen.tensors.updated(entry.before.keys())
+            step.record_before(has_gradients=False)
+        step.record_after(is_probed=self._channel == PROBE, may_end=self._order.may_end)
         if self._is_replayed:  # a graph keeps its gradients until the next replay
-            entry.sampled |= seen.tensors.sampled_gradients()
-        if self._order.may_end:
-            entry.left = seen.tensors.updated()
+            step.sample_gradients()
         self._draws.count({k: v for k, v in entry.after.items() if k.kind is Kind.RNG})
         entry.drawn, self._own_generators = self._draws.take(), self.objects.generators
         self._threads = self._threads or threading.active_count()
         entry.new_threads = threading.active_count() > self._threads
-        entry.frameworks = seen.frameworks
         if not self._steps:
-            entry.weight_types = sorted(seen.tensors.weight_types())
-            types = {*entry.types, *entry.weight_types, *self._autocasts, *seen.computes_in()}
-            entry.types = sorted(types)
-            entry.tunes_kernels = any(reader.process.tunes_kernels() for reader in self._readers)
-            entry.found = self.objects.described()
-            if self.plan.is_traced:
-                readers = [each.reader for each in self.objects.holdings()]
-                entry.environment = environment.described(readers)
-
-    def _needs_gradient(self, value: Any) -> bool:
-        reader = self.values.reader(value)
-        return bool(reader and reader.tensors.needs_gradient(value))
-
-    def _rank_and_world(self) -> tuple[int, int]:
-        for reader in self._readers:
-            if found := reader.process.rank_and_world():
-                return found
-        for names in RANK_VARIABLES:
-            rank, world = (os.environ.get(name, "") for name in names)
-            if rank.isdecimal() and world.isdecimal():
-                return int(rank), int(world)
-        return 0, 1
+            step.describe_trainer(self._autocasts)
