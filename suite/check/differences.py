@@ -1,12 +1,13 @@
 """What it means for two recorded steps to differ."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from itertools import pairwise
 
 from sameloss.common.state.keys import Key, Kind, Role
 from sameloss.suite.check.probe.log import ELEMENTS, RATES, State
-from sameloss.suite.check.recording import ALL_RANKS, Step
+from sameloss.suite.check.recording import ALL_RANKS, Saved, Step
 
 Pair = tuple[Step, Step]  # a step, and the one that it should equal
 # A difference in these is one of the training itself. Any other may only lead to one.
@@ -43,6 +44,21 @@ def differing(ours: State, theirs: State) -> list[Key]:
 def changing(steps: Iterable[Step]) -> set[Key]:
     """Collect the keys whose values change during these steps."""
     return {k for a, b in pairwise(steps) for k in b.end if a.end.get(k, b.end[k]) != b.end[k]}
+
+
+def copies_of(generators: Collection[Key], steps: Iterable[Step]) -> Callable[[str, Saved], bool]:
+    """Make the test of whether a saved entry, given with its name, holds one of these generators.
+
+    A file does not say which generator it holds, so only a name or a fingerprint can tell."""
+    states = [state for step in steps for state in (step.start, step.end)]
+    known = {state[key] for state in states for key in generators if key in state}
+    known |= {key.name.lower() for key in generators}
+
+    def is_copy(name: str, saved: Saved) -> bool:
+        words = re.split(r"[\W_]", name.lower())
+        return saved.kind is Kind.RNG and not known.isdisjoint([saved.fingerprint, *words])
+
+    return is_copy
 
 
 def relative_gap(step: Step, right: Step) -> float:

@@ -2,13 +2,14 @@
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sameloss.common.state.keys import Key, Kind
 from sameloss.common.wording import abridged
+from sameloss.suite.check.differences import copies_of
 from sameloss.suite.check.probe.log import State
-from sameloss.suite.check.recording import Recording, Save
+from sameloss.suite.check.recording import Recording, Save, Saved
 
 BETWEEN = r"[./: ]"
 # Where steps are traced, each of these means one place, and is no pattern of names.
@@ -63,17 +64,15 @@ class Ignoring:
             }
             for number, ranks in run.entries.items()
         }
-        # A file does not say which generator's state it holds.
-        kinds = {key.kind for key in left_out} & {Kind.RNG}
-        saves = tuple(self._cut(save, kinds) for save in run.saves)
+        generators = {k for step in run.steps for k in step.end if k.kind is Kind.RNG}
+        is_copy = copies_of([k for k in generators if k._replace(rank=0) in left_out], run.steps)
+        saves = tuple(self._cut(save, is_copy) for save in run.saves)
         first_files = frozenset(path for path in run.first_files if not self(path))
         return replace(run, entries=entries, saves=saves, first_files=first_files)
 
-    def _cut(self, save: Save, kinds: set[Kind]) -> Save:
+    def _cut(self, save: Save, is_copy: Callable[[str, Saved], bool]) -> Save:
         files = {
-            path: {
-                n: e for n, e in saved.items() if not self(f"{path}: {n}") and e.kind not in kinds
-            }
+            path: {n: e for n, e in saved.items() if not (self(f"{path}: {n}") or is_copy(n, e))}
             for path, saved in save.files.items()
         }
         with_tensors = tuple(path for path in save.with_tensors if not self(path))

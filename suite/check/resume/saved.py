@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sameloss.common.state.keys import Kind
-from sameloss.suite.check.differences import differing
+from sameloss.common.state.keys import Key, Kind
+from sameloss.suite.check.differences import copies_of, differing
 from sameloss.suite.check.recording import Entries, Form, Save, Saved, sort_of
 from sameloss.suite.check.resume.comparison import Comparison
 from sameloss.suite.check.resume.rounding import drifted
@@ -34,7 +34,7 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
     """Yield each entry that can be compared. Unless the bound is exact, floats may be rounded."""
     references, repeats = (_Saves(e.saves) for e in (resume.reference, resume.twin or resume.run))
     seen = {key.kind for key in resume.starts[0] if key.is_tensor} - {Kind.EXTRA}  # in memory
-    generators = _generators_apart(resume)
+    is_judged = copies_of(_generators_apart(resume), resume.reference.steps)
     for save in (save for save in resume.run.saves if save.step <= resume.last_comparable):
         for path, ours in save.files.items():
             versions = references.versions(save, path)
@@ -53,19 +53,17 @@ def compare_saves(resume: Comparison) -> Iterator[Compared]:
             unseen = {name: right[name] for name in floats if right[name].kind not in seen}
             too_far = set(drifted(resume, save.step, (ours, unseen, repeat)))
             for name in names:
-                form, mark, kind, *_ = right[name]
+                form, kind = right[name].form, right[name].kind
                 if resume.other_command and form is not Form.TENSOR and SETTING.search(name):
                     form = Form.RECORD
                 differs = all(_mark(each, name) != _mark(ours, name) for each in (right, *nearby))
                 # Paddle numbers its optimizer's names by how many layers a process has built.
                 is_renamed = name not in ours and kind is Kind.OPTIMIZER
-                words = re.split(r"[\W_]", name.lower())
-                is_judged = kind is Kind.RNG and not generators.isdisjoint([mark, *words])
                 if name in floats:
                     yield Compared(save.step, path, name, form, kind, name in too_far)
                 # Bytes that differ anyway may hold a time, but then nothing has been compared.
                 elif name not in unsteady or form is Form.BYTES:
-                    differs = differs and not is_renamed and not is_judged
+                    differs = differs and not is_renamed and not is_judged(name, right[name])
                     yield Compared(save.step, path, name, form, kind, differs)
 
 
@@ -73,15 +71,10 @@ def _are_alike(ours: Saved, theirs: Saved) -> bool:
     return ours.form is Form.TENSOR and bool(ours.sample) and ours.shape == theirs.shape
 
 
-def _generators_apart(resume: Comparison) -> set[str]:
-    """The fingerprints and names of the generators that differ in memory, and are judged there.
-
-    A file does not say which generator it holds, so only these tell a saved copy of one."""
-    keys = {k for a, b in resume.pairs for k in differing(a.end, b.end) if k.kind is Kind.RNG}
-    keys |= {key for key in resume.lost if key.kind is Kind.RNG}
-    states = [state for step in resume.reference.steps for state in (step.start, step.end)]
-    marks = {state[key] for state in states for key in keys if key in state}
-    return marks | {key.name.lower() for key in keys}
+def _generators_apart(resume: Comparison) -> set[Key]:
+    """The generators that differ in memory, and are judged there."""
+    keys = {k for a, b in resume.pairs for k in differing(a.end, b.end)}.union(resume.lost)
+    return {key for key in keys if key.kind is Kind.RNG}
 
 
 class _Saves:
