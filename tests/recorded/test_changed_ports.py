@@ -62,6 +62,13 @@ def test_a_wrong_later_step_is_found_whatever_its_backward_passes():
     verify(name, runs, "fail", "step 7, in the output of `0.padding`")
 
 
+def test_a_later_loss_claims_nothing_of_a_step_that_was_not_walked():
+    runs = runs_of(name := "port layout late update")
+    later = runs["port, step 6"]
+    runs["port, step 6"] = replace(later, traces=later.traces[:1])
+    verify(name, runs, "fail", "in the loss", "That step could not be compared layer by layer.")
+
+
 def test_an_ignored_weight_hides_no_other():
     runs, ignored = runs_of(name := "port layout late update"), ["0.table.weight"]
     verify(name, runs, "fail", "step 6, in the loss", "within their bound", ignore=ignored)

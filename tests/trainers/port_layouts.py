@@ -103,7 +103,14 @@ class Embedding(nn.Module):
 
 
 class Head(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        if "own_buffer" in words:  # each rank has its own, as with BatchNorm's statistics
+            self.register_buffer("seen", torch.full([WIDTH], float(rank)))
+
     def forward(self, x):
+        if "own_buffer" in words:
+            self.seen.lerp_(x.detach().mean((0, 1)), 0.1)
         return super().forward(x) * (2 if "eval_scale" in words and not self.training else 1)
 
 
@@ -163,7 +170,7 @@ model = halves[rank] if layout == "stages" else nn.Sequential(*halves[0], *halve
 if layout == "stages":
     schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, loss_of)
 elif layout == "ddp":
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(model, broadcast_buffers="own_buffer" not in words)
 elif layout == "fsdp":
     for each in (*model, model):
         fully_shard(each, mesh=mesh["dp"])
@@ -175,6 +182,11 @@ if layout == "flat":  # ZeRO by hand
 optimizer = (LateEpsilon if "formula" in words else torch.optim.Adam)(
     [shard] if layout == "flat" else parameters, 0.01, eps=1e-4
 )
+optimizers = [optimizer]
+if "two_groups" in words or "two_optimizers" in words:
+    groups = [{"params": parameters[:5], "lr": 0.01}, {"params": parameters[5:], "lr": 0.005}]
+    split = [groups] if "two_groups" in words else [groups[:1], groups[1:]]
+    optimizers = [torch.optim.Adam(each, eps=1e-4) for each in split]
 temperature = nn.Parameter(torch.ones(())) if "temperature" in words else 1
 if "temperature" in words:  # in no module
     optimizer.add_param_group({"params": [temperature], "lr": 1e-9})
@@ -185,7 +197,10 @@ for step in range(1, 40):
     if layout == "flat":
         gradients = torch.cat([each.grad.flatten() for each in parameters])
         shard.grad = summed(gradients, "dp").chunk(dp)[rank] / dp
-    optimizer.step()
+    if "late_rate" in words and step == 5:
+        optimizers[-1].param_groups[-1]["lr"] *= 1.01
+    for each in optimizers:
+        each.step()
     if layout == "flat":
         whole = torch.empty(len(gradients))
         dist.all_gather(list(whole.chunk(dp)), shard.detach())

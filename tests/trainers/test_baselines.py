@@ -130,6 +130,21 @@ def test_the_options(baselines):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recorded", "new", "status", "said"),
+    [
+        ("one temperature", "ddp temperature", "skip", "also trains parameter 17"),
+        ("one two_groups", "one two_optimizers", "pass", "batches, learning rates"),
+        ("one two_groups", "one two_optimizers late_rate", "fail", "rate"),
+        ("local", "local", "pass", "Identical."),
+    ],
+)
+def test_unusual_optimizers(baselines, recorded, new, status, said):
+    trainer = ["python", "tests/trainers/port_layouts.py"]
+    verify(baselines.check(trainer + recorded.split(), trainer + new.split()), status, said)
+
+
+@pytest.mark.slow
 def test_recording_again_gives_the_same_bytes(baselines):
     file = baselines.file(IN_TORCH)
     before, written = file.read_bytes(), file.stat().st_ino

@@ -10,6 +10,9 @@ pytestmark = pytest.mark.slow
 ROWS = {
     "outside": ("one temperature", "one temperature", "skip", "also trains parameter 17, outside"),
     "local SGD": ("local", "local", "skip", "replicas step on different gradients"),
+    "own buffers": ("ddp own_buffer", "ddp own_buffer", "pass", "buffers"),
+    "two optimizers": ("one two_groups", "one two_optimizers", "pass", "learning rates"),
+    "the second's rate": ("one two_groups", "one two_optimizers late_rate", "fail", "rate"),
     "one rank evaluates": (
         "one eval_alone",
         "ddp eval_alone eval_scale",
@@ -29,5 +32,11 @@ def checker():
 @pytest.mark.parametrize("name", ROWS)
 def test_the_verdict(checker, tmp_path, name):
     original, port, status, said = ROWS[name]
-    check = Check(name, laid_out(original, port), status, says=[said], warm=WARM["torch"])
+    check = Check(
+        name,
+        laid_out(original, port, steps=6 if "two" in port else 3),
+        status,
+        says=[said],
+        warm=WARM["torch"],
+    )
     check.verify(checker.run(check, tmp_path)[0])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sameloss.suite.check.probe import log, trace
+from sameloss.suite.check.probe import log, store, trace
 from sameloss.suite.check.probe.trace import Piece, RankFacts, Report, Trace, TracePlan
 from sameloss.suite.check.recording import Recording
 from sameloss.suite.check.runner.traces import with_traces
@@ -33,3 +33,14 @@ def test_one_rank_may_evaluate_alone_if_it_has_the_whole_model(tmp_path, is_shar
         assert "only 1 of 2 ranks" in evaluation.obstacle
     else:
         assert (evaluation.obstacle, evaluation.index) == ("", 3)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_store_needs_little_more_room_for_many_shards(tmp_path, axis):
+    values = np.random.RandomState(0).rand(1024, 1024).astype("float32")
+    for rank in range(64):
+        held = np.zeros(values.shape, bool)
+        np.split(held, 64, axis)[rank][...] = True
+        store.leave(tmp_path / str(rank), values, held)
+    assert sum(each.stat().st_size for each in tmp_path.iterdir()) < 1.02 * values.nbytes
+    assert np.array_equal(store.take(tmp_path.iterdir(), values.shape), values)
