@@ -1,4 +1,4 @@
-"""Forks a trainer's second rank, so that both ranks share one import of the framework."""
+"""Forks a trainer's other ranks, so that all share one import of the framework."""
 
 import ctypes
 import os
@@ -10,14 +10,18 @@ PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
-def two_ranks():
-    """Give each process its rank. Rank 0 waits for rank 1, which never outlives it."""
+def forked(ranks):
+    """Give each process its rank. Rank 0 waits for the others, which never outlive it."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    parent, child = os.getpid(), os.fork()
-    if not child:
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:  # it was killed before that call
-            os._exit(1)
-    yield 0 if child else 1
-    if child and os.waitpid(child, 0)[1]:
-        sys.exit("rank 1 failed")
+    parent, rank, children = os.getpid(), 0, []
+    for other in range(1, ranks):
+        if not (child := os.fork()):
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:  # it was killed before that call
+                os._exit(1)
+            rank, children = other, []
+            break
+        children.append(child)
+    yield rank
+    if any(os.waitpid(child, 0)[1] for child in children):
+        sys.exit("a rank failed")

@@ -8,7 +8,7 @@ import socket
 
 import paddle
 import recipe
-from forking import two_ranks
+from forking import forked
 from paddle_layouts import Data, Pipeline, Sequence, Sharding, Tensor, summed
 from paddle_model import OneProcess
 
@@ -37,7 +37,7 @@ def train_on_two_ranks(options):
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
     endpoints = ["{}:{}".format(*holder.getsockname()) for holder in holders]
-    with two_ranks() as rank:
+    with forked(recipe.RANKS) as rank:
         os.environ.update(
             PADDLE_TRAINER_ID=str(rank),
             PADDLE_TRAINERS_NUM=str(recipe.RANKS),

@@ -5,7 +5,7 @@ import socket
 import recipe
 import torch
 import torch.distributed as dist
-from forking import two_ranks
+from forking import forked
 from torch_data import Context, Ddp, Fsdp, Zero
 from torch_experts import AllReduce, AllToAll
 from torch_model import MLPS, OneProcess
@@ -39,7 +39,7 @@ def train(options, rank):
 def train_on_two_ranks(options):
     listener = socket.create_server(("127.0.0.1", 0))
     address, descriptor = listener.getsockname(), listener.detach()
-    with two_ranks() as rank:
+    with forked(recipe.RANKS) as rank:
         store = dist.TCPStore(*address, recipe.RANKS, rank == 0, master_listen_fd=descriptor)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=recipe.RANKS)
         train(options, rank)

@@ -4,9 +4,7 @@ Their arguments are the folder, the number of ranks, and words: a layout, and a 
 With `moments`, Adam's moments of one small tensor are zero after the load.
 """
 
-import ctypes
 import os
-import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,30 +13,23 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from trainers.parallel_bugs.forking import forked
 
 FOLDER, RANKS, WORDS = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 LATEST, VOCABULARY, TEXTS, LAST = FOLDER / "latest", 23, 12, 24
-PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
 def forked_ranks():
-    """Give each process its rank. The first waits for the others, which never outlive it."""
-    store, rank, children = f"file://{FOLDER}/store-{os.getpid()}.log", 0, []
-    for other in range(1, RANKS):
-        if not (child := os.fork()):
-            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            rank, children = other, []
-            break
-        children.append(child)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
-    dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
-    torch.manual_seed(0)
-    yield rank
-    dist.barrier()
-    dist.destroy_process_group()
-    if any(os.waitpid(child, 0)[1] for child in children):
-        sys.exit("a rank failed")
+    """Give each process its rank, in one process group."""
+    store = f"file://{FOLDER}/store-{os.getpid()}.log"
+    with forked(RANKS) as rank:
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
+        dist.init_process_group("gloo", store, rank=rank, world_size=RANKS)
+        torch.manual_seed(0)
+        yield rank
+        dist.barrier()
+        dist.destroy_process_group()
 
 
 def texts(number, is_shared_out=True):
