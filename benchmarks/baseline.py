@@ -4,7 +4,7 @@ python benchmarks/baseline.py [torch] [paddle] [llama] [--repeats N]
 
 `torch` and `paddle` are the small trainers of check.py, for 11 and 40 steps of about 100 ms.
 `llama` is Transformers' Llama with 30 layers and 110 million parameters, for 11 steps of 512
-tokens. Times are wall time, the least of the repeats.
+tokens, and runs only if it is named. Times are wall time, the least of the repeats.
 """
 
 import argparse
@@ -15,10 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from check import ENVIRONMENT, sized_batch
+
 HERE = Path(__file__).parent
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(HERE.parent)}
-ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
-BATCH, VOCABULARY = 384, 16_000
+VOCABULARY = 16_000
 STEPS = {"torch": (11, 40), "paddle": (11, 40), "llama": (11,)}
 
 
@@ -50,11 +50,11 @@ def run(*words):
     return time.monotonic() - began
 
 
-def measure(name, steps, options, folder):
+def measure(name, steps, batch, options, folder):
     def trainer(checkpoints):
         if name == "llama":
-            return [__file__, "--train", options.tokens, steps]
-        return [HERE / "check.py", "--train", name, checkpoints, BATCH, steps]
+            return [__file__, "--train", batch, steps]
+        return [HERE / "check.py", "--train", name, checkpoints, batch, steps]
 
     def check(*given):
         words = ["-m", "sameloss", "check", "--out", folder / "results", *given]
@@ -74,15 +74,16 @@ def measure(name, steps, options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trainers", nargs="*", default=list(STEPS), help=", ".join(STEPS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("trainers", nargs="*", default=["torch", "paddle"], help=", ".join(STEPS))
+    parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--steps", type=int, nargs="+", help="in place of each trainer's own")
     parser.add_argument("--tokens", type=int, default=512, help="in each step of the Llama")
     options = parser.parse_args()
     for name in options.trainers:
+        batch = options.tokens if name == "llama" else sized_batch(name)
         for steps in options.steps or STEPS[name]:
             with tempfile.TemporaryDirectory() as folder:
-                measure(name, steps, options, Path(folder))
+                measure(name, steps, batch, options, Path(folder))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,14 @@
 python benchmarks/check.py [torch] [paddle]
 
 The trainer is a stack of linear layers under AdamW that saves every 4 steps. Its batch is sized for
-steps of just over 100 ms, the worst case for the ratio. Times are wall time, the least of two.
+steps of about 100 ms, since quicker steps give a higher ratio. Times are wall time, the least of
+two. A check that starts the trainer more than twice is still set against two runs.
 """
 
 import importlib
+import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,7 +23,7 @@ ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
 ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
 WIDTH, LAYERS, STEP_SECONDS, REPEATS = 512, 16, 0.1, 2
 SAVE_EVERY = 4
-MARGIN = 1.1  # or the machine's drift takes the timed steps below 100 ms
+TOLERANCE, TRIES = 0.05, 5  # in sizing the batch
 
 
 def train(framework, folder, batch, last):
@@ -57,43 +60,55 @@ def run(*words):
     return time.monotonic() - began, done.stdout
 
 
-def alone(framework, batch, last):
+def sized_batch(framework):
+    """Find the batch that gives steps of about 100 ms on this machine."""
+    batch = 128
+    for _ in range(TRIES):
+        with tempfile.TemporaryDirectory() as folder:
+            output = run(__file__, "--train", framework, folder, batch, 7)[1]
+        ratio = STEP_SECONDS / statistics.median(map(float, output.split()))
+        if abs(ratio - 1) <= TOLERANCE:
+            break
+        batch = max(1, round(batch * ratio))
+    return batch
+
+
+def alone(framework, batch, last, first_save):
     """The time of a fresh run and of one from the first save, and that of the median step."""
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as fresh, tempfile.TemporaryDirectory() as saved:
+        shutil.copytree(first_save, saved, dirs_exist_ok=True)
         times, steps = [], []
-        for name in ("fresh", "saved"):
-            Path(root, name).mkdir()
-        run(__file__, "--train", framework, Path(root, "saved"), batch, SAVE_EVERY + 1)
-        for name in ("fresh", "saved"):
-            seconds, output = run(__file__, "--train", framework, Path(root, name), batch, last)
+        for folder in (fresh, saved):
+            seconds, output = run(__file__, "--train", framework, folder, batch, last)
             times.append(seconds)
             steps += map(float, output.split())
     return sum(times), statistics.median(steps)
 
 
+def starts_in(out):
+    """Count the trainer's starts, in the check whose results are there."""
+    return len(json.loads(Path(out, "results.json").read_text())["results"][0]["curves"])
+
+
 def checked(framework, batch, last):
     with tempfile.TemporaryDirectory() as out:
         trainer = [sys.executable, __file__, "--train", framework, "{dir}", batch, 10**6]
-        return run("-m", "sameloss", "check", "--out", out, "--steps", last, "--", *trainer)[0]
+        seconds, _ = run("-m", "sameloss", "check", "--out", out, "--steps", last, "--", *trainer)
+        return seconds, starts_in(out)
 
 
-def measure(framework):
-    batch = 192
-    while True:
-        with tempfile.TemporaryDirectory() as folder:
-            output = run(__file__, "--train", framework, folder, batch, 11)[1]
-        if (step := statistics.median(map(float, output.split()))) >= MARGIN * STEP_SECONDS:
-            break
-        batch = int(batch * max(1.1, MARGIN * STEP_SECONDS / step))
+def measure(framework, first_save):
+    batch = sized_batch(framework)
+    run(__file__, "--train", framework, first_save, batch, SAVE_EVERY + 1)
     for last in (11, 40):
         rounds = [
-            (*alone(framework, batch, last), checked(framework, batch, last))
+            (*alone(framework, batch, last, first_save), *checked(framework, batch, last))
             for _ in range(REPEATS)
         ]
-        own, step, check = map(min, zip(*rounds, strict=True))
+        own, step, check, starts = map(min, zip(*rounds, strict=True))
         print(
             f"{framework:<7}{last:>3} steps of {step * 1e3:.0f} ms: alone {own:.1f} s, "
-            f"check {check:.1f} s, ratio {check / own:.2f}",
+            f"check {check:.1f} s with {starts} starts, ratio {check / own:.2f}",
             flush=True,
         )
 
@@ -102,4 +117,5 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--train"]:
         train(sys.argv[2], sys.argv[3], int(sys.argv[4]), int(sys.argv[5]))
     for name in sys.argv[1:] or ("torch", "paddle"):
-        measure(name)
+        with tempfile.TemporaryDirectory() as scratch:
+            measure(name, scratch)

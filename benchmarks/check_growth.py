@@ -13,11 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+from check import ENVIRONMENT, SAVE_EVERY
+
 BASE = {"tensors": 200, "steps": 30, "ranks": 1}
-SAVE_EVERY = 4
 
 
 def train(folder, tensors, steps, ranks):

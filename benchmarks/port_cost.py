@@ -1,7 +1,8 @@
 """The time of `check --against` on several ranks, over that of the same runs with no check.
 
 The original is one process, and the port has two ranks under torchrun. The model is a Transformer
-encoder of 5 million parameters, under AdamW with clipping.
+encoder of 5 million parameters, under AdamW with clipping. The runs with no check are the six that
+a check needs: three of the original, one of the port, and a single step of each.
 """
 
 import argparse
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
+
+from check import ENVIRONMENT, starts_in
 
 VOCABULARY, WIDTH, LAYERS, BATCH, LENGTH = 4000, 256, 4, 8, 64
 LAYOUTS = ("ddp", "fsdp")
@@ -55,7 +58,7 @@ def command(layout, steps):
 
 
 def seconds(words):
-    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    variables = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}
     started = time.monotonic()
     done = subprocess.run(words, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -79,8 +82,11 @@ def main():
             check = [sys.executable, "-m", "sameloss", "check", "--out", out, "--steps", str(steps)]
             check += ["--same-start", "--against", shlex.join(command(layout, steps + 1))]
             checked = seconds([*check, "--", *command("one", steps + 1)])
+            starts = starts_in(out)
         print(
-            f"{layout}: {checked:.1f} s checked, {alone:.1f} s alone, {checked / alone:.2f} times"
+            f"{layout}: alone {alone:.1f} s, check {checked:.1f} s with {starts} starts, "
+            f"ratio {checked / alone:.2f}",
+            flush=True,
         )
 
 
