@@ -31,6 +31,7 @@ from sameloss.common.state.keys import Kind
 
 FILES = {Kind.PARAMETERS: "parameters.safetensors", Kind.OPTIMIZER: "optimizer.safetensors"}
 WEIGHTS_ALONE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")  # of `convert`
+RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")  # of a portable model that was saved in shards
 
 
 @contextmanager
@@ -83,9 +84,10 @@ def _foreign_in_leftover(folder: Path) -> Path | None:
         manifest = Manifest.read(folder)
         return foreign_file(folder, manifest) if manifest.kind == PORTABLE else folder
     # The folder is incomplete, so judge by the file names. Our writer writes the tensors first.
-    tensors = {folder / name for name in FILES.values()}
-    later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
     paths = sorted(folder.iterdir())
+    tensors = {path for path in paths if RANK_FILE.fullmatch(path.name)}
+    tensors = tensors or {folder / name for name in FILES.values()}
+    later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
     tensors |= {path for path in paths if WEIGHTS_ALONE.fullmatch(path.name)}
     return next((path for path in paths if path.is_symlink() or path not in tensors | later), None)
 

@@ -2,20 +2,22 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from sameloss.common.checkpoint import manifest, portable, store, tensorfile
+from sameloss.common.checkpoint import manifest, portable, portable_shards, store, tensorfile
 from sameloss.common.checkpoint.formats import safetensors
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.formats.views import Advance, reading
 from sameloss.common.checkpoint.manifest import NAME, PORTABLE_MODEL
+from sameloss.common.checkpoint.tensorfile import Outline
 from sameloss.common.errors import CheckpointError
 from sameloss.common.recording import state
 
 FORMAT = 2
+ALL = slice(None)
 ANY_ADAM = "Adam or AdamW"  # their state is alike, and not all files tell them apart
 
 
@@ -47,6 +49,18 @@ def recognises(folder: Path) -> bool:
     return False
 
 
+@contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """Yield the hidden folder that replaces `target`, if that has only a portable model's files."""
+    if target == Path.cwd():
+        raise CheckpointError(f"{target} is the working directory: name a folder inside it")
+    with portable.writing(target) as folder:
+        store.recover(target)
+        _require_replaceable(target)
+        yield folder
+        _require_replaceable(target)  # files may have appeared there since
+
+
 def write(
     target: Path,
     about: ModelManifest,
@@ -56,31 +70,35 @@ def write(
 ) -> None:
     """Write the parameters and the optimizer's state, whole or not at all. `then` may stop it."""
     target = Path(os.path.realpath(target))
-    if target == Path.cwd():
-        raise CheckpointError(f"{target} is the working directory: name a folder inside it")
-    with portable.writing(target) as folder:
-        store.recover(target)
-        _require_replaceable(target)
+    with writing(target) as folder:
         checksums = {
             name: tensorfile.write_stored(folder / name, file, advance)
             for name, file in zip(portable.FILES.values(), files, strict=True)
         }
-        about = replace(about, files=manifest.list_files(folder, checksums))
-        manifest.write_json(folder, {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)})
+        write_manifest(folder, replace(about, files=manifest.list_files(folder, checksums)))
         then()
-        _require_replaceable(target)  # files may have appeared there since
-        if target.exists() and any(target.iterdir()):
-            _require_unchanged(target)
+        require_unchanged(target)
 
 
-def read(folder: Path) -> tuple[ModelManifest, Contents]:
-    """Verify the checksums, and list the tensors. A tied one is listed under each name."""
-    if not folder.exists() and store.displaced(folder).exists():
-        folder = store.displaced(folder)  # a save was killed between its two renames
-    about, contents = _manifest(folder), Contents()
-    manifest.verify(folder, about.files)
-    for name in portable.FILES.values():
-        contents.add(safetensors.read(folder / name))
+def write_manifest(folder: Path, about: ModelManifest, sharded: Outline | None = None) -> None:
+    """`sharded` has the type and shape of each whole tensor, if the files are those of ranks."""
+    manifest.check_sizes(folder, about.files)
+    content = {"format": FORMAT, "kind": PORTABLE_MODEL, **asdict(about)}
+    manifest.write_json(folder, content if sharded is None else content | {"sharded": sharded})
+
+
+def read(folder: Path, share: slice = ALL) -> tuple[ModelManifest, Contents]:
+    """Verify the checksums, and list the tensors. A tied one is listed under each name.
+
+    Ranks that read the same folder may each verify only their `share` of the files."""
+    folder = _current(folder)
+    (about, sharded), contents = _manifest(folder), Contents()
+    _verify(folder, about.files, share)
+    if sharded is None:
+        for name in portable.FILES.values():
+            contents.add(safetensors.read(folder / name))
+    else:
+        contents = portable_shards.read(folder, about.files, sharded)
     with reading(folder / NAME):
         for alias, name in about.tied.items():
             tensor = contents.tensors[state.parameter_key(name)]
@@ -88,7 +106,40 @@ def read(folder: Path) -> tuple[ModelManifest, Contents]:
     return about, contents
 
 
-def _manifest(folder: Path) -> ModelManifest:
+def identity(folder: Path) -> str | None:
+    """What tells one save from another, or None if there is none."""
+    with suppress(OSError):
+        return manifest.checksum(_current(folder) / NAME)
+    return None
+
+
+def copy_of(folder: Path) -> tuple[str | None, object]:
+    """Return its identity, and what tells it from a copy of it on another host."""
+    folder = _current(folder)
+    _manifest(folder)
+    status = (folder / NAME).stat()
+    return identity(folder), (status.st_ino, status.st_ctime_ns)
+
+
+def require_unchanged(target: Path, share: slice = ALL) -> None:
+    """A file with our name and other contents may be someone's own work."""
+    if target.exists() and any(target.iterdir()):
+        with _sparing(target):
+            _verify(target, _manifest(target)[0].files, share)
+
+
+def _current(folder: Path) -> Path:
+    """A save may have been killed between its two renames."""
+    old = store.displaced(Path(os.path.realpath(folder))) if not folder.exists() else folder
+    return old if old.exists() else folder
+
+
+def _verify(folder: Path, files: manifest.Files, share: slice) -> None:
+    manifest.check_sizes(folder, files)
+    manifest.verify(folder, {name: files[name] for name in list(files)[share]})
+
+
+def _manifest(folder: Path) -> tuple[ModelManifest, Outline | None]:
     path = folder / NAME
     if not path.is_file():
         raise CheckpointError(f"{path if folder.exists() else folder} is missing")
@@ -98,17 +149,22 @@ def _manifest(folder: Path) -> ModelManifest:
             raise CheckpointError(f"{folder} was not written by save_portable")
         manifest.verify_json(path, content, FORMAT)
         del content["format"], content["kind"]
-        if content["files"].keys() != set(portable.FILES.values()):
+        sharded, files = content.pop("sharded", None), content["files"]
+        of_ranks = map(portable_shards.file_name, range(len(files)))
+        if files.keys() != set(portable.FILES.values() if sharded is None else of_ranks):
             raise ValueError("it lists other files")
         if numbering := content.get("numbering"):
             content["numbering"] = Numbering(**numbering)
-        return ModelManifest(**content)
+        return ModelManifest(**content), sharded
 
 
 def _require_replaceable(target: Path) -> None:
     if not target.exists():
         return
-    own = {NAME, *portable.FILES.values()} if recognises(target) else set()
+    own = set()
+    if recognises(target):
+        with _sparing(target):
+            own = {NAME, *_manifest(target)[0].files}
     for path in sorted(target.iterdir()) if target.is_dir() else [target]:
         if path.name not in own or path.is_symlink() or not path.is_file():
             raise CheckpointError(
@@ -116,9 +172,9 @@ def _require_replaceable(target: Path) -> None:
             )
 
 
-def _require_unchanged(target: Path) -> None:
-    """A file with our name and other contents may be someone's own work."""
+@contextmanager
+def _sparing(target: Path) -> Iterator[None]:
     try:
-        manifest.verify(target, _manifest(target).files)
+        yield
     except CheckpointError as error:
         raise CheckpointError(f"{error}, so {target} is not replaced: remove it first") from None

@@ -82,7 +82,8 @@ class Holdings:
 
     def gradients(self) -> Iterator[Held]:
         """Yield the gradients that the optimizers step on. In an update, they are reduced."""
-        for tensor in {id(p): p for state in self.states for p in state.parameters}.values():
+        stepped = {id(p): p for state in self.placed_states() for p in state.parameters}
+        for tensor in stepped.values():
             # An optimizer may step on a view of a parameter, which is given a gradient of its own.
             gradient = self.reader.gradient(tensor) if tensor.is_leaf else tensor.grad
             if gradient is not None:
@@ -98,7 +99,7 @@ class Holdings:
     def slots(self, only: str | None = None) -> Iterator[Held]:
         """Yield the optimizers' tensors, or `only` the masters. Those are slots too."""
         taken: set[tuple[Key, Region | None]] = set()
-        for state in self.states:
+        for state in self.placed_states():
             found = [held for p in state.parameters for held in self._masters(p)]
             for parameter, slot, value in state.slots:
                 if only in (None, slot) and self.reader.tensors.is_tensor(value):
@@ -108,6 +109,10 @@ class Holdings:
                     held = held._replace(key=held.key._replace(slot=f"{held.key.slot}'"))
                 yield held
             taken |= {(held.key, held.region) for held in found}
+
+    def placed_states(self) -> Sequence[OptimizerState]:
+        """The optimizers' states, with only the parameters and slices that this rank steps on."""
+        return self._placing.states
 
     def parts(self, tensor: Any) -> list[Part]:
         """List what a model's or an optimizer's tensor holds."""
@@ -120,7 +125,7 @@ class Holdings:
 
         This reads values, so it waits until the optimizers' tensors are asked for."""
         strays: dict[int, tuple[str, Any]] = {}
-        for number, state in enumerate(self.states):
+        for number, state in enumerate(self.placed_states()):
             for index, parameter in enumerate(state.parameters):
                 if not self._is_named(parameter):
                     name = f"parameter {number}.{index}" if number else f"parameter {index}"

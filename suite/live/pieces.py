@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.arrays import Array
+from sameloss.common.arrays import Array, Shape
 from sameloss.common.state.integers import HOST, TYPES
 
 PIECE = 1 << 21  # the most elements that are copied at once, from a GPU or a strided tensor
@@ -31,6 +31,13 @@ def pieces(tensor: Any) -> Iterator[Any]:
 def spread(size: int, count: int) -> slice:
     """A slice that takes up to `count` items, from all over a sequence."""
     return slice(None, None, max(1, -(-size // count)))
+
+
+def padded(values: Array, shape: Shape) -> Array:
+    """Give a shard's values the shape of its live tensor, which may have padding after them."""
+    if padding := math.prod(shape) - values.size:
+        values = np.pad(values.reshape(-1), (0, padding))
+    return values.reshape(shape)
 
 
 def memory_of(tensor: Any) -> Array:

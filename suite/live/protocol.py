@@ -1,8 +1,8 @@
 """What a backend reads of live objects, in terms that both frameworks share.
 
-Nothing here calls a collective, or the `state_dict` of a model or an optimizer. Neutral names and
-shapes are Torch's: a linear layer's weight is [out, in], and a batch norm has `running_mean` and
-`running_var`. Types have NumPy's names, and bfloat16 travels as uint16 bits.
+Only `Exchange` calls a collective. Nothing calls the `state_dict` of a model or an optimizer.
+Neutral names and shapes are Torch's: a linear layer's weight is [out, in], and a batch norm has
+`running_mean` and `running_var`. Types have NumPy's names, and bfloat16 travels as uint16 bits.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -59,13 +59,6 @@ class ModelTensor:
     shape: Shape  # neutral
     transposed: bool = False  # whether the layer stores it as [in, out]
     is_buffer: bool = False
-
-    def to_neutral(self, values: Array) -> Array:
-        """Arrange values that have the tensor's own shape: its own, its gradient or a moment."""
-        return values.T if self.transposed else values.reshape(self.shape)
-
-    def from_neutral(self, values: Array) -> Array:
-        return values.T if self.transposed else values.reshape(tuple(self.tensor.shape))
 
 
 class Models(Protocol):
@@ -223,10 +216,14 @@ Adapter = Callable[[Placing], None]
 
 
 class OptimizerAccess(Protocol):
-    """A user's optimizer. Slots have the names of the portable checkpoint, such as `exp_avg`."""
+    """A user's optimizer. Slots have the names of the portable checkpoint, such as `exp_avg`.
+
+    A `parameter` is what this rank steps on, which may be a slice of the model's. Its slots and its
+    master have the same shard. Arrays are flat, and lack the padding that a slice may have.
+    """
 
     kind: str  # "SGD", "SGD with momentum", "Adam" or "AdamW"
-    parameters: list[Any]
+    optimizer: Any  # the framework's own
 
     def slot_types(self, parameter: Any) -> dict[str, str]:
         """The slots that the parameter has after a step, without the step count."""
@@ -247,7 +244,55 @@ class OptimizerAccess(Protocol):
         """That copy, or None if there is none yet."""
 
     def restore_master(self, parameter: Any, values: Array) -> None:
-        """Set the copy, and round it into the parameter."""
+        """Set the copy. The parameter stays as it is."""
+
+
+class Handover(Protocol):
+    """What `save_portable` and `load_portable` need to know of a user's objects."""
+
+    ADAPTERS: Sequence[Adapter]  # for the kinds of sharding that a hand-over carries
+
+    def chunks(self, model: Any) -> list[Any]:
+        """Return the layers that a model, a stage or a schedule runs, if it is this framework's."""
+
+    def is_split(self, model: Any, optimizers: Sequence[Any]) -> bool:
+        """Whether other ranks have other parts of the state. All ranks answer alike."""
+
+    def prepare(self, layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+        """Release gathered copies of the weights, and return the objects that shard optimizers.
+
+        Raises UsageError for sharding that a hand-over does not carry."""
+
+    def stages(self, chunks: Sequence[Any]) -> set[tuple[int, int]]:
+        """The stages of a pipeline that run those: each one's index, and the number of all."""
+
+    def obstacle(self, part: Part) -> str | None:
+        """Why this rank cannot read or assign its shard of a model's tensor."""
+
+    def has_extra_state(self, layer: Any) -> bool: ...
+
+    def keeps_masters(self, layer: Any) -> bool:
+        """Whether it is a wrapper whose optimizer would overwrite its weights with old copies."""
+
+    def rounded(self, values: Array, like: Any) -> Array:
+        """Round a master's values to a parameter's type, as the framework does."""
+
+    def access(self, optimizer: Any) -> OptimizerAccess:
+        """Raises UsageError for an optimizer whose state the other framework cannot take."""
+
+
+class Exchange(Protocol):
+    """Passes small objects between rank 0 and all the ranks of the default process group."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Only rank 0 gets the values."""
+
+    def scatter(self, values: Sequence[Any]) -> Any: ...
+
+    def broadcast(self, value: Any) -> Any: ...
+
+    def store(self) -> Any:
+        """Return the group's key-value store, with `add`, `set` and `get`, or None."""
 
 
 class Process(Protocol):

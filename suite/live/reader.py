@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from sameloss.common.state.keys import Role
+from sameloss.common.arrays import Array
 from sameloss.suite.live import protocol
-from sameloss.suite.live.pieces import spread
+from sameloss.suite.live.pieces import padded, spread
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Reader:
     process: protocol.Process
     hooks: protocol.Hooks
     tracing: protocol.Tracing
-    # It raises UsageError for an optimizer whose state the other framework cannot take.
-    access: Callable[[Any], protocol.OptimizerAccess]
+    handover: protocol.Handover
+    exchange: Callable[[Sequence[Any]], protocol.Exchange]  # on the device of those layers
     adapters: Sequence[protocol.Adapter] = ()  # in the order in which they place shards
 
     def gradient(self, tensor: Any) -> Any:
@@ -36,6 +36,11 @@ class Reader:
                 found += self.tensors.numbers(part, spread(size, count))
         return found
 
+    def fill(self, tensor: Any, values: Array) -> None:
+        """Overwrite this rank's shard of a tensor. Any padding after the values becomes zeros."""
+        for part in self.tensors.local_parts(tensor):
+            self.tensors.assign(part, padded(values, tuple(part.shape)))
+
     def neutral_layers(self, layer: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         """Yield each layer without wrappers, parents first. A shared one comes under each name."""
         while (inner := self.models.wrapped(layer)) is not None:
@@ -44,11 +49,3 @@ class Reader:
         for name, child in self.models.children(layer).items():
             if child is not None:
                 yield from self.neutral_layers(child, f"{path}.{name}".lstrip("."))
-
-    def neutral_tensors(self, model: Any) -> Iterator[protocol.ModelTensor]:
-        """Yield the parameters and the persistent buffers."""
-        for path, layer in self.neutral_layers(model):
-            for name, role, tensor in self.models.own_tensors(layer):
-                if role is not Role.UNSAVED_BUFFER:
-                    entry = self.models.neutral(layer, name, tensor)
-                    yield replace(entry, name=f"{path}.{entry.name}".lstrip("."))

@@ -1,23 +1,21 @@
-"""Joins a user's live tensors to the stored ones, through the mapping, ties and orientation."""
+"""Joins a user's tensors to the stored ones, through the mapping and the ties."""
 
-import sys
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from sameloss.common.arrays import Array, Shape
-from sameloss.common.checkpoint.formats.contents import StoredTensor
+from sameloss.common.checkpoint import manifest
+from sameloss.common.checkpoint.mapping import files
 from sameloss.common.checkpoint.mapping.arranging import Arrangement
-from sameloss.common.checkpoint.mapping.files import Given, load_mapping
 from sameloss.common.checkpoint.mapping.rules import Match
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.errors import UsageError, require
-from sameloss.common.state.dtypes import dtype_of
-from sameloss.suite.backend import FRAMEWORKS, backend_for
-from sameloss.suite.live.protocol import ModelTensor
-from sameloss.suite.live.reader import Reader
+from sameloss.suite.portable.local import Given, LocalModel, LocalTensor
+from sameloss.suite.portable.outline import Outline, Report, WholeTensor
 
 MEAN, COUNT = "running_mean", "num_batches_tracked"
 # For each batch norm that counts no batches: the count that was loaded, until the next save.
@@ -28,7 +26,7 @@ CARRIED_COUNTS: WeakKeyDictionary[Any, Array] = WeakKeyDictionary()
 class Link:
     """Tensors of the model and stored ones that are the same, when each side is joined by rows."""
 
-    parts: list[ModelTensor]
+    parts: list[WholeTensor]
     arrangement: Arrangement
     names: list[list[str]] = field(default_factory=list)  # of each; several if it is tied
 
@@ -41,67 +39,80 @@ class Link:
         """Those of the stored tensors."""
         return self.arrangement.stored
 
-    def from_stored(self, tensors: Sequence[StoredTensor]) -> list[Array]:
-        pairs = zip(self.parts, self.arrangement.from_stored(tensors), strict=True)
-        return [part.from_neutral(each.read()) for part, each in pairs]
+    def shares_a_chunk(self, other: "Link") -> bool:
+        """If not, the two are on different stages, which can tie weights only by keeping copies."""
+        own = {chunk for part in self.parts for chunk in part.chunks}
+        return any(not own.isdisjoint(part.chunks) for part in other.parts)
 
 
 class LinkedModel:
-    """A user's model and optimizer as links. What stands in the way gathers in `problems`."""
+    """A user's model and optimizer as links. What stands in the way gathers in `problems`.
 
-    def __init__(self, model: Any, optimizer: Any, mapping: Given) -> None:
-        self.reader = reader = _reader_of(model)
-        _, unwrapped = next(reader.neutral_layers(model))
-        require(
-            not reader.models.is_stage(unwrapped),
-            "the model is one stage of a pipeline: a portable model needs all of it in one process",
-        )
-        self.optimizer = None if optimizer is None else reader.access(optimizer)
-        self.rules = load_mapping(mapping)
-        self.tensors = {each.name: each for each in reader.neutral_tensors(model)}
-        matches, self.problems = self.rules.apply({n: t.shape for n, t in self.tensors.items()})
-        self._links: dict[tuple[int, ...], Link] = {}
-        for match in matches:
-            self._add(match)
-        self.links = list(self._links.values())
-        self._held = {id(each) for each in self.optimizer.parameters} if self.optimizer else set()
-        self._check_uniqueness()
-        self._check_optimizer()
+    `tensors` and `links` are those of all ranks together, and are the same on each.
+    """
 
-    def holds(self, part: ModelTensor) -> bool:
-        return id(part.tensor) in self._held and not part.is_buffer
+    def __init__(self, model: Any, optimizer: Any, mapping: files.Given) -> None:
+        self.given = Given(model, optimizer)
+        self.reader, self.ranks = self.given.reader, self.given.ranks
+        outline = self.ranks.shared(self._report, Outline.of)
+        self.tensors, self.optimizer = outline.tensors, outline.optimizer  # that is its kind
+        self.problems = outline.problems
+        self._local: dict[str, list[LocalTensor]] = defaultdict(list)
+        for each in self.local.tensors:
+            self._local[self.tensors[each.names[0].name].first_name].append(each)
+        self._links: dict[tuple[str, ...], Link] = {}
+        self.ranks.shared(lambda: self._link(mapping), _require_one_mapping)
+        self.problems += self.local.problems
 
-    def trains(self, part: ModelTensor) -> bool:
-        return self.holds(part) and self.reader.tensors.needs_gradient(part.tensor)
+    @property
+    def links(self) -> Iterable[Link]:
+        return self._links.values()
 
-    def counts_to_carry(self) -> dict[str, Any]:
-        """The batch norms that count no batches, by the stored name that their count would have."""
-        found = {}
+    def held(self, part: WholeTensor) -> list[LocalTensor]:
+        """This rank's shards of a tensor. There are several if its chunks have copies."""
+        return self._local.get(part.first_name, [])
+
+    def counts_to_carry(self) -> Iterator[tuple[str, list[Any]]]:
+        """The stored name of each count that a batch norm lacks, with this rank's such layers."""
         for link in self.links:
             part, name = link.parts[0], link.names[0][0]
             is_mean = part.name.endswith(MEAN) and name.endswith(MEAN)
             if is_mean and part.name.removesuffix(MEAN) + COUNT not in self.tensors:
-                found[name.removesuffix(MEAN) + COUNT] = part.layer
-        return found
+                yield name.removesuffix(MEAN) + COUNT, [e.part.layer for e in self.held(part)]
 
     def require_no_problems(self, what: str) -> None:
-        if self.problems:
-            raise UsageError("\n  ".join([f"{what}:", *dict.fromkeys(self.problems)]))
+        """Raise the problems of all ranks, on each."""
+        self.ranks.shared(lambda: self.problems, lambda found: refuse(what, chain(*found)))
+
+    def _report(self) -> Report:
+        self.local = LocalModel(self.given)
+        return self.local.report
+
+    def _link(self, mapping: files.Given) -> str:
+        self.rules = files.load_mapping(mapping)
+        matches, problems = self.rules.apply({n: t.shape for n, t in self.tensors.items()})
+        self.problems += problems
+        for match in matches:
+            self._add(match)
+        self._check_uniqueness()
+        return manifest.digest(repr(matches))
 
     def _add(self, match: Match) -> None:
         parts = [self.tensors[name] for name in match.own]
         for part in parts:
-            if obstacle := self.reader.tensors.obstacle(part.tensor):
-                self.problems.append(f"{part.name} {obstacle}")
-            elif (dtype := dtype_of(part.tensor)) not in CODES:
-                self.problems.append(f"{part.name} is {dtype}, which a portable model cannot hold")
+            if part.obstacle:
+                self.problems.append(f"{part.name} {part.obstacle}")
+            elif part.dtype not in CODES:
+                self.problems.append(
+                    f"{part.name} is {part.dtype}, which a portable model cannot hold"
+                )
         try:
             arrangement = Arrangement.of(match, [part.shape for part in parts])
         except UsageError as error:
             self.problems.append(str(error))
             return
         new = Link(parts, arrangement, [[] for _ in match.stored])
-        link = self._links.setdefault(tuple(id(part.tensor) for part in parts), new)
+        link = self._links.setdefault(tuple(part.first_name for part in parts), new)
         if _arrangement(link) != _arrangement(new):
             self.problems.append(f"{new.label} is tied to {link.label}, but is arranged otherwise")
             return
@@ -110,30 +121,31 @@ class LinkedModel:
                 names.append(name)
 
     def _check_uniqueness(self) -> None:
-        names = Counter(name for link in self.links for each in link.names for name in each)
-        self.problems += [f"{n} tensors are mapped to {name}" for name, n in names.items() if n > 1]
+        users: dict[str, list[Link]] = defaultdict(list)
+        for link in self.links:
+            for name in chain(*link.names):
+                users[name].append(link)
+        self.problems += [
+            f"{len(links)} tensors are mapped to {name}"
+            for name, links in users.items()
+            if any(a.shares_a_chunk(b) for at, a in enumerate(links) for b in links[:at])
+        ]
         parts = [part for link in self.links for part in link.parts]
-        uses = Counter(id(part.tensor) for part in parts)
+        uses = Counter(part.first_name for part in parts)
         self.problems += [
             f"{part.name} is tied, but its names are not all joined to the same tensors"
             for part in parts
-            if uses[id(part.tensor)] > 1
+            if uses[part.first_name] > 1
         ]
 
-    def _check_optimizer(self) -> None:
-        if strangers := self._held - {id(each.tensor) for each in self.tensors.values()}:
-            self.problems.append(
-                f"the model lacks {len(strangers)} of the optimizer's {len(self._held)} parameters"
-            )
+
+def refuse(what: str, problems: Iterable[str]) -> None:
+    if distinct := dict.fromkeys(problems):
+        raise UsageError("\n  ".join([f"{what}:", *distinct]))
 
 
-def _reader_of(model: object) -> Reader:
-    for name in filter(sys.modules.get, FRAMEWORKS):  # noqa: TID251 (never import a new one)
-        if isinstance(model, (reader := backend_for(name).reader()).models.LAYER):
-            return reader
-    raise UsageError(
-        f"the model must be a Torch module or a Paddle layer, not {type(model).__name__}"
-    )
+def _require_one_mapping(digests: Sequence[str]) -> None:
+    require(len(set(digests)) == 1, "the ranks' mappings differ: pass the same one on every rank")
 
 
 def _arrangement(link: Link) -> object:

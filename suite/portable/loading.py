@@ -2,19 +2,25 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import portable_model
 from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.mapping.files import Given
 from sameloss.common.checkpoint.tensorfile import CODES
+from sameloss.common.errors import CheckpointError
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
-from sameloss.common.state.dtypes import dtype_of, is_exact, recast
-from sameloss.suite.live.protocol import ModelTensor
+from sameloss.common.state.dtypes import is_exact, recast
+from sameloss.common.state.regions import Region
+from sameloss.suite.portable import shards
 from sameloss.suite.portable.links import CARRIED_COUNTS, COUNT, Link, LinkedModel
+from sameloss.suite.portable.local import LocalTensor
+from sameloss.suite.portable.outline import WholeTensor
 
 
 def load_portable(
@@ -26,23 +32,43 @@ def load_portable(
 ) -> None:
     """Load what `save_portable` wrote, in either framework, into this model and its optimizer.
 
-    `mapping` turns the model's names into the stored ones. All that does not fit is listed in one
-    ValueError, before anything is changed. See docs/porting.md.
+    If either is sharded, call this on every rank. `mapping` turns the model's names into the stored
+    ones. All that does not fit is listed in one ValueError, before anything is changed. See
+    docs/porting.md.
     """
     linked = LinkedModel(model, optimizer, mapping)
-    load = _Load(Path(folder), linked)
-    load.check()
+    share = linked.ranks.scattered(lambda: portable_model.copy_of(Path(folder)), _shares)
+    load = _Load(linked)
+    linked.ranks.each(lambda: load.read(Path(folder), share))
+    linked.ranks.each(load.check)
     linked.require_no_problems(f"{folder} does not fit the model, so nothing was loaded")
-    load.assign()
+    linked.ranks.each(load.assign)
+
+
+def _shares(copies: Sequence[tuple[str | None, object]]) -> list[slice]:
+    """Divide the files of each copy of the folder among the ranks that see it, to verify them."""
+    ranks: dict[object, list[int]] = defaultdict(list)
+    for rank, (identity, copy) in enumerate(copies):
+        if identity != copies[0][0]:
+            raise CheckpointError(f"ranks 0 and {rank} see different saves in their folders")
+        ranks[copy].append(rank)
+    shares = {r: slice(at, None, len(own)) for own in ranks.values() for at, r in enumerate(own)}
+    return [shares[rank] for rank in range(len(copies))]
 
 
 class _Load:
-    def __init__(self, folder: Path, linked: LinkedModel) -> None:
+    """Names, shapes and types are judged for the whole model. Only this rank's values are read."""
+
+    def __init__(self, linked: LinkedModel) -> None:
         self.linked, self.problems, self.optimizer = linked, linked.problems, linked.optimizer
-        self.about, contents = portable_model.read(folder)
-        self.trained = set(self.about.trained)
         self.weights: dict[str, StoredTensor] = {}
         self.slots: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+        self.sources: list[tuple[Link, list[str]]] = []  # each link, with the stored names it takes
+        self.users: dict[str, list[Link]] = defaultdict(list)  # of each stored name
+
+    def read(self, folder: Path, share: slice) -> None:
+        """The one place at which stored tensors enter."""
+        self.about, contents = portable_model.read(folder, share)
         for key, tensor in contents.tensors.items():
             name = key.partition("/")[2]
             if key == state.parameter_key(name):
@@ -50,45 +76,48 @@ class _Load:
             else:
                 name, _, slot = name.rpartition("/")
                 self.slots[name][slot] = tensor
-        self.sources: list[tuple[Link, list[str]]] = []  # each link, with the stored names it takes
-        self.users: dict[str, Link] = {}  # the link that takes each stored name
+
+    @cached_property
+    def trained(self) -> set[str]:
+        return set(self.about.trained)
 
     def check(self) -> None:
-        if self.optimizer and self.optimizer.kind != self.about.optimizer:
+        linked = self.linked
+        if self.optimizer and self.optimizer != self.about.optimizer:
             self.problems.append(
-                f"the optimizer is {self.optimizer.kind}, "
+                f"the optimizer is {self.optimizer}, "
                 f"but the state is of {self.about.optimizer or 'no optimizer'}"
             )
             self.optimizer = None
-        for link in self.linked.links:
+        keeps_masters = any(map(linked.reader.handover.keeps_masters, linked.local.layers))
+        if keeps_masters and not linked.local.optimizers:
+            self.problems.append(
+                "the next step would overwrite the weights with the optimizer's master weights: "
+                "pass the optimizer too, or load before you shard the model"
+            )
+        for link in linked.links:
             names = [self._find(link, each) for each in link.names]
             if all(names):
                 self.sources.append((link, names))
                 weights = [self.weights[name] for name in names]
-                types = [self._weight_type(part) for part in link.parts]
-                if self._check_tensors(link, names, weights, types):
+                if self._check_tensors(link, names, weights, list(map(_weight_type, link.parts))):
                     self._check_state(link, names)
-        taken = self.users.keys() | self.linked.counts_to_carry().keys()
-        taken |= {self._stored_as(n) for n in self.weights if self.linked.rules.leaves_out(n)}
+        taken = self.users.keys() | {name for name, _ in linked.counts_to_carry()}
+        taken |= {self._stored_as(n) for n in self.weights if linked.rules.leaves_out(n)}
         for name, tensor in self.weights.items():
             if name not in self.about.tied and name not in taken:
                 self.problems.append(f"left over: {name} {list(tensor.shape)}")
 
     def assign(self) -> None:
-        tensors, optimizer = self.linked.reader.tensors, self.optimizer
         for link, names in self.sources:
-            weights = [self.weights[name] for name in names]
-            for part, values in zip(link.parts, link.from_stored(weights), strict=True):
-                values = recast(values, weights[0].dtype, self._weight_type(part))
-                if optimizer and self._has_master(part):
-                    optimizer.restore_master(part.tensor, values)
-                else:
-                    tensors.assign(part.tensor, values)
-            self._assign_state(link, names)
-        for name, layer in self.linked.counts_to_carry().items():
-            CARRIED_COUNTS.pop(layer, None)
-            if name in self.weights:
-                CARRIED_COUNTS[layer] = self.weights[name].read()
+            self._assign_weights(link, names)
+            if self.optimizer:
+                self._assign_state(link, names)
+        for name, layers in self.linked.counts_to_carry():
+            for layer in layers:
+                CARRIED_COUNTS.pop(layer, None)
+                if name in self.weights:
+                    CARRIED_COUNTS[layer] = self.weights[name].read()
 
     def _stored_as(self, name: str) -> str:
         return self.about.tied.get(name, name)
@@ -98,27 +127,26 @@ class _Load:
         found = list(dict.fromkeys(self._stored_as(n) for n in names if n in self.weights))
         if not found:
             # Only Torch counts batches, and only for a momentum of None.
-            if names[0].rpartition(".")[2] != COUNT:
+            if names[0].rpartition(".")[2] != COUNT and not link.parts[0].obstacle:
                 own = f", for {link.label}" if link.label != names[0] else ""
                 self.problems.append(f"missing: {names[0]}{own}")
             return ""
-        if len(found) > 1:
+        if not all(self._are_copies(found[0], other) for other in found[1:]):
             self.problems.append(f"tied in the model, but stored apart: {', '.join(found)}")
         for name in found:
-            if (user := self.users.setdefault(name, link)) is not link:
-                self.problems.append(
-                    f"stored tied, but apart in the model: {user.label}, {link.label}"
-                )
+            self.problems += [
+                f"stored tied, but apart in the model: {user.label}, {link.label}"
+                for user in self.users[name]
+                if user is not link and user.shares_a_chunk(link)
+            ]
+            self.users[name].append(link)
         return found[0]
 
-    def _has_master(self, part: ModelTensor) -> bool:
-        """A frozen parameter gets no new master, which would triple its memory."""
-        if not (optimizer := self.linked.optimizer) or not optimizer.wants_master(part.tensor):
-            return False
-        return self.linked.trains(part) or optimizer.master(part.tensor) is not None
-
-    def _weight_type(self, part: ModelTensor) -> str:
-        return "float32" if self._has_master(part) else dtype_of(part.tensor)
+    def _are_copies(self, *names: str) -> bool:
+        """Whether two have the same bits and state, as a Torch pipeline's tied weights do."""
+        one, other = ({"": self.weights[name], **self.slots[name]} for name in names)
+        keys = list(one)[self.linked.ranks.rank :: self.linked.ranks.size]
+        return one.keys() == other.keys() and all(one[k].has_same_bits(other[k]) for k in keys)
 
     def _check_tensors(
         self,
@@ -135,20 +163,24 @@ class _Load:
                     f"another shape: {label} is {list(tensor.shape)}, "
                     f"but {link.label} needs {list(shape)}"
                 )
-                continue
-            if tensor.dtype != stored[0].dtype:
+            elif tensor.dtype != stored[0].dtype:
                 self.problems.append(f"{', '.join(labels)} cannot be joined: their types differ")
-            self.problems += [
-                f"another type: {label} is {tensor.dtype}, and {dtype} would lose bits of it"
-                for dtype in (set(types) & CODES.keys()) - {tensor.dtype}
-                if not is_exact(tensor.read(), tensor.dtype, dtype)
-            ]
+        old = stored[0].dtype
+        if len(self.problems) == before and (others := (set(types) & CODES.keys()) - {old}):
+            wanted = {part.name: new for part, new in zip(link.parts, types, strict=True)}
+            for part, neutral, each in self._local(link, stored):
+                new, region = wanted[part.name], each.part.region
+                if new in others and region and not _fits(neutral, part, region, new):
+                    self.problems.append(
+                        f"another type: {', '.join(labels)} is {old}, "
+                        f"and {new} would lose bits of it"
+                    )
         return len(self.problems) == before
 
     def _check_state(self, link: Link, names: Sequence[str]) -> None:
-        if not (optimizer := self.optimizer):
+        if not self.optimizer:
             return
-        if any(map(self.linked.trains, link.parts)):
+        if any(part.is_trained for part in link.parts):
             self.problems += [
                 f"missing: the optimizer's state of {name}, which was not being trained"
                 for name in names
@@ -163,10 +195,10 @@ class _Load:
         ((stored, _),) = progress
         if not stored:  # it has had no gradient yet
             return
-        if not all(map(self.linked.holds, link.parts)):
+        if not all(part.is_held for part in link.parts):
             self.problems.append(f"left over: the state of {link.label}, which the optimizer lacks")
             return
-        types = [optimizer.slot_types(part.tensor) for part in link.parts]
+        types = [part.slot_types for part in link.parts]
         for slot in sorted(stored.union(*types)):
             labels = [f"{slot} of {name}" for name in names]
             if slot not in stored:
@@ -177,16 +209,57 @@ class _Load:
                 tensors = [self.slots[name][slot] for name in names]
                 self._check_tensors(link, labels, tensors, [each[slot] for each in types])
 
+    def _local(
+        self, link: Link, stored: Iterable[StoredTensor]
+    ) -> Iterator[tuple[WholeTensor, StoredTensor, LocalTensor]]:
+        """Yield each of this rank's shards, after its whole tensor and that one's stored values."""
+        if any(map(self.linked.held, link.parts)):
+            neutral = link.arrangement.from_stored([shards.in_slabs(each) for each in stored])
+            for part, values in zip(link.parts, neutral, strict=True):
+                yield from ((part, values, each) for each in self.linked.held(part))
+
+    def _assign_weights(self, link: Link, names: Sequence[str]) -> None:
+        reader = self.linked.reader
+        for part, neutral, each in self._local(link, [self.weights[name] for name in names]):
+            if (region := each.part.region) and region.size:
+                values = _values(neutral, part, region, _weight_type(part))
+                if _has_master(part):
+                    values = reader.handover.rounded(values, each.part.owner)
+                reader.fill(each.part.owner, values)
+            if (at := each.stepped) and _has_master(part):
+                values = _values(neutral, part, at.region, _weight_type(part))
+                at.optimizer.restore_master(at.parameter, values)
+
     def _assign_state(self, link: Link, names: Sequence[str]) -> None:
-        if not (optimizer := self.optimizer):
-            return
-        stored = {slot: each for slot, each in self.slots[names[0]].items() if slot != STEP}
-        arrays = {slot: link.from_stored([self.slots[n][slot] for n in names]) for slot in stored}
-        for index, part in enumerate(link.parts):
-            if self.linked.holds(part):
-                types = optimizer.slot_types(part.tensor)
-                slots = {s: recast(arrays[s][index], stored[s].dtype, types[s]) for s in stored}
-                optimizer.restore(part.tensor, slots, self._steps(names[0]))
+        neutral: dict[int, dict[str, StoredTensor]] = defaultdict(dict)
+        for slot in (each for each in self.slots[names[0]] if each != STEP):
+            for _, tensor, each in self._local(link, [self.slots[name][slot] for name in names]):
+                neutral[id(each)][slot] = tensor
+        for part in link.parts:
+            for each in self.linked.held(part):
+                if at := each.stepped:
+                    slots = {
+                        slot: _values(tensor, part, at.region, part.slot_types[slot])
+                        for slot, tensor in neutral[id(each)].items()
+                    }
+                    at.optimizer.restore(at.parameter, slots, self._steps(names[0]))
 
     def _steps(self, name: str) -> int | None:
         return int(self.slots[name][STEP].read()) if STEP in self.slots[name] else None
+
+
+def _has_master(part: WholeTensor) -> bool:
+    """A frozen parameter gets no new master, which would triple its memory."""
+    return part.wants_master and (part.is_trained or part.has_master)
+
+
+def _weight_type(part: WholeTensor) -> str:
+    return "float32" if _has_master(part) else part.dtype
+
+
+def _values(neutral: StoredTensor, part: WholeTensor, region: Region, dtype: str) -> Array:
+    return recast(shards.cut(neutral, part, region), neutral.dtype, dtype)
+
+
+def _fits(neutral: StoredTensor, part: WholeTensor, region: Region, dtype: str) -> bool:
+    return is_exact(shards.cut(neutral, part, region), neutral.dtype, dtype)

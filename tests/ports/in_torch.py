@@ -164,20 +164,30 @@ def gpt2_linear():
     return Run(nn.ModuleDict({"a": Conv1D(4, 4)}))
 
 
+def with_extra_state():
+    class Extra(nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 2} if self.in_features == 1 else None
+
+    return Run(nn.ModuleDict({"a": Extra(1, 1), "b": Extra(2, 2)}))
+
+
 def unsupported(what, folder):
     model = nn.Linear(2, 2, device="meta" if what == "empty" else "cpu")
     if what in ("empty", "foreign"):
         optimizer = optim.Adam(nn.Linear(2, 2).parameters()) if what == "foreign" else None
         return Run(model, optimizer).save(folder)
     from torch import distributed
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     with tempfile.TemporaryDirectory() as meeting:
         distributed.init_process_group("gloo", Path(meeting, "a").as_uri(), rank=0, world_size=1)
         try:
             if what == "sharded model":
-                return Run(fully_shard(model)).save(folder)
+                return Run(FullyShardedDataParallel(model, device_id=torch.device("cpu"))).save(
+                    folder
+                )
             return Run(model, ZeroRedundancyOptimizer(model.parameters(), optim.Adam)).save(folder)
         finally:
             distributed.destroy_process_group()

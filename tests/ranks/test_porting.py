@@ -8,14 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ports.comparison import COUNT, LAST, SAVE_AT, Original, tensors_in
-from ports.in_fleet import RECIPE
 from ports.remote import EXAMPLES, process_of
 from safetensors.numpy import load_file
 
 import sameloss
-from sameloss import Call, Holds, Layout, Phase, Scenario
 from sameloss.common.checkpoint import manifest, portable_model, store
-from sameloss.common.spec.scenario import Case
 
 RELEASED = Path(__file__).parents[1] / "released"
 OPTIMIZERS = ["sgd", "momentum", "nesterov", "adam", "multi_tensor", "amsgrad", "adamw", "groups"]
@@ -266,11 +263,21 @@ def test_a_mapping_that_cannot_hold_saves_nothing(here, mapping, problem, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
+def test_extra_state_is_refused_unless_the_mapping_leaves_it_out(sides, tmp_path):
+    run, mapping = sides["torch"].with_extra_state(), {"a._extra_state": None}
+    (found,) = problems(run.save, tmp_path / "a")
+    assert found.startswith("a._extra_state comes from get_extra_state")
+    assert found.endswith(f"mapping={json.dumps(mapping).replace('null', 'None')}")
+    run.save(tmp_path / "a", mapping=mapping)
+    assert problems(run.load, tmp_path / "a") == [found]
+    run.load(tmp_path / "a", mapping=mapping)
+
+
 def test_what_is_not_supported_is_refused(here, tmp_path):
     for what, message in {
         "empty": "weight has no values yet",
         "foreign": "the model lacks 2 of the optimizer's 2 parameters",
-        "sharded model": "weight is sharded",
+        "sharded model": "is sharded by (FSDP1|auto-parallel), which a hand-over does not carry",
         "sharded optimizer": "Optimizer is sharded",
     }.items():
         with pytest.raises(ValueError, match=message):
@@ -280,22 +287,6 @@ def test_what_is_not_supported_is_refused(here, tmp_path):
     with pytest.raises(ValueError, match="a Torch module or a Paddle layer, not dict"):
         sameloss.save_portable(tmp_path / "a", {})
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("layout", "message"),
-    [
-        (Layout(tp=2), "qkv.weight is sharded"),
-        (Layout(pp=2), "one stage of a pipeline"),
-        (Layout(dp=2, sharding="stage1"), "DygraphShardingOptimizer is sharded"),
-        (Layout(dp=2, sharding="stage3"), "qkv.weight is sharded"),
-    ],
-)
-def test_a_ranks_part_of_a_fleet_job_is_refused(runner, layout, message):
-    phase = Phase(layout, RECIPE, [Call("ports.in_fleet:save_is_refused", (message,))])
-    result = runner.result(Case("paddle.refusal", Scenario("a", [Holds(phase)]).bound("paddle")))
-    assert result.status == "pass", result.explanation
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json", "parameters.safetensors", None])

@@ -238,4 +238,5 @@ def train(folder, listener):
             save(inner, saved)
 
 
-serve(train)
+if __name__ == "__main__":
+    serve(train)

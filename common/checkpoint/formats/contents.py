@@ -100,7 +100,14 @@ class StoredTensor:
     def has_same_bits(self, other: StoredTensor) -> bool:
         if (self.dtype, self.shape) != (other.dtype, other.shape):
             return False
-        return _digest(self) == _digest(other)
+        return self.digest() == other.digest()
+
+    def digest(self) -> bytes:
+        """Two tensors may come in blocks of different sizes, which a hash does not notice."""
+        summed = hashlib.sha256()
+        for block in self.blocks():
+            summed.update(block.view(np.uint8).data)
+        return summed.digest()
 
 
 def _by_rows(shard: Shard) -> Iterator[Shard]:
@@ -112,14 +119,6 @@ def _by_rows(shard: Shard) -> Iterator[Shard]:
     for at, rows in in_c_order(values):
         offset = (region.offset[0] + at, *region.offset[1:])
         yield Shard("", replace(region, offset=offset, box=rows.shape), rows)
-
-
-def _digest(tensor: StoredTensor) -> bytes:
-    """Two tensors may come in blocks of different sizes, which a hash does not notice."""
-    summed = hashlib.sha256()
-    for block in tensor.blocks():
-        summed.update(block.view(np.uint8).data)
-    return summed.digest()
 
 
 @dataclass

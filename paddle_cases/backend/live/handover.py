@@ -1,132 +1,137 @@
-"""Reads and sets the state of a user's Paddle optimizer, for `save_portable` and its load."""
+"""Which of Paddle's objects `save_portable` and `load_portable` take, and how they are split."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
-from paddle.optimizer import SGD, Adam, AdamW, Momentum
+from paddle import nn
 
 from sameloss.common.arrays import Array
-from sameloss.common.errors import UsageError, require
-from sameloss.common.state.dtypes import HALVES, dtype_of
-from sameloss.common.state.slots import ACCUMULATORS, NO_COUNT, POWERS, powers_after, steps_of
-from sameloss.paddle_cases.backend.live import optimizers, tensors
+from sameloss.common.errors import require
+from sameloss.paddle_cases.backend.live import models, tensors
+from sameloss.paddle_cases.backend.live.access import access as access
+from sameloss.paddle_cases.backend.live.adapters import pipeline, sharding, tensor_parallel
+from sameloss.paddle_cases.backend.live.optimizers import chain, unwrap
+from sameloss.suite.live.protocol import Adapter, Part
 
-KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
-NAMES = ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
-# The counts that each optimizer was given. Its powers of beta forget them once they underflow.
-_LOADED_STEPS: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
+ADAPTERS: Sequence[Adapter] = (
+    partial(pipeline.place, keeps_untied=True),
+    tensor_parallel.place,
+    sharding.stage1,
+    sharding.stage1_v2,
+    sharding.stage2,
+    sharding.stage3,
+)
+# Under these, the state lies in buffers of the sharder's own, or is still on its way after a step.
+OPTIONS = {
+    "offload": "offload",
+    "_offload": "offload",
+    "_broadcast_overlap": "a broadcast that overlaps the next pass",
+    "_all_gather_overlap_forward": "an all-gather that overlaps the next pass",
+}
 
 
-def access(optimizer: Any) -> "Access":
-    inner = wrapper = optimizer
-    while wrapper is not None:
-        inner, name = wrapper, type(wrapper).__name__
-        require(
-            "Shard" not in name,
-            f"{name} is sharded: a portable model needs whole state in one process",
-        )
-        wrapper = getattr(inner, "__dict__", {}).get("_inner_opt")
-    # Not `isinstance`: a subclass may give the slots another meaning.
-    if type(inner) not in KINDS:
-        raise UsageError(
-            "the optimizer of a Paddle model must be SGD, Momentum, Adam or AdamW of "
-            f"paddle.optimizer, not {type(inner).__module__}.{type(inner).__name__}"
-        )
-    require(
-        not getattr(inner, "_use_lowprecision_moment", False),
-        "with use_lowprecision_moment, AdamW's powers of beta are too coarse to hold a step count",
+def chunks(model: Any) -> list[Any]:
+    return [model] if isinstance(model, nn.Layer) else []
+
+
+def is_split(model: Any, optimizers: Sequence[Any]) -> bool:
+    layers = model.sublayers(include_self=True)
+    return (
+        any(models.is_stage(each) or isinstance(each, models.STAGE3) for each in layers)
+        or any(getattr(each, "is_distributed", False) for each in model.parameters())
+        or bool(_sharders(layers, optimizers))
     )
-    return Access(inner)
 
 
-class Access:
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer, self.kind = optimizer, KINDS[type(optimizer)]
-        self.parameters = optimizers.parameters(optimizer)
-        self._is_adam = isinstance(optimizer, Adam | AdamW)
-        groups = (each for each in optimizer._param_groups if isinstance(each, dict))
-        self._groups = {id(each): group for group in groups for each in group["params"]}
-        # `set_state_dict` keeps what it is given aside until the next step, as NAME_moment1_0.
-        waiting = optimizer._accumulators_holder.items()
-        self._waiting = {key.rpartition("_")[0]: each for key, each in waiting}
-
-    def slot_types(self, parameter: Any) -> dict[str, str]:
-        dtype = dtype_of(parameter)
-        if dtype in HALVES and (self._is_adam or self.wants_master(parameter)):
-            dtype = "float32"
-        if self._is_adam:
-            amsgrad = ["max_exp_avg_sq"] if getattr(self.optimizer, "_amsgrad", False) else []
-            return dict.fromkeys(["exp_avg", "exp_avg_sq", *amsgrad], dtype)
-        return {"momentum": dtype} if isinstance(self.optimizer, Momentum) else {}
-
-    def slots(self, parameter: Any) -> dict[str, Any]:
-        names = self.slot_types(parameter)
-        found = {name: self._accumulator(parameter, NAMES[name]) for name in names}
-        return {name: each for name, each in found.items() if each is not None}
-
-    def steps(self, parameter: Any) -> int | None:
-        held = [self._accumulator(parameter, name) for name in POWERS]
-        if held[0] is None:
-            return None
-        powers, betas = tuple(each.item() for each in held), self._betas(parameter)
-        dtype = dtype_of(held[0])
-        loaded = _LOADED_STEPS.get(self.optimizer, {}).get(parameter.name)
-        if loaded is not None and powers == powers_after(loaded, betas, dtype):
-            return loaded
-        steps = steps_of(powers, betas, dtype)
+def prepare(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+    sharders = _sharders(layers, optimizers)
+    slicers = [layer for layer in layers if isinstance(layer, models.STAGE3)]
+    own = (each for layer in layers for each in layer._parameters.values())
+    require(
+        slicers or not any(hasattr(each, "fw_storage") for each in own),
+        "the model is sharded by stage 3: pass the one that group_sharded_parallel returned",
+    )
+    for each in (*sharders, *slicers):
+        settings = vars(each)
+        options = [words for name, words in OPTIONS.items() if settings.get(name)]
+        if settings.get("tensor_fusion") and settings.get("fuse_optimizer"):
+            options.append("tensor_fusion and fuse_optimizer")
         require(
-            steps != NO_COUNT,
-            f"no step count gives the powers {powers} of the betas {betas}, which the optimizer "
-            f"has for {parameter.name}: were the betas changed during training?",
+            not options,
+            f"a hand-over does not carry {type(each).__name__} with {' or '.join(options)}",
         )
-        return steps
+        if isinstance(each, models.STAGE1_V2):
+            _fill_slices(each)
+        elif isinstance(each, models.STAGE3):
+            _release(each)
+    return sharders
 
-    def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
-        if slots or self.slots(parameter):
-            self._allocate(parameter)
-        for name, tensor in self.slots(parameter).items():
-            tensors.assign(tensor, slots[name] if slots else np.zeros_like(tensors.read(tensor)))
-        if self._is_adam and self.slots(parameter):
-            dtype = self.slot_types(parameter)["exp_avg"]
-            powers = powers_after(steps or 0, self._betas(parameter), dtype)
-            for name, power in zip(POWERS, powers, strict=True):
-                tensors.assign(self._accumulator(parameter, name), np.array([power], dtype))
-            _LOADED_STEPS.setdefault(self.optimizer, {})[parameter.name] = steps or 0
 
-    def wants_master(self, parameter: Any) -> bool:
-        return bool(self.optimizer._multi_precision) and dtype_of(parameter) in HALVES
+def stages(chunks: Sequence[Any]) -> set[tuple[int, int]]:
+    layers = (layer for chunk in chunks for layer in chunk.sublayers(include_self=True))
+    return {(each._stage_id, each._num_stages) for each in layers if models.is_stage(each)}
 
-    def master(self, parameter: Any) -> Any:
-        return self.optimizer._master_weights.get(parameter.name)
 
-    def restore_master(self, parameter: Any, values: Array) -> None:
-        with paddle.no_grad():
-            master = self.optimizer._create_master_weight(parameter)
-            tensors.assign(master, values)
-            parameter.copy_(master.astype(parameter.dtype), True)
+def obstacle(part: Part) -> str | None:
+    tensor, region = part.owner, part.region
+    if tensor.is_dist():
+        return "is sharded by auto-parallel, which a hand-over does not carry"
+    if region is None or (getattr(tensor, "is_distributed", False) and region.box == region.whole):
+        return "is sharded in an unknown way, as experts and a QKV of unequal runs are"
+    if hasattr(tensor, "fw_storage"):
+        return None
+    if not tensor.is_dense():
+        return "is sparse"
+    return None if tensor._is_initialized() or 0 in tensor.shape else "has no values yet"
 
-    def _allocate(self, parameter: Any) -> None:
-        """Create the state as the first step would, but drop what `set_state_dict` left for it."""
-        names = (*NAMES.values(), *POWERS)
-        replaced = {id(self._accumulator(parameter, name)) for name in names}
-        waiting, self.optimizer._accumulators_holder = self.optimizer._accumulators_holder, {}
-        block = paddle.base.default_main_program().global_block()
-        self.optimizer._create_accumulators(block, [parameter])
-        self.optimizer._accumulators_holder = {
-            key: each for key, each in waiting.items() if id(each) not in replaced
-        }
 
-    def _accumulator(self, parameter: Any, name: str) -> Any:
-        master = self.master(parameter)
-        owner = (parameter if master is None else master).name
-        if self.optimizer._name is not None:
-            name = f"{self.optimizer._name}_{name}"
-        live = self.optimizer._accumulators.get(name, {}).get(owner)
-        return self._waiting.get(f"{owner}_{name}") if live is None else live
+def has_extra_state(layer: Any) -> bool:
+    return False  # Paddle's layers have no such thing
 
-    def _betas(self, parameter: Any) -> tuple[float, ...]:
-        settings = self.optimizer._default_dict | self._groups.get(id(parameter), {})
-        return tuple(np.asarray(settings[name]).item() for name in ("beta1", "beta2"))
+
+def keeps_masters(layer: Any) -> bool:
+    if isinstance(layer, models.STAGE3):
+        held = [layer._optim]
+    else:
+        held = vars(layer).get("_sharding_optimizers", ())
+    inner = filter(None, map(unwrap, held))
+    return any(getattr(each, "_multi_precision", False) and each._master_weights for each in inner)
+
+
+def rounded(values: Array, like: Any) -> Array:
+    return tensors.read(paddle.to_tensor(np.array(values, order="C")).astype(like.dtype))
+
+
+def _sharders(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+    """Stage 2's model knows its sharders, so the user may pass the optimizer inside one."""
+    inner = {id(unwrap(each)) for each in optimizers}
+    known = [each for layer in layers for each in vars(layer).get("_sharding_optimizers", ())]
+    wrappers = (wrapper for each in (*optimizers, *known) for wrapper in chain(each))
+    return [w for w in wrappers if isinstance(w, models.SHARDERS) and id(unwrap(w)) in inner]
+
+
+def _fill_slices(sharder: Any) -> None:
+    """V2's slices have no memory or shape until its first step gives them that."""
+    sharder._collect_comm_buffers()
+    for buffer in sharder._comm_buffer_list:
+        for name, view in buffer._sharding_param_grad_view.items():
+            if view._param_begin < view._param_end and view._param._is_initialized():
+                view.fill_slice_param(sharder._slice_params[name])
+
+
+def _release(sharder: Any) -> None:
+    """A pass may leave gathered copies behind, from which stage 3 would cut its slices anew."""
+    gathered = sharder._task_flow.full_param
+    for parameter in sharder._layer.parameters():
+        if hasattr(parameter, "fw_storage") and parameter.name in gathered:
+            whole, task = gathered.pop(parameter.name)
+            if task is not None:
+                task.wait()
+            if parameter.fw_storage is None:
+                own = sharder._param2buffer[parameter.name][sharder._rank]
+                parameter.fw_storage = whole._slice(*own).detach().clone()
+            parameter._clear_data()
+            parameter.status, parameter.use_count = "part", 0

@@ -25,8 +25,9 @@ STAGE1 = dygraph_sharding_optimizer.DygraphShardingOptimizer
 STAGE1_V2 = dygraph_sharding_optimizer.DygraphShardingOptimizerV2
 STAGE2 = group_sharded_optimizer_stage2.GroupShardedOptimizerStage2
 STAGE3 = group_sharded_stage3.GroupShardedStage3
+SHARDERS = STAGE1, STAGE1_V2, STAGE2  # of optimizers
 ROLES = {
-    **dict.fromkeys((STAGE1, STAGE1_V2, STAGE2), "wrapper"),
+    **dict.fromkeys(SHARDERS, "wrapper"),
     paddle.Tensor: "plain",
     paddle.nn.Layer: "model",
     paddle.optimizer.Optimizer: "optimizer",
@@ -70,7 +71,7 @@ def children(layer: Any) -> Mapping[str, Any]:
 def wrapped(layer: Any) -> Any:
     if isinstance(layer, paddle.DataParallel | meta_parallel.meta_parallel_base.MetaParallelBase):
         return layer._layers
-    return layer._layer if isinstance(layer, GroupShardedStage2) else None  # its weights are whole
+    return layer._layer if isinstance(layer, GroupShardedStage2 | STAGE3) else None
 
 
 def own_tensors(layer: Any) -> list[tuple[str, Role, Any]]:

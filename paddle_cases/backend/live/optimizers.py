@@ -21,12 +21,17 @@ class Slots(NamedTuple):
     accumulators: dict[str, Tensor]  # by Paddle's names
 
 
-def unwrap(optimizer: Any) -> Optimizer | None:
+def chain(optimizer: Any) -> list[Any]:
+    """List its wrappers from the outside in, and then what they wrap."""
     for attribute in ("_inner_opt", "_optim"):  # fleet's wrappers, and group sharding's
         inner = getattr(optimizer, "__dict__", {}).get(attribute)
         if inner is not None and inner is not optimizer:  # stage 3's holds itself
-            return unwrap(inner)
-    return optimizer if isinstance(optimizer, Optimizer) else None
+            return [optimizer, *chain(inner)]
+    return [optimizer]
+
+
+def unwrap(optimizer: Any) -> Optimizer | None:
+    return inner if isinstance(inner := chain(optimizer)[-1], Optimizer) else None
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -39,7 +44,7 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
     """Find a parameter's state. Paddle keys it by the master weight or stage 3 slice, if any."""
-    owner = _stepped_name(parameter)
+    owner = stepped_name(parameter)
     if (master := getattr(optimizer, "_master_weights", {}).get(owner)) is not None:
         master = _as_tensor(master)
         owner = master.name
@@ -47,7 +52,7 @@ def slots(optimizer: Optimizer, parameter: Tensor) -> Slots:
     return Slots(master, {name: tensors[owner] for name, tensors in by_name if owner in tensors})
 
 
-def _stepped_name(parameter: Tensor) -> str:
+def stepped_name(parameter: Tensor) -> str:
     # Not `fw_storage.name`: a forward pass replaces that tensor, and only an update names it again.
     return f"slice@{parameter.name}" if hasattr(parameter, "fw_storage") else str(parameter.name)
 
@@ -73,7 +78,7 @@ def state_of(optimizer: Any, held: list[Tensor]) -> OptimizerState:
         master, accumulators = slots(optimizer, parameter)
         found += [] if master is None else [(parameter, MASTER, master)]
         # Each kind of sharding has its own name for a master, and the slots are named after that.
-        name = _stepped_name(parameter)
+        name = stepped_name(parameter)
         for owner in (f"{name}_fp32_master_0", name, name.removeprefix("slice@")):
             accumulators = accumulators or loaded.get(owner, {})
         found += [(parameter, s.removeprefix(prefix), each) for s, each in accumulators.items()]

@@ -1,6 +1,7 @@
 """Puts the parts of this framework's reader together."""
 
 from sameloss.paddle_cases.backend.live import (
+    exchange,
     handover,
     hooks,
     models,
@@ -31,5 +32,14 @@ ADAPTERS = (
     powers.place,
 )
 READER = Reader(
-    "paddle", tensors, models, optimizers, process, hooks, tracing, handover.access, ADAPTERS
+    "paddle",
+    tensors,
+    models,
+    optimizers,
+    process,
+    hooks,
+    tracing,
+    handover,
+    exchange.Exchange,
+    ADAPTERS,
 )

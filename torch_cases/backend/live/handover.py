@@ -1,82 +1,97 @@
-"""Reads and sets the state of a user's Torch optimizer, for `save_portable` and `load_portable`."""
+"""Which of Torch's objects `save_portable` and `load_portable` take, and how they are split."""
 
-from collections.abc import Mapping
+import gc
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import optim
-from torch.optim.optimizer import _get_scalar_dtype
+from torch import nn
 
 from sameloss.common.arrays import Array
-from sameloss.common.errors import UsageError, require
-from sameloss.common.state.dtypes import dtype_of
-from sameloss.common.state.slots import TORCH_SLOTS
-from sameloss.torch_cases.backend.live import optimizers, tensors
+from sameloss.common.errors import require
+from sameloss.suite.live.protocol import Adapter, Part
+from sameloss.torch_cases.backend.live import tensors
+from sameloss.torch_cases.backend.live.access import access as access
+from sameloss.torch_cases.backend.live.adapters import dtensor, fsdp2, pipelining
+from sameloss.torch_cases.backend.live.adapters.classes import is_from
+
+ADAPTERS: Sequence[Adapter] = [dtensor.place]
+MEGATRON_AXES = ("tensor", "pipeline", "expert")
 
 
-def access(optimizer: Any) -> "Access":
-    require(
-        not hasattr(optimizer, "consolidate_state_dict"),
-        f"{type(optimizer).__name__} is sharded: a portable model needs whole state in one process",
-    )
-    inner = optimizers.unwrap(optimizer) or optimizer
-    # Not `isinstance`: a subclass may give the slots another meaning.
-    if type(inner) not in (optim.SGD, optim.Adam, optim.AdamW):
-        raise UsageError(
-            "the optimizer of a Torch model must be SGD, Adam or AdamW of torch.optim, "
-            f"not {type(inner).__module__}.{type(inner).__name__}"
-        )
-    return Access(inner)
+def chunks(model: Any) -> list[Any]:
+    if isinstance(model, nn.Module):
+        return [model]
+    if is_from(type(model), pipelining.PACKAGE, "_PipelineSchedule"):
+        return [stage.submod for stage in getattr(model, "_stages", None) or [model._stage]]
+    return [model.submod] if pipelining.is_wrapper(type(model)) else []
 
 
-class Access:
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer, groups = optimizer, optimizer.param_groups
-        self.parameters = optimizers.parameters(optimizer)
-        self._groups = {id(each): group for group in groups for each in group["params"]}
-        if isinstance(optimizer, optim.SGD):
-            self.kind = "SGD with momentum" if any(g["momentum"] for g in groups) else "SGD"
-        else:
-            is_decoupled = any(g.get("decoupled_weight_decay") for g in groups)
-            self.kind = "AdamW" if is_decoupled or type(optimizer) is optim.AdamW else "Adam"
+def is_split(model: Any, optimizers: Sequence[Any]) -> bool:
+    if not isinstance(model, nn.Module):  # a stage or a schedule
+        return True
+    held = (*model.parameters(), *model.buffers())
+    return any(map(dtensor.is_dtensor, held)) or any(fsdp2.groups(model.modules()))
 
-    def slot_types(self, parameter: Any) -> dict[str, str]:
-        group = self._groups[id(parameter)]
-        if isinstance(self.optimizer, optim.SGD):
-            names = ["momentum"] if group["momentum"] else []
-        else:
-            names = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if group["amsgrad"] else [])
-        return dict.fromkeys(names, dtype_of(parameter))
 
-    def slots(self, parameter: Any) -> dict[str, Any]:
-        state = optimizers.slots(self.optimizer, parameter)
-        found = {
-            name: state.get(TORCH_SLOTS.get(name, name)) for name in self.slot_types(parameter)
-        }
-        # SGD's momentum is sparse where the gradient is.
-        return {name: each.to_dense() for name, each in found.items() if each is not None}
+def prepare(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+    for layer in layers:
+        library = _other_sharding(layer)
+        require(not library, f"the model is sharded by {library}, which a hand-over does not carry")
+        if is_from(type(layer), "torch.distributed", "FSDPModule"):
+            layer.reshard()  # after a forward pass, it may still have the gathered parameters
+    return []
 
-    def steps(self, parameter: Any) -> int | None:
-        step = optimizers.slots(self.optimizer, parameter).get("step")
-        return None if step is None else int(step)
 
-    def restore(self, parameter: Any, slots: Mapping[str, Array], steps: int | None) -> None:
-        self.optimizer.state.pop(parameter, None)
-        for name, values in slots.items():
-            tensor = torch.empty_like(parameter)
-            tensors.assign(tensor, values)
-            self.optimizer.state[parameter][TORCH_SLOTS.get(name, name)] = tensor
-        if steps is not None:
-            group = self._groups[id(parameter)]
-            device = parameter.device if group["fused"] or group["capturable"] else "cpu"
-            dtype = _get_scalar_dtype(is_fused=group["fused"])
-            self.optimizer.state[parameter]["step"] = torch.tensor(steps, dtype=dtype).to(device)
+def stages(chunks: Sequence[Any]) -> set[tuple[int, int]]:
+    """A stage's module looks like a whole model. Only the stage knows it, so this finds those."""
+    if pipelining.PACKAGE not in sys.modules:  # noqa: TID251 (never import a new one)
+        return set()
+    kind = torch.distributed.pipelining.stage._PipelineStageBase
+    own = {id(layer) for chunk in chunks for layer in chunk.modules()}
+    every = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    return {
+        (stage.stage_index, stage.num_stages)
+        for stage in every
+        if hasattr(stage, "submod") and not own.isdisjoint(map(id, stage.submod.modules()))
+    }
 
-    def wants_master(self, parameter: Any) -> bool:
-        return False
 
-    def master(self, parameter: Any) -> Any:
-        return None
+def obstacle(part: Part) -> str | None:
+    tensor = part.owner
+    if part.region is None:
+        return "is sharded in an unknown way, or is a term of a sum"
+    return tensors.obstacle(tensor._local_tensor if dtensor.is_dtensor(tensor) else tensor)
 
-    def restore_master(self, parameter: Any, values: Array) -> None:
-        raise TypeError("Torch's optimizers keep no master weights")
+
+def has_extra_state(layer: Any) -> bool:
+    is_defined = getattr(type(layer), "get_extra_state", None) is not nn.Module.get_extra_state
+    return is_defined and layer.get_extra_state() is not None
+
+
+def keeps_masters(layer: Any) -> bool:
+    return False
+
+
+def rounded(values: Array, like: Any) -> Array:
+    raise TypeError("Torch's optimizers keep no master weights")
+
+
+def _other_sharding(layer: Any) -> str | None:
+    """These libraries split plain tensors, which would pass for whole ones."""
+    kind, own = type(layer), [each for each in layer._parameters.values() if each is not None]
+    if is_from(kind, "torch.distributed", "FullyShardedDataParallel"):
+        return "FSDP1"
+    if is_from(kind, "megatron.core"):
+        config = getattr(layer, "config", None)
+        sizes = (getattr(config, f"{axis}_model_parallel_size", 1) for axis in MEGATRON_AXES)
+        return "Megatron" if max(sizes) > 1 else None
+    if is_from(kind, "deepspeed", "PipelineModule") and layer.num_stages > 1:
+        return "DeepSpeed's pipeline"
+    if any(hasattr(each, "ds_tensor") for each in own):
+        return "DeepSpeed's ZeRO 3"
+    marks = [vars(each) for each in own if not dtensor.is_dtensor(each)]
+    if any(each.get("tensor_model_parallel") or each.get("allreduce") is False for each in marks):
+        return f"the tensor or expert parallelism of {kind.__name__}"
+    return None

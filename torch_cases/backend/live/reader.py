@@ -2,6 +2,7 @@
 
 from sameloss.suite.live.reader import Reader
 from sameloss.torch_cases.backend.live import (
+    exchange,
     handover,
     hooks,
     models,
@@ -22,5 +23,14 @@ from sameloss.torch_cases.backend.live.adapters import (
 # A master copy is placed after its parameter has got its region and its name.
 ADAPTERS = [each.place for each in (fsdp2, dtensor, fsdp1, pipelining, megatron, deepspeed)]
 READER = Reader(
-    "torch", tensors, models, optimizers, process, hooks, tracing, handover.access, ADAPTERS
+    "torch",
+    tensors,
+    models,
+    optimizers,
+    process,
+    hooks,
+    tracing,
+    handover,
+    exchange.Exchange,
+    ADAPTERS,
 )

@@ -14,16 +14,18 @@ from sameloss.suite.live.protocol import Placing
 SHARED = ("shared_layers", "local_shared_layers")  # the second is DualPipeV's
 
 
-def place(placing: Placing) -> None:
+def place(placing: Placing, keeps_untied: bool = False) -> None:
+    """Only gradients show whether a later stage uses its own copy of a shared layer's other
+    tensors. Where there are none to go by, `keeps_untied` names those after their place."""
     for _, layers in placing.models:
         for path, pipeline in layers.items():
             if isinstance(pipeline, PipelineLayer):
-                _rename(placing, pipeline, plain_name(path))
+                _rename(placing, pipeline, plain_name(path), keeps_untied)
 
 
-def _rename(placing: Placing, pipeline: Any, path: str) -> None:
+def _rename(placing: Placing, pipeline: Any, path: str, keeps_untied: bool) -> None:
     names: dict[int, str | None] = {}
-    for tensor, name in (*_of_shared_layers(pipeline), *_of_own_layers(pipeline)):
+    for tensor, name in (*_of_shared_layers(pipeline, keeps_untied), *_of_own_layers(pipeline)):
         names.setdefault(id(tensor), name)  # a tied one keeps its first name
     for tensor, name in names.items():
         whole = f"{path}.{name}".lstrip(".")
@@ -42,7 +44,7 @@ def _of_own_layers(pipeline: Any) -> Iterator[tuple[Any, str]]:
                     yield from _tensors(layer, _prefix(pipeline, number, str(number)))
 
 
-def _of_shared_layers(pipeline: Any) -> Iterator[tuple[Any, str | None]]:
+def _of_shared_layers(pipeline: Any, keeps_untied: bool) -> Iterator[tuple[Any, str | None]]:
     """Each stage builds a shared layer from its own description. Fleet ties only some weights."""
     for group in filter(None, map(pipeline._sub_layers.get, SHARED)):
         for label, layer in group.items():
@@ -61,10 +63,14 @@ def _of_shared_layers(pipeline: Any) -> Iterator[tuple[Any, str | None]]:
                         yield weight, f"{prefix}.{_tied_name(described, attribute)}"
             stages = [pipeline.get_stage_from_index(number) for number, _ in uses]
             if isinstance(described, SharedLayerDesc) and stages[0] != pipeline._stage_id:
-                if is_one_class:
-                    yield from ((each, None) for each in _idle(layer, described.shared_weight_attr))
+                own, tied = uses[stages.index(pipeline._stage_id)][0], described.shared_weight_attr
+                if not is_one_class:
+                    prefix = _prefix(pipeline, own, usual)
+                elif keeps_untied:
+                    kept = {id(getattr(layer, attribute, None)) for attribute in tied}
+                    yield from ((t, n) for t, n in _tensors(layer, str(own)) if id(t) not in kept)
                 else:
-                    prefix = _prefix(pipeline, uses[stages.index(pipeline._stage_id)][0], usual)
+                    yield from ((each, None) for each in _idle(layer, tied))
             yield from _tensors(layer, prefix)
 
 

@@ -45,6 +45,8 @@ def stage3(placing: Placing) -> None:
     for sharder in _of_kind(every, models.STAGE3):
         inner = optimizers.unwrap(sharder._optim)
         names = {each.name.removeprefix("slice@") for each in optimizers.parameters(inner)}
+        # A forward pass clears the slices in that list, and their names with them.
+        names |= {each.name for each in sharder._ori_parameter_list if not isinstance(each, dict)}
         parameters, slices = sharder._layer.parameters(), {}
         for each in parameters:
             parts = placing.parts[id(each)]
