@@ -13,6 +13,7 @@ from sameloss.common.checkpoint.inspection.findings import (
 )
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 from sameloss.common.checkpoint.inspection.run_folders import open_run
+from sameloss.common.checkpoint.mapping.files import load_mapping
 from sameloss.suite.cli import inspect_text
 from sameloss.suite.report import streams
 from sameloss.suite.report.checkpoint_text import progress
@@ -27,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "checkpoint", type=Path, metavar="PATH", help="a file, a checkpoint's folder, or a run's"
     )
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    parser.add_argument(
+        "--mapping", type=Path, metavar="FILE", help="says how the ranks have split the tensors"
+    )
     parser.epilog = (
         "Exit status: 0 whole, 1 a tensor has NaN or the model cannot be used, "
         "2 damaged, unfinished or not read."
@@ -34,11 +38,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    path = arguments.checkpoint
+    path, storage = arguments.checkpoint, load_mapping(arguments.mapping).storage
     found: Findings | RunFindings
     with progress() as start:
         run = open_run(path)
-        found = inspect_run(run, start) if run else inspect(open_checkpoint(path), start)
+        found = (
+            inspect_run(run, start, storage)
+            if run
+            else inspect(open_checkpoint(path, storage), start)
+        )
     if arguments.json:
         print(json.dumps({"version": JSON_FORMAT, **found.as_json()}, indent=1, allow_nan=False))
     elif isinstance(found, RunFindings):

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from writers.checking import check_all, write
+from writers.checking import check_all, check_joined, write
 
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 
@@ -27,6 +27,14 @@ def written(tmp_path_factory):
 @pytest.mark.parametrize("script", ["torch", "paddle", "trainers"])
 def test_every_value_is_what_the_own_loader_gives(written, script, command, tmp_path):
     check_all(written(script), command, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_joined_ranks_are_fleets_whole_state(written):
+    notes = sorted(written("fleet").glob("*.loaded"))
+    assert notes
+    for note in notes:
+        check_joined(note)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +123,6 @@ def test_a_trainers_folder_without_its_weights_is_damaged(written, command, tmp_
 
 @pytest.mark.slow
 def test_spoiled_files_give_no_traceback_no_hang_and_no_huge_allocation(written, python):
-    folders = map(written, ("torch", "paddle", "trainers"))
+    folders = *map(written, ("torch", "paddle", "trainers")), "tests/samples/fleet"
     done = python("tests/writers/fuzzing.py", 0, 400, *folders, OPENBLAS_NUM_THREADS="1")
     assert done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]

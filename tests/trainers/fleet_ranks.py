@@ -4,6 +4,7 @@ So Paddle is imported once. The script's argument is a folder for the ranks to m
 its input has a folder and the words of a layout, and it answers with 0 if every rank ended well.
 """
 
+import itertools
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from sameloss.suite.check.probe.inventory import Inventory
 from sameloss.suite.check.probe.object_search import Search
 from sameloss.suite.check.probe.values import leaves
 
-READER, words = BACKEND.reader(), []
+READER, JOBS, words = BACKEND.reader(), itertools.count(1), []
 BACKEND.bridge(Path(sys.argv[1]))
 ANSWERS = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
@@ -79,19 +80,23 @@ def as_paddle_has_it(model, optimizer):
 
 
 def serve(train):
-    for job, line in enumerate(sys.stdin, 1):
-        folder, words[:] = json.loads(line)
-        world = math.prod(map(size, ("tp", "pp", "sharding", "dp", "mp")))
-        endpoints = [f"127.0.0.1:{job}"] * world  # they only name the job, and count its ranks
-        running = {_start(train, Path(folder), rank, endpoints) for rank in range(world)}
-        failure = 0
-        while running:
-            ended, status = os.wait()
-            running.remove(ended)
-            failure = failure or status
-            for each in running if status else ():
-                os.kill(each, signal.SIGKILL)
-        print(failure, file=ANSWERS, flush=True)
+    for line in sys.stdin:
+        print(launch(train, *json.loads(line)), file=ANSWERS, flush=True)
+
+
+def launch(train, folder, layout):
+    words[:] = layout
+    world = math.prod(map(size, ("tp", "pp", "sharding", "dp", "mp")))
+    endpoints = [f"127.0.0.1:{next(JOBS)}"] * world  # they only name the job, and count its ranks
+    running = {_start(train, Path(folder), rank, endpoints) for rank in range(world)}
+    failure = 0
+    while running:
+        ended, status = os.wait()
+        running.remove(ended)
+        failure = failure or status
+        for each in running if status else ():
+            os.kill(each, signal.SIGKILL)
+    return failure
 
 
 def _start(train, folder, rank, endpoints):
@@ -103,6 +108,7 @@ def _start(train, folder, rank, endpoints):
             os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
         os.environ.update(
             PADDLE_TRAINER_ID=str(rank),
+            PADDLE_RANK_IN_NODE=str(rank),
             PADDLE_TRAINERS_NUM=str(len(endpoints)),
             PADDLE_CURRENT_ENDPOINT=endpoints[rank],
             PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),

@@ -212,7 +212,7 @@ def test_a_model_that_cannot_be_used_gives_status_1(folder, command, files, told
         {"model.pdparams": {"opt.decoder.weight": W}},
         {"model_rank_3.pt": EMPTIED},
         {"model_state.tp00_pp01.pdparams": {}},
-        {"mp_00_sharding_01_pp_00/model.pdparams": EMPTIED},
+        {"mp_00_sharding_00_pp_00/model.pdparams": MODEL},
         {"model.pt": EMPTIED, "zero/optim_states.pt": {"fp32_flat_groups": [W]}},
         {"rank_0/model.pt": MODEL, "rank_1/model.pt": MODEL},
         SHARDED | {"model.safetensors": MODEL},

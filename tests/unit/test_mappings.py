@@ -101,7 +101,7 @@ def test_a_file_says_how_a_checkpoint_stores_its_tensors(tmp_path):
         '[files]\nsplit = {"{p}" = "whole", "{a}.up" = 1}\ntransposed = {"{a}.up" = true}'
     )
     storage = load_mapping(tmp_path / "m.toml").storage
-    assert [storage.split_of(name) for name in ("x.up", "x.norm")] == [1, "whole"]
+    assert [storage.split_of(name) for name in ("x.up", "x.norm")] == [(1, (1,)), "whole"]
     assert [storage.is_transposed(name) for name in ("x.up", "x.norm")] == [True, None]
 
 

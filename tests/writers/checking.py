@@ -7,15 +7,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from sameloss.common.checkpoint.inspection.kinds import summarise
 from sameloss.common.checkpoint.inspection.names import NEEDED_JSON
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
+from sameloss.common.checkpoint.mapping.files import load_mapping
 
 
 def write(python, script, out):
     done = subprocess.run(
         [python, Path(__file__).with_name(f"by_{script}.py"), out],
         cwd=out,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},  # for `trainers`
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))},
         capture_output=True,
         text=True,
         timeout=900,
@@ -31,6 +33,24 @@ def check_all(out, command, scratch):
         path, loaded = out / note.stem.replace(":", "/"), json.loads(note.read_text())
         _check_contents(path, loaded, command)
         _check_damage(path, loaded["facts"], command, scratch / note.stem / path.name)
+
+
+def check_joined(note):
+    """Hold the whole tensors of fleet's ranks against a note. Its mapping lies beside it."""
+    path, loaded = note.with_suffix(""), json.loads(note.read_text())
+    mapping = note.with_suffix(".toml")
+    found = open_checkpoint(path, load_mapping(mapping if mapping.exists() else None).storage)
+    assert (found.errors, found.unusable, found.unjoined) == ([], [], []), path
+    tensors = {
+        name: [each.dtype, list(each.shape), hashlib.sha256(each.read().tobytes()).hexdigest()]
+        for name, each in found.contents.tensors.items()
+        if ".pdopt/" not in name  # where the mapping leaves the optimizer out
+    }
+    assert tensors == loaded["tensors"], path
+    summary = summarise(found.contents)
+    assert summary.parameters == loaded["facts"]["parameters"], path
+    assert [kind for kind, names in summary.kinds.items() if names] == loaded["facts"]["state"]
+    assert set(found.contents.files) >= {p for p in path.rglob("*.pd*") if p.is_file()}, path
 
 
 def _check_contents(path, loaded, command):

@@ -55,13 +55,15 @@ def fuzz(seed, rounds, folders, scratch):
         path = note.parent / note.stem.replace(":", "/")
         (copy := scratch / str(number) / path.name).parent.mkdir()
         (shutil.copytree if path.is_dir() else shutil.copy)(path, copy)
-        targets += [(path, copy, *each) for each in open_checkpoint(copy).contents.files.items()]
+        mapping = ["--mapping", m] if (m := note.with_suffix(".toml")).exists() else []
+        files = open_checkpoint(copy).contents.files
+        targets += [(path, copy, mapping, *each) for each in files.items()]
     for number in range(rounds):
-        path, copy, file, kind = targets[number % len(targets)]
+        path, copy, mapping, file, kind = targets[number % len(targets)]
         content = file.read_bytes()
         file.write_bytes(spoiled(content, chance))
         print(f"round {number}: {file}", flush=True)
-        statuses[status := run("inspect", copy, *["--json"] * chance.randrange(2))] += 1
+        statuses[status := run("inspect", copy, *mapping, *["--json"] * chance.randrange(2))] += 1
         if status < 2:
             has_checksums = kind == "torch.save" or file.match("dcp/*.distcp")
             assert run("diff", path, copy) == 0 or not has_checksums

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from writers.checking import check_all, write
+from writers.checking import check_all, check_joined, write
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,11 @@ def test_every_value_is_what_the_own_loader_gives(script, environment, command, 
         python = Path(os.environ["WRITERS"], environment, "bin/python")
     (out := tmp_path / "written").mkdir()
     check_all(write(python, script, out), command, tmp_path)
+
+
+def test_the_joined_ranks_are_paddleformers_whole_state(tmp_path):
+    python = Path(os.environ["WRITERS"], "trainers-paddle/bin/python")
+    notes = sorted(write(python, "paddleformers_ranks", tmp_path).glob("*.loaded"))
+    assert notes
+    for note in notes:
+        check_joined(note)

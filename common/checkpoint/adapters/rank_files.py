@@ -18,6 +18,7 @@ class RankFiles:
     own distributed checkpoint: `state.NAME.exp_avg` in Torch, and `NAME.moment1_0` in Paddle.
     """
 
+    root: Path  # the folder that was asked for
     parts: dict[Path, Contents]  # by the file, index or sharded folder that has them
     storage: Storage  # what the user's mapping says
     unusable: list[str] = field(default_factory=list)  # such as replicas that differ

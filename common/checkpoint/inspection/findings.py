@@ -14,6 +14,7 @@ from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import is_ours
 from sameloss.common.checkpoint.inspection.run_folders import Run
 from sameloss.common.checkpoint.inspection.scanning import Health, scan
+from sameloss.common.checkpoint.mapping.storage import Storage
 from sameloss.common.errors import CheckpointError
 
 # Each verdict with its exit status, from the best to the worst.
@@ -142,11 +143,11 @@ def inspect(checkpoint: Checkpoint, start: Start) -> Findings:
     return found
 
 
-def inspect_run(run: Run, start: Start) -> RunFindings:
+def inspect_run(run: Run, start: Start, storage: Storage | None = None) -> RunFindings:
     """Read each checkpoint of a run, and name what else its folder holds."""
     found = RunFindings(run, {}, list(run.others), list(run.notes))
     for member in run.members:
-        checkpoint = member.open()
+        checkpoint = member.open(storage)
         if checkpoint.has_state or checkpoint.errors:
             found.listed[member.name] = inspect(checkpoint, start)
         found.not_read += checkpoint.others.values() if not checkpoint.manifest else ()

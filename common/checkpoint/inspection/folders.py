@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.adapters import ADAPTERS
+from sameloss.common.checkpoint.adapters.fleet import joining as fleet
 from sameloss.common.checkpoint.adapters.rank_files import MODEL, RankFiles
 from sameloss.common.checkpoint.formats import dcp, flex, foreign, indexed, safetensors_shards
 from sameloss.common.checkpoint.formats.contents import Contents, load_json
@@ -94,11 +95,12 @@ def holds_checkpoint(folder: Path) -> bool:
 def read_all(root: Path, storage: Storage, without: Collection[Path] = ()) -> Checkpoint:
     """Read a file, or a folder's: then entries get each stem, as in `optimizer/state.0.exp_avg`."""
     reader = _Reader(root, without)
-    found, files = reader.found, RankFiles(reader.parts, storage)
+    found, files = reader.found, RankFiles(root, reader.parts, storage)
     if root.is_file():
         reader.parts[root] = _read_one(root)
     else:
         reader.read(root, 0)
+    fleet.note_one_rank(files)
     for adapter in () if found.errors or root.is_file() else ADAPTERS:
         try:
             with reading(root):

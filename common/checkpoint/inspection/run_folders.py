@@ -93,6 +93,8 @@ def open_run(path: Path) -> Run | None:
 def _numbered(path: Path, entries: list[Path]) -> list[Path]:
     """A folder with no checkpoint in it is an unfinished save only if it is named like a save."""
     named = [each for each in entries if names.NUMBERED.search(each.name)]
+    # Fleet's ranks are joined, which needs their files together.
+    named = [e for e in named if not (e.match("*.pd*") and names.RANK_FILE.search(e.name))]
     saved = {e for e in named if (holds_checkpoint(e) if e.is_dir() else SAVED.search(e.name))}
     patterns = {_pattern(each) for each in saved}
     saved.update(

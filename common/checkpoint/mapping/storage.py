@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from sameloss.common.checkpoint.mapping import patterns
 from sameloss.common.errors import require
@@ -10,18 +10,28 @@ from sameloss.common.errors import require
 TABLE = "files"
 WHOLE = "whole"  # every rank has all of the tensor
 
+MAX_BLOCKS = 1024
+
 T = TypeVar("T")
+
+
+class Split(NamedTuple):
+    """A fused tensor is several blocks along the axis, and each rank has a piece of each."""
+
+    axis: int
+    blocks: tuple[int, ...] = (1,)  # their shares of the axis
 
 
 @dataclass(frozen=True)
 class Storage:
     """The tables' keys are patterns of the model's own names, the most specific first."""
 
-    split: Mapping[str, int | str] = field(default_factory=dict)  # the axis, or WHOLE
+    split: Mapping[str, Split | str] = field(default_factory=dict)  # the text is WHOLE
     transposed: Mapping[str, bool] = field(default_factory=dict)  # whether it is [in, out]
     owners: tuple[str, ...] = ()  # the optimizer's parameters, in its order
     model: str | None = None  # the key under which the trainer saved it
     optimizer: str | None = None  # the same, or "" to leave its state out
+    tp: int | None = None  # the TP degree, for files that only number their ranks
 
     @classmethod
     def of(cls, table: Any) -> "Storage":
@@ -33,11 +43,8 @@ class Storage:
         for key in ("model", "optimizer"):
             require(isinstance(table.get(key, ""), str), f"{TABLE}.{key} must be text")
         split, transposed = (_by_pattern(table, key) for key in ("split", "transposed"))
-        for pattern, axis in split.items():
-            require(
-                axis == WHOLE or (type(axis) is int and axis >= 0),
-                f'in {TABLE}.split, {pattern} needs an axis or "{WHOLE}", and a name needs quotes',
-            )
+        split = {pattern: _split(pattern, given) for pattern, given in split.items()}
+        require(_is_at_least(table.get("tp", 1), 1), f"{TABLE}.tp must be a number of ranks")
         for pattern, flag in transposed.items():
             require(
                 isinstance(flag, bool),
@@ -46,13 +53,34 @@ class Storage:
         owners = patterns.listed(table["owners"]) if "owners" in table else ()
         for pattern in (*split, *transposed):
             patterns.compiled(pattern)
-        return cls(split, transposed, owners, table.get("model"), table.get("optimizer"))
+        return cls(split, transposed, owners, *map(table.get, ("model", "optimizer", "tp")))
 
-    def split_of(self, name: str) -> int | str | None:
+    def split_of(self, name: str) -> Split | str | None:
         return _first(self.split, name)
 
     def is_transposed(self, name: str) -> bool | None:
         return _first(self.transposed, name)
+
+
+def _split(pattern: str, given: Any) -> Split | str:
+    if given == WHOLE:
+        return WHOLE
+    table = given if isinstance(given, dict) else {"axis": given}
+    require(
+        _is_at_least(table.get("axis"), 0) and table.keys() <= set(Split._fields),
+        f'in {TABLE}.split, {pattern} needs an axis or "{WHOLE}", and a name needs quotes',
+    )
+    blocks = table.get("blocks", 1)
+    shares = [1] * blocks if _is_at_least(blocks, 1) and blocks <= MAX_BLOCKS else blocks
+    require(
+        isinstance(shares, list) and shares and all(_is_at_least(each, 1) for each in shares),
+        f"in {TABLE}.split, the blocks of {pattern} must be a count, or a list of their shares",
+    )
+    return Split(table["axis"], tuple(shares))
+
+
+def _is_at_least(value: Any, least: int) -> bool:
+    return type(value) is int and value >= least
 
 
 def _by_pattern(table: dict[str, Any], key: str) -> dict[str, Any]:

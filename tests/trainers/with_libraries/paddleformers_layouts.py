@@ -79,4 +79,5 @@ def train(folder, listener):
         optimizer.clear_grad()
 
 
-serve(train)
+if __name__ == "__main__":
+    serve(train)
