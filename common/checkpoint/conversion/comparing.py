@@ -53,6 +53,11 @@ def compare_models(
     result = difference.compare(*plain, rtol, advance)
     result.notes += notes
     result.unknown += unknown
+    ours, theirs = (each.weights.keys() for each in models)
+    if ours - theirs and theirs - ours:
+        result.notes.append(
+            "If one side renames, fuses or stacks its weights, give --mapping FILE."
+        )
     if not any(state.kind_of(each.name) is Kind.PARAMETERS for each in result.changes):
         result.same_weights = len(models[0].untied)
     return result
