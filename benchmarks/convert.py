@@ -60,6 +60,7 @@ def write_paddle(folder, gigabytes):
     names, matrix = [layer.weight.name for layer in model], model[0].weight
     del model
     state = {f"{name}_moment{n}_0": matrix for name in names for n in (1, 2)}
+    state |= {f"{name}_beta{n}_pow_acc_0": paddle.ones([1]) / 2 for name in names for n in (1, 2)}
     paddle.save(state, f"{folder}/model.pdopt")
 
 

@@ -18,6 +18,7 @@ from sameloss.common.recording import state
 
 FORMAT = 2
 ALL = slice(None)
+ADAMS = ("Adam", "AdamW")
 ANY_ADAM = "Adam or AdamW"  # their state is alike, and not all files tell them apart
 
 
@@ -36,7 +37,7 @@ class ModelManifest:
     optimizer: str | None  # its kind
     trained: list[str]  # the parameters that the optimizer updates
     tied: dict[str, str]  # each further name of a tensor, with the name under which it is stored
-    in_out: list[str] = field(default_factory=list)  # matrices that Torch's layer has transposed
+    in_out: list[str] = field(default_factory=list)  # matrices that their layer had transposed
     # What `convert` could not tell from the files, and leaves to the model that loads them:
     as_saved: list[str] = field(default_factory=list)  # matrices that lie as their layer had them
     numbering: Numbering | None = None

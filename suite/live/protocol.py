@@ -7,6 +7,7 @@ Neutral names and shapes are Torch's: a linear layer's weight is [out, in], and 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from sameloss.common.arrays import Array, Shape
@@ -49,6 +50,14 @@ class Tensors(Protocol):
         """Overwrite the tensor in place, with bits of its own type and shape."""
 
 
+class LayerKind(Enum):
+    """The layers whose tensors the frameworks may store in different ways."""
+
+    LINEAR = auto()
+    EMBEDDING = auto()
+    RESHAPED = auto()  # Paddle flattens the tensors of a LayerNorm, and a Bilinear's bias is a row
+
+
 @dataclass(frozen=True, eq=False)
 class ModelTensor:
     """A parameter or a persistent buffer under one name. A tied one is listed under each name."""
@@ -82,6 +91,8 @@ class Models(Protocol):
 
     def neutral(self, layer: Any, name: str, tensor: Any) -> ModelTensor:
         """Describe one of those. Its name is still without the layer's."""
+
+    def kind_of(self, entry: ModelTensor) -> LayerKind | None: ...
 
     def fused_names(self, entry: ModelTensor) -> list[str]:
         """Name the equal runs of rows in it: three if it is fused, and none if the other
@@ -228,6 +239,12 @@ class OptimizerAccess(Protocol):
     def slot_types(self, parameter: Any) -> dict[str, str]:
         """The slots that the parameter has after a step, without the step count."""
 
+    def place(self, parameter: Any) -> tuple[int, int] | None:
+        """The number of its group, and its own number in that."""
+
+    def betas(self, parameter: Any) -> tuple[float, ...]:
+        """Adam's, or none."""
+
     def slots(self, parameter: Any) -> dict[str, Any]:
         """The live tensors. There are none before the parameter's first step."""
 
@@ -245,6 +262,11 @@ class OptimizerAccess(Protocol):
 
     def restore_master(self, parameter: Any, values: Array) -> None:
         """Set the copy. The parameter stays as it is."""
+
+
+def places(groups: Sequence[Sequence[Any]]) -> dict[int, tuple[int, int]]:
+    """Number the parameters of an optimizer's groups, by their ids."""
+    return {id(p): (g, at) for g, group in enumerate(groups) for at, p in enumerate(group)}
 
 
 class Handover(Protocol):

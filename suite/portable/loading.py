@@ -3,24 +3,24 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from sameloss.common.arrays import Array
 from sameloss.common.checkpoint import portable_model
+from sameloss.common.checkpoint.conversion.saved_model import SavedModel
 from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.mapping.files import Given
 from sameloss.common.checkpoint.tensorfile import CODES
 from sameloss.common.errors import CheckpointError
 from sameloss.common.optimizers.rule import STEP
-from sameloss.common.recording import state
 from sameloss.common.state.dtypes import is_exact, recast
 from sameloss.common.state.regions import Region
 from sameloss.suite.portable import shards
 from sameloss.suite.portable.links import CARRIED_COUNTS, COUNT, Link, LinkedModel
 from sameloss.suite.portable.local import LocalTensor
 from sameloss.suite.portable.outline import WholeTensor
+from sameloss.suite.portable.resolving import resolve
 
 
 def load_portable(
@@ -61,32 +61,20 @@ class _Load:
 
     def __init__(self, linked: LinkedModel) -> None:
         self.linked, self.problems, self.optimizer = linked, linked.problems, linked.optimizer
-        self.weights: dict[str, StoredTensor] = {}
-        self.slots: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         self.sources: list[tuple[Link, list[str]]] = []  # each link, with the stored names it takes
         self.users: dict[str, list[Link]] = defaultdict(list)  # of each stored name
 
     def read(self, folder: Path, share: slice) -> None:
-        """The one place at which stored tensors enter."""
-        self.about, contents = portable_model.read(folder, share)
-        for key, tensor in contents.tensors.items():
-            name = key.partition("/")[2]
-            if key == state.parameter_key(name):
-                self.weights[name] = tensor
-            else:
-                name, _, slot = name.rpartition("/")
-                self.slots[name][slot] = tensor
-
-    @cached_property
-    def trained(self) -> set[str]:
-        return set(self.about.trained)
+        self.saved = saved = SavedModel.of(*portable_model.read(folder, share))
+        self.problems += resolve(saved, self.linked)
+        self.weights, self.slots = saved.weights, defaultdict(dict, saved.slots)
 
     def check(self) -> None:
         linked = self.linked
-        if self.optimizer and self.optimizer != self.about.optimizer:
+        if self.optimizer and self.optimizer != self.saved.optimizer:
             self.problems.append(
                 f"the optimizer is {self.optimizer}, "
-                f"but the state is of {self.about.optimizer or 'no optimizer'}"
+                f"but the state is of {self.saved.optimizer or 'no optimizer'}"
             )
             self.optimizer = None
         keeps_masters = any(map(linked.reader.handover.keeps_masters, linked.local.layers))
@@ -103,9 +91,9 @@ class _Load:
                 if self._check_tensors(link, names, weights, list(map(_weight_type, link.parts))):
                     self._check_state(link, names)
         taken = self.users.keys() | {name for name, _ in linked.counts_to_carry()}
-        taken |= {self._stored_as(n) for n in self.weights if linked.rules.leaves_out(n)}
+        taken |= {self.saved.first_name(n) for n in self.weights if linked.rules.leaves_out(n)}
         for name, tensor in self.weights.items():
-            if name not in self.about.tied and name not in taken:
+            if name not in self.saved.tied and name not in taken:
                 self.problems.append(f"left over: {name} {list(tensor.shape)}")
 
     def assign(self) -> None:
@@ -119,12 +107,9 @@ class _Load:
                 if name in self.weights:
                     CARRIED_COUNTS[layer] = self.weights[name].read()
 
-    def _stored_as(self, name: str) -> str:
-        return self.about.tied.get(name, name)
-
     def _find(self, link: Link, names: Sequence[str]) -> str:
         """The stored name of a tensor that has these names, or "". Any one of a tie will do."""
-        found = list(dict.fromkeys(self._stored_as(n) for n in names if n in self.weights))
+        found = list(dict.fromkeys(self.saved.first_name(n) for n in names if n in self.weights))
         if not found:
             # Only Torch counts batches, and only for a momentum of None.
             if names[0].rpartition(".")[2] != COUNT and not link.parts[0].obstacle:
@@ -178,13 +163,13 @@ class _Load:
         return len(self.problems) == before
 
     def _check_state(self, link: Link, names: Sequence[str]) -> None:
-        if not self.optimizer:
+        if not self.optimizer or self.saved.numbering:  # then that is a problem already
             return
         if any(part.is_trained for part in link.parts):
             self.problems += [
                 f"missing: the optimizer's state of {name}, which was not being trained"
                 for name in names
-                if name not in self.trained
+                if name not in self.saved.trained
             ]
         progress = {(frozenset(self.slots[n]) - {STEP}, self._steps(n)) for n in names}
         if len(progress) > 1:

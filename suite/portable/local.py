@@ -123,7 +123,13 @@ class LocalModel:
             shape = part.shape[::-1] if own.transposed else part.shape
         obstacle = self.reader.handover.obstacle(part)
         whole = WholeTensor(
-            name, shape, dtype_of(own.tensor), own.transposed, own.is_buffer, obstacle
+            name,
+            shape,
+            dtype_of(own.tensor),
+            own.transposed,
+            own.is_buffer,
+            obstacle,
+            self.reader.models.kind_of(own),
         )
         if not at:
             return whole
@@ -134,6 +140,8 @@ class LocalModel:
             wants_master=at.optimizer.wants_master(at.parameter),
             has_master=at.optimizer.master(at.parameter) is not None,
             slot_types=at.optimizer.slot_types(at.parameter),
+            place=at.optimizer.place(own.tensor),
+            betas=at.optimizer.betas(at.parameter),
         )
 
     def _extra_states(self, chunk: Any) -> Iterator[list[WholeTensor]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sameloss.common.arrays import Shape
+from sameloss.suite.live.protocol import LayerKind
 
 
 @dataclass(frozen=True)
@@ -16,12 +17,15 @@ class WholeTensor:
     transposed: bool = False  # whether its layer stores it as [in, out]
     is_buffer: bool = False
     obstacle: str | None = None  # why it cannot be saved or loaded
+    kind: LayerKind | None = None
     # The rest is true of the whole tensor if any rank says so of its shard.
     is_held: bool = False  # by the optimizer
     is_trained: bool = False
     wants_master: bool = False
     has_master: bool = False
     slot_types: Mapping[str, str] = field(default_factory=dict)  # of those that a step makes
+    place: tuple[int, int] | None = None  # in the optimizer, if that has the tensor itself
+    betas: tuple[float, ...] = ()
     first_name: str = ""  # the same for all the names of a tied tensor
     chunks: frozenset[int] = frozenset()  # the numbers of the pipeline's chunks that have it
 
@@ -54,7 +58,11 @@ class Outline:
         firsts = outline.tensors
         outline.tensors = {
             name: replace(
-                firsts[each.first_name], name=name, shape=each.shape, transposed=each.transposed
+                firsts[each.first_name],
+                name=name,
+                shape=each.shape,
+                transposed=each.transposed,
+                kind=each.kind,
             )
             for name, each in firsts.items()
         }
@@ -75,13 +83,24 @@ class Outline:
         self.tensors[first] = _joined(self.tensors[first], tied[0], chunk)
 
 
+_OF_ANY_SHARD = (
+    "obstacle",
+    "is_held",
+    "is_trained",
+    "wants_master",
+    "has_master",
+    "slot_types",
+    "place",
+    "betas",
+)
+
+
 def _form(tensor: WholeTensor) -> object:
     return tensor.shape, tensor.dtype, tensor.is_buffer
 
 
 def _joined(old: WholeTensor, new: WholeTensor, chunk: int) -> WholeTensor:
-    flags = ("is_held", "is_trained", "wants_master", "has_master", "slot_types", "obstacle")
-    news = {name: getattr(new, name) for name in flags if not getattr(old, name)}
+    news = {name: getattr(new, name) for name in _OF_ANY_SHARD if not getattr(old, name)}
     if chunk in old.chunks and not any(news.values()):
         return old
     return replace(old, chunks=old.chunks | {chunk}, **news)

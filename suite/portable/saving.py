@@ -94,6 +94,11 @@ class _Save:
             self.linked.optimizer,
             trained=list(dict.fromkeys(trained)),
             tied={n: names[0] for link in links for names in link.names for n in names[1:]},
+            in_out=[
+                link.names[0][0]
+                for link in links
+                if link.parts[0].transposed and link.arrangement.match.only_renames
+            ],
         )
 
     def _write_whole(self, tasks: Tasks) -> None:

@@ -24,6 +24,7 @@ OPTIMIZERS = {
         parameters=[{"params": p[:2], "beta1": 0.5, "beta2": 0.8}, {"params": p[2:]}]
     ),
     "forgetful": lambda p: optim.Adam(0.01, 0.25, 0.5, parameters=p),
+    "reversed": lambda p: optim.Adam(0.01, parameters=p[::-1]),
     "rmsprop": lambda p: optim.RMSProp(0.01, parameters=p),
 }
 
@@ -37,6 +38,16 @@ class Run(BaseRun):
         return {
             n: (str(t.dtype), [*t.shape], t.numpy().tobytes()) for n, t in (found | state).items()
         }
+
+    def save_natively(self, folder, names=True):
+        """Without `names`, the file lacks Paddle's own names, which show the layers' types."""
+        weights = self.model.state_dict()
+        paddle.save(
+            weights if names else {n: t.numpy() for n, t in weights.items()},
+            f"{folder}/model.pdparams",
+        )
+        if names:
+            paddle.save(self.optimizer.state_dict(), f"{folder}/model.pdopt")
 
     def nudge(self, seed):
         random = np.random.RandomState(seed)

@@ -21,6 +21,7 @@ OPTIMIZERS = {
     "adamw": lambda p: optim.AdamW(p, 0.01, weight_decay=0.1),
     "groups": lambda p: optim.AdamW([{"params": p[:2], "betas": (0.5, 0.8)}, {"params": p[2:]}]),
     "forgetful": lambda p: optim.Adam(p, 0.01, (0.25, 0.5)),
+    "reversed": lambda p: optim.Adam(p[::-1], 0.01),
     "rmsprop": lambda p: optim.RMSprop(p),
 }
 
@@ -32,6 +33,11 @@ class Run(BaseRun):
         for index, slots in self.optimizer.state_dict()["state"].items() if self.optimizer else ():
             found |= {f"{index}.{name}": each for name, each in slots.items()}
         return {name: (str(t.dtype), t.shape[:], _bytes(t)) for name, t in found.items()}
+
+    def save_natively(self, folder):
+        folder.mkdir()
+        state = {"net": self.model.state_dict(), "opt": self.optimizer.state_dict()}
+        torch.save(state, folder / "last.pt")
 
     def nudge(self, seed):
         random = np.random.RandomState(seed)

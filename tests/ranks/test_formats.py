@@ -122,6 +122,21 @@ def test_a_trainers_folder_without_its_weights_is_damaged(written, command, tmp_
 
 
 @pytest.mark.slow
+def test_a_trainers_checkpoint_converts_for_both_loaders(written, command, python, tmp_path):
+    """GPT-2 has a tied table, and linear layers that lie as Paddle's do."""
+    run = written("trainers") / "trainer/checkpoint-10"
+    assert command("convert", run, tmp_path / "portable")[0] == 0
+    assert (
+        command("convert", tmp_path / "portable", tmp_path / "weights", "--to=safetensors")[0] == 0
+    )
+    shutil.copy(run / "config.json", tmp_path / "weights")
+    done = python("tests/writers/loading_converted.py", run, tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+    status, output, _ = command("diff", run, tmp_path / "live")
+    assert (status, "The weights are the same, in 28 tensors" in output) == (1, True)
+
+
+@pytest.mark.slow
 def test_spoiled_files_give_no_traceback_no_hang_and_no_huge_allocation(written, python):
     folders = *map(written, ("torch", "paddle", "trainers")), "tests/samples/fleet"
     done = python("tests/writers/fuzzing.py", 0, 400, *folders, OPENBLAS_NUM_THREADS="1")

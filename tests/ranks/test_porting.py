@@ -100,6 +100,68 @@ def test_there_and_back_returns_every_bit(here, there, optimizer, tmp_path):
     assert back.train(4, 5) == first.train(4, 5)
 
 
+def converted(run, folder, command, *options, **how):
+    run.save_natively(folder / "native", **how)
+    status, _, error = command("convert", folder / "native", folder / "converted", *options)
+    assert status == 0, error
+    return folder / "converted"
+
+
+@pytest.mark.parametrize("optimizer", ["momentum", "adam", "amsgrad"])
+def test_converted_files_load_as_a_live_save_does(sides, here, optimizer, command, tmp_path):
+    run = stepped(here.zoo(optimizer))
+    run.save(tmp_path / "live")
+    mapping = tmp_path / "mapping.toml"
+    mapping.write_text("files.transposed.raw = false")  # a bare square matrix
+    folder = converted(run, tmp_path, command, "--mapping", mapping)
+    for side in sides.values():
+        right, loaded = side.zoo(optimizer, seed=1), side.zoo(optimizer, seed=2)
+        right.load(tmp_path / "live")
+        loaded.load(folder)
+        assert list(loaded.bits().values()) == list(right.bits().values())
+
+
+SQUARES = {"a": (3, 3), "b": (3, 3), "c": (2, 3)}
+
+
+def test_numbered_state_goes_by_the_loading_optimizer(sides, command, tmp_path):
+    torch, paddle = sides.values()
+    run = stepped(torch.linears(SQUARES, "reversed"))
+    run.save(tmp_path / "live")
+    folder = converted(run, tmp_path, command)
+    right, loaded = (paddle.linears(SQUARES, "reversed") for _ in range(2))
+    right.load(tmp_path / "live")
+    loaded.load(folder)
+    assert sorted(loaded.bits().values()) == sorted(right.bits().values())
+    (problem,) = problems(paddle.linears(SQUARES).load, folder)
+    assert "does not show whose they are" in problem
+
+
+def test_numbered_state_is_refused_if_the_layers_have_another_order(sides, command, tmp_path):
+    folder = converted(stepped(sides["torch"].linears(SQUARES)), tmp_path, command)
+    swapped = sides["paddle"].linears({name: SQUARES[name] for name in "bac"})
+    assert "does not show whose they are" in problems(swapped.load, folder)[0]
+
+
+def test_the_loading_model_says_which_way_a_matrix_lies(sides, command, tmp_path):
+    torch, paddle = sides.values()
+    run, loaded = paddle.linears(SQUARES), torch.linears(SQUARES)
+    loaded.load(converted(run, tmp_path, command, names=False), weights_only=True)
+    inputs = np.eye(3, dtype="float32")
+    for name in SQUARES:
+        np.testing.assert_array_equal(loaded.apply(name, inputs), run.apply(name, inputs))
+    error = command("convert", tmp_path / "native", tmp_path / "b", "--to", "safetensors")[2]
+    assert "do not say whether a.weight, b.weight and 1 more lie as [in, out]" in error
+
+
+def test_what_the_loading_model_does_not_settle_is_refused(sides, command, tmp_path):
+    torch, paddle = sides.values()
+    folder = converted(stepped(paddle.zoo("amsgrad")), tmp_path, command)
+    found = problems(torch.zoo("adam").load, folder)
+    assert found[0].startswith("neither the files nor this model show which way raw lie")
+    assert found[1].startswith("the saved optimizer had other betas than (0.9, 0.999)")
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
 def test_other_types_return_with_every_bit(sides, dtype, tmp_path):
     torch, paddle = sides.values()

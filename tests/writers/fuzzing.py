@@ -67,6 +67,10 @@ def fuzz(seed, rounds, folders, scratch):
         if status < 2:
             has_checksums = kind == "torch.save" or file.match("dcp/*.distcp")
             assert run("diff", path, copy) == 0 or not has_checksums
+            form = chance.choice(("portable", "safetensors"))
+            if run("convert", copy, scratch / "out", "--to", form, *mapping) == 0:
+                assert run("inspect", scratch / "out") < 2
+                shutil.rmtree(scratch / "out")
         file.write_bytes(content)
     return statuses
 

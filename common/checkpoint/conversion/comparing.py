@@ -91,7 +91,7 @@ def _orient_alike(models: list[SavedModel], rtol: float) -> list[str]:
                 continue
             one, two = model.weights[name], other.weights[name]
             if model.framework == origin.TORCH:
-                is_turned = theirs in other.in_out
+                is_turned = other.framework == origin.TORCH and theirs in other.in_out
             elif one.shape == two.shape == one.shape[::-1]:
                 is_turned = not one.has_same_bits(two) and gaps.is_transposed(one, two, rtol)
             else:

@@ -110,7 +110,7 @@ def _write_safetensors(
     model: SavedModel, target: Path, start: Start, before_the_end: Callable[[], None]
 ) -> None:
     """Write each matrix as Torch's own layer has it, and a tied tensor under each of its names."""
-    for name in model.in_out:
+    for name in model.in_out if model.framework != origin.PADDLE else ():
         model.turn(name)
     model.retie()
     size = sum(each.nbytes for each in model.weights.values())

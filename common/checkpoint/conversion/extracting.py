@@ -204,8 +204,7 @@ def _orient(model: SavedModel, in_out: dict[str, bool | None]) -> None:
     model.as_saved = {name for name, how in in_out.items() if how is None}
     for name in filter(in_out.get, in_out):
         model.turn(name)
-        if model.framework != origin.PADDLE:
-            model.in_out.add(name)
+        model.in_out.add(name)
     model.retie()
 
 

@@ -14,7 +14,7 @@ from sameloss.common.optimizers.rule import STEP
 from sameloss.common.state.slots import ACCUMULATORS, POWERS, TORCH_SLOTS
 
 MASTER = "master"
-ADAMS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 NEUTRAL = {theirs: ours for names in (TORCH_SLOTS, ACCUMULATORS) for ours, theirs in names.items()}
 NEUTRAL["moment2_max"] = "max_exp_avg_sq"
 
@@ -22,9 +22,12 @@ _SETTING = re.compile(r"(.*?)(?<![^./])param_groups\.(.+)\.([^.]+)")
 _STATE = re.compile(r"(?<![^./])state\.")
 _TORCH_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer")  # these are state with no groups too
 _OF_A_MASTER = r"(?:_fp32_master_\d+)?"
+_OWN_NAME = rf"(.+\.[wb]_\d+){_OF_A_MASTER}"
+_KNOWN = r"(moment1|moment2(?:_max)?|velocity|beta._pow_acc)_\d+"
 _PADDLE_SLOTS = (
-    re.compile(rf"(.+?){_OF_A_MASTER}[./_](moment1|moment2(?:_max)?|velocity|beta._pow_acc)_\d+"),
-    re.compile(rf"(.+\.[wb]_\d+){_OF_A_MASTER}_([a-z]\w*)_\d+"),
+    re.compile(rf"{_OWN_NAME}(?:_\w+?)??_{_KNOWN}"),  # the optimizer's name may come between
+    re.compile(rf"(.+?){_OF_A_MASTER}[./_]{_KNOWN}"),
+    re.compile(rf"{_OWN_NAME}_([a-z]\w*)_\d+"),
 )
 _MASTERS = re.compile(r"(?<![^./])master_weights?[./]$")
 _FLEX_MASTER = ".w_0"
@@ -60,7 +63,7 @@ class SavedOptimizer:
         slots = {slot for own in self.entries.values() for slot in own} - {STEP, *POWERS, MASTER}
         groups = list(self.groups.values())
         settings = {setting for group in groups for setting in group}
-        if slots <= ADAMS and (slots or "betas" in settings):
+        if slots <= MOMENTS and (slots or "betas" in settings):
             if not {"amsgrad", "decoupled_weight_decay"} <= settings:
                 return ANY_ADAM
             return "AdamW" if any(g.get("decoupled_weight_decay") for g in groups) else "Adam"

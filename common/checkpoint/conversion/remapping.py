@@ -32,7 +32,7 @@ def remapped(model: SavedModel, rules: Rules) -> SavedModel:
             if slots:
                 new.slots[name] = slots
             for old, marked in (model.as_saved, new.as_saved), (model.in_out, new.in_out):
-                if _only_renames(match) and own[0] in old:
+                if match.only_renames and own[0] in old:
                     marked.add(name)
             if model.trained.issuperset(own):
                 new.trained.add(name)
@@ -43,15 +43,11 @@ def remapped(model: SavedModel, rules: Rules) -> SavedModel:
     return new
 
 
-def _only_renames(match: Match) -> bool:
-    return match == Match(match.own[:1], match.stored[:1])
-
-
 def _arranged(
     model: SavedModel, match: Match, own: list[str]
 ) -> list[tuple[str, StoredTensor, Slots]]:
     weights, states = [model.weights[n] for n in own], [model.slots.get(n, {}) for n in own]
-    if _only_renames(match):
+    if match.only_renames:
         return [(match.stored[0], weights[0], states[0])]
     label = " + ".join(match.own[:3])
     if model.framework != origin.TORCH:

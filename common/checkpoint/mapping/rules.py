@@ -32,6 +32,10 @@ class Match:
     stacked: Side | None = None  # whose first axis counts the experts
     experts: int = 1
 
+    @property
+    def only_renames(self) -> bool:
+        return self == Match(self.own[:1], self.stored[:1])
+
     def names_of(self, expert: int) -> tuple[Sequence[str], Sequence[str]]:
         """The tensors on each side that have values of this expert."""
         own = self.of_expert(self.own, expert, "own")

@@ -14,6 +14,7 @@ from sameloss.common.state.dtypes import HALVES, dtype_of
 from sameloss.common.state.slots import ACCUMULATORS, NO_COUNT, POWERS, powers_after, steps_of
 from sameloss.paddle_cases.backend.live import models, optimizers, tensors
 from sameloss.suite.live.pieces import padded
+from sameloss.suite.live.protocol import places
 
 KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
 NAMES = ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}
@@ -46,7 +47,8 @@ class Access:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, self.kind = optimizer, KINDS[type(optimizer)]
         self._is_adam = isinstance(optimizer, Adam | AdamW)
-        groups = (each for each in optimizer._param_groups if isinstance(each, dict))
+        groups = [each for each in optimizer._param_groups if isinstance(each, dict)]
+        self._places = places([group["params"] for group in groups] or [optimizer._param_groups])
         self._groups = {_name(each): group for group in groups for each in group["params"]}
         # `set_state_dict` keeps what it is given aside until the next step, as NAME_moment1_0.
         waiting = optimizer._accumulators_holder.items()
@@ -61,6 +63,15 @@ class Access:
             return dict.fromkeys(["exp_avg", "exp_avg_sq", *amsgrad], dtype)
         return {"momentum": dtype} if isinstance(self.optimizer, Momentum) else {}
 
+    def place(self, parameter: Any) -> tuple[int, int] | None:
+        return self._places.get(id(parameter))
+
+    def betas(self, parameter: Any) -> tuple[float, ...]:
+        if not self._is_adam:
+            return ()
+        settings = self.optimizer._default_dict | self._groups.get(_name(parameter), {})
+        return tuple(np.asarray(settings[name]).item() for name in ("beta1", "beta2"))
+
     def slots(self, parameter: Any) -> dict[str, Any]:
         names = self.slot_types(parameter)
         found = {name: self._accumulator(parameter, NAMES[name]) for name in names}
@@ -70,7 +81,7 @@ class Access:
         held = [self._accumulator(parameter, name) for name in POWERS]
         if held[0] is None:
             return None
-        powers, betas = tuple(each.item() for each in held), self._betas(parameter)
+        powers, betas = tuple(each.item() for each in held), self.betas(parameter)
         dtype = dtype_of(held[0])
         loaded = _LOADED_STEPS.get(self.optimizer, {}).get(parameter.name)
         if loaded is not None and powers == powers_after(loaded, betas, dtype):
@@ -91,7 +102,7 @@ class Access:
             tensors.assign(tensor, padded(values, tuple(tensor.shape)))
         if self._is_adam and self.slots(parameter):
             dtype = self.slot_types(parameter)["exp_avg"]
-            powers = powers_after(steps or 0, self._betas(parameter), dtype)
+            powers = powers_after(steps or 0, self.betas(parameter), dtype)
             for name, power in zip(POWERS, powers, strict=True):
                 tensors.assign(self._accumulator(parameter, name), np.array([power], dtype))
             _LOADED_STEPS.setdefault(self.optimizer, {})[parameter.name] = steps or 0
@@ -127,10 +138,6 @@ class Access:
             name = f"{self.optimizer._name}_{name}"
         live = self.optimizer._accumulators.get(name, {}).get(owner)
         return self._waiting.get(f"{owner}_{name}") if live is None else live
-
-    def _betas(self, parameter: Any) -> tuple[float, ...]:
-        settings = self.optimizer._default_dict | self._groups.get(_name(parameter), {})
-        return tuple(np.asarray(settings[name]).item() for name in ("beta1", "beta2"))
 
 
 def _name(parameter: Any) -> str:

@@ -18,7 +18,7 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 
 from sameloss.common.arrays import Shape
 from sameloss.common.state.keys import Role
-from sameloss.suite.live.protocol import ModelTensor, Settings
+from sameloss.suite.live.protocol import LayerKind, ModelTensor, Settings
 
 LAYER = nn.Layer
 STAGE1 = dygraph_sharding_optimizer.DygraphShardingOptimizer
@@ -91,6 +91,14 @@ def neutral(layer: Any, name: str, tensor: Any) -> ModelTensor:
     shape = tuple(tensor.shape[::-1]) if transposed else _shape(layer, name, tensor)
     is_buffer = name in layer._buffers or ours in STATISTICS.values()
     return ModelTensor(ours, layer, tensor, shape, transposed, is_buffer)
+
+
+def kind_of(entry: ModelTensor) -> LayerKind | None:
+    if entry.transposed:
+        return LayerKind.LINEAR
+    if isinstance(entry.layer, nn.Embedding | meta_parallel.VocabParallelEmbedding):
+        return LayerKind.EMBEDDING
+    return LayerKind.RESHAPED if isinstance(entry.layer, nn.LayerNorm | nn.Bilinear) else None
 
 
 def fused_names(entry: ModelTensor) -> list[str]:

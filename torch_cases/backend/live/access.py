@@ -11,6 +11,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError, require
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.slots import TORCH_SLOTS
+from sameloss.suite.live.protocol import places
 from sameloss.torch_cases.backend.live import optimizers, tensors
 
 
@@ -33,6 +34,7 @@ class Access:
     def __init__(self, optimizer: Any) -> None:
         self.optimizer, groups = optimizer, optimizer.param_groups
         self._groups = {id(each): group for group in groups for each in group["params"]}
+        self._places = places([group["params"] for group in groups])
         if isinstance(optimizer, optim.SGD):
             self.kind = "SGD with momentum" if any(g["momentum"] for g in groups) else "SGD"
         else:
@@ -46,6 +48,12 @@ class Access:
         else:
             names = ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if group["amsgrad"] else [])
         return dict.fromkeys(names, dtype_of(parameter))
+
+    def place(self, parameter: Any) -> tuple[int, int] | None:
+        return self._places.get(id(parameter))
+
+    def betas(self, parameter: Any) -> tuple[float, ...]:
+        return tuple(map(float, self._groups[id(parameter)].get("betas", ())))
 
     def slots(self, parameter: Any) -> dict[str, Any]:
         state = optimizers.slots(self.optimizer, parameter)

@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from sameloss.common.state.keys import Role
 from sameloss.common.state.wrappers import LAYER_WRAPPERS
-from sameloss.suite.live.protocol import ModelTensor, Settings
+from sameloss.suite.live.protocol import LayerKind, ModelTensor, Settings
 from sameloss.torch_cases.backend.live import hook_states, precision
 from sameloss.torch_cases.backend.live.adapters import deepspeed, megatron, pipelining
 
@@ -65,6 +65,14 @@ def neutral(layer: Any, name: str, tensor: Any) -> ModelTensor:
     transposed = name == "weight" and _stores_in_out(layer)
     shape = shape[::-1] if transposed else shape
     return ModelTensor(name, layer, tensor, shape, transposed, name in layer._buffers)
+
+
+def kind_of(entry: ModelTensor) -> LayerKind | None:
+    if entry.transposed or isinstance(entry.layer, nn.Linear | nn.MultiheadAttention):
+        return LayerKind.LINEAR
+    if isinstance(entry.layer, nn.Embedding | nn.EmbeddingBag):
+        return LayerKind.EMBEDDING
+    return LayerKind.RESHAPED if isinstance(entry.layer, nn.LayerNorm | nn.Bilinear) else None
 
 
 def fused_names(entry: ModelTensor) -> list[str]:
