@@ -77,7 +77,8 @@ class Holdings:
     def accumulated(self) -> Iterator[Held]:
         """Yield the gradients that the models' parameters have."""
         for owner in self._placing.owners():
-            if (gradient := self.reader.gradient(owner)) is not None:
+            gradient = self._placing.gradients.get(id(owner), self.reader.gradient(owner))
+            if gradient is not None:
                 yield from self._like(owner, gradient, Role.GRADIENT)
 
     def gradients(self) -> Iterator[Held]:
@@ -85,8 +86,8 @@ class Holdings:
         stepped = {id(p): p for state in self.placed_states() for p in state.parameters}
         for tensor in stepped.values():
             # An optimizer may step on a view of a parameter, which is given a gradient of its own.
-            gradient = self.reader.gradient(tensor) if tensor.is_leaf else tensor.grad
-            if gradient is not None:
+            own = self.reader.gradient(tensor) if tensor.is_leaf else tensor.grad
+            if (gradient := self._placing.gradients.get(id(tensor), own)) is not None:
                 yield from self._like(tensor, gradient, Role.GRADIENT)
 
     def gradients_of(self, gradients: Gradients) -> Iterator[Held]:
