@@ -20,7 +20,7 @@ def images(step):
     return random.randn(8, 3, 64, 64).astype("float32"), random.randint(1000, size=8)
 
 
-def main(build, update, mapping=None):
+def main(build, update, mapping=None, prints=True):
     parser = argparse.ArgumentParser()
     parser.add_argument("--first", type=int, default=1, help="the first step")
     parser.add_argument("--last", type=int, default=6, help="the last step")
@@ -33,6 +33,8 @@ def main(build, update, mapping=None):
     if options.load:
         sameloss.load_portable(options.load, model, optimizer, mapping=mapping)
     for step in range(options.first, options.last + 1):
-        print(f"step {step}: loss {update(model, optimizer, step):.6f}")
+        loss = update(model, optimizer, step)
+        if prints:
+            print(f"step {step}: loss {loss:.6f}")
     if options.save:
         sameloss.save_portable(options.save, model, optimizer, mapping=mapping)

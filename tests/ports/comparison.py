@@ -44,8 +44,8 @@ def norm(arrays):
 class Original:
     """Trains what `start` builds, and saves it on the way to `self.saved`."""
 
-    def __init__(self, start, folder):
-        self.saved, self._end = folder / "saved", folder / "end"
+    def __init__(self, start, folder, last=LAST):
+        self.saved, self._end, self._last = folder / "saved", folder / "end", last
         run = start()
         run.train(1, SAVE_AT)
         run.save(self.saved)
@@ -88,7 +88,7 @@ class Original:
         return found | {"running_var": variances}
 
     def _finish(self, run):
-        losses = np.array(run.train(SAVE_AT + 1, LAST))
+        losses = np.array(run.train(SAVE_AT + 1, self._last))
         run.save(self._end)
         run.close()
         return {"losses": {"": losses}, **tensors_in(self._end)}

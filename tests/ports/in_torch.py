@@ -170,6 +170,13 @@ def gpt2_linear():
     return Run(nn.ModuleDict({"a": Conv1D(4, 4)}))
 
 
+def llama():
+    """The sharded example's model, in one process."""
+    trainer = importlib.import_module("torch_llama")
+    model = trainer.build()
+    return Run(model, trainer.optimizer_of(model), trainer.update)
+
+
 def with_extra_state():
     class Extra(nn.Linear):
         def get_extra_state(self):
