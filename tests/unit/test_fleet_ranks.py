@@ -92,6 +92,13 @@ def test_a_missing_rank_is_named(sample, command, name, lost, told):
     assert (status, told in error) == (2, True), error
 
 
+def test_the_weights_whose_state_may_be_lost_with_the_last_rank_are_noted(sample):
+    folder = sample("v1")
+    assert "no rank has optimizer state" not in "".join(opened(folder).notes)
+    shutil.rmtree(folder / "mp_00_sharding_02_pp_00")
+    assert "no rank has optimizer state for " in "".join(opened(folder).notes)
+
+
 def test_a_rank_of_an_earlier_save_is_not_joined(sample):
     folder = sample("phi3-loaded")
     shutil.copy(folder / "model_state.tp01.pdparams", folder / "model_state.tp02.pdparams")
@@ -195,7 +202,7 @@ def test_a_shared_layers_own_weights_are_dropped_only_if_they_are_idle(sample):
         file = folder / f"optimizer.rank{rank}.pdopt"
         state = {"embedding_2.w_0_moment1_0": np.ones((4, 11), "float32")}
         file.write_bytes(pickle.dumps(pickle.loads(file.read_bytes()) | state))
-    assert "places.weight is not joined: several stages" in opened(folder).unjoined[0]
+    assert "places.weight, as several stages" in opened(folder).unjoined[0]
     for file in folder.glob("*.pdopt"):
         file.unlink()
     found = opened(folder)

@@ -31,6 +31,7 @@ LAYOUTS = {
     "tp2-pp2-v1": "folders tp2 pp2 sharding2 micro2",
     "tp2-pp2-v2": "folders tp2 pp2 sharding2 micro2 v2 main_grad small_buffers",
     "v1": "folders sharding3",
+    "fusion": "folders sharding2 fusion",
     "v2": "folders sharding3 v2 main_grad",
     "v2-masters": "folders tp2 sharding2 v2 half",
     "virtual": "places pp3 chunks2 micro6",
@@ -100,7 +101,7 @@ for name, layout in chosen(LAYOUTS).items():
             {key.replace("shared_layers.embed", "0"): values for key, values in each.items()}
             for each in (weights, state)
         )
-    if name == "layers-virtual":
+    if name in ("layers-virtual", "fusion"):  # their optimizers cannot be joined
         state, mapping = {}, '[files]\noptimizer = ""\n'
     same = {} if size("pp") > 1 else {"head.table": "shared_layers.embed.tokens.weight"}
     note_joined(name, weights, state, ["weights", "optimizer"], same, mapping)

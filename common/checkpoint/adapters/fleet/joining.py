@@ -170,6 +170,13 @@ def _list(
                 weights.paddle_names[name] = parameter.own
     if lacking := [each.names[0] for each in whole if each.names[0] not in weights.tensors]:
         job.notes.append(f"No file in {job.folder} has {abridged(lacking)}, which {META} lists.")
+    is_counted = "shard" in job.records.degrees or not {"shard", "rank"} & set(saved[-1].axes)
+    bare = [e.names[0] for e in whole if len(e.slots) == 1 and e.own.endswith((".w_0", ".b_0"))]
+    if state.tensors and bare and not is_counted:
+        job.notes.append(
+            f"In {job.folder}, no rank has optimizer state for {abridged(bare)}. Unless that was "
+            "frozen, the files of the last sharding rank are missing."
+        )
     files.parts[min(saved[0].files.values())].notes += dict.fromkeys(job.notes)
     for each, name, contents in zip(saved, names, (weights, state), strict=False):
         if contents.tensors:
@@ -178,7 +185,7 @@ def _list(
     files.unusable += job.replicas.faults()
     files.unjoined += job.unjoined
     for reason, left in job.left.items():
-        files.unjoined.append(f"In {job.folder}, {abridged(list(left))} is not joined: {reason}.")
+        files.unjoined.append(f"Not joined in {job.folder}: {abridged(list(left))}, as {reason}.")
 
 
 def _rounded(master: StoredTensor) -> Array:
