@@ -49,11 +49,11 @@ class _Save:
 
     def join(self) -> None:
         if reason := self._obstacle():
-            self.files.unjoined.append(f"The files in {self.folder} are not joined: {reason}.")
+            self.files.leave(f"The files in {self.folder} are not joined: {reason}.")
             return
         (models,), (optimizers,) = self.models, self.optimizers
         if stale := [name for name in self.parts if self.folder / name not in models | optimizers]:
-            self.files.unjoined.append(
+            self.main.notes.append(
                 f"Not joined, since another save left it: {abridged(stale)} in {self.folder}."
             )
         if optimizers:
@@ -114,9 +114,10 @@ class _Save:
         partitions = Partitions(optimizers, groups, lambda name: _key(name, saved))
         masters, state = partitions.take_masters(), partitions.take_state(self.replicas)
         if state is None:
-            self.files.unjoined.append(
+            self.files.leave(
                 f"The optimizer's state in {self.folder} is not joined: it is not one number for "
-                "each weight, as in a quantized optimizer."
+                "each weight, as in a quantized optimizer.",
+                is_optimizer=True,
             )
         optimizer = self.files.whole(self.folder, OPTIMIZER)
         optimizer.add(state or Contents())
@@ -170,9 +171,10 @@ class _Save:
         """Nothing is split, and the optimizer knows its parameters only by their numbers."""
         saved = below(self.main, "optimizer.")
         if has(saved, "fp32_groups_flat."):
-            self.files.unjoined.append(
+            self.files.leave(
                 f"The optimizer's state in {self.folder} is not joined: without ZeRO, the file "
-                "does not say which parameters are in its flat groups."
+                "does not say which parameters are in its flat groups.",
+                is_optimizer=True,
             )
             return
         inner = SAVED if has(saved, SAVED) else ""

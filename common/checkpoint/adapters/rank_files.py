@@ -23,6 +23,7 @@ class RankFiles:
     storage: Storage  # what the user's mapping says
     unusable: list[str] = field(default_factory=list)  # such as replicas that differ
     unjoined: list[str] = field(default_factory=list)  # what stays in pieces, and what would help
+    unjoined_optimizers: list[str] = field(default_factory=list)  # those that spare the weights
     writer: str = ""  # the library, if an adapter knows it
     joined: set[Path] = field(default_factory=set)  # the keys of `parts` that `whole` has made
 
@@ -30,3 +31,9 @@ class RankFiles:
         """Where to list the whole tensors of a folder of ranks, such as its MODEL."""
         self.joined.add(folder / name)
         return self.parts.setdefault(folder / name, Contents())
+
+    def leave(self, reason: str, is_optimizer: bool = False) -> None:
+        """Say what is not joined. If it is only an optimizer's state, the weights can be used."""
+        self.unjoined.append(reason)
+        if is_optimizer:
+            self.unjoined_optimizers.append(reason)

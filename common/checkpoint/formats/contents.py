@@ -121,6 +121,20 @@ def _by_rows(shard: Shard) -> Iterator[Shard]:
         yield Shard("", replace(region, offset=offset, box=rows.shape), rows)
 
 
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one rank's file has of a tensor that knows its place, such as a DTensor."""
+
+    dtype: str
+    whole: Shape
+    boxes: dict[Region, StoredTensor] = field(default_factory=dict)
+    ranks: int = 1  # how many share the tensor
+    place: Shape = ()  # this rank's among them
+    obstacle: str = ""  # why its values cannot be placed
+
+
 @dataclass
 class Contents:
     """Tensors and plain values, under the checkpoint's own names."""
@@ -133,9 +147,10 @@ class Contents:
     # How the names start in each dictionary that holds tensors, as `model.` in {"model": {...}}.
     containers: set[str] = field(default_factory=set)
     paddle_names: dict[str, str] = field(default_factory=dict)  # such as `linear_0.w_0`
-    # These two are about one file or index, so `add` does not pass them on.
+    # These are about one file or index, so `add` does not pass them on.
     empty_mappings: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)  # tensors that two shards disagree on
+    pieces: dict[str, Piece] = field(default_factory=dict)
 
     def free_name(self, name: str) -> str:
         """Make a name unique, since two paths into nested data may spell one, as 3 and "3" do."""

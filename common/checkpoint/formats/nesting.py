@@ -3,12 +3,13 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from sameloss.common.checkpoint.formats.contents import Contents, Inert, StoredTensor, Value
+from sameloss.common.checkpoint.formats.contents import Contents, Inert, Piece, StoredTensor, Value
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
 from sameloss.common.checkpoint.formats.unpickling import Record
 from sameloss.common.checkpoint.formats.views import MAX_AXES, Extent, View, numpy_type
@@ -72,10 +73,19 @@ def numpy_array(record: Any, source: Extent) -> View | None:
 
 
 class Flattener:
-    """Lists nested data, saved in `source`, by name. `tensor_of` finds a framework's tensors."""
+    """Lists nested data, saved in `source`, by name. `tensor_of` finds a framework's tensors.
 
-    def __init__(self, source: Extent, tensor_of: Callable[[Any], Found]) -> None:
+    It adds to `pieces`, by the record's id, where the values of a rank's tensor belong.
+    """
+
+    def __init__(
+        self,
+        source: Extent,
+        tensor_of: Callable[[Any], Found],
+        pieces: Mapping[int, Piece] = MappingProxyType({}),
+    ) -> None:
         self.contents, self.source, self.tensor_of = Contents(), source, tensor_of
+        self._pieces = pieces
         self._text = min(SPARE_TEXT + GROWTH * source.length, MAX_TEXT)
         self._bytes = SPARE_BYTES + GROWTH * source.length
         self._parents: list[int] = []
@@ -125,6 +135,9 @@ class Flattener:
                 text = "" if key is ... else self._key(key)
                 self._visit(f"{name}.{text}" if name and text else name + text, child)
             self._parents.pop()
+        if piece := self._pieces.get(id(saved)):
+            self._spend(40 * len(piece.boxes))
+            self.contents.pieces[name] = piece
 
     def _key(self, key: Any) -> str:
         if isinstance(key, tuple):

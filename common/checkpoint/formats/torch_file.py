@@ -21,7 +21,7 @@ from sameloss.common.checkpoint.formats.views import Extent, numpy_type, reading
 from sameloss.common.errors import CheckpointError
 
 OLD_MAGIC = 0x1950A86A20F9469CFC6C
-SHARDS = "An entry with `part_of` is one rank's part of a tensor. The parts are not joined."
+SHARDS = "An entry with `part_of` is one rank's part of a tensor."
 
 
 def recognises(path: Path) -> bool:
@@ -50,7 +50,7 @@ def read_part(part: Extent) -> Contents:
         is_zip = window.read(4) == ZIP
         saved, storages, records = (_zip if is_zip else _old)(window, part.path)
         finder = TensorFinder(storages)
-        contents = Flattener(part, finder.find).flatten(saved)
+        contents = Flattener(part, finder.find, finder.pieces).flatten(saved)
     if finder.has_shards:
         contents.notes.append(SHARDS)
     contents.files[part.path] = "torch.save" if is_zip else "torch.save (no zip)"

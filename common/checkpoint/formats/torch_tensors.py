@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from sameloss.common.arrays import Array
-from sameloss.common.checkpoint.formats.contents import Inert, Placeholder
+from sameloss.common.arrays import Array, Shape
+from sameloss.common.checkpoint.formats import torch_pieces
+from sameloss.common.checkpoint.formats.contents import Inert, Piece, Placeholder
 from sameloss.common.checkpoint.formats.nesting import Found
 from sameloss.common.checkpoint.formats.refusals import UnsupportedError
-from sameloss.common.checkpoint.formats.unpickling import Record, text
+from sameloss.common.checkpoint.formats.unpickling import Record, attributes, text
 from sameloss.common.checkpoint.formats.views import Extent, View, numpy_type
 from sameloss.common.state.dtypes import BITS
 
@@ -66,17 +67,21 @@ class TensorFinder:
     def __init__(self, storages: Mapping[str, Extent]) -> None:
         self.storages = storages
         self.has_shards = False  # whether it met one rank's part of a tensor
+        self.pieces: dict[int, Piece] = {}  # by the id of each one's record
 
     def find(self, saved: Any) -> Found:
         if not isinstance(saved, Record):
             return None
         name, arguments = saved.name, saved.arguments
         if name in HOLDERS:
-            return self.find(arguments[0])
+            found = self.find(arguments[0])
+            if piece := self.pieces.get(id(arguments[0])):
+                self.pieces[id(saved)] = piece
+            return found
         if name == SUBCLASS:
             name, arguments, state = getattr(arguments[0], "name", ""), *arguments[2:4]
             if name == WRAPPER:
-                return self._wrapper(arguments, state)
+                return self._wrapper(saved, arguments, state)
         if name == META:
             return Placeholder(f"{_dtype(arguments[0])} {list(arguments[1])} on the meta device")
         if name in LAZY:
@@ -98,48 +103,41 @@ class TensorFinder:
             raise UnsupportedError(f"a tensor of {dtype} has its {deferred[0]} bit set")
         return replace(view, then=partial(_resolved, dtype, deferred)) if deferred else view
 
-    def _wrapper(self, arguments: tuple[Any, ...], state: Any) -> Found:
+    def _wrapper(self, saved: Record, arguments: tuple[Any, ...], state: Any) -> Found:
         """A subclass that keeps its values in other tensors."""
-        kind, shape = arguments[0].name.rpartition(".")[2], tuple(arguments[2])
+        kind, dtype = arguments[0].name.rpartition(".")[2], _dtype(arguments[1])
+        shape = tuple(arguments[2])
         if kind == "ShardedTensor":
-            return self._sharded(shape, [_attributes(each.state) for each in state[0]])
+            return self._sharded(saved, dtype, shape, state)
         if kind == "DTensor":
-            return self._distributed(shape, _attributes(state))
-        return {
-            ...: Inert(f"{kind} of {_dtype(arguments[1])} {list(shape)}"),
-            **_attributes(state),
-        }
+            return self._distributed(saved, dtype, shape, attributes(state))
+        return {...: Inert(f"{kind} of {dtype} {list(shape)}"), **attributes(state)}
 
-    def _distributed(self, shape: tuple[int, ...], attributes: dict[Any, Any]) -> Found:
-        local = self.find(attributes["_local_tensor"])
-        placements = _attributes(attributes["_spec"].state)["placements"]
-        is_summand = any("Partial" in each.name for each in placements)
+    def _distributed(self, saved: Record, dtype: str, shape: Shape, own: dict[Any, Any]) -> Found:
+        local, spec = self.find(own["_local_tensor"]), attributes(own["_spec"].state)
+        self.pieces[id(saved)] = torch_pieces.of_dtensor(dtype, shape, local, spec)
+        is_summand = any("Partial" in each.name for each in spec["placements"])
         if isinstance(local, View) and local.shape == shape and not is_summand:
             return local
         self.has_shards = True
-        return {...: attributes["_local_tensor"], "part_of": shape, "placements": placements}
+        return {...: own["_local_tensor"], "part_of": shape, "placements": spec["placements"]}
 
-    def _sharded(self, shape: tuple[int, ...], shards: list[dict[Any, Any]]) -> Found:
-        parts = {}
-        for shard in shards:
-            if isinstance(local := self.find(shard["tensor"]), View) and local.shape == shape:
+    def _sharded(self, saved: Record, dtype: str, shape: Shape, state: Any) -> Found:
+        own = [attributes(each.state) for each in state[0]]
+        offsets = [tuple(map(int, attributes(e["metadata"].state)["shard_offsets"])) for e in own]
+        shards = [(at, self.find(each["tensor"])) for at, each in zip(offsets, own, strict=True)]
+        group = attributes(state[2].state)
+        self.pieces[id(saved)] = torch_pieces.of_sharded_tensor(dtype, shape, shards, group)
+        for _, local in shards:
+            if isinstance(local, View) and local.shape == shape:
                 return local
-            offsets = _attributes(shard["metadata"].state)["shard_offsets"]
-            parts[f"at{list(map(int, offsets))}"] = shard["tensor"]
         self.has_shards = True
+        parts = {f"at{list(at)}": each["tensor"] for at, each in zip(offsets, own, strict=True)}
         return {**parts, "part_of": shape}
 
 
 def _dtype(saved: Any) -> str:
     return text(saved.name).removeprefix("torch.")
-
-
-def _attributes(state: Any) -> dict[Any, Any]:
-    """An object's state is its `__dict__`, or that and its slots, or something of its own."""
-    parts = state if isinstance(state, tuple) else (state,)
-    if all(isinstance(each, dict | None) for each in parts):
-        return {key: value for each in parts for key, value in (each or {}).items()}
-    return {"state": state}
 
 
 def _resolved(dtype: str, deferred: list[str], values: Array) -> Array:

@@ -217,3 +217,11 @@ def text(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError("a name is no text")
     return name
+
+
+def attributes(state: Any) -> dict[Any, Any]:
+    """An object's state is its `__dict__`, or that and its slots, or something of its own."""
+    parts = state if isinstance(state, tuple) else (state,)
+    if all(isinstance(each, dict | None) for each in parts):
+        return {key: value for each in parts for key, value in (each or {}).items()}
+    return {"state": state}

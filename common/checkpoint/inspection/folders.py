@@ -114,6 +114,7 @@ def read_all(root: Path, storage: Storage, without: Collection[Path] = ()) -> Ch
         found.unusable += usability.conflicts_in(path, part)
     found.unusable += files.unusable
     found.unjoined, found.writer = files.unjoined, files.writer
+    found.unjoined_weights = [e for e in files.unjoined if e not in files.unjoined_optimizers]
     if not usability.has_flat_weights(found.contents):
         # A joined model holds the values that an emptied one beside it lacks.
         models = {

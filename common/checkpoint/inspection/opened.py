@@ -22,6 +22,7 @@ class Checkpoint:
     foreign: dict[Path, RefusedError] = field(default_factory=dict)  # `others` with tensors
     unusable: list[str] = field(default_factory=list)  # why a model in it cannot be loaded
     unjoined: list[str] = field(default_factory=list)  # what stays in each rank's pieces, and why
+    unjoined_weights: list[str] = field(default_factory=list)  # those not just of an optimizer
 
     about: ModelManifest | None = None  # if it is a portable model
 
