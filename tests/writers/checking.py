@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -63,7 +64,8 @@ def _check_contents(path, loaded, command):
         tensors[name] = [tensor.dtype, list(tensor.shape), hashlib.sha256(raw).hexdigest()]
     # The loaders' objects are not looked into, and may hold further tensors.
     assert {name: tensors.get(name) for name in loaded["tensors"]} == loaded["tensors"], path
-    assert len(tensors) == len(loaded["tensors"]), (path, tensors.keys() - loaded["tensors"].keys())
+    further = tensors.keys() - loaded["tensors"].keys()
+    assert all(re.match(facts.get("others", "$"), name) for name in further), (path, further)
     values = {name: found["values"].get(name, "absent") for name in loaded["values"]}
     assert values == loaded["values"], path
     found["state"] = [kind for kind, is_there in found["state"].items() if is_there]

@@ -20,6 +20,7 @@ from sameloss.common.checkpoint.mapping.storage import Storage
 from sameloss.common.checkpoint.store import LATEST
 from sameloss.common.errors import CheckpointError
 
+POINTERS = (LATEST, "latest_checkpointed_iteration.txt")  # the second is Megatron's and verl's
 SAVED = re.compile(r"\.(pth?|ckpt|safetensors|pdparams|pdopt|bin|tar)$", re.I)
 
 
@@ -62,18 +63,18 @@ def open_run(path: Path) -> Run | None:
         return None
     entries = sorted(visible(path), key=_by_number)
     numbered = _numbered(path, entries)
-    is_pointer = _is_pointer(path / LATEST)
-    if not numbered and (not is_pointer or holds_checkpoint(path)):
+    pointer = next((path / name for name in POINTERS if _is_pointer(path / name)), None)
+    if not numbered and (not pointer or holds_checkpoint(path)):
         return None
     run = Run(path, notes=hidden_note(path))
     run.members = [
         Member(each.name, each, bool(names.NUMBERED.search(each.name))) for each in numbered
     ]
     taken = set(numbered)
-    if is_pointer:
-        taken.add(path / LATEST)
+    if pointer:
+        taken.add(pointer)
         try:
-            run.latest = _target(path / LATEST, entries)
+            run.latest = _target(pointer, entries)
         except CheckpointError as error:
             run.damage.append(str(error))
     rest = [each for each in entries if each not in taken]
@@ -128,7 +129,7 @@ def _target(pointer: Path, entries: list[Path]) -> Path:
         text = head(pointer, 4096).decode("utf-8-sig", "replace").strip()
     folder, parts = pointer.parent, Path(text).parts
     by_name = {each.stem: each for each in entries} | {each.name: each for each in entries}
-    del by_name[LATEST]
+    del by_name[pointer.name]
     # The start of a full path is out of date once the run has moved.
     for at, name in enumerate(parts):
         if name in by_name and os.path.exists(by_name[name].joinpath(*parts[at + 1 :])):

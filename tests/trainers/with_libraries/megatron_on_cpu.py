@@ -51,7 +51,7 @@ class Training:
         state.initialize_model_parallel(tp, pp, chunks, expert_model_parallel_size=ep)
         dtype = torch.bfloat16 if half else torch.float32
         config = part("transformer").TransformerConfig(
-            num_layers=4,
+            num_layers=more.pop("num_layers", 4),
             hidden_size=16,
             ffn_hidden_size=10,
             num_attention_heads=4,
