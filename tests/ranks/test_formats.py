@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from writers.checking import check_all, check_joined, write
+from writers.resealing import change_tensor
 
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 
@@ -24,7 +25,7 @@ def written(tmp_path_factory):
 
 
 @pytest.mark.slow_except("torch", "paddle")
-@pytest.mark.parametrize("script", ["torch", "paddle", "trainers"])
+@pytest.mark.parametrize("script", ["torch", "paddle", "trainers", "torch_ranks"])
 def test_every_value_is_what_the_own_loader_gives(written, script, command, tmp_path):
     check_all(written(script), command, tmp_path)
 
@@ -74,6 +75,40 @@ def test_one_ranks_dtensors_and_sharded_tensors_show_as_tensors(written, command
     right = {"copied": table, "columns": table[:, 3:], "sharded.at[2, 0]": np.full((2, 3), 2)}
     np.testing.assert_equal({name: each.read() for name, each in contents.tensors.items()}, right)
     assert [contents.values[f"{n}.part_of"] for n in ("columns", "sharded")] == [[7, 5], [4, 3]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "told", "spares_the_weights"),
+    [
+        ("partial", "sum cannot be joined: it has the placement Partial", False),
+        ("stages", "different tensors under the name state.0.exp_avg", True),
+        ("verl-fsdp1", "as with FSDP1's flat parameters", True),
+    ],
+)
+def test_what_cannot_be_placed_stays_in_pieces(written, name, told, spares_the_weights):
+    found = open_checkpoint(written("torch_ranks") / name)
+    assert (found.errors, found.unusable, len(found.unjoined)) == ([], [], 1)
+    assert (told in found.unjoined[0], not found.unjoined_weights) == (True, spares_the_weights)
+    whole = [each for each in found.contents.tensors if "_rank" not in each]
+    assert whole and all(each.endswith(("weight", "bias", "shift")) for each in whole)
+
+
+@pytest.mark.slow
+def test_a_pipelines_missing_last_stage_is_named(written, command, tmp_path):
+    for rank in (0, 1):
+        shutil.copy(written("torch_ranks") / f"stages/model_rank{rank}.pt", tmp_path)
+    status, _, error = command("inspect", tmp_path)
+    assert (status, "model_rank2.pt is missing" in error) == (2, True)
+
+
+@pytest.mark.slow
+def test_hsdps_replicas_that_differ_are_named(written, command, tmp_path):
+    copy = shutil.copytree(written("torch_ranks") / "hsdp", tmp_path / "hsdp")
+    change_tensor(copy / "rank_3/model.pt", "1.weight")
+    status, output, _ = command("inspect", copy)
+    told = f"1.weight differ between {copy}/rank_1/model.pt and {copy}/rank_3/model.pt"
+    assert (status, told in output) == (1, True)
 
 
 def test_paddles_tensors_in_a_plain_pickle_are_those_of_its_own_save(written, command):
@@ -139,5 +174,6 @@ def test_a_trainers_checkpoint_converts_for_both_loaders(written, command, pytho
 @pytest.mark.slow
 def test_spoiled_files_give_no_traceback_no_hang_and_no_huge_allocation(written, python):
     folders = *map(written, ("torch", "paddle", "trainers")), "tests/samples/fleet"
+    folders += ("tests/samples",)
     done = python("tests/writers/fuzzing.py", 0, 400, *folders, OPENBLAS_NUM_THREADS="1")
     assert done.returncode == 0, done.stdout[-200:] + done.stderr[-3000:]

@@ -85,6 +85,15 @@ def main():
         groups = [{"lr": group["lr"], "betas": group["betas"]} for group in inner[0].param_groups]
         return {"state": as_saved(state) | as_saved(steps), "param_groups": groups}
 
+    def with_own_step(optimizer, weight, tensors):
+        """The distributed optimizer has loaded the count, but with Torch's Adam it asks again."""
+        own = optimizer._get_main_param_and_optimizer_states(weight)
+        set_state(optimizer, weight, {"step": own["step"]} | tensors)
+
+    distributed = megatron.optimizers.DistributedOptimizer
+    set_state = distributed._set_main_param_and_optimizer_states
+    distributed._set_main_param_and_optimizer_states = with_own_step
+
     def load(_):
         for name, training, metadata, folder in each_training(is_split=False):
             training.step(5)  # so that the optimizer has a state to load into
@@ -94,7 +103,9 @@ def main():
             training.load_weights(loaded)
             parts = {"": as_saved(training.chunks[0].state_dict())}
             parts[""].pop("output_layer._extra_state")  # which Megatron does not save
-            if dense := loaded.get("optimizer", {}).pop(0, None):  # the experts had a second optimizer
+            if dense := loaded.get("optimizer", {}).pop(
+                0, None
+            ):  # the experts had a second optimizer
                 own = loaded["optimizer"]
                 own["state"]["common_step"] = dense["state"]["common_step"]
                 for group, saved in zip(own["param_groups"], dense["param_groups"], strict=False):

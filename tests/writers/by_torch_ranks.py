@@ -3,6 +3,8 @@
 What is noted comes from `full_tensor`, and for FSDP1 from its own full state.
 """
 
+from collections import OrderedDict
+
 import torch
 import torch.distributed as dist
 from in_torch import on_ranks
@@ -116,7 +118,19 @@ def with_fsdp1(rank):
                 save(name, files, whole | {"optimizer/": moments}, parameters=45, step=2)
 
 
+def in_two_stages(rank):
+    """Each stage's optimizer numbers its parameters from 0."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    torch.manual_seed(rank // 2)
+    stage = nn.Sequential(OrderedDict({f"layer{rank // 2}": nn.Linear(3, 3)}))
+    optimizer = trained(fsdp.fully_shard(stage, mesh=mesh["dp"])).state_dict()
+    dist.all_gather_object(stages := [None] * RANKS, full(stage.state_dict()))
+    files = {f"optimizer_rank{rank}.pt": optimizer, f"model_rank{rank}.pt": stage.state_dict()}
+    save("stages", files, {"": stages[0] | stages[-1]}, others="optimizer_rank")
+
+
 def write(rank):
+    in_two_stages(rank)
     with_fsdp2(rank)
     placed_by_hand(rank)
     with_fsdp1(rank)

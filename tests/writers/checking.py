@@ -32,7 +32,7 @@ def check_all(out, command, scratch):
     assert notes
     for note in notes:
         path, loaded = out / note.stem.replace(":", "/"), json.loads(note.read_text())
-        _check_contents(path, loaded, command)
+        check_contents(path, loaded, command)
         _check_damage(path, loaded["facts"], command, scratch / note.stem / path.name)
 
 
@@ -54,7 +54,7 @@ def check_joined(note):
     assert set(found.contents.files) >= {p for p in path.rglob("*.pd*") if p.is_file()}, path
 
 
-def _check_contents(path, loaded, command):
+def check_contents(path, loaded, command):
     status, output, error = command("inspect", path, "--json")
     assert (status, error) == (0, ""), path
     found, facts, tensors = json.loads(output), loaded["facts"], {}
@@ -72,6 +72,7 @@ def _check_contents(path, loaded, command):
     for fact in facts.keys() & found.keys():
         assert found[fact] == facts[fact], (path, fact)
     assert found["format"].startswith(facts.get("writer", "")), path
+    return found
 
 
 def _check_damage(path, facts, command, copy):

@@ -8,6 +8,8 @@ allocation, and if a zip with checksums is called whole though its contents chan
 
 import contextlib
 import io
+import pickle
+import pickletools
 import random
 import resource
 import shutil
@@ -17,11 +19,32 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+from resealing import is_pickle, resealed
+
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
 from sameloss.suite.cli.main import main
 
 SECONDS, MEMORY = 20, 2 << 30
 EDGES = [b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x00" * 8, b"9999999999", b"-1", b"[" * 9999]
+CONSTANTS = ("BININT", "BININT1", "BININT2", "BINUNICODE", "BINGET", "NONE", "NEWTRUE", "NEWFALSE")
+ODD = (
+    0,
+    1,
+    2,
+    5,
+    -1,
+    1 << 20,
+    1 << 31,
+    1 << 47,
+    1 << 70,
+    0.5,
+    float("nan"),
+    None,
+    True,
+    "",
+    (),
+    [],
+)
 
 
 def spoiled(content, chance):
@@ -38,6 +61,16 @@ def spoiled(content, chance):
         else:
             content[at : at + (len(piece) or size)] = piece
     return bytes(content)
+
+
+def misstated(pickled, chance):
+    """Change one number or text, so that the pickle can still be followed."""
+    found = list(pickletools.genops(pickled))
+    places = [n for n, (op, _, _) in enumerate(found) if op.name in CONSTANTS]
+    at, other = chance.choice(places), chance.choice(places)
+    odd = pickle.dumps(chance.choice(ODD), 2)[2:-1].removesuffix(b"q\0")
+    new = chance.choice((odd, pickled[found[other][2] : found[other + 1][2]]))
+    return pickled[: found[at][2]] + new + pickled[found[at + 1][2] :]
 
 
 def run(*arguments):
@@ -61,12 +94,16 @@ def fuzz(seed, rounds, folders, scratch):
     for number in range(rounds):
         path, copy, mapping, file, kind = targets[number % len(targets)]
         content = file.read_bytes()
-        file.write_bytes(spoiled(content, chance))
+        # With a checksum that matches, the damage reaches what joins the ranks' files.
+        if is_resealed := kind == "torch.save" and chance.random() < 0.5:
+            file.write_bytes(resealed(content, is_pickle, lambda raw: misstated(raw, chance)))
+        else:
+            file.write_bytes(spoiled(content, chance))
         print(f"round {number}: {file}", flush=True)
         statuses[status := run("inspect", copy, *mapping, *["--json"] * chance.randrange(2))] += 1
         if status < 2:
             has_checksums = kind == "torch.save" or file.match("dcp/*.distcp")
-            assert run("diff", path, copy) == 0 or not has_checksums
+            assert run("diff", path, copy) == 0 or is_resealed or not has_checksums
             form = chance.choice(("portable", "safetensors"))
             if run("convert", copy, scratch / "out", "--to", form, *mapping) == 0:
                 assert run("inspect", scratch / "out") < 2

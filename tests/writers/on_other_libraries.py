@@ -13,10 +13,13 @@ from writers.checking import check_all, check_joined, write
     [
         ("hub", None),
         ("deepspeed", "trainers-torch"),
+        ("megatron", "trainers-torch"),
         ("torchtitan", "trainers-torch"),
         ("paddleformers", "trainers-paddle"),
         ("torch", "writers-torch-2.8.0"),
         ("torch", "writers-torch-2.11.0"),
+        ("torch_ranks", "writers-torch-2.8.0"),
+        ("torch_ranks", "writers-torch-2.11.0"),
         ("paddle", "writers-paddle-3.2.2"),
         ("paddle", "writers-paddle-3.3.0"),
     ],

@@ -14,6 +14,7 @@ from sameloss.common.checkpoint.adapters.entries import drop
 from sameloss.common.checkpoint.adapters.rank_files import MODEL, OPTIMIZER, RankFiles
 from sameloss.common.checkpoint.formats import dcp, slicing
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, Value
+from sameloss.common.checkpoint.formats.views import Extent, View
 from sameloss.common.errors import CheckpointError
 
 COMMON, CONFIG = "common.pt", "metadata.json"
@@ -25,6 +26,7 @@ OF_OPTIMIZER = re.compile(r"(?:chained_\d+\.)?optimizer\.(?:state\.(\w+)\.(.+)|.
 MASTERS = ("fp32_param", "param")
 SETTING = re.compile(r"(.*?)(?<![^.])param_groups\.(\d+)\.(.+)")
 GATE = re.compile(r"(.+\.linear_fc1\.(?:weight|bias))_w")
+ALIGNMENT = 64  # in a flat bucket, each parameter starts at a multiple of this
 RESHARDABLE = 'Save with "distrib_optim_sharding_type": "fully_reshardable" to get it'
 
 
@@ -69,6 +71,7 @@ def _rename(folder: Path, files: RankFiles) -> None:
             f"The optimizer's state in {folder} is not joined: {reason}. {RESHARDABLE}.",
             is_optimizer=True,
         )
+        rest.unset.update(_possible_padding(rest))
     else:
         common = files.parts.get(folder / COMMON, Contents())
         files.whole(folder, OPTIMIZER).add(_optimizer(rest, common, model))
@@ -125,6 +128,15 @@ def _obstacle(rest: Contents, weights: dict[str, StoredTensor]) -> str | None:
             if match[2] not in weights or weights[match[2]].shape != tensor.shape:
                 return f"{key} is not in the shape of its weight"
     return None
+
+
+def _possible_padding(rest: Contents) -> Iterator[Extent]:
+    """Megatron saves the gaps between a bucket's parameters as shards that it never fills."""
+    for key, tensor in rest.tensors.items():
+        for shard in tensor.shards if ".bucket_idx_" in key else ():
+            is_gap = shard.region.size < ALIGNMENT and sum(shard.region.offset) % ALIGNMENT
+            if is_gap and isinstance(shard.array, View):
+                yield shard.array.extent
 
 
 def _optimizer(rest: Contents, common: Contents, model: Contents) -> Contents:

@@ -8,6 +8,7 @@ if the mapping says how each tensor is split.
 import re
 from collections import defaultdict
 from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +19,7 @@ from sameloss.common.checkpoint.formats import slicing
 from sameloss.common.checkpoint.formats.contents import Contents, Piece, StoredShard, StoredTensor
 from sameloss.common.checkpoint.formats.refusals import RefusedError
 from sameloss.common.checkpoint.formats.torch_file import SHARDS
-from sameloss.common.checkpoint.mapping.storage import TABLE, WHOLE
+from sameloss.common.checkpoint.mapping.storage import TABLE, Split
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.regions import Region, covers
 from sameloss.common.wording import abridged
@@ -50,7 +51,7 @@ class Entries:
 
     def join(self) -> None:
         if self.pieces:
-            self.series.require(max(map(_ranks_needed, self.pieces.values())))
+            self.series.require(max(map(self._ranks_needed, self.pieces.values())))
         try:
             for name, copies in self.pieces.items():
                 self._join_pieces(name, copies)
@@ -70,6 +71,17 @@ class Entries:
         if self.joined.tensors or (self.joined.values and not self.left):
             self._move()
         self.replicas.report(self.files)
+
+    def _ranks_needed(self, copies: Copies[Piece]) -> int:
+        """Each mesh must be complete, unless one rank may have saved a replica for all."""
+        first = copies[0][1]
+        if any(each.obstacle for _, each in copies):
+            return 0
+        if other := next((path for path, each in copies if each.ranks != first.ranks), None):
+            raise CheckpointError(f"{other} and {copies[0][0]} are from different layouts")
+        is_whole = all(Region.all_of(each.whole) in each.boxes for _, each in copies)
+        lacking = 0 if is_whole else -len(copies) % first.ranks
+        return max(len(self.series.parts) + lacking, first.with_stages)
 
     def _join_pieces(self, name: str, copies: Copies[Piece]) -> None:
         file, first = copies[0]
@@ -101,7 +113,6 @@ class Entries:
         for path, piece in copies:
             if (other := seen.setdefault(piece.place, path)) != path:
                 raise CheckpointError(f"{other} and {path} have the same rank's part of {name}")
-        self.series.require(len(self.series.parts) + copies[0][1].ranks - len(copies))
         raise CheckpointError(f"{self.series} lacks a shard of {name}")
 
     def _section(self, name: str) -> str:
@@ -139,7 +150,7 @@ class Entries:
     def _is_generator(self, name: str) -> bool:
         return bool(GENERATOR.search(name)) and "int" in self.tensors[name][0][1].dtype
 
-    def _split(self, section: str, name: str) -> int | str | None:
+    def _split(self, section: str, name: str) -> Split | str | None:
         own = name.removeprefix(section)
         if not self.tensors[name][0][1].shape:
             return None
@@ -167,15 +178,17 @@ class Entries:
         return False
 
     def _plain(self, section: str, name: str) -> StoredTensor:
-        copies, axis = self.tensors[name], self._split(section, name)
-        if axis in (None, WHOLE):
+        copies, split = self.tensors[name], self._split(section, name)
+        if not isinstance(split, Split):
             return self.replicas.one_of(name, copies)
-        assert isinstance(axis, int)
         parts = [each for _, each in copies]
-        others = {(each.dtype, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}
-        if len(self.series.texts) > 2 or len(others) > 1 or axis >= len(parts[0].shape):
-            raise RefusedError(f"{name} in {self.series} cannot be joined along axis {axis}")
-        return slicing.concatenated(parts, axis)
+        if len(self.series.texts) > 2:
+            raise RefusedError(f"{name} is not joined: {self.series} has several kinds of ranks")
+        with suppress(ValueError, IndexError):
+            whole = slicing.interleaved(parts, *split)
+            if whole.size == sum(each.size for each in parts):
+                return whole
+        raise RefusedError(f"{name} in {self.series} is not split as the mapping says")
 
     def _move(self) -> None:
         """List the joined entries in the files' own order, and take them out of the files."""
@@ -207,12 +220,6 @@ def _by_name(entries: dict[Path, dict[str, T]]) -> dict[str, Copies[T]]:
         for name, each in own.items():
             found[name].append((path, each))
     return dict(found)
-
-
-def _ranks_needed(copies: Copies[Piece]) -> int:
-    """One rank may have saved a replicated tensor for all."""
-    is_whole = all(Region.all_of(each.whole) in each.boxes for _, each in copies)
-    return 0 if is_whole else copies[0][1].ranks
 
 
 def _all_equal(copies: Copies[StoredTensor]) -> bool:

@@ -121,8 +121,6 @@ def _by_rows(shard: Shard) -> Iterator[Shard]:
         yield Shard("", replace(region, offset=offset, box=rows.shape), rows)
 
 
-
-
 @dataclass(frozen=True)
 class Piece:
     """What one rank's file has of a tensor that knows its place, such as a DTensor."""
@@ -132,6 +130,7 @@ class Piece:
     boxes: dict[Region, StoredTensor] = field(default_factory=dict)
     ranks: int = 1  # how many share the tensor
     place: Shape = ()  # this rank's among them
+    with_stages: int = 0  # the ranks of all stages, if it is known to be in a pipeline
     obstacle: str = ""  # why its values cannot be placed
 
 
@@ -147,6 +146,7 @@ class Contents:
     # How the names start in each dictionary that holds tensors, as `model.` in {"model": {...}}.
     containers: set[str] = field(default_factory=set)
     paddle_names: dict[str, str] = field(default_factory=dict)  # such as `linear_0.w_0`
+    unset: set[Extent] = field(default_factory=set)  # may be padding, with whatever was in memory
     # These are about one file or index, so `add` does not pass them on.
     empty_mappings: list[str] = field(default_factory=list)
     conflicts: list[str] = field(default_factory=list)  # tensors that two shards disagree on
@@ -165,6 +165,7 @@ class Contents:
             self.values[self.free_name(prefix + name if name else prefix[:-1])] = value
         self.containers |= {prefix + each for each in ("", *part.containers)}
         self.paddle_names |= {prefix + name: own for name, own in part.paddle_names.items()}
+        self.unset |= part.unset
         self.files |= part.files
         self.records += part.records
         self.notes += part.notes

@@ -6,6 +6,7 @@ A tensor may lack shards, as one rank's does. What is made of it then lacks the 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -66,6 +67,16 @@ def concatenated(tensors: Sequence[StoredTensor], axis: int = 0) -> StoredTensor
             shards.append(StoredShard(Region(shape, offset, shard.region.box), shard.array))
         start += tensor.shape[axis]
     return StoredTensor(tensors[0].dtype, shape, tuple(shards))
+
+
+def interleaved(pieces: Sequence[StoredTensor], axis: int, blocks: Sequence[int]) -> StoredTensor:
+    """Join pieces that each have a part of every block. `blocks` are their shares of the axis."""
+    runs, total = [], sum(blocks)
+    for start, share in zip(accumulate(blocks, initial=0), blocks, strict=False):
+        for piece in pieces:
+            first, length = (piece.shape[axis] * each // total for each in (start, share))
+            runs.append(narrowed(piece, axis, first, length))
+    return concatenated(runs, axis)
 
 
 def stacked(tensors: Sequence[StoredTensor]) -> StoredTensor:

@@ -21,8 +21,9 @@ class _UnplacedError(Exception):
 
 
 def of_dtensor(dtype: str, whole: Shape, local: Any, spec: dict[str, Any]) -> Piece:
+    mesh = attributes(spec["mesh"].state)
     try:
-        sizes, place = _mesh(attributes(spec["mesh"].state))
+        sizes, place = _mesh(mesh)
         runs = _runs(whole, spec, sizes, place)
         if not isinstance(local, View):
             raise _UnplacedError("its local values are no plain tensor")
@@ -31,7 +32,7 @@ def of_dtensor(dtype: str, whole: Shape, local: Any, spec: dict[str, Any]) -> Pi
     except _UnplacedError as error:
         return Piece(dtype, whole, obstacle=str(error))
     boxes = dict(_boxes(whole, runs, StoredTensor.of(local)))
-    return Piece(dtype, whole, boxes, math.prod(sizes), place)
+    return Piece(dtype, whole, boxes, math.prod(sizes), place, _with_stages(mesh))
 
 
 def of_sharded_tensor(
@@ -60,6 +61,13 @@ def _mesh(mesh: dict[str, Any]) -> tuple[Shape, Shape]:
     if not all(0 <= at < size for at, size in zip(place, sizes, strict=True)):
         raise ValueError("a rank lies outside its mesh")
     return sizes, tuple(map(int, place))
+
+
+def _with_stages(mesh: dict[str, Any]) -> int:
+    """A newer mesh knows the one that it is a slice of. Other slices of that may be replicas."""
+    root = attributes(mesh["_root_mesh"].state) if mesh.get("_root_mesh") else {}
+    names = root.get("_mesh_dim_names") or ()
+    return len(root.get("_flatten_rank_map", ())) if {"pp", "pipeline"} & set(names) else 0
 
 
 def _count(axis: Any) -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
-from sameloss.common.checkpoint.formats.views import Advance, View
+from sameloss.common.checkpoint.formats.views import Advance, Extent, View
 from sameloss.common.checkpoint.inspection import numbers
 from sameloss.common.errors import CheckpointError
 
@@ -27,7 +27,7 @@ def scan(contents: Contents, advance: Advance) -> tuple[dict[str, Health], list[
     health, damage, failed = {}, [], set()
     for name, tensor in contents.tensors.items():
         try:
-            health[name] = _health(tensor, advance)
+            health[name] = _health(tensor, advance, contents.unset)
         except CheckpointError as error:
             damage.append(f"{error}, in {name}")
             failed |= {s.array.extent for s in tensor.shards if isinstance(s.array, View)}
@@ -40,15 +40,16 @@ def scan(contents: Contents, advance: Advance) -> tuple[dict[str, Health], list[
     return health, damage
 
 
-def _health(tensor: StoredTensor, advance: Advance) -> Health:
+def _health(tensor: StoredTensor, advance: Advance, unset: set[Extent]) -> Health:
     health, counted = Health(is_zero=bool(tensor.size)), set()
     for shard in tensor.shards:
         nan = infinite = 0
+        is_set = not (isinstance(shard.array, View) and shard.array.extent in unset)
         for block in shard.array.blocks():
             advance(block.nbytes)
             top = numbers.largest(block, tensor.dtype)
             health.is_zero &= top == 0
-            if not math.isfinite(top):
+            if is_set and not math.isfinite(top):
                 values = numbers.typed(block, tensor.dtype)
                 with np.errstate(invalid="ignore"):
                     nan += int(np.isnan(values).sum())

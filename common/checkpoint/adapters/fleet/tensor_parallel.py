@@ -2,14 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, count
+from itertools import count
 
 from sameloss.common.checkpoint.adapters.fleet import splits
 from sameloss.common.checkpoint.adapters.fleet.pieces import Job, Parameter, is_scalar, joined
 from sameloss.common.checkpoint.formats import slicing
-from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.mapping.storage import TABLE, WHOLE, Split
 from sameloss.common.wording import abridged
 
@@ -58,7 +56,9 @@ def _join(job: Job, pieces: splits.Pieces, way: Split | str) -> Parameter | None
         elif not isinstance(way, Split) or is_scalar(slot):
             whole.slots[slot] = job.one_of(whole.label(slot), parts)
         else:
-            whole.slots[slot] = joined(parts, _concatenated([each.tensor for each in parts], way))
+            whole.slots[slot] = joined(
+                parts, slicing.interleaved([each.tensor for each in parts], *way)
+            )
     return whole
 
 
@@ -73,16 +73,6 @@ def _misfit(pieces: splits.Pieces, split: Split) -> str | None:
     ):
         return "its pieces cannot be cut into the blocks that the mapping gives"
     return None
-
-
-def _concatenated(pieces: Sequence[StoredTensor], split: Split) -> StoredTensor:
-    """Each rank has a piece of each block, so the blocks are put together one after another."""
-    runs, total = [], sum(split.blocks)
-    for start, share in zip(accumulate(split.blocks, initial=0), split.blocks, strict=False):
-        for piece in pieces:
-            first, length = (piece.shape[split.axis] * each // total for each in (start, share))
-            runs.append(slicing.narrowed(piece, split.axis, first, length))
-    return slicing.concatenated(runs, split.axis)
 
 
 def _question(job: Job, unknown: list[Parameter], ranks: int) -> str:
