@@ -87,7 +87,7 @@ def _say_result(checkpoint: Checkpoint, found: Converted, target: Path, form: st
         say("Optimizer: none")
     if form == PORTABLE and model.as_saved:
         names = abridged([name for name in model.untied if name in model.as_saved])
-        say(f"The files name no layer types. The model that loads them says how {names} lie.")
+        say(f"The files do not say which way to read {names}. The loading model will.")
     if model.numbering:
         say(
             "The optimizer's state has only numbers. The optimizer that loads it must list its "

@@ -46,8 +46,8 @@ def resolve(saved: SavedModel, linked: LinkedModel) -> list[str]:
     _share_with_copies(saved, linked)
     if unknown := _orient(saved, uses, linked.reader.framework):
         problems.append(
-            f"neither the files nor this model show which way {abridged(unknown, 3)} lie. Convert "
-            f"again, and say in a mapping's {TABLE}.transposed whether they are [in, out]"
+            f"neither the files nor this model show which way to read {abridged(unknown, 3)}. "
+            f"Convert again, and say in a mapping's {TABLE}.transposed what lies as [in, out]"
         )
     _reshape(saved, uses)
     saved.retie()

@@ -151,14 +151,14 @@ def test_the_loading_model_says_which_way_a_matrix_lies(sides, command, tmp_path
     for name in SQUARES:
         np.testing.assert_array_equal(loaded.apply(name, inputs), run.apply(name, inputs))
     error = command("convert", tmp_path / "native", tmp_path / "b", "--to", "safetensors")[2]
-    assert "do not say whether a.weight, b.weight and 1 more lie as [in, out]" in error
+    assert "do not say which way to read a.weight, b.weight and 1 more" in error
 
 
 def test_what_the_loading_model_does_not_settle_is_refused(sides, command, tmp_path):
     torch, paddle = sides.values()
     folder = converted(stepped(paddle.zoo("amsgrad")), tmp_path, command)
     found = problems(torch.zoo("adam").load, folder)
-    assert found[0].startswith("neither the files nor this model show which way raw lie")
+    assert found[0].startswith("neither the files nor this model show which way to read raw.")
     assert found[1].startswith("the saved optimizer had other betas than (0.9, 0.999)")
 
 

@@ -20,6 +20,9 @@ PADDLE_BUFFERS = {"_mean": "running_mean", "_variance": "running_var"}
 # The models of Transformers that have its `Conv1D`, and their names for it.
 CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
+# In paddleformers' language models, these are linear layers, and those have a row for each token.
+PROJECTIONS = re.compile(r"_proj\.weight$")
+TABLES = re.compile(r"(^|\.)(embed_tokens|lm_head)\.weight$")
 
 
 def file_of(model: Candidate, contents: Contents) -> Path | None:
@@ -46,13 +49,19 @@ def keeps_the_order(model: Candidate, contents: Contents) -> bool:
 
 def is_in_out(name: str, entry: str, framework: str, contents: Contents) -> bool | None:
     """Whether a matrix lies as [in, out], or None if the files do not say."""
-    if framework == PADDLE:
-        own = contents.paddle_names.get(entry, "")
-        return next((how for layer, how in PADDLE_LAYERS.items() if layer.fullmatch(own)), None)
+    own = contents.paddle_names.get(entry, "")
+    if layers := [how for layer, how in PADDLE_LAYERS.items() if layer.fullmatch(own)]:
+        return layers[0]
     model_type = contents.values.get("config/model_type")
-    if framework == TORCH and model_type and "config/auto_map." not in contents.containers:
+    if not (framework and model_type) or "config/auto_map." in contents.containers:
+        return None  # only the libraries' own classes are known
+    if framework == TORCH:
         return model_type in CONV1D_MODELS and bool(CONV1D.search(name))
-    return None
+    table = tuple(contents.values.get(f"config/{key}_size") for key in ("vocab", "hidden"))
+    shape = contents.tensors[entry].shape
+    if TABLES.search(name) and shape != shape[::-1] and table in (shape, shape[::-1]):
+        return shape != table
+    return True if PROJECTIONS.search(name) else None
 
 
 def neutral_name(name: str, model: Candidate, contents: Contents) -> str:

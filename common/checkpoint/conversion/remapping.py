@@ -86,7 +86,7 @@ def _progress(slots: Slots) -> frozenset[object]:
 def require_oriented(model: SavedModel, names: list[str]) -> None:
     if unknown := [name for name in names if name in model.as_saved]:
         raise UsageError(
-            f"the files do not say whether {abridged(unknown, 2)} lie as [in, out], as in Paddle's "
-            f"linear layers. Say so in the mapping's table {TABLE}.transposed, as in "
-            f'"{unknown[0]}" = true'
+            f"the files do not say which way to read {abridged(unknown, 2)}. Say so in the mapping's "
+            f'table {TABLE}.transposed: "{unknown[0]}" = true if it lies as [in, out], as in '
+            "Paddle's linear layers, and else false"
         )
