@@ -88,7 +88,8 @@ def _foreign_in_leftover(folder: Path) -> Path | None:
     tensors = {path for path in paths if RANK_FILE.fullmatch(path.name)}
     tensors = tensors or {folder / name for name in FILES.values()}
     later = {folder / EXTRA, folder / NAME} if all(map(Path.is_file, tensors)) else set()
-    tensors |= {path for path in paths if WEIGHTS_ALONE.fullmatch(path.name)}
+    if folder.name.endswith(".partial"):  # such weights never replace anything
+        tensors |= {path for path in paths if WEIGHTS_ALONE.fullmatch(path.name)}
     return next((path for path in paths if path.is_symlink() or path not in tensors | later), None)
 
 

@@ -49,7 +49,7 @@ def main(old_path: Path, new_path: Path, rtol: float, mapping: Path | None) -> i
     for note in dict.fromkeys(found.notes):
         say(note)
     for reason in dict.fromkeys(found.unknown):
-        say(f"Not all of the optimizers' state was compared: {reason}.")
+        say(f"{reason}.")
     if found.same_weights:
         say(f"The weights are the same, in {counted(found.same_weights, 'tensor')}.")
     say(_verdict(found))
@@ -103,5 +103,5 @@ def _verdict(found: Difference) -> str:
     if found.changes:
         return f"Different: {counted(len(found.changes), 'change')}; {compared}"
     if found.unknown:
-        return f"Cannot tell whether the optimizers' state is the same: {compared}"
+        return f"Cannot tell, though no difference was found: {compared}"
     return f"Same: {compared}"

@@ -17,6 +17,11 @@ def give_owners(saved: SavedModel, numbering: Numbering, linked: LinkedModel) ->
     if len(orders) != 1:
         return False
     (order,) = orders
+    if not numbering.order and saved.framework != linked.reader.framework:
+        # A port may have its layers in another order, and nothing would show that.
+        shapes = [saved.weights[name].shape for name in order]
+        if saved.slots and len(set(shapes)) < len(shapes):
+            return False
     states = {name: saved.slots.get(numbered(at)) for at, name in enumerate(order)}
     saved.slots = {n: turned(s) if n in saved.in_out else s for n, s in states.items() if s}
     saved.trained, saved.numbering = set(order), None

@@ -40,8 +40,9 @@ def resolve(saved: SavedModel, linked: LinkedModel) -> list[str]:
     if takes_state and saved.numbering and not give_owners(saved, saved.numbering, linked):
         problems.append(
             "the optimizer's state has only numbers, and this optimizer does not show whose they "
-            f"are. The saved groups have {abridged(saved.numbering.groups, 8)} parameters. Build "
-            f"it as the saved one was, or convert again with {TABLE}.owners in a mapping"
+            f"are. The saved groups have {abridged(saved.numbering.groups, 8)} parameters. In "
+            "the same framework, build it as the saved one was. Or convert again, with "
+            f"{TABLE}.owners in a mapping"
         )
     _share_with_copies(saved, linked)
     if unknown := _orient(saved, uses, linked.reader.framework):

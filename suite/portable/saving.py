@@ -97,7 +97,7 @@ class _Save:
             in_out=[
                 link.names[0][0]
                 for link in links
-                if link.parts[0].transposed and link.arrangement.match.only_renames
+                if link.parts[0].transposed and link.arrangement.match.keeps_the_layer
             ],
         )
 

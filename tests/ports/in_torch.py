@@ -8,6 +8,7 @@ import numpy as np
 import shared
 import torch
 from ports.run import BaseRun, fp32, nudged
+from safetensors.torch import save_file
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -34,9 +35,11 @@ class Run(BaseRun):
             found |= {f"{index}.{name}": each for name, each in slots.items()}
         return {name: (str(t.dtype), t.shape[:], _bytes(t)) for name, t in found.items()}
 
-    def save_natively(self, folder):
+    def save_natively(self, folder, as_safetensors=False):
         folder.mkdir()
         state = {"net": self.model.state_dict(), "opt": self.optimizer.state_dict()}
+        if as_safetensors:
+            save_file(state.pop("net"), folder / "model.safetensors", {"format": "pt"})
         torch.save(state, folder / "last.pt")
 
     def nudge(self, seed):

@@ -172,6 +172,7 @@ def test_a_target_is_replaced_only_when_asked_and_only_if_it_is_a_checkpoint(
         ".out.partial/notes",
         ".out.partial/manifest.json",
         ".out.old/a",
+        ".out.old/model.safetensors",
     ],
 )
 def test_force_deletes_no_file_of_the_users(command, tmp_path, name):

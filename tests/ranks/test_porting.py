@@ -143,6 +143,16 @@ def test_numbered_state_is_refused_if_the_layers_have_another_order(sides, comma
     assert "does not show whose they are" in problems(swapped.load, folder)[0]
 
 
+def test_numbered_state_beside_safetensors_stays_in_its_framework(sides, command, tmp_path):
+    stepped(sides["torch"].linears(SQUARES)).save_natively(tmp_path / "native", as_safetensors=True)
+    folder = tmp_path / "out"
+    assert command("convert", tmp_path / "native", folder)[0] == 0
+    sides["torch"].linears(SQUARES).load(folder)
+    assert (
+        "does not show whose they are" in problems(sides["paddle"].linears(SQUARES).load, folder)[0]
+    )
+
+
 def test_the_loading_model_says_which_way_a_matrix_lies(sides, command, tmp_path):
     torch, paddle = sides.values()
     run, loaded = paddle.linears(SQUARES), torch.linears(SQUARES)

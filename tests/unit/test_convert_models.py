@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import os
+import pickle
 import resource
 
 import pytest
@@ -89,6 +90,8 @@ SAVED = {
     "at the top": {**WEIGHTS, "opt": STATE, "rng_state": torch.get_rng_state()},
     "with an average": {"ema": OTHER, "g": WEIGHTS, "o": STATE, "args": argparse.Namespace(lr=1)},
     "with a frozen model": {"vae": {"fc.weight": torch.ones(2, 2)}, "unet": WEIGHTS, "o": STATE},
+    "with a stray tensor": {"best_model": WEIGHTS, "class_weights": torch.ones(7), "o": STATE},
+    "with a copy": {"a": copy.deepcopy(WEIGHTS), "b": WEIGHTS, "o": STATE},
     "a pickled module": {"model": MODEL, "optimizer": STATE},
 }
 
@@ -114,7 +117,11 @@ def test_a_distributed_checkpoint_loses_only_its_own_key(command, tmp_path):
     assert set(tensors_in(tmp_path / "out")) == {f"parameters/model.{name}" for name in WEIGHTS}
 
 
-RMSPROP = trained(lambda model: torch.optim.RMSprop(model.parameters()))[1].state_dict()
+def state_of(kind):
+    return trained(lambda model: kind(model.parameters()))[1].state_dict()
+
+
+RMSPROP = state_of(torch.optim.RMSprop)
 STRANGER = copy.deepcopy(STATE)
 STRANGER["param_groups"][0]["param_names"][0] = "table.weight"
 WITH_MASTER = copy.deepcopy(STATE)
@@ -131,6 +138,10 @@ WITH_MASTER["state"][0]["master"] = OTHER["embed.weight"]
             {"optimizer": "b"},
         ),
         ({"m": WEIGHTS, "o": RMSPROP}, "keeps square_avg, and is no SGD", {"optimizer": ""}),
+        ({"m": WEIGHTS, "o": state_of(torch.optim.RAdam)}, "is no SGD", None),
+        ({"m": WEIGHTS, "a": STATE, "b": state_of(torch.optim.Adafactor)}, "several opt", None),
+        ({**WEIGHTS, "b": OTHER, "o": NUMBERED}, "several models", {"model": "b"}),
+        ({"m": {"position": torch.ones(3), "encoder": WEIGHTS}}, "several models", {"model": "m"}),
         ({"m": WEIGHTS, "o": STRANGER}, "do not show which weights", {"optimizer": ""}),
         ({"m": WEIGHTS, "o": WITH_MASTER}, "copy of embed.weight is not that", {"optimizer": ""}),
         ({"m": {"fc.weight": torch.ones(3)}, "o": NUMBERED}, "shapes that the model lacks", None),
@@ -164,6 +175,62 @@ def test_a_mapping_rearranges_the_weights_and_their_state(convert, tmp_path):
     assert "applies to no tensor" in convert(SAVED["usual"], mapping={"tpyo": "a"})
     convert(SAVED["usual"], mapping=rules)
     assert_is_as_saved_live(tmp_path / "out", tmp_path / "mapping.json")
+
+
+def test_a_mapping_that_would_do_nothing_is_refused(convert):
+    saved = {"fc.weight": torch.ones(2, 2), "experts.up": torch.ones(3, 2, 2)}
+    for pattern, told in (("fx.{p}", "applies to no tensor"), ("experts.up", "is for matrices")):
+        assert told in convert(saved, mapping={"files": {"transposed": {pattern: True}}})
+    assert "groups need several" in convert(saved, mapping={"a": {"parts": ["b"], "groups": 2}})
+
+
+SQUARE = torch.arange(9.0).reshape(3, 3)
+
+
+def save_as_paddle(path, matrix):
+    """A pickle of arrays is what `paddle.save` makes of arrays."""
+    path.write_bytes(pickle.dumps({"fc.weight": matrix.numpy()}))
+    return path
+
+
+def test_safetensors_of_no_known_framework_need_their_orientation(command, tmp_path):
+    safetensors.torch.save_file({"fc.weight": SQUARE}, path := tmp_path / "a.safetensors")
+    arguments = "convert", path, tmp_path / "out", "--to", "safetensors"
+    assert "do not say which way to read fc.weight" in command(*arguments)[2]
+    (tmp_path / "m.toml").write_text('files.transposed."{p}" = true')
+    assert command(*arguments, "--mapping", tmp_path / "m.toml")[0] == 0
+    assert tensors_in(tmp_path / "out")["fc.weight"].equal(SQUARE.T)
+
+
+def test_diff_tells_a_square_matrix_that_a_port_did_not_transpose(command, tmp_path):
+    torch.save({"fc.weight": SQUARE}, original := tmp_path / "a.pt")
+    (mapping := tmp_path / "m.toml").write_text('files.transposed."{p}" = true')
+    command("convert", original, tmp_path / "original")
+    for status, matrix in enumerate((SQUARE.T, SQUARE)):
+        port = save_as_paddle(tmp_path / f"{status}.pdparams", matrix)
+        command("convert", port, converted := tmp_path / f"port{status}")
+        for pair in (original, port), (port, original), (tmp_path / "original", converted):
+            assert command("diff", *pair, "--mapping", mapping)[0] == status
+        found, output, _ = command("diff", tmp_path / "original", converted)
+        assert (found, "weights are the same" in output) == (2, False)
+
+
+def test_one_ranks_file_is_not_taken_for_the_model(command, tmp_path):
+    first, _ = (save_as_paddle(tmp_path / f"model.tp0{n}.pdparams", SQUARE) for n in range(2))
+    assert "convert their folder" in command("convert", first, tmp_path / "out")[2]
+
+
+def test_paddles_optimizer_goes_with_the_weights_of_its_name(command, tmp_path):
+    (run := tmp_path / "run").mkdir()
+    for name, scale in (("first", 1), ("final", 2)):
+        save_as_paddle(run / f"{name}.pdparams", SQUARE * scale)
+        (run / f"{name}.pdopt").write_bytes(
+            pickle.dumps({"fc.weight.velocity_0": SQUARE.numpy() * scale})
+        )
+    (tmp_path / "m.toml").write_text('files.model = "final.pdparams"')
+    for source, options in (run, ["--mapping", tmp_path / "m.toml"]), (run / "final.pdparams", []):
+        assert command("convert", source, tmp_path / "out", "--force", *options)[0] == 0
+        assert tensors_in(tmp_path / "out")["optimizer/fc.weight/momentum"].equal(SQUARE * 2)
 
 
 def test_the_weights_alone_come_in_shards_with_an_index(convert, tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Lists the models that a checkpoint may hold: each file or dictionary of weights is one."""
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -72,7 +71,7 @@ def unwrapped(names: Collection[str]) -> list[str]:
 
 
 def looks_like_layers(candidate: Candidate) -> bool:
-    return any(re.search(r"\.|weight|bias", name) for name in candidate.entries)
+    return any("." in name or name == "weight" for name in candidate.entries)
 
 
 def has_weights(candidate: Candidate, contents: Contents) -> bool:

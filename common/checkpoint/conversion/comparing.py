@@ -1,9 +1,11 @@
 """Compares two checkpoints as models: under the models' own names, whatever keys hold them."""
 
 from dataclasses import replace
+from typing import Any
 
 from sameloss.common.checkpoint.conversion import origin
-from sameloss.common.checkpoint.conversion.extracting import extract
+from sameloss.common.checkpoint.conversion.containers import has_key
+from sameloss.common.checkpoint.conversion.extracting import Extracted, extract
 from sameloss.common.checkpoint.conversion.remapping import remapped
 from sameloss.common.checkpoint.conversion.saved_model import COUNTS, SavedModel
 from sameloss.common.checkpoint.formats.contents import Contents
@@ -12,7 +14,7 @@ from sameloss.common.checkpoint.inspection import difference, gaps
 from sameloss.common.checkpoint.inspection.difference import Difference
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.mapping.rules import Rules
-from sameloss.common.checkpoint.mapping.storage import TABLE
+from sameloss.common.checkpoint.mapping.storage import TABLE, Storage
 from sameloss.common.errors import CheckpointError, UsageError
 from sameloss.common.optimizers.rule import STEP
 from sameloss.common.recording import state
@@ -22,32 +24,28 @@ from sameloss.common.wording import abridged
 
 def are_models(old: Checkpoint, new: Checkpoint) -> bool:
     """A portable model has names of its own, so it is compared with the other's model."""
-    terms = [each.about and (each.about.as_saved, each.about.numbering) for each in (old, new)]
+    terms = [
+        a and (a.as_saved and (a.as_saved, a.framework), a.numbering)
+        for a in (old.about, new.about)
+    ]
     return terms[0] != terms[1]
 
 
 def compare_models(
     old: Checkpoint, new: Checkpoint, rules: Rules, rtol: float, advance: Advance
 ) -> Difference:
-    sides, notes, unknown = [], [], []
-    for checkpoint in (old, new):
-        difference.require_readable(checkpoint)
-        try:
-            if checkpoint.unjoined:
-                raise CheckpointError(checkpoint.unjoined[0].rstrip("."))
-            found = extract(checkpoint, rules.storage)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"cannot compare the model in {checkpoint.path}: {error}"
-            ) from None
-        sides.append(found.model)
-        if found.obstacle:
-            unknown.append(f"in {checkpoint.path}, {found.obstacle}")
+    sides, notes = _extracted([old, new], rules.storage), []
+    for checkpoint, found in zip((old, new), sides, strict=True):
         if left := [*found.left_out(checkpoint), *checkpoint.others]:
             notes.append(f"Not compared in {checkpoint.path}: {abridged(left, 8)}.")
-    models = _remapped(sides, rules)
-    notes += _orient_alike(models, rtol)
+    unknown = [f"An optimizer's state is not compared: {s.obstacle}" for s in sides if s.obstacle]
+    models = _remapped([each.model for each in sides], rules)
     unknown += _drop_what_does_not_pair(models, bool(unknown))
+    if unsure := _orient_alike(models, rtol):
+        unknown.append(
+            f"Neither side shows which way to read {abridged(unsure, 2)}, so either way is taken. "
+            f"Say it in a mapping's table {TABLE}.transposed"
+        )
     _tie_alike(models)
     plain = _as_checkpoint(old, models[0]), _as_checkpoint(new, models[1])
     result = difference.compare(*plain, rtol, advance)
@@ -58,9 +56,41 @@ def compare_models(
         result.notes.append(
             "If one side renames, fuses or stacks its weights, give --mapping FILE."
         )
-    if not any(state.kind_of(each.name) is Kind.PARAMETERS for each in result.changes):
-        result.same_weights = len(models[0].untied)
+    if not unsure and not any(state.kind_of(c.name) is Kind.PARAMETERS for c in result.changes):
+        result.same_weights = len(ours)
     return result
+
+
+def _extracted(checkpoints: list[Checkpoint], storage: Storage) -> list[Extracted]:
+    """Give each thing that the mapping says of the files to the side that needs it."""
+    keys = {"model": storage.model, "optimizer": storage.optimizer}
+    given: list[dict[str, Any]] = [{}, {}]
+    for field, key in keys.items():
+        for side in _narrowed([has_key(each.contents, key or "") for each in checkpoints]):
+            given[side][field] = key
+    bare = [_extract(each, Storage(**own)) for each, own in zip(checkpoints, given, strict=True)]
+    if not (storage.owners or storage.transposed):
+        return bare
+    for side in _narrowed([bool(each.model.numbering) for each in bare]):
+        given[side]["owners"] = storage.owners
+    models = [each.model for each in bare]
+    doubts = [(bool(m.as_saved), m.framework != origin.TORCH) for m in models]
+    sides = _narrowed([each == max(doubts) for each in doubts])
+    for side in sides if max(doubts)[1] else sides[-1:]:  # of two of Torch's, one lies otherwise
+        given[side]["transposed"] = storage.transposed
+    return [_extract(each, Storage(**own)) for each, own in zip(checkpoints, given, strict=True)]
+
+
+def _narrowed(needs: list[bool]) -> list[int]:
+    return [side for side, is_needed in enumerate(needs) if is_needed or not any(needs)]
+
+
+def _extract(checkpoint: Checkpoint, storage: Storage) -> Extracted:
+    difference.require_readable(checkpoint)
+    try:
+        return extract(checkpoint, storage)
+    except UsageError as error:
+        raise CheckpointError(f"cannot compare the model in {checkpoint.path}: {error}") from None
 
 
 def _remapped(models: list[SavedModel], rules: Rules) -> list[SavedModel]:
@@ -79,30 +109,28 @@ def _remapped(models: list[SavedModel], rules: Rules) -> list[SavedModel]:
 
 
 def _orient_alike(models: list[SavedModel], rtol: float) -> list[str]:
-    """Turn the matrices whose files do not say how they lie, where the other side shows it."""
-    notes = []
+    """Turn the matrices whose files do not say how they lie, as the other side has them.
+
+    Return the square ones for which only their values speak."""
+    unsure = []
     for model, other in (models, models[::-1]):
-        turned = []
         for name in filter(model.as_saved.__contains__, model.untied):
             theirs = other.first_name(name)
-            if name not in other.weights or (
-                theirs in other.as_saved and model.framework == other.framework
-            ):
+            is_alike = theirs in other.as_saved and model.framework == other.framework
+            if name not in other.weights or is_alike:
                 continue
             one, two = model.weights[name], other.weights[name]
             if model.framework == origin.TORCH:
                 is_turned = other.framework == origin.TORCH and theirs in other.in_out
             elif one.shape == two.shape == one.shape[::-1]:
-                is_turned = not one.has_same_bits(two) and gaps.is_transposed(one, two, rtol)
+                is_turned = gaps.is_transposed(one, two, rtol)
+                unsure.append(name)
             else:
                 is_turned = one.shape == two.shape[::-1]
             if is_turned:
                 model.turn(name)
-                turned.append(name)
         model.retie()
-        if turned:
-            notes.append(f"Taken to lie as [in, out] on one side: {abridged(turned)}.")
-    return notes
+    return list(dict.fromkeys(unsure))
 
 
 def _drop_what_does_not_pair(models: list[SavedModel], has_obstacle: bool) -> list[str]:
@@ -110,14 +138,14 @@ def _drop_what_does_not_pair(models: list[SavedModel], has_obstacle: bool) -> li
     reasons = []
     if all(each.optimizer for each in models) and len({not e.numbering for e in models}) > 1:
         reasons.append(
-            "one optimizer's state has only numbers. List its parameters in a mapping, as "
-            f"{TABLE}.owners"
+            "The optimizers' state is not compared: one has only numbers. List its parameters in "
+            f"a mapping, as {TABLE}.owners"
         )
     for model in models if reasons or has_obstacle else ():
         model.drop_optimizer()
     counts = [{s for own in m.slots.values() for s in own if s in COUNTS} for m in models]
     if all(counts) and (STEP in counts[0]) != (STEP in counts[1]):
-        reasons.append("one optimizer counts its steps, and the other has only powers of its betas")
+        reasons.append("The counts of steps are not compared: one side has only powers of betas")
         for own in (own for model in models for own in model.slots.values()):
             for slot in COUNTS:
                 own.pop(slot, None)

@@ -30,4 +30,10 @@ def shown(container: str) -> str:
 def as_prefix(key: str, contents: Contents) -> str:
     """Turn a key that a mapping names into the start of the names below it."""
     key = key.rstrip("./")
-    return key and (f"{key}/" if f"{key}/" in contents.containers else f"{key}.")
+    choices = (f"{key}/", f"{key}.", f"{key.rpartition('.')[0]}/")
+    return key and next((each for each in choices if each in contents.containers), f"{key}.")
+
+
+def has_key(contents: Contents, key: str) -> bool:
+    prefix = as_prefix(key, contents)
+    return any(name.startswith(prefix) for name in (*contents.tensors, *contents.values))

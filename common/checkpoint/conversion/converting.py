@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sameloss.common.checkpoint import portable, portable_model, tensorfile
-from sameloss.common.checkpoint.conversion import origin
+from sameloss.common.checkpoint.conversion import origin, single_file
 from sameloss.common.checkpoint.conversion.extracting import extract
 from sameloss.common.checkpoint.conversion.remapping import remapped, require_oriented
 from sameloss.common.checkpoint.conversion.saved_model import SavedModel
@@ -37,6 +37,7 @@ def convert_model(
     checkpoint: Checkpoint, target: Path, form: str, rules: Rules, overwrite: bool, start: Start
 ) -> Converted:
     """Write `target` whole or not at all."""
+    single_file.complete(checkpoint)
     if errors := checkpoint.damage or checkpoint.refused or checkpoint.unusable:
         raise CheckpointError(errors[0])
     target = Path(os.path.realpath(target))
@@ -61,15 +62,13 @@ def convert_model(
 
 
 def _planned(checkpoint: Checkpoint, form: str, rules: Rules) -> Converted:
-    if checkpoint.unjoined:
-        raise CheckpointError(checkpoint.unjoined[0].rstrip("."))
     found = extract(checkpoint, rules.storage)
     model, left_out = found.model, found.left_out(checkpoint)
     if form == SAFETENSORS:
         if model.slots:
             left_out["the optimizer's state"] = sum(map(len, model.slots.values()))
         model.drop_optimizer()
-        if model.framework == origin.PADDLE:
+        if model.framework != origin.TORCH:
             require_oriented(model, model.untied)
     elif found.obstacle:
         raise CheckpointError(
@@ -110,7 +109,7 @@ def _write_safetensors(
     model: SavedModel, target: Path, start: Start, before_the_end: Callable[[], None]
 ) -> None:
     """Write each matrix as Torch's own layer has it, and a tied tensor under each of its names."""
-    for name in model.in_out if model.framework != origin.PADDLE else ():
+    for name in model.in_out if model.framework == origin.TORCH else ():
         model.turn(name)
     model.retie()
     size = sum(each.nbytes for each in model.weights.values())

@@ -3,31 +3,27 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from sameloss.common.checkpoint import formats
-from sameloss.common.checkpoint.conversion import choosing, origin, owners
+from sameloss.common.checkpoint.conversion import origin, owners
+from sameloss.common.checkpoint.conversion.choosing import Choice
 from sameloss.common.checkpoint.conversion.containers import beginnings
 from sameloss.common.checkpoint.conversion.optimizers import (
     MASTER,
     OptimizerError,
     SavedOptimizer,
-    find_optimizers,
 )
+from sameloss.common.checkpoint.conversion.samples import look_alike
 from sameloss.common.checkpoint.conversion.saved_model import COUNTS, SavedModel, Slots, numbered
 from sameloss.common.checkpoint.formats import slicing
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
-from sameloss.common.checkpoint.inspection import numbers
+from sameloss.common.checkpoint.inspection.names import is_one_ranks
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.trainers import TRANSFORMERS
 from sameloss.common.checkpoint.manifest import HUGGINGFACE, PORTABLE
-from sameloss.common.checkpoint.mapping.storage import Storage
+from sameloss.common.checkpoint.mapping.storage import TABLE, Storage
 from sameloss.common.checkpoint.portable_model import ModelManifest, Numbering
 from sameloss.common.errors import CheckpointError
-from sameloss.common.state.dtypes import EPSILONS
 from sameloss.common.wording import abridged
-
-SAMPLE = 256  # values of a master that are held against its weight
 
 
 @dataclass
@@ -49,7 +45,15 @@ class Extracted:
 
 
 def extract(checkpoint: Checkpoint, storage: Storage) -> Extracted:
-    """Raises CheckpointError, with a reason that does not name the checkpoint."""
+    """Raises UsageError, with a reason that does not name the checkpoint."""
+    if checkpoint.unjoined:
+        raise CheckpointError(checkpoint.unjoined[0].rstrip("."))
+    found = _extracted(checkpoint, storage)
+    storage.require_used(found.model.weights)
+    return found
+
+
+def _extracted(checkpoint: Checkpoint, storage: Storage) -> Extracted:
     contents, manifest = checkpoint.contents, checkpoint.manifest
     if checkpoint.about:
         found = Extracted(
@@ -74,8 +78,8 @@ class _Extraction:
     def __init__(self, checkpoint: Checkpoint, storage: Storage) -> None:
         self.contents = contents = checkpoint.contents
         self.storage, self.writer = storage, checkpoint.writer
-        self.optimizers = find_optimizers(contents)
-        found = choosing.choose_model(contents, self.optimizers, storage.model)
+        self.choice = Choice(contents)
+        found = self.choice.model(storage.model)
         found.require_plain(contents)
         if "" in found.entries:
             raise CheckpointError("it holds a tensor with no name, and no model")
@@ -89,14 +93,17 @@ class _Extraction:
     def result(self) -> Extracted:
         model = self.model
         try:
-            key = self.storage.optimizer
-            if chosen := choosing.choose_optimizer(
-                self.contents, self.optimizers, self.as_named, key
-            ):
+            if chosen := self.choice.optimizer(self.as_named, self.storage.optimizer):
                 self._take_state(chosen)
         except OptimizerError as error:
             model.drop_optimizer()
             self.found.obstacle = str(error)
+        for name in (n for n, each in model.weights.items() if len(each.shape) > 2):
+            if self.storage.is_transposed(name):
+                raise CheckpointError(
+                    f"{TABLE}.transposed is for matrices, and {name} has more axes. For a stack of "
+                    "experts, put .T in the rule that unstacks it"
+                )
         matrices = (name for name in model.untied if len(model.weights[name].shape) == 2)
         _orient(model, {name: self._is_in_out(name) for name in matrices})
         return self.found
@@ -123,6 +130,10 @@ class _Extraction:
     def _take_state(self, optimizer: SavedOptimizer) -> None:
         model, slots = self.model, optimizer.slots(self.contents)
         model.framework = model.framework or optimizer.framework
+        if model.framework != optimizer.framework:  # then its moments may lie otherwise
+            raise OptimizerError(
+                f"{optimizer.label} is not of the framework that saved the weights"
+            )
         if (names := self._owners(optimizer)) is None:
             model.optimizer = optimizer.kind()
             self._keep_numbers(optimizer, slots)
@@ -136,10 +147,18 @@ class _Extraction:
             model.optimizer = optimizer.kind()
             for key in filter(slots.get, slots):
                 self._give(names[key], slots[key], optimizer)
-            if model.optimizer:  # with no state at all, the files do not show what is frozen
-                model.trained = set(names.values() if model.slots else model.untied)
+            if model.optimizer:
+                model.trained = set(names.values() if self._is_exact(optimizer) else model.untied)
         self.found.used |= {name for own in optimizer.entries.values() for name in own.values()}
         self.found.containers.append(optimizer.prefix)
+
+    def _is_exact(self, optimizer: SavedOptimizer) -> bool:
+        """Whether a weight that it does not name lacks its state, and has not merely had no step.
+
+        That is so if it lists its parameters, or if the state may be in a lost rank's file."""
+        entries = (name for own in optimizer.entries.values() for name in own.values())
+        path = origin.file_of(entries, self.contents)
+        return bool(path and (optimizer.listed("params") or is_one_ranks(path)))
 
     def _owners(self, optimizer: SavedOptimizer) -> owners.Owners | None:
         """None leaves them to the optimizer that loads the state."""
@@ -210,16 +229,6 @@ def _orient(model: SavedModel, in_out: dict[str, bool | None]) -> None:
 
 def _master(name: str, weight: StoredTensor, master: StoredTensor) -> StoredTensor:
     """The master stands for its weight, so it must not be that of another model, or step."""
-    if master.size == weight.size and weight.dtype in EPSILONS and master.dtype in EPSILONS:
-        master = slicing.reshaped(master, weight.shape)
-        box = (
-            *(min(n, 1) for n in weight.shape[:-1]),
-            *(min(n, SAMPLE) for n in weight.shape[-1:]),
-        )
-        ours, theirs = (
-            numbers.typed(slicing.sliced(each, (0,) * len(box), box).read(), each.dtype)
-            for each in (weight, master)
-        )
-        if np.allclose(ours, theirs, EPSILONS[weight.dtype], 2.0**-24, equal_nan=True):
-            return master
+    if master.size == weight.size and look_alike(weight, slicing.reshaped(master, weight.shape)):
+        return slicing.reshaped(master, weight.shape)
     raise OptimizerError(f"the optimizer's master copy of {name} is not that weight")

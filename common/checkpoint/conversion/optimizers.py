@@ -15,6 +15,7 @@ from sameloss.common.state.slots import ACCUMULATORS, POWERS, TORCH_SLOTS
 
 MASTER = "master"
 MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+OF_LAMB = {"grad_averaging", "max_coeff"}  # settings of Apex's and DeepSpeed's
 NEUTRAL = {theirs: ours for names in (TORCH_SLOTS, ACCUMULATORS) for ours, theirs in names.items()}
 NEUTRAL["moment2_max"] = "max_exp_avg_sq"
 
@@ -63,7 +64,9 @@ class SavedOptimizer:
         slots = {slot for own in self.entries.values() for slot in own} - {STEP, *POWERS, MASTER}
         groups = list(self.groups.values())
         settings = {setting for group in groups for setting in group}
-        if slots <= MOMENTS and (slots or "betas" in settings):
+        is_radam = "decoupled_weight_decay" in settings and "amsgrad" not in settings
+        has_moments = slots >= MOMENTS - {"max_exp_avg_sq"} or (not slots and "betas" in settings)
+        if has_moments and slots <= MOMENTS and not (is_radam or settings & OF_LAMB):
             if not {"amsgrad", "decoupled_weight_decay"} <= settings:
                 return ANY_ADAM
             return "AdamW" if any(g.get("decoupled_weight_decay") for g in groups) else "Adam"

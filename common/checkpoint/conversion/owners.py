@@ -61,9 +61,8 @@ def by_shapes(optimizer: SavedOptimizer, model: SavedModel, contents: Contents) 
     for name in model.untied:
         having[model.weights[name].shape].append(name)
     shapes = _shapes(optimizer, contents)
-    if shapes.keys() == optimizer.entries.keys() and all(
-        len(having[s]) == 1 for s in shapes.values()
-    ):
+    numbers = {*optimizer.entries, *optimizer.listed("params")}
+    if shapes.keys() == numbers and all(len(having[shape]) == 1 for shape in shapes.values()):
         return {number: having[shape][0] for number, shape in shapes.items()}
     return None
 

@@ -31,9 +31,11 @@ def remapped(model: SavedModel, rules: Rules) -> SavedModel:
                 continue
             if slots:
                 new.slots[name] = slots
-            for old, marked in (model.as_saved, new.as_saved), (model.in_out, new.in_out):
-                if match.only_renames and own[0] in old:
-                    marked.add(name)
+            if match.only_renames and own[0] in model.as_saved:
+                new.as_saved.add(name)
+            is_marked = match.keeps_the_layer or model.numbering  # whose state is not turned yet
+            if own[0] in model.in_out and is_marked:
+                new.in_out.add(name)
             if model.trained.issuperset(own):
                 new.trained.add(name)
     if numbering := model.numbering:
@@ -86,7 +88,7 @@ def _progress(slots: Slots) -> frozenset[object]:
 def require_oriented(model: SavedModel, names: list[str]) -> None:
     if unknown := [name for name in names if name in model.as_saved]:
         raise UsageError(
-            f"the files do not say which way to read {abridged(unknown, 2)}. Say so in the mapping's "
-            f'table {TABLE}.transposed: "{unknown[0]}" = true if it lies as [in, out], as in '
-            "Paddle's linear layers, and else false"
+            f"the files do not say which way to read {abridged(unknown, 2)}. Say so in the "
+            f'mapping\'s table {TABLE}.transposed: "{unknown[0]}" = true if it lies as [in, out], '
+            "as in Paddle's linear layers, and else false"
         )

@@ -38,7 +38,7 @@ class Difference:
     tolerated: list[tuple[float, str]] = field(default_factory=list)  # gaps within `rtol`
     with_nan: list[str] = field(default_factory=list)  # in the same places on both sides
     refused: list[str] = field(default_factory=list)  # the files that could not be read
-    unknown: list[str] = field(default_factory=list)  # why the optimizers' state was not compared
+    unknown: list[str] = field(default_factory=list)  # what two models' files leave open
     same_weights: int = 0  # how many, if two models were compared and no weight differs
 
     def add(self, part: "Difference", prefix: str) -> None:

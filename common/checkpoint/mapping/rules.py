@@ -1,5 +1,6 @@
 """The rules of a mapping, which say by name which tensors belong together."""
 
+import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -36,6 +37,12 @@ class Match:
     def only_renames(self) -> bool:
         return self == Match(self.own[:1], self.stored[:1])
 
+    @property
+    def keeps_the_layer(self) -> bool:
+        """Whether only the path to its layer changes. One with a new name may be of a new kind."""
+        own, stored = (names[0].split(".")[-2:] for names in (self.own, self.stored))
+        return self.only_renames and own == stored
+
     def names_of(self, expert: int) -> tuple[Sequence[str], Sequence[str]]:
         """The tensors on each side that have values of this expert."""
         own = self.of_expert(self.own, expert, "own")
@@ -54,6 +61,14 @@ class Rules:
         rules, self.storage = dict(mapping), storage or Storage()
         self._unwanted = patterns.listed(rules.pop(None)) if None in rules else ()
         self._rules = [_Rule(own, stored) for own, stored in rules.items()]
+        # A generated table has a rule for each name, so those are looked up and not tried in turn.
+        self._plain: dict[str, int] = {}
+        self._general = []
+        for number, rule in enumerate(self._rules):
+            if patterns.placeholders(rule.own[0]):
+                self._general.append(number)
+            else:
+                self._plain |= {name: number for name in rule.own if name not in self._plain}
 
     def leaves_out(self, stored_name: str) -> bool:
         return any(patterns.fit(each, stored_name) is not None for each in self._unwanted)
@@ -67,7 +82,9 @@ class Rules:
         # The names that a rule fits with the same text in its placeholders belong together.
         together: dict[object, tuple[_Rule | None, dict[str, str], dict[str, int]]] = {}
         for name in shapes:
-            fits = ((rule, rule.fit(name)) for rule in self._rules)
+            own = [self._plain[name]] if name in self._plain else []
+            rules = (self._rules[number] for number in heapq.merge(own, self._general))
+            fits = ((rule, rule.fit(name)) for rule in rules)
             rule, values = next(((r, v) for r, v in fits if v is not None), (None, {"": name}))
             expert = int(values.pop(EXPERT, 0))
             key = rule, frozenset(values.items())
@@ -104,6 +121,10 @@ class _Rule:
         require(
             all(type(share) is int and share > 0 for share in (*self.shares, self.groups)),
             f"{where}, the shares of the rows and the groups must be whole numbers from 1 up",
+        )
+        require(
+            self.groups == 1 or len(self.own) + len(self.stored) > 2,
+            f"{where}, groups need several tensors on one side",
         )
         known = patterns.placeholders(self.own[0])
         for pattern in self.own:

@@ -1,6 +1,6 @@
 """What a mapping says about a checkpoint's files, where they do not say it themselves."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -54,6 +54,12 @@ class Storage:
         for pattern in (*split, *transposed):
             patterns.compiled(pattern)
         return cls(split, transposed, owners, *map(table.get, ("model", "optimizer", "tp")))
+
+    def require_used(self, names: Collection[str]) -> None:
+        """A mistyped pattern would leave its matrices to a wider one."""
+        for pattern in self.transposed:
+            is_used = pattern in names or any(patterns.fit(pattern, n) is not None for n in names)
+            require(is_used, f"in {TABLE}.transposed, {pattern} applies to no tensor")
 
     def split_of(self, name: str) -> Split | str | None:
         return _first(self.split, name)
