@@ -216,8 +216,9 @@ def test_diff_tells_a_square_matrix_that_a_port_did_not_transpose(command, tmp_p
 
 
 def test_one_ranks_file_is_not_taken_for_the_model(command, tmp_path):
-    first, _ = (save_as_paddle(tmp_path / f"model.tp0{n}.pdparams", SQUARE) for n in range(2))
-    assert "convert their folder" in command("convert", first, tmp_path / "out")[2]
+    for rank in range(2):
+        torch.save({"fc.weight": SQUARE + rank}, path := tmp_path / f"model_tp{rank}.pt")
+    assert "convert their folder" in command("convert", path, tmp_path / "out")[2]
 
 
 def test_paddles_optimizer_goes_with_the_weights_of_its_name(command, tmp_path):

@@ -40,8 +40,10 @@ def check_joined(note):
     """Hold the whole tensors of fleet's ranks against a note. Its mapping lies beside it."""
     path, loaded = note.with_suffix(""), json.loads(note.read_text())
     mapping = note.with_suffix(".toml")
-    found = open_checkpoint(path, load_mapping(mapping if mapping.exists() else None).storage)
-    assert (found.errors, found.unusable, found.unjoined) == ([], [], []), path
+    storage = load_mapping(mapping if mapping.exists() else None).storage
+    found = open_checkpoint(path, storage)
+    unjoined = found.unjoined_weights if storage.optimizer == "" else found.unjoined
+    assert (found.errors, found.unusable, unjoined) == ([], [], []), path
     tensors = {
         name: [each.dtype, list(each.shape), hashlib.sha256(each.read().tobytes()).hexdigest()]
         for name, each in found.contents.tensors.items()

@@ -1,7 +1,7 @@
 """Turns an opened checkpoint into a model with its optimizer's state. No tensor is read whole."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from sameloss.common.checkpoint import formats
 from sameloss.common.checkpoint.conversion import origin, owners
@@ -46,9 +46,13 @@ class Extracted:
 
 def extract(checkpoint: Checkpoint, storage: Storage) -> Extracted:
     """Raises UsageError, with a reason that does not name the checkpoint."""
-    if checkpoint.unjoined:
-        raise CheckpointError(checkpoint.unjoined[0].rstrip("."))
-    found = _extracted(checkpoint, storage)
+    if checkpoint.unjoined_weights:
+        raise CheckpointError(checkpoint.unjoined_weights[0].rstrip("."))
+    if checkpoint.unjoined and storage.optimizer != "":
+        found = _extracted(checkpoint, replace(storage, optimizer=""))
+        found.obstacle = checkpoint.unjoined[0].rstrip(".")
+    else:
+        found = _extracted(checkpoint, storage)
     storage.require_used(found.model.weights)
     return found
 

@@ -5,7 +5,6 @@ import re
 from sameloss.common.checkpoint.inspection import names
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.inspection.opening import open_checkpoint
-from sameloss.common.errors import CheckpointError
 
 _RANK = re.compile(rf"(?:{names.RANK_FILE.pattern})\d*", re.I)
 
@@ -18,8 +17,8 @@ def complete(checkpoint: Checkpoint) -> None:
     pattern = _RANK.sub("", path.name)
     for other in sorted(path.parent.iterdir()) if pattern != path.name else ():
         if other != path and other.name != pattern == _RANK.sub("", other.name):
-            raise CheckpointError(
-                f"{path} is one rank's file, and {other.name} is another's: convert their folder"
+            checkpoint.unjoined_weights.append(
+                f"it is one rank's file, and {other.name} is another's: convert their folder"
             )
     if path.suffix == ".pdparams" and (twin := path.with_suffix(".pdopt")).is_file():
         state = open_checkpoint(twin)

@@ -1,6 +1,7 @@
 """What the name of a file or folder says about its part in a checkpoint."""
 
 import re
+from pathlib import Path
 
 # The file or folder of the weights. Their names get no prefix, so they match in any format.
 WEIGHTS = re.compile(
@@ -36,3 +37,7 @@ OTHER_STATE = re.compile(
 # A file with one rank's part, or one layer's of a pipeline. LoRA has a rank of another kind.
 RANK_FILE = re.compile(r"(?<![a-z])(?<!lora.)(rank|shard|sharding|[tpm]p)[-_]?\d|^layer_\d+-", re.I)
 RANK_FOLDER = re.compile(r"((rank|shard|sharding|[tpmd]p|[tpmd]p_rank)[-_]?\d+[-_]?)+\d*", re.I)
+
+
+def is_one_ranks(path: Path) -> bool:
+    return bool(RANK_FILE.search(path.name) or RANK_FOLDER.fullmatch(path.absolute().parent.name))

@@ -17,11 +17,8 @@ MODEL_SETTINGS = ("config/architectures", "config/model_type", "adapter_config/p
 
 def lacking_values(path: Path, contents: Contents) -> str | None:
     """Why the model in one file, index or sharded folder has no usable weights, if it has none."""
-    is_one_ranks = names.RANK_FILE.search(path.name) or names.RANK_FOLDER.fullmatch(
-        path.absolute().parent.name
-    )
     is_settings = set(contents.files.values()) == {"json"}
-    if is_one_ranks or is_settings or names.OPTIMIZER.search(path.name):
+    if names.is_one_ranks(path) or is_settings or names.OPTIMIZER.search(path.name):
         return None
     values = contents.values.items()
     placeholders = [n for n, v in values if isinstance(v, Placeholder) and kinds.may_be_weight(n)]

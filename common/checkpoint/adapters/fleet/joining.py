@@ -15,7 +15,6 @@ from sameloss.common.checkpoint.adapters.fleet import (
 )
 from sameloss.common.checkpoint.adapters.fleet.pieces import (
     WEIGHT,
-    WITHOUT_STATE,
     Job,
     Parameter,
     Rank,
@@ -94,11 +93,11 @@ def _pairs(files: RankFiles, found: list[Series]) -> list[tuple[Series, Series |
             optimizers.remove(optimizer)
         if optimizer or model.axes:
             pairs.append((model, optimizer, is_main))
-    for each in optimizers if files.storage.optimizer != "" else ():
-        files.unjoined.append(
+    for each in optimizers:
+        files.leave(
             f"{min(each.files.values())} and the other ranks' files like it are not joined: only "
-            "a .pdparams of the same ranks says which weight an optimizer's tensor belongs to. "
-            f"{WITHOUT_STATE}."
+            "a .pdparams of the same ranks says which weight an optimizer's tensor belongs to.",
+            is_optimizer=True,
         )
     return pairs
 
@@ -184,8 +183,10 @@ def _list(
             files.whole(job.folder, name).add(contents)
     files.unusable += job.replicas.faults()
     files.unjoined += job.unjoined
-    for reason, left in job.left.items():
-        files.unjoined.append(f"Not joined in {job.folder}: {abridged(list(left))}, as {reason}.")
+    for (reason, is_optimizer), left in job.left.items():
+        files.leave(
+            f"Not joined in {job.folder}: {abridged(list(left))}, as {reason}.", is_optimizer
+        )
 
 
 def _rounded(master: StoredTensor) -> Array:

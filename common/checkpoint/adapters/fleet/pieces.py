@@ -12,10 +12,9 @@ from sameloss.common.arrays import Shape
 from sameloss.common.checkpoint.adapters.fleet.records import Records
 from sameloss.common.checkpoint.adapters.replicas import Replicas, are_equal
 from sameloss.common.checkpoint.formats.contents import StoredTensor
-from sameloss.common.checkpoint.mapping.storage import TABLE, Storage
+from sameloss.common.checkpoint.mapping.storage import Storage
 
 WEIGHT = ""  # among a parameter's slots
-WITHOUT_STATE = f'To take the weights alone, put `optimizer = ""` under [{TABLE}] in the mapping'
 
 
 class Piece(NamedTuple):
@@ -64,16 +63,16 @@ class Job:
     replicas: Replicas = field(default_factory=Replicas)
     notes: list[str] = field(default_factory=list)
     unjoined: list[str] = field(default_factory=list)
-    left: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
+    # What is not joined, by the reason and by whether it is only the optimizer's state.
+    left: dict[tuple[str, bool], dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
     dropped: list[Piece] = field(default_factory=list)  # copies that nothing reads
     shards: int = 1  # the sharding degree
 
     def leave(self, name: str, reason: str) -> None:
-        self.left[reason][name] = None
+        self.left[reason, False][name] = None
 
     def leave_state(self, name: str, reason: str) -> None:
-        if self.storage.optimizer != "":
-            self.leave(name, f"{reason}. {WITHOUT_STATE}")
+        self.left[reason, True][name] = None
 
     def one_of(self, name: str, copies: Sequence[Piece]) -> Piece:
         return joined(copies, self.replicas.one_of(name, [each[:2] for each in copies]))
