@@ -50,7 +50,7 @@ def save(name, files, whole, own=None, **facts):
     dist.all_gather_object(gathered := [None] * RANKS, (next(iter(files)), own or {}))
     if dist.get_rank() == 0:
         left = {f"{path[:-3]}/": each for _, own in gathered for path, each in own.items()}
-        note(name, whole | left, last=gathered[-1][0], **facts)
+        note(name, whole | left, **({"last": gathered[-1][0]} | facts))
 
 
 def like_verl(name, model, optimizer, whole, own=None):
@@ -72,8 +72,12 @@ def with_fsdp2(rank):
     save("hsdp", files, {"": full(model.state_dict())}, parameters=45)
 
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
-    model = parallelize_module(new_model(6), mesh["inner"], plan)
-    fsdp.fully_shard(model, mesh=mesh["outer"])
+    uneven, model = (parallelize_module(new_model(n), mesh["inner"], plan) for n in (6, 8))
+    for each in (uneven, model):
+        fsdp.fully_shard(each, mesh=mesh["outer"])
+    # Torch 2.8's `full_tensor` puts these rows in a wrong order, so the model itself is noted.
+    files = {f"model_dp{rank // 2}_tp{rank % 2}.pt": uneven.state_dict()}
+    save("tp-fsdp2-uneven", files, {"": new_model(6).state_dict()}, last=None)
     assert isinstance(model[0].weight.placements[0], _StridedShard)
     state = {"net": model.state_dict(), "adam": trained(model).state_dict(), "epoch": 7}
     own = {"losses": torch.full((2,), float(rank)), "rank": rank}

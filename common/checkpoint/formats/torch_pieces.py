@@ -50,12 +50,13 @@ def of_sharded_tensor(
 def _mesh(mesh: dict[str, Any]) -> tuple[Shape, Shape]:
     """The mesh's shape, and this rank's place in it."""
     place = mesh.get("_coordinate_on_dim")
-    if place is None:
+    if place is None or not mesh.keys() & {"_layout", "mesh"}:
         raise _UnplacedError("its mesh does not say where the rank is")
     if "_layout" in mesh:  # newer versions of Torch keep no tensor of the mesh's shape
         layout = attributes(mesh["_layout"].state)
         axes = [attributes(each.state)["shape"] for each in layout.get("axes", ())]
-        sizes = tuple(map(_count, axes or layout["shape"]))
+        axes = axes or (layout["shape"] if len(place) > 1 else [layout["shape"]])
+        sizes = tuple(map(_count, axes))
     else:
         sizes = tuple(map(int, mesh["mesh"].arguments[2]))
     if not all(0 <= at < size for at, size in zip(place, sizes, strict=True)):
@@ -72,7 +73,7 @@ def _with_stages(mesh: dict[str, Any]) -> int:
 
 def _count(axis: Any) -> int:
     """An axis that was flattened from others has the size of each."""
-    return math.prod(map(int, axis)) if isinstance(axis, tuple) else int(axis)
+    return math.prod(map(_count, axis)) if isinstance(axis, tuple) else int(axis)
 
 
 def _runs(whole: Shape, spec: dict[str, Any], sizes: Shape, place: Shape) -> list[Runs]:
