@@ -8,8 +8,8 @@ two. A check that starts the trainer more than twice is still set against two ru
 """
 
 import importlib
-import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -85,16 +85,17 @@ def alone(framework, batch, last, first_save):
     return sum(times), statistics.median(steps)
 
 
-def starts_in(out):
-    """Count the trainer's starts, in the check whose results are there."""
-    return len(json.loads(Path(out, "results.json").read_text())["results"][0]["curves"])
+def starts_in(output):
+    """Count the trainer's starts, by the line that `check` prints at the end of each."""
+    return len(re.findall(r"(?m)^\S.* steps? \d+( to \d+)?(, .*)?$", output))
 
 
 def checked(framework, batch, last):
     with tempfile.TemporaryDirectory() as out:
         trainer = [sys.executable, __file__, "--train", framework, "{dir}", batch, 10**6]
-        seconds, _ = run("-m", "sameloss", "check", "--out", out, "--steps", last, "--", *trainer)
-        return seconds, starts_in(out)
+        check = ["-m", "sameloss", "check", "--out", out, "--steps", last]
+        seconds, output = run(*check, "--", *trainer)
+    return seconds, starts_in(output)
 
 
 def measure(framework, first_save):

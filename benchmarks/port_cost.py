@@ -57,13 +57,13 @@ def command(layout, steps):
     return [sys.executable, *launcher, __file__, "--train", layout, "--steps", str(steps)]
 
 
-def seconds(words):
+def run(words):
     variables = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}
     started = time.monotonic()
     done = subprocess.run(words, env=variables, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    return time.monotonic() - started
+    return time.monotonic() - started, done.stdout
 
 
 def main():
@@ -75,17 +75,16 @@ def main():
     if options.train:
         train(options.train, options.steps)
     steps = options.steps
-    original = 3 * seconds(command("one", steps)) + seconds(command("one", 1))
+    original = 3 * run(command("one", steps))[0] + run(command("one", 1))[0]
     for layout in options.layouts:
-        alone = original + seconds(command(layout, steps)) + seconds(command(layout, 1))
+        alone = original + run(command(layout, steps))[0] + run(command(layout, 1))[0]
         with tempfile.TemporaryDirectory() as out:
             check = [sys.executable, "-m", "sameloss", "check", "--out", out, "--steps", str(steps)]
             check += ["--same-start", "--against", shlex.join(command(layout, steps + 1))]
-            checked = seconds([*check, "--", *command("one", steps + 1)])
-            starts = starts_in(out)
+            checked, output = run([*check, "--", *command("one", steps + 1)])
         print(
-            f"{layout}: alone {alone:.1f} s, check {checked:.1f} s with {starts} starts, "
-            f"ratio {checked / alone:.2f}",
+            f"{layout}: alone {alone:.1f} s, check {checked:.1f} s "
+            f"with {starts_in(output)} starts, ratio {checked / alone:.2f}",
             flush=True,
         )
 
