@@ -80,7 +80,8 @@ def covered(
     for stage in (places.GRADIENT, places.UPDATE):
         tight = {p.names for p in judged if p.stage == stage and p.bound <= WIDE * p.size}
         if wide := {p.names for p in judged if p.stage == stage} - tight:
-            lines.append(f"Rounding leaves {len(wide)} {COUNTED[stage]} a bound above {WIDE:.0%}.")
+            count = f"{len(wide)} of the {COUNTED[stage]}"
+            lines.append(f"Rounding leaves {count} a bound above {WIDE:.0%}.")
     told = {(p.stage, p.names) for p in judged}
     noise = (p for p in agreeing if (p.stage, p.names) not in told)
     if keys := list(dict.fromkeys(p.difference(0).key for p in noise)):
