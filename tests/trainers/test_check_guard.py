@@ -140,6 +140,13 @@ def test_what_another_program_puts_in_a_fixed_folder_stays(command, home, monkey
     assert contents("fixed") == {Path("fixed/theirs"): b"theirs"}
 
 
+def test_a_slow_trainer_may_write_to_a_fixed_folder_before_the_stop(command, home):
+    """The guard notes what the trainer has made twice a second."""
+    line = "open(out / 'log', 'w'); threading.Event().wait(1)"
+    status, _, errors = command("check", "--dir", "fixed", "--", *TRAINER, "fixed", line)
+    assert status == 0, errors
+
+
 def test_where_no_guard_is_possible_nothing_runs_unasked(command, home, monkeypatch):
     monkeypatch.setattr(seccomp, "OLDEST_KERNEL", (999, 0))
     words = ["--", *TRAINER, "{dir}", "open('ran', 'w')"]

@@ -37,10 +37,14 @@ def checker():
         yield running
 
 
-def outline(runs):
+def outline(runs, is_timed):
     """What does not depend on the processor or on timing: the runs, their steps and their keys."""
     return {
-        label: (run.numbers, [{*step.start, *step.end} for step in run.steps[:1]], not run.traces)
+        label: (
+            None if is_timed else run.numbers,
+            [{*step.start, *step.end} for step in run.steps[:1]],
+            not run.traces,
+        )
         for label, run in runs.items()
         if not isinstance(run, store.Failure) and not label.endswith("again")  # noise decides
     }
@@ -51,7 +55,9 @@ def test_the_verdict(checker, tmp_path, name):
     group, check = CHECKS[name]
     result, runs = checker.run(check, tmp_path / "with space")
     check.verify(result)
-    assert outline(runs) == outline(store.stored(group)[name]), "its recording is out of date"
+    is_timed = "background" in name  # the stop follows the end of a save, whenever that comes
+    stored = store.stored(group)[name]
+    assert outline(runs, is_timed) == outline(stored, is_timed), "its recording is out of date"
     assert not list(tmp_path.rglob("store/gradient-*"))  # a port's whole gradients
 
 

@@ -67,7 +67,8 @@ class Folders:
                 shutil.rmtree(self._killed.pop(), ignore_errors=True)
             self._killed.append(self._kept(Source(label)))
         home = self.fixed or self.root / RUN / slug(name)
-        home.mkdir(parents=True, exist_ok=True)
+        for folder in (self.root, home):  # the guard keeps its journal in the first
+            folder.mkdir(parents=True, exist_ok=True)
         self._current = label, home
         if source:
             made = self._copy(self._kept(source), home, slug(label))
