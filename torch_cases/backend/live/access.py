@@ -13,12 +13,16 @@ from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.slots import TORCH_SLOTS
 from sameloss.suite.live.protocol import places
 from sameloss.torch_cases.backend.live import optimizers, tensors
+from sameloss.torch_cases.backend.live.adapters import deepspeed
+from sameloss.torch_cases.backend.live.adapters.classes import is_from
 
 
 def access(optimizer: Any) -> "Access":
+    kind = type(optimizer)
+    is_flat = deepspeed.is_wrapper(kind) or is_from(kind, "megatron.core", "DistributedOptimizer")
     require(
-        not hasattr(optimizer, "consolidate_state_dict"),
-        f"{type(optimizer).__name__} is sharded in a way that a hand-over does not carry",
+        not (is_flat or hasattr(optimizer, "consolidate_state_dict")),
+        f"{kind.__name__} is sharded in a way that a hand-over does not carry",
     )
     inner = optimizers.unwrap(optimizer) or optimizer
     # Not `isinstance`: a subclass may give the slots another meaning.
