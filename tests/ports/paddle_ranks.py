@@ -45,10 +45,11 @@ class Rank(jobs.BaseRank):
                 self.optimizer.clear_grad()
 
     def evaluate(self):
-        """Stage 3 then keeps what it has fetched ahead, as the pass stops after one layer."""
+        """Stage 3 then has gathered parameters in place of its slices."""
         if size("stage") == 3:
             with paddle.no_grad():
-                self.model._layer.shared_layers["embed"](self._batch(0)[0])
+                self.model._layer.shared_layers["embed"].tokens(self._batch(0)[0])
+            self.model.get_all_parameters()
 
     def _batch(self, step):
         replicas, replica = size("dp") * size("sharding"), 0

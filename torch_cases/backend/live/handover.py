@@ -11,7 +11,7 @@ from torch import nn
 from sameloss.common.arrays import Array
 from sameloss.common.errors import require
 from sameloss.suite.live.protocol import Adapter, Part
-from sameloss.torch_cases.backend.live import tensors
+from sameloss.torch_cases.backend.live import models, tensors
 from sameloss.torch_cases.backend.live.access import access as access
 from sameloss.torch_cases.backend.live.adapters import dtensor, fsdp2, pipelining
 from sameloss.torch_cases.backend.live.adapters.classes import is_from
@@ -31,8 +31,9 @@ def chunks(model: Any) -> list[Any]:
 def is_split(model: Any, optimizers: Sequence[Any]) -> bool:
     if not isinstance(model, nn.Module):  # a stage or a schedule
         return True
-    held = (*model.parameters(), *model.buffers())
-    return any(map(dtensor.is_dtensor, held)) or any(fsdp2.groups(model.modules()))
+    layers = list(model.modules())  # Megatron's DDP has a list in place of `buffers()`
+    held = (tensor for layer in layers for _, _, tensor in models.own_tensors(layer))
+    return any(map(dtensor.is_dtensor, held)) or any(fsdp2.groups(layers))
 
 
 def prepare(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
