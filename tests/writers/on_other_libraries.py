@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from writers.checking import check_all, check_joined, write
 
+from sameloss.common.checkpoint.inspection.opening import open_checkpoint
+
 
 @pytest.mark.parametrize(
     ("script", "environment"),
@@ -38,3 +40,19 @@ def test_the_joined_ranks_are_paddleformers_whole_state(tmp_path):
     assert notes
     for note in notes:
         check_joined(note)
+
+
+def test_deepspeed_is_joined_inside_trainers_and_says_what_it_cannot_join(command, tmp_path):
+    python = Path(os.environ["WRITERS"], "trainers-torch/bin/python")
+    (out := tmp_path / "written").mkdir()
+    check_all(write(python, "deepspeed_trainers", out), command, tmp_path)
+    reasons = {"pipeline": "pipeline", "experts": "experts", "tp": "model parallelism"}
+    for name, reason in reasons.items():
+        found = open_checkpoint(out / f"unjoined-{name}/tag")
+        assert (found.errors, reason in found.unjoined_weights[0]) == ([], True)
+        assert all("_states/" in each for each in found.contents.tensors)
+    found = open_checkpoint(out / "unjoined-flat/tag")
+    assert ("flat groups" in found.unjoined[0], found.unjoined_weights) == (True, [])
+    for path in out.glob("unjoined-tp/tag/*mp_rank_01*"):
+        path.unlink()
+    assert "mp_rank_01_model_states.pt is missing" in command("inspect", out / "unjoined-tp")[2]
