@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from sameloss import save_portable
-from sameloss.common.checkpoint.conversion import converting
+from sameloss.common.checkpoint.conversion import choosing, converting
 from sameloss.common.checkpoint.manifest import list_files
 
 
@@ -219,6 +219,22 @@ def test_one_ranks_file_is_not_taken_for_the_model(command, tmp_path):
     for rank in range(2):
         torch.save({"fc.weight": SQUARE + rank}, path := tmp_path / f"model_tp{rank}.pt")
     assert "convert their folder" in command("convert", path, tmp_path / "out")[2]
+
+
+def test_a_layers_buffer_stays_though_it_is_named_like_a_generator(convert, tmp_path):
+    bits = torch.arange(3, dtype=torch.uint8)
+    buffers = {"generator.mask": bits, "noise.rng_state": bits + 1}
+    convert(WEIGHTS | buffers | {"rng_states": [bits], "rng": {"cpu": bits}}, "--to=safetensors")
+    assert tensors_in(tmp_path / "out").keys() - WEIGHTS.keys() == buffers.keys()
+
+
+def test_choosing_among_many_saves_tries_few_pairs(convert, monkeypatch):
+    tried, fits = [], choosing.fits
+    monkeypatch.setattr(choosing, "fits", lambda *pair: tried.append(pair) or fits(*pair))
+    saves = {f"save{n}": {"m": {"w": torch.ones(3)}, "o": STATE} for n in range(20)}
+    saves |= {f"other{n}": {"m": WEIGHTS, "o": STATE} for n in range(20)}
+    assert "several optimizers" in convert(saves)
+    assert len(tried) <= 3 * len(saves)
 
 
 def test_paddles_optimizer_goes_with_the_weights_of_its_name(command, tmp_path):

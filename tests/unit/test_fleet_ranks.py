@@ -143,6 +143,46 @@ def test_numbers_that_are_not_ranks_are_no_damage(tmp_path, command):
     assert command("inspect", tmp_path)[0] == 0
 
 
+@pytest.mark.parametrize(
+    "names", [["adapter_rank1", "adapter_rank2", "adapter_rank4"], ["gpt_mp1"]]
+)
+def test_numbers_that_do_not_start_at_0_need_the_users_word(tmp_path, command, names):
+    (folder := tmp_path / "saved").mkdir()
+    for name in names:
+        shutil.copy(SAMPLES / "stage3/model.rank0.pdparams", folder / f"{name}.pdparams")
+    assert command("inspect", folder)[0] == 0
+    assert "files.model" in command("convert", folder, tmp_path / "out")[2]
+    (mapping := tmp_path / "m.toml").write_text(f'files.model = "{names[0]}"')
+    assert command("convert", folder, tmp_path / "out", "--mapping", mapping)[0] == 0
+
+
+@pytest.mark.parametrize("side", ["rng_shard{}", "loader_dp{}", "loader_rank{}"])
+@pytest.mark.parametrize("dtype", ["uint32", "float32"])
+def test_each_ranks_own_arrays_are_not_the_model(tmp_path, side, dtype):
+    for rank, folder in enumerate(sorted((SAMPLES / "v1").iterdir())):
+        shutil.copy(folder / "model.pdparams", tmp_path)
+        shutil.copy(folder / "model_state.pdopt", tmp_path / f"opt_shard{rank}.pdopt")
+        own = {"order": np.arange(4, dtype=dtype) + rank}
+        (tmp_path / f"{side.format(rank)}.pdparams").write_bytes(pickle.dumps(own))
+    found = opened(tmp_path)
+    assert (found.errors, found.unusable, found.unjoined) == ([], [], [])
+    for rank in range(3):
+        assert found.contents.tensors.pop(f"{side.format(rank)}/order").read()[0] == rank
+    assert same_tensors(found, opened(SAMPLES / "v1"))
+
+
+def test_the_mappings_tp_is_held_against_the_files(sample):
+    folder = sample("tp2-dp2")
+    assert same_tensors(opened(folder, split=SPLITS, tp=2), opened(folder))
+    assert "2 TP ranks, but the mapping records 1" in opened(folder, tp=1).damage[0]
+    assert "files.tp is 4" in opened(SAMPLES / "phi3-loaded", tp=4).unjoined_weights[0]
+    for file in folder.glob("tp1*"):
+        file.unlink()
+    assert "tp1_pp0_dp0.pdopt is missing" in opened(folder, split=SPLITS, tp=2).damage[0]
+    assert "only one TP rank" in opened(folder).unjoined_weights[0]
+    assert not opened(folder, split=SPLITS, tp=1).unjoined
+
+
 def test_folders_that_are_named_after_their_degrees_are_no_ranks(tmp_path):
     for name in ("tp2", "tp4"):
         shutil.copytree(SAMPLES / "phi3-loaded", tmp_path / name)

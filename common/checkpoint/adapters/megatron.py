@@ -16,6 +16,7 @@ from sameloss.common.checkpoint.formats import dcp, slicing
 from sameloss.common.checkpoint.formats.contents import Contents, StoredShard, StoredTensor, Value
 from sameloss.common.checkpoint.formats.views import Extent, View
 from sameloss.common.errors import CheckpointError
+from sameloss.common.wording import abridged
 
 COMMON, CONFIG = "common.pt", "metadata.json"
 REST = "sharded"  # the part for what is neither the model nor its optimizer's state
@@ -25,7 +26,15 @@ OBJECT = re.compile(r"([^/]+)/shard_([\d.]+)_\d+(?:\.[1-9]\d*)*(\.0(\..+)?)?")
 OF_OPTIMIZER = re.compile(r"(?:chained_\d+\.)?optimizer\.(?:state\.(\w+)\.(.+)|.+)")
 MASTERS = ("fp32_param", "param")
 SETTING = re.compile(r"(.*?)(?<![^.])param_groups\.(\d+)\.(.+)")
-GATE = re.compile(r"(.+\.linear_fc1\.(?:weight|bias))_w")
+# A fused tensor may be saved as its sections, each under the name with one of these endings.
+SECTIONS = (
+    (r"linear_fc1\.(?:weight|bias)", ("_w", "_v")),
+    (r"in_proj\.weight", (".z", ".x", ".B", ".C", ".dt")),  # Mamba
+    (r"conv1d\.(?:weight|bias)", (".x", ".B", ".C")),
+    (r"in_proj\.weight", (".query", ".key", ".value", ".z", ".beta", ".alpha")),  # GatedDeltaNet
+    (r"conv1d\.(?:weight|bias)", (".query", ".key", ".value")),
+)
+SECTION = re.compile(r"(.*(?:linear_fc1|in_proj|conv1d)\.(?:weight|bias))(_[wv]|\.\w+)")
 ALIGNMENT = 64  # in a flat bucket, each parameter starts at a multiple of this
 RESHARDABLE = 'Save with "distrib_optim_sharding_type": "fully_reshardable" to get it'
 
@@ -60,7 +69,10 @@ def _rename(folder: Path, files: RankFiles) -> None:
             rest.tensors[key] = tensor
         else:
             weights[key] = tensor
-    model.tensors = dict(_on_one_rank(weights)) | model.tensors
+    whole = _on_one_rank(weights)
+    model.tensors = whole | model.tensors
+    if left := [name for name in whole if SECTION.fullmatch(name)]:
+        files.leave(f"In {folder}, {abridged(left)} cannot be joined: the sections are not known.")
     for key, value in saved.values.items():
         if name := _extra_state(key):
             model.values[model.free_name(name)] = _unlisted(key, value)
@@ -78,14 +90,25 @@ def _rename(folder: Path, files: RankFiles) -> None:
     files.whole(folder, REST).add(rest)
 
 
-def _on_one_rank(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
-    """Take the layers apart, and put a gated layer's two halves together."""
+def _on_one_rank(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Take the layers apart, and put the sections of each fused tensor together."""
+    found: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    for key, tensor in _unstacked(tensors):
+        name, ending = match.groups() if (match := SECTION.fullmatch(key)) else (key, "")
+        found[name][ending] = tensor
+    whole = {}
+    for name, own in found.items():
+        orders = (o for end, o in SECTIONS if own.keys() == set(o) and re.search(f"{end}$", name))
+        if order := next(orders, None):
+            whole[name] = slicing.concatenated([own[ending] for ending in order])
+        else:
+            whole |= {name + ending: each for ending, each in own.items()}
+    return whole
+
+
+def _unstacked(tensors: dict[str, StoredTensor]) -> Iterator[tuple[str, StoredTensor]]:
     for key, tensor in tensors.items():
-        if (gate := GATE.fullmatch(key)) and (other := tensors.get(f"{gate[1]}_v")):
-            yield gate[1], slicing.concatenated([tensor, other])
-        elif key.endswith("_v") and GATE.fullmatch(w := f"{key[:-1]}w") and w in tensors:
-            continue
-        elif (stack := STACKED.search(key)) and (layers := _layers(tensor)):
+        if (stack := STACKED.search(key)) and (layers := _layers(tensor)):
             for number, layer in enumerate(layers):
                 yield f"{key[: stack.end()]}{number}.{key[stack.end() :]}", layer
         else:
@@ -146,7 +169,7 @@ def _optimizer(rest: Contents, common: Contents, model: Contents) -> Contents:
             slots[match[1]][match[2]] = rest.tensors.pop(key)
     joined, step = Contents(), _step(common)
     for slot, tensors in slots.items():
-        for name, tensor in _on_one_rank(tensors):
+        for name, tensor in _on_one_rank(tensors).items():
             if slot not in MASTERS or "int" in tensor.dtype:  # those are a bf16 weight's low bits
                 joined.tensors[f"state.{name}.{slot}"] = tensor
             elif tensor.dtype != model.tensors[name].dtype:

@@ -1,5 +1,6 @@
 """What an adapter gets: the files of a checkpoint, each read by itself."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from sameloss.common.checkpoint.mapping.storage import Storage
 
 # An adapter lists the whole tensors as if the ranks' folder had two files of these names.
 MODEL, OPTIMIZER = "model", "optimizer"
+# The name of a layer's tensor. It tells a model from what else a rank saves.
+LAYER = re.compile(r"(weight|bias)$")
+UNRECORDED = "Nothing records how many there were, so the loss of the last ones may not be seen."
 
 
 @dataclass

@@ -1,8 +1,11 @@
 """Compares the copies of a tensor that several ranks have saved."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from sameloss.common.checkpoint.adapters.rank_files import RankFiles
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor, Value
@@ -16,7 +19,8 @@ STATISTICS = re.compile(r"(^|\.)running_(mean|var)$")
 class Replicas:
     """Takes one copy of each tensor, and remembers the files whose copies differ from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, advice: str = "") -> None:
+        self._advice = advice  # which follows each fault
         self._differing: dict[tuple[Path, Path], dict[str, None]] = {}
         self._statistics: dict[Path, dict[str, None]] = {}  # by the file that they are taken from
 
@@ -53,6 +57,7 @@ class Replicas:
         """One line for each pair of files, for `RankFiles.unusable`."""
         return [
             f"the replicas of {abridged(list(names))} differ between {one} and {other}"
+            + self._advice
             for (one, other), names in self._differing.items()
         ]
 
@@ -79,6 +84,18 @@ def are_equal(one: StoredTensor, other: StoredTensor) -> bool:
     if (places := _places(one)) is not None and places == _places(other):
         return True
     return one.has_same_bits(other)
+
+
+def is_varied(tensor: StoredTensor) -> bool:
+    """Whether its first values differ. If they do not, being equal on two ranks means nothing."""
+    block = next(tensor.blocks(), np.empty(0))
+    return bool((block != block[:1]).any())
+
+
+def sample(tensor: StoredTensor) -> bytes:
+    """Tell pieces apart by their first values. All of a replica is compared later."""
+    block = next(tensor.blocks(), None)
+    return b"" if block is None else hashlib.sha256(block.tobytes()).digest()
 
 
 def _places(tensor: StoredTensor) -> list[object] | None:

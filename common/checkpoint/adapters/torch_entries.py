@@ -8,18 +8,16 @@ if the mapping says how each tensor is split.
 import re
 from collections import defaultdict
 from collections.abc import Container
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from sameloss.common.checkpoint.adapters.rank_files import OPTIMIZER, RankFiles
-from sameloss.common.checkpoint.adapters.replicas import Replicas, are_equal
+from sameloss.common.checkpoint.adapters.rank_files import LAYER, OPTIMIZER, UNRECORDED, RankFiles
+from sameloss.common.checkpoint.adapters.replicas import STATISTICS, Replicas, are_equal
 from sameloss.common.checkpoint.adapters.series import Series
-from sameloss.common.checkpoint.formats import slicing
+from sameloss.common.checkpoint.adapters.torch_plain import Layout
 from sameloss.common.checkpoint.formats.contents import Contents, Piece, StoredShard, StoredTensor
-from sameloss.common.checkpoint.formats.refusals import RefusedError
 from sameloss.common.checkpoint.formats.torch_file import SHARDS
-from sameloss.common.checkpoint.mapping.storage import TABLE, Split
+from sameloss.common.checkpoint.mapping.storage import OWN, TABLE, WHOLE, Split
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.regions import Region, covers
 from sameloss.common.wording import abridged
@@ -27,7 +25,9 @@ from sameloss.common.wording import abridged
 # What a file lists about a piece, after the tensor's name.
 ABOUT = re.compile(r"\.(part_of|placements(\.\d+(\.\w+)?)?|at\[[\d, ]*\])$")
 GROUPS = re.compile(r"(.*\.|)param_groups\.")
-GENERATOR = re.compile(r"(?<![a-z])(rng|random|generator|seed)", re.I)
+GENERATOR = re.compile(r"(?<![a-z])(rng|seed|(random|generator)_\w*states?)(?![a-z])", re.I)
+MODEL_KEY = re.compile(r"(.*\.)?(model|module|(model_)?state_dict)\.")
+ADVICE = f'. For what each rank keeps for itself, write "{OWN}" in a mapping\'s {TABLE}.split'
 
 T = TypeVar("T")
 Copies = list[tuple[Path, T]]
@@ -40,7 +40,7 @@ class _SeveralMeshesError(Exception):
 class Entries:
     def __init__(self, files: RankFiles, series: Series, name: str) -> None:
         self.files, self.series, self.name, self.replicas = files, series, name, Replicas()
-        parts = series.parts
+        self.buffers, parts = Replicas(ADVICE), series.parts
         self.pieces = _by_name({path: part.pieces for path, part in parts.items()})
         self.tensors = _by_name({path: part.tensors for path, part in parts.items()})
         self.values = _by_name({path: part.values for path, part in parts.items()})
@@ -71,6 +71,7 @@ class Entries:
         if self.joined.tensors or (self.joined.values and not self.left):
             self._move()
         self.replicas.report(self.files)
+        self.buffers.report(self.files)
 
     def _ranks_needed(self, copies: Copies[Piece]) -> int:
         """Each mesh must be complete, unless one rank may have saved a replica for all."""
@@ -128,16 +129,23 @@ class Entries:
         sharded = set(map(self._section, self.pieces))
         sections: dict[str, list[str]] = defaultdict(list)
         for name in self.tensors:
-            if ABOUT.sub("", name) not in self.pieces and not self._is_generator(name):
+            if ABOUT.sub("", name) not in self.pieces:
                 sections[self._section(name)].append(name)
-        own = {
+        models = sharded | {
             each
             for each, names in sections.items()
-            if each not in sharded and not self._are_known(each, names)
+            if each not in self.optimizers
+            and (MODEL_KEY.fullmatch(each) or any(map(LAYER.search, names)))
         }
+        own = set()
         for section, names in sections.items():
-            for name in names if section not in own else ():
-                self.joined.tensors[name] = self._plain(section, name)
+            names = [name for name in names if not self._is_own(section, name, bool(models))]
+            # Beside a model, a rank may keep dictionaries of its own, such as its loader's state.
+            is_needed = section in self.optimizers or section in models or not models
+            if section in sharded or self._are_known(section, names, is_needed):
+                self._take(section, names)
+            if not self.joined.tensors.keys() >= set(names):
+                own.add(section)
         for name, copies in self.values.items():
             section = self._section(name)
             if ABOUT.sub("", name) in self.pieces or section in own & self.optimizers:
@@ -147,48 +155,72 @@ class Entries:
             if is_setting or (is_everywhere and len({repr(each) for _, each in copies}) == 1):
                 self.joined.values[name] = self.replicas.value_of(name, copies)
 
-    def _is_generator(self, name: str) -> bool:
-        return bool(GENERATOR.search(name)) and "int" in self.tensors[name][0][1].dtype
+    def _is_own(self, section: str, name: str, is_beside_model: bool) -> bool:
+        """Whether it is a rank's own state, such as a generator's or its place in the data."""
+        copies, key = self.tensors[name], name.removeprefix(section)
+        if (said := self.files.storage.split_of(key)) == OWN:
+            return True
+        is_loose = is_beside_model and not (said or "." in key or LAYER.search(key))
+        may_be = (is_loose or GENERATOR.search(name)) and "int" in copies[0][1].dtype
+        return bool(may_be) and not _all_equal(copies)
 
     def _split(self, section: str, name: str) -> Split | str | None:
-        own = name.removeprefix(section)
-        if not self.tensors[name][0][1].shape:
-            return None
+        own, first = name.removeprefix(section), self.tensors[name][0][1]
+        if not first.shape or (GENERATOR.search(name) and "int" in first.dtype):
+            return WHOLE
         return self.files.storage.split_of(
             own.rpartition(".")[0] if section in self.optimizers else own
         )
 
-    def _are_known(self, section: str, names: list[str]) -> bool:
+    def _are_known(self, section: str, names: list[str], is_needed: bool) -> bool:
         """Whether it is known how all of a dictionary's plain tensors are spread over the ranks."""
-        copies = [self.tensors[name] for name in names]
+        ways = {name: self._split(section, name) for name in names}
         shaped = [name for name in names if self.tensors[name][0][1].shape]
-        unknown = [name for name in shaped if self._split(section, name) is None]
-        is_everywhere = all(len(each) == len(self.series.parts) for each in copies)
-        is_mapped = bool(shaped) and not unknown
-        if is_everywhere and (is_mapped or (shaped == unknown and all(map(_all_equal, copies)))):
-            self.series.require(0)
-            return True
+        unknown = [name for name in names if ways[name] is None]
+        is_everywhere = all(len(self.tensors[name]) == len(self.series.parts) for name in names)
+        if is_everywhere or (is_needed and section not in self.optimizers):
+            is_cut = any(isinstance(each, Split) for each in ways.values())
+            is_mapped = not unknown and bool(self.files.storage.split and shaped)
+            alike = (STATISTICS.search(n) or _all_equal(self.tensors[n]) for n in names)
+            if is_mapped or (not is_cut and all(alike)):
+                if len({tuple(path for path, _ in self.tensors[n]) for n in names}) > 1:
+                    self._require_all()  # they are the stages of a pipeline
+                return True
         if section in self.optimizers:
             reason = "the files do not say which values these are, as with FSDP1's flat parameters"
         else:
             reason = f"the files do not say how it is split. Say so in a mapping's {TABLE}.split"
-        # Beside a sharded model, a rank may keep tensors of its own, such as its losses.
-        if shaped and (section in self.optimizers or not self.pieces):
+        if shaped and is_needed and (section in self.optimizers or not self.pieces):
             self.left[section, reason] += unknown or shaped
         return False
 
-    def _plain(self, section: str, name: str) -> StoredTensor:
-        copies, split = self.tensors[name], self._split(section, name)
-        if not isinstance(split, Split):
-            return self.replicas.one_of(name, copies)
-        parts = [each for _, each in copies]
-        if len(self.series.texts) > 2:
-            raise RefusedError(f"{name} is not joined: {self.series} has several kinds of ranks")
-        with suppress(ValueError, IndexError):
-            whole = slicing.interleaved(parts, *split)
-            if whole.size == sum(each.size for each in parts):
-                return whole
-        raise RefusedError(f"{name} in {self.series} is not split as the mapping says")
+    def _require_all(self) -> None:
+        """Plain tensors that are spread over the ranks do not say how many of those there were."""
+        for at in range(len(self.series.axes)):
+            self.series.require_along(at)
+        self.series.require(0)
+        notes = next(iter(self.series.parts.values())).notes
+        note = f"{self.series} has files of {len(self.series.parts)} ranks. {UNRECORDED}"
+        if not (self.series.world or self.pieces or note in notes):
+            notes.append(note)
+
+    def _take(self, section: str, names: list[str]) -> None:
+        ways = {name: self._split(section, name) for name in names}
+        splits = {name: way for name, way in ways.items() if isinstance(way, Split)}
+        if splits:
+            self._require_all()
+            cut = {name: self.tensors[name] for name in splits}
+            layout = Layout(self.series, self.files.storage.tp, cut)
+            if obstacle := layout.obstacle():
+                self.left[section, obstacle] += splits
+                return
+        replicas = self.replicas if section in self.optimizers else self.buffers
+        for name in names:
+            self.joined.tensors[name] = (
+                layout.joined(name, splits[name], self.replicas)
+                if name in splits
+                else replicas.one_of(name, self.tensors[name])
+            )
 
     def _move(self) -> None:
         """List the joined entries in the files' own order, and take them out of the files."""

@@ -1,5 +1,6 @@
 """Lists the models that a checkpoint may hold: each file or dictionary of weights is one."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from sameloss.common.state.keys import Kind
 from sameloss.common.state.wrappers import LAYER_WRAPPERS, MODEL_WRAPPERS
 
 _UNSAVED = "_non_persistent_buffers_set"
+_OF_A_LAYER = re.compile(r"\.\D[^.]*$")
 
 
 @dataclass
@@ -45,12 +47,15 @@ def candidates(contents: Contents, taken: Collection[str]) -> list[Candidate]:
 
 
 def free_tensors(contents: Contents, taken: Collection[str]) -> list[str]:
+    """Leave out the generators' states. A layer's buffer stays, whatever its name is."""
+    names = [n for n in contents.tensors if n not in taken and not _is_unsaved(n, contents)]
+    states = {n: container_of(n, contents) for n in names if kind_of(n, contents) is Kind.RNG}
+    models = {container_of(n, contents) for n in names if n not in states} if states else set()
     return [
         name
-        for name in contents.tensors
-        if name not in taken
-        and kind_of(name, contents) is not Kind.RNG
-        and not _is_unsaved(name, contents)
+        for name in names
+        if name not in states
+        or (states[name] in models and _OF_A_LAYER.search(name.removeprefix(states[name])))
     ]
 
 

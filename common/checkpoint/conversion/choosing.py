@@ -1,7 +1,8 @@
 """Chooses the model and its optimizer among those in a checkpoint, or asks the mapping."""
 
 import re
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from sameloss.common.checkpoint.conversion import candidates
@@ -35,14 +36,13 @@ class Choice:
         layered = [each.container for each in found if candidates.looks_like_layers(each)]
         around = {a for each in layered for a in beginnings(each) if a.endswith(".") or a == each}
         self.models = _narrowed(found, lambda each: each.container in around)
+        self._by_container = {each.container: each for each in self.models}
 
     def model(self, key: str | None) -> Candidate:
         if key is not None:
             return self._named(as_prefix(key, self.contents))
         found = _narrowed(self.models, lambda each: not COPY.search(each.container))
-        pairs = [(m, o) for m in found for o in self.optimizers if o.entries and self._fits(o, m)]
-        nearest = max((_in_common(*each) for each in pairs), default=0)
-        trained = {m.container for m, o in pairs if _in_common(m, o) == nearest}
+        trained = self._trained(found)
         found = _narrowed(found, lambda each: each.container in trained)
         if not found:
             raise CheckpointError("it holds no weights")
@@ -61,11 +61,17 @@ class Choice:
             if key and not named:
                 raise CheckpointError(f"it has no optimizer in {key}, which the mapping names")
             return named[0] if key else None
-        others = [each for each in self.models if each.container != model.container]
+        others = {self._form(e): e for e in self.models if e.container != model.container}
+
+        def is_anothers(optimizer: SavedOptimizer) -> bool:
+            twin = self._twin(optimizer)
+            owners = others.values() if twin is None else [self._by_container[twin]]
+            return any(self._fits(optimizer, e) for e in owners if e.container != model.container)
+
         found = [
             each
             for each in _narrowed(self.optimizers, lambda each: bool(each.entries))
-            if self._fits(each, model) or not any(self._fits(each, other) for other in others)
+            if self._fits(each, model) or not is_anothers(each)
         ]
         if len(found) > 1:
             raise OptimizerError(
@@ -74,12 +80,40 @@ class Choice:
             )
         return found[0] if found else None
 
-    def _fits(self, optimizer: SavedOptimizer, model: Candidate) -> bool:
+    def _trained(self, models: list[Candidate]) -> set[str]:
+        """Those that share the most folders with an optimizer that fits, as DeepSpeed's two do."""
+        # A folder may have thousands of saves, so only one optimizer of each form is tried.
+        near: dict[tuple[str, str | None], dict[Hashable, SavedOptimizer]] = defaultdict(dict)
+        for each in (each for each in self.optimizers if each.entries):
+            shapes = (self._shape(name) for own in each.entries.values() for name in own.values())
+            form = tuple((owner, *own) for owner, own in each.entries.items()), tuple(shapes)
+            for folder in _folders(each.prefix):
+                near[folder, self._twin(each)][form] = each
+        depths = {}
+        for model in models:
+            for depth, folder in enumerate(_folders(model.container)):
+                optimizers = *near[folder, None].values(), *near[folder, model.container].values()
+                if any(self._fits(each, model) for each in optimizers):
+                    depths[model.container] = depth
+        deepest = max(depths.values(), default=0)
+        return {container for container, depth in depths.items() if depth == deepest}
+
+    def _shape(self, entry: str) -> Hashable:
+        return tensor.shape if (tensor := self.contents.tensors.get(entry)) else None
+
+    def _form(self, model: Candidate) -> Hashable:
+        """All that decides whether an optimizer fits it."""
+        own_names = self.contents.paddle_names
+        return tuple((name, self._shape(e), own_names.get(e)) for name, e in model.entries.items())
+
+    def _twin(self, optimizer: SavedOptimizer) -> str | None:
         """Paddle's `final.pdopt` belongs to `final.pdparams`, if there is one."""
         twin = optimizer.prefix.removesuffix(".pdopt/") + "/"
-        if twin != model.container and any(each.container == twin for each in self.models):
-            return False
-        return fits(optimizer, model, self.contents)
+        return twin if twin in self._by_container else None
+
+    def _fits(self, optimizer: SavedOptimizer, model: Candidate) -> bool:
+        is_free = self._twin(optimizer) in (None, model.container)
+        return is_free and fits(optimizer, model, self.contents)
 
     def _is_copy(self, one: Candidate, other: Candidate) -> bool:
         """The other may have a tied weight under more names."""
@@ -103,7 +137,5 @@ def _narrowed(items: list[T], is_likely: Callable[[T], bool]) -> list[T]:
     return list(filter(is_likely, items)) or items
 
 
-def _in_common(model: Candidate, optimizer: SavedOptimizer) -> int:
-    """Count the folders that they share, as DeepSpeed's two do inside a trainer's checkpoint."""
-    shared = set(beginnings(model.container)) & set(beginnings(optimizer.prefix))
-    return sum(each.endswith("/") for each in shared)
+def _folders(prefix: str) -> list[str]:
+    return ["", *(each for each in beginnings(prefix) if each.endswith("/"))]

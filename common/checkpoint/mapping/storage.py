@@ -9,6 +9,7 @@ from sameloss.common.errors import require
 
 TABLE = "files"
 WHOLE = "whole"  # every rank has all of the tensor
+OWN = "own"  # each rank has one of its own, which is no part of the model
 
 MAX_BLOCKS = 1024
 
@@ -26,7 +27,7 @@ class Split(NamedTuple):
 class Storage:
     """The tables' keys are patterns of the model's own names, the most specific first."""
 
-    split: Mapping[str, Split | str] = field(default_factory=dict)  # the text is WHOLE
+    split: Mapping[str, Split | str] = field(default_factory=dict)  # the text is WHOLE or OWN
     transposed: Mapping[str, bool] = field(default_factory=dict)  # whether it is [in, out]
     owners: tuple[str, ...] = ()  # the optimizer's parameters, in its order
     model: str | None = None  # the key under which the trainer saved it
@@ -69,8 +70,8 @@ class Storage:
 
 
 def _split(pattern: str, given: Any) -> Split | str:
-    if given == WHOLE:
-        return WHOLE
+    if given in (WHOLE, OWN):
+        return str(given)
     table = given if isinstance(given, dict) else {"axis": given}
     require(
         _is_at_least(table.get("axis"), 0) and table.keys() <= set(Split._fields),

@@ -25,6 +25,7 @@ from sameloss.common.checkpoint.adapters.rank_files import MODEL, OPTIMIZER, Ran
 from sameloss.common.checkpoint.formats import slicing
 from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
 from sameloss.common.checkpoint.formats.paddle_state import flex_key
+from sameloss.common.checkpoint.mapping.storage import TABLE, Split
 from sameloss.common.state.dtypes import recast
 from sameloss.common.state.slots import MASTER
 from sameloss.common.wording import abridged
@@ -53,6 +54,11 @@ def join(files: RankFiles) -> None:
         if records.has_experts or any("expert" in each.axes for each in found):
             files.unjoined.append(_refusal(folder, "their ranks hold different experts"))
             continue
+        if tp := files.storage.tp:
+            records.degrees.setdefault("tp", (tp, "the mapping"))
+        found = _without_strays(files, found, records)
+        if not any(each.axes for each in found):
+            continue
         if not records.degrees and all(each.is_scattered for each in found if each.axes):
             files.unjoined.append(_refusal(folder, "by their numbers, most of them are absent"))
             continue
@@ -72,6 +78,21 @@ def join(files: RankFiles) -> None:
 
 def _refusal(folder: Path, reason: str) -> str:
     return f"The ranks' files in {folder} are not joined: {reason}."
+
+
+def _without_strays(files: RankFiles, found: list[Series], records: Records) -> list[Series]:
+    """Their numbers may be a degree, or the rank of a LoRA. Or else the first rank is lost."""
+    strays = {id(each): each for each in series.strays(found, records)}
+    rest = [each for each in found if id(each) not in strays]
+    has_model = any(each.has_weights for each in rest)
+    for each in strays.values():
+        if not (each.has_weights and (has_model or files.storage.model)):
+            files.leave(
+                f"{min(each.files.values())} is not joined, since its folder has no such file of "
+                f"rank 0. If the number is no rank, name the model in a mapping's {TABLE}.model.",
+                is_optimizer=not each.has_weights,
+            )
+    return rest
 
 
 def _pairs(files: RankFiles, found: list[Series]) -> list[tuple[Series, Series | None, bool]]:
@@ -127,12 +148,27 @@ def _join(
         if "rank" in (optimizer or model).axes:
             grid = ranks.arranged(job, grid)
         stages.without_chunks(job, grid)
+    _require_tp(job, grid, {*model.axes, *(optimizer.axes if optimizer else ())})
     job.shards = 1 + max(place.shard for place in grid)
     groups: dict[int, dict[int, ranks.Grid]] = defaultdict(lambda: defaultdict(dict))
     for place in sorted(grid):
         groups[place.pp][place.tp][place] = grid[place]
     pieces = [[sharding.gathered(job, each) for each in pp.values()] for pp in groups.values()]
     return stages.merged(job, tensor_parallel.joined_stages(job, pieces))
+
+
+def _require_tp(job: Job, grid: ranks.Grid, axes: set[str]) -> None:
+    """Hold the mapping against the files. One TP rank may be what is left of several."""
+    count, said = 1 + max(place.tp for place in grid), job.storage.tp
+    if said and said != count:
+        raise ranks.UnplacedError(f"their TP degree is {count}, but {TABLE}.tp is {said}")
+    ways = (job.storage.split_of(name) for rank in grid.values() for name in rank.weights)
+    may_be_lost = count == 1 and not said and axes & {"tp", "rank"}
+    if may_be_lost and any(isinstance(each, Split) for each in ways):
+        raise ranks.UnplacedError(
+            "the mapping splits tensors, but only one TP rank is there. If no file is lost, "
+            f"put `tp = 1` under [{TABLE}]"
+        )
 
 
 def _of_other_steps(parts: dict[Path, Contents], optimizer: Series) -> list[str]:

@@ -92,12 +92,6 @@ def is_statistic(name: str) -> bool:
     return name.endswith(("._mean", "._variance"))
 
 
-def is_varied(tensor: StoredTensor) -> bool:
-    """Whether its first values differ. If they do not, being equal on two ranks means nothing."""
-    block = next(tensor.blocks(), np.empty(0))
-    return bool((block != block[:1]).any())
-
-
 def are_same(one: StoredTensor, other: StoredTensor) -> bool:
     """Compare tensors that probably differ. Their first values mostly show that."""
     if (one.dtype, one.shape) != (other.dtype, other.shape):

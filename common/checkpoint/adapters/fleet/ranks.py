@@ -1,6 +1,5 @@
 """Sorts the files' tensors by the process that saved them, and finds each one's place."""
 
-import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,10 +13,10 @@ from sameloss.common.checkpoint.adapters.fleet.pieces import (
     Rank,
     is_scalar,
     is_statistic,
-    is_varied,
 )
 from sameloss.common.checkpoint.adapters.fleet.series import Series, is_state
-from sameloss.common.checkpoint.formats.contents import Contents, StoredTensor
+from sameloss.common.checkpoint.adapters.replicas import is_varied, sample
+from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.checkpoint.mapping.storage import TABLE
 from sameloss.common.errors import CheckpointError
 from sameloss.common.state.wrappers import plain_name
@@ -98,7 +97,7 @@ def _tp_degree(job: Job, stages: list[list[Rank]]) -> int:
             continue  # it takes all of them to hold the slices
         found = {}
         for name, piece in holders[0].weights.items():
-            samples = [_sample(each.weights[name].tensor) for each in holders]
+            samples = [sample(each.weights[name].tensor) for each in holders]
             if is_varied(piece.tensor) and not is_statistic(name):
                 period = _period(samples)
                 found[name] = period if len(set(samples)) == period else 0
@@ -143,9 +142,3 @@ def _layout(rank: Rank) -> object:
 def _period(items: Sequence[object]) -> int:
     steps = (step for step in range(1, len(items) + 1) if not len(items) % step)
     return next(step for step in steps if items[step:] == items[: len(items) - step])
-
-
-def _sample(tensor: StoredTensor) -> bytes:
-    """Tell pieces apart by their first values. All of a replica is compared later."""
-    block = next(tensor.blocks(), None)
-    return b"" if block is None else hashlib.sha256(block.tobytes()).digest()

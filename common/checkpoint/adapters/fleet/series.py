@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sameloss.common.checkpoint.adapters.fleet.records import Records
-from sameloss.common.checkpoint.adapters.rank_files import RankFiles
+from sameloss.common.checkpoint.adapters.rank_files import LAYER, UNRECORDED, RankFiles
 from sameloss.common.checkpoint.formats import indexed
 from sameloss.common.checkpoint.formats.contents import Contents
 from sameloss.common.errors import CheckpointError
@@ -35,6 +35,7 @@ _STATE = re.compile(
     r"|_(moment[12]?|moment2_max|velocity|beta[12]_pow(_acc)?|inf_norm|mean_square|mean_grad"
     r"|momentum|avg_squared_(grad|update)|momentum_decay_pow|mu_product|rho)_\d+$"
 )
+_PARAMETER = re.compile(r"\.[wb]_\d+$")
 WORDS = {"tp": "TP", "pp": "pipeline", "shard": "sharding", "dp": "data-parallel", "rank": ""}
 
 Numbers = tuple[int, ...]
@@ -50,6 +51,7 @@ class Series:
     files: dict[Numbers, Path] = field(default_factory=dict)
     has_weights: bool = False
     has_state: bool = False
+    has_layers: bool = False  # whether its weights are surely a model's
 
     @property
     def stem(self) -> str:
@@ -60,6 +62,12 @@ class Series:
         if axis not in self.axes:
             return 1
         return 1 + max(each[self.axes.index(axis)] for each in self.files)
+
+    @property
+    def has_first(self) -> bool:
+        """Whether any of its ranks' numbers is 0, if it has such numbers."""
+        ranks = [at for at, axis in enumerate(self.axes) if axis in WORDS]
+        return not ranks or any(not each[at] for each in self.files for at in ranks)
 
     @property
     def is_scattered(self) -> bool:
@@ -95,15 +103,34 @@ def by_folder(files: RankFiles) -> dict[Path, list[Series]]:
         series.files[tuple(place.values())] = path
         series.has_state |= any(map(is_state, part.tensors))
         # In bf16, paddleformers saves no weight that has a master, and so may leave these empty.
-        is_model = file.suffix != ".pdopt" and (part.tensors or "model" in file.name)
-        series.has_weights |= bool(is_model) and not (
-            part.tensors and all(map(is_state, part.tensors))
-        )
+        is_named, keys = "model" in file.name, [k for k in part.tensors if not is_state(k)]
+        if file.suffix != ".pdopt" and (keys or (is_named and not part.tensors)):
+            own_names = (part.paddle_names.get(key, "") for key in keys)
+            series.has_layers |= (
+                is_named or any(map(LAYER.search, keys)) or any(map(_PARAMETER.search, own_names))
+            )
+            has_floats = any("int" not in part.tensors[key].dtype for key in keys)
+            series.has_weights |= series.has_layers or has_floats
+    # Beside a model, other files with arrays hold the state of a generator or a loader.
+    with_model = {each.folder for each in found.values() if each.has_layers}
     folders: dict[Path, list[Series]] = defaultdict(list)
     for series in found.values():
+        series.has_weights &= series.has_layers or series.folder not in with_model
         if series.has_weights or series.has_state:
             folders[series.folder].append(series)
     return folders
+
+
+def strays(together: list[Series], records: Records) -> list[Series]:
+    """Those whose numbers do not start at 0, and are not among the ranks that others show."""
+    counts = {axis: degree for axis, (degree, _) in records.degrees.items()}
+    for series in (each for each in together if each.has_first):
+        counts |= {axis: max(series.count(axis), counts.get(axis, 0)) for axis in series.axes}
+    return [
+        each
+        for each in together
+        if not each.has_first and any(each.count(a) > counts.get(a, 0) for a in each.axes)
+    ]
 
 
 def siblings_axes(path: Path) -> set[str]:
@@ -156,10 +183,7 @@ def require_complete(together: list[Series], records: Records) -> list[str]:
     ]
     if not unrecorded:
         return []
-    return [
-        f"{together[0].folder} has files of {', '.join(unrecorded)}. Nothing records how many "
-        "there were, so the loss of the last ones may not be seen."
-    ]
+    return [f"{together[0].folder} has files of {', '.join(unrecorded)}. {UNRECORDED}"]
 
 
 def _require_each(series: Series, counts: dict[str, int], records: Records) -> None:

@@ -13,8 +13,8 @@ from sameloss.common.checkpoint.adapters.fleet.pieces import (
     Parameter,
     are_same,
     is_scalar,
-    is_varied,
 )
+from sameloss.common.checkpoint.adapters.replicas import is_varied
 from sameloss.common.checkpoint.mapping.storage import WHOLE, Split
 
 Way = Split | str | None  # the text is WHOLE

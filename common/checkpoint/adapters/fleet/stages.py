@@ -12,10 +12,10 @@ from sameloss.common.checkpoint.adapters.fleet.pieces import (
     Parameter,
     are_same,
     is_scalar,
-    is_varied,
     is_zero,
 )
 from sameloss.common.checkpoint.adapters.fleet.ranks import Grid
+from sameloss.common.checkpoint.adapters.replicas import is_varied
 from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.state.slots import MASTER
 from sameloss.common.wording import abridged
