@@ -451,6 +451,15 @@ def test_format_1_still_loads_and_goes_on(here):
     assert run.train(4, 6) == pytest.approx([9.706822, 9.209029, 9.344426], abs=1e-4)
 
 
+def test_a_converted_model_of_format_2_still_loads(here, tmp_path):
+    """Torch made one step on gradients that count up, from 10 in `b`. Its state has numbers."""
+    run = here.linears(SQUARES)
+    run.load(RELEASED / "portable-model-2-converted")
+    run.save(tmp_path / "again")
+    moment = tensors_in(tmp_path / "again")["exp_avg"]["b.weight"]
+    np.testing.assert_allclose(moment, 0.1 * np.arange(10, 19).reshape(3, 3), 1e-6)
+
+
 def test_the_example_of_the_manual_runs(python, tmp_path):
     done = python(EXAMPLES / "paddle_encoder.py", "--last", 2, "--save", tmp_path / "a")
     assert done.stdout.splitlines()[-1].startswith("step 2: loss 3."), done.stderr
