@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import torch.distributed.checkpoint as dcp
 from writers.checking import check_contents
 from writers.resealing import change_pickle, change_tensor
 
@@ -142,6 +143,16 @@ def test_megatrons_pointer_names_the_latest_checkpoint(sample, command):
     assert json.loads(command("inspect", run, "--json")[1])["latest"] == str(run / "iter_0000002")
     pointer.write_text("4")
     assert command("inspect", run)[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_megatrons_sections_are_joined_in_their_order_or_named(saved):
+    state = {f"a.conv1d.weight.{end}": W[row, None].clone() for row, end in enumerate("xBC")}
+    dcp.save(state | {"b.conv1d.weight.x": W}, checkpoint_id=(folder := saved({"common.pt": {}})))
+    (folder / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    found = open_checkpoint(folder)
+    np.testing.assert_array_equal(found.contents.tensors["a.conv1d.weight"].read(), W[:3])
+    assert "b.conv1d.weight.x cannot be joined" in found.unjoined_weights[0]
 
 
 def test_the_mesh_shows_that_the_last_rank_is_missing(tmp_path, command):

@@ -16,6 +16,7 @@ from sameloss.common.checkpoint.inspection.opening import open_checkpoint
         ("hub", None),
         ("deepspeed", "trainers-torch"),
         ("megatron", "trainers-torch"),
+        ("megatron_mixers", "trainers-torch"),
         ("torchtitan", "trainers-torch"),
         ("paddleformers", "trainers-paddle"),
         ("torch", "writers-torch-2.8.0"),
