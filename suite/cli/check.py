@@ -40,9 +40,10 @@ VERDICTS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND..."
     parser.epilog = (
-        "COMMAND is your trainer, with no edit. It saves to {dir} ($SAMELOSS_DIR) and "
-        "resumes from what it finds there. Exit status: 0 the same, 1 it differs, 2 bad usage or "
-        "the command failed, 3 cannot tell."
+        "COMMAND is your trainer, with no edit. To check a resume, it must save to {dir} "
+        "($SAMELOSS_DIR) and resume from what it finds there. --against, --record and --baseline "
+        "compare its layers instead. Exit status: 0 the same, 1 it differs, 2 bad usage or the "
+        "command failed, 3 cannot tell."
     )
     add = parser.add_argument
     add("--stop-at", type=int, action="append", default=[], metavar="N",
@@ -50,20 +51,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         f"{DEFAULT_STOP} or later)")  # fmt: skip
     add("--steps", type=int, metavar="N",
         help=f"end every run at step N (default: the last stop + {STEPS_PAST_STOP}, or past the "
-        "next save)")  # fmt: skip
+        f"next save; {DEFAULT_STOP + STEPS_PAST_STOP} with --against or --record)")  # fmt: skip
     add("--kill-during-save", action="store_true", help="also kill it at several points of a save")
-    add("--signal", metavar="NAME", help="send this first, such as TERM, and let it save")
+    add("--signal", metavar="NAME", help="at a stop, send a signal such as TERM, and let it save")
     add("--thorough", action="store_true",
         help="kill during a save, resume twice, and run past an epoch's end "
         f"(for up to {STEP_LIMIT} more steps)")  # fmt: skip
     add("--ignore", action="append", default=[], metavar="PATTERN",
         help="leave out state of this name, with * for any text; may be repeated")  # fmt: skip
     add("--resume-with", metavar="'COMMAND'", help="resume under this command instead")
-    add("--against", metavar="'COMMAND'", help="compare with this port, layer by layer")
+    add("--against", metavar="'COMMAND'", help="compare with this port of it, layer by layer")
     add("--same-start", action="store_true", help="give the port the original's starting weights")
     add("--mapping", type=Path, metavar="FILE",
-        help="say which of the original's tensors the port's are, in TOML or JSON")  # fmt: skip
-    add("--record", type=Path, metavar="FILE", help="keep the first steps in a baseline")
+        help="rules that pair the two trainers' tensors, in TOML or JSON")  # fmt: skip
+    add("--record", type=Path, metavar="FILE", help="write a baseline of its first steps")
     add("--baseline", type=Path, metavar="FILE", help="run it once, and compare with that baseline")
     add("--exact", action="store_true", help="fail unless it has the baseline's bits")
     add("--dir", type=Path, metavar="PATH",

@@ -21,7 +21,7 @@ from sameloss.suite.report.text import counted, one_line
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", type=Path, metavar="SRC", help="a checkpoint, or a run's folder with `latest`")
+    add("source", type=Path, metavar="SRC", help="a checkpoint, or a run's folder")
     add("target", type=Path, metavar="DST", help="the folder to write")
     add(
         "--to",

@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
     parser.add_argument(
-        "--mapping", type=Path, metavar="FILE", help="says how the ranks have split the tensors"
+        "--mapping", type=Path, metavar="FILE", help="say how the ranks have split the tensors"
     )
     parser.epilog = (
         "Exit status: 0 whole, 1 a tensor has NaN or the model cannot be used, "

@@ -19,7 +19,7 @@ COMMANDS = {
     "explore": "draw scenarios at random, and shrink those that fail",
     "record": "save an archive of checkpoints, for later builds to load",
     "replay": "resume each checkpoint of an archive with this build",
-    "check": "tell whether your own trainer resumes exactly",
+    "check": "tell whether your trainer resumes exactly, or matches another",
     "convert": "turn a checkpoint into whole tensors, for either framework",
     "inspect": "say what a checkpoint holds, and whether it is whole",
     "report": "merge runs and draw the report",
