@@ -293,8 +293,8 @@ class Handover(Protocol):
 
     def has_extra_state(self, layer: Any) -> bool: ...
 
-    def keeps_masters(self, layer: Any) -> bool:
-        """Whether it is a wrapper whose optimizer would overwrite its weights with old copies."""
+    def overwriter(self, layers: Sequence[Any], optimizers: Sequence[Any]) -> str | None:
+        """Name the copies of the weights that a load would not reach, and say what helps."""
 
     def rounded(self, values: Array, like: Any) -> Array:
         """Round a master's values to a parameter's type, as the framework does."""

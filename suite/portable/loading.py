@@ -77,12 +77,10 @@ class _Load:
                 f"but the state is of {self.saved.optimizer or 'no optimizer'}"
             )
             self.optimizer = None
-        keeps_masters = any(map(linked.reader.handover.keeps_masters, linked.local.layers))
-        if keeps_masters and not linked.local.optimizers:
-            self.problems.append(
-                "the next step would overwrite the weights with the optimizer's master weights: "
-                "pass the optimizer too, or load before you shard the model"
-            )
+        if keeper := linked.reader.handover.overwriter(
+            linked.local.layers, linked.given.optimizers
+        ):
+            self.problems.append(f"the next step would overwrite the weights with {keeper}")
         for link in linked.links:
             names = [self._find(link, each) for each in link.names]
             if all(names):

@@ -1,11 +1,11 @@
 """What one rank holds of a user's model and optimizer, under the whole model's names."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from sameloss.common.errors import UsageError, require
+from sameloss.common.errors import UsageError
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.keys import Role
 from sameloss.common.state.regions import Region
@@ -18,6 +18,7 @@ from sameloss.suite.portable.outline import Report, WholeTensor
 from sameloss.suite.portable.ranks import Ranks
 
 EXTRA_STATE = "_extra_state"  # as in Torch's `state_dict`
+Use = tuple[str, str]  # the path of a layer that has a tensor, and that layer's name for it
 
 
 class Stepped(NamedTuple):
@@ -40,19 +41,23 @@ class Given:
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         models, self.optimizers = _listed(model), [] if optimizer is None else _listed(optimizer)
-        self.reader = reader = _reader_of(models)
+        is_list = isinstance(model, list | tuple)
+        self.reader = reader = _reader_of(models, is_list)
+        self.problem = _problem(reader, models)  # it is raised once the ranks have met
         self.chunks = [chunk for each in models for chunk in reader.handover.chunks(each)]
         place = reader.process.rank_and_world()
         # All the ranks of the job, although one of them may save a whole model by itself.
         self.job = (
             Ranks(reader.exchange(self.chunks), *place) if place and place[1] > 1 else Ranks()
         )
-        is_split = models[0] is not model or reader.handover.is_split(model, self.optimizers)
+        is_split = is_list or reader.handover.is_split(model, self.optimizers)
         self.ranks = self.job if is_split else Ranks()
 
 
 class LocalModel:
     def __init__(self, given: Given) -> None:
+        if given.problem:
+            raise UsageError(given.problem)
         reader = self.reader = replace(given.reader, adapters=given.reader.handover.ADAPTERS)
         self.problems: list[str] = []
         self.optimizers = [reader.handover.access(each) for each in given.optimizers]
@@ -61,10 +66,18 @@ class LocalModel:
         wrappers = reader.handover.prepare(self.layers, given.optimizers)
         inner = [each.optimizer for each in self.optimizers]
         self._holdings = Holdings(reader, models, inner, wrappers)
-        uses = [self._uses(chunk) for chunk in given.chunks]
-        self._stepped = self._find_stepped({tensor for each in uses for tensor in each})
+        self._own_names = {
+            (id(tensor), plain_name(path, name))
+            for _, layers in models
+            for path, layer in layers.items()
+            for name, _, tensor in reader.models.own_tensors(layer)
+        }
+        self._uses: dict[int, dict[Use, ModelTensor]] = {}  # a tie may reach across the chunks
+        owners = [self._add_uses(chunk) for chunk in given.chunks]
+        self._stepped = self._find_stepped(set(self._uses))
         self._is_stage = any(map(reader.models.is_stage, self.layers))
-        chunks = [[t for each in own.values() for t in self._placed(each)] for own in uses]
+        placed = {owner: list(self._placed(uses)) for owner, uses in self._uses.items()}
+        chunks = [[each for owner in own for each in placed[owner]] for own in owners]
         self.tensors = list({id(each.part.owner): each for own in chunks for each in own}.values())
         self.report = Report(
             [
@@ -74,15 +87,16 @@ class LocalModel:
             {each.kind for each in self.optimizers},
         )
 
-    def _uses(self, chunk: Any) -> dict[int, list[tuple[str, str, ModelTensor]]]:
-        """For each tensor, the path of each layer that has it, and that layer's name for it."""
-        found: dict[int, list[tuple[str, str, ModelTensor]]] = {}
+    def _add_uses(self, chunk: Any) -> list[int]:
+        """Return the ids of the chunk's tensors."""
+        found = []
         for path, layer in self.reader.neutral_layers(chunk):
             for name, role, tensor in self.reader.models.own_tensors(layer):
                 if role is not Role.UNSAVED_BUFFER:
                     neutral = self.reader.models.neutral(layer, name, tensor)
-                    found.setdefault(id(tensor), []).append((path, name, neutral))
-        return found
+                    self._uses.setdefault(id(tensor), {})[path, name] = neutral
+                    found.append(id(tensor))
+        return list(dict.fromkeys(found))
 
     def _find_stepped(self, owners: set[int]) -> dict[int, Stepped]:
         found: dict[int, Stepped] = {}
@@ -104,14 +118,14 @@ class LocalModel:
                 )
         return found
 
-    def _placed(self, uses: Sequence[tuple[str, str, ModelTensor]]) -> Iterator[LocalTensor]:
+    def _placed(self, uses: Mapping[Use, ModelTensor]) -> Iterator[LocalTensor]:
         """Yield nothing for a slice that is all padding."""
-        _, own, first = uses[0]
+        (_, own), first = next(iter(uses.items()))
         stepped = None if first.is_buffer else self._stepped.get(id(first.tensor))
         for part in self._holdings.parts(first.tensor):
-            named = [(f"{path}.{each.name}".lstrip("."), each) for path, _, each in uses]
+            named = [(f"{path}.{each.name}".lstrip("."), each) for (path, _), each in uses.items()]
             # Only an adapter knows what a stage's tensor is called in the whole model.
-            if self._is_stage or all(part.key.name != plain_name(*use[:2]) for use in uses):
+            if self._is_stage or (id(first.tensor), part.key.name) not in self._own_names:
                 path, dot, last = part.key.name.rpartition(".")
                 named = [(path + dot + (first.name if last == own else last), first)]
             names = [self._whole(name, each, part, stepped) for name, each in named]
@@ -160,14 +174,22 @@ def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _reader_of(models: Sequence[Any]) -> Reader:
-    require(models, "the list of the model's chunks is empty")
-    stranger = models[0]
+def _reader_of(models: Sequence[Any], is_list: bool) -> Reader:
+    """A list with no model in it goes by the job's framework, so that all ranks hear of it."""
+    of_jobs = []
     for name in filter(sys.modules.get, FRAMEWORKS):  # noqa: TID251 (never import a new one)
         reader = backend_for(name).reader()
-        if not (others := [each for each in models if not reader.handover.chunks(each)]):
+        if any(map(reader.handover.chunks, models)):
             return reader
-        stranger = others[0] if len(others) < len(models) else stranger
-    raise UsageError(
-        f"the model must be a Torch module or a Paddle layer, not {type(stranger).__name__}"
-    )
+        if is_list and (place := reader.process.rank_and_world()) and place[1] > 1:
+            of_jobs.append(reader)
+    if not of_jobs:
+        raise UsageError(_problem(None, models))
+    return of_jobs[0]
+
+
+def _problem(reader: Reader | None, models: Sequence[Any]) -> str | None:
+    for each in models:
+        if not (reader and reader.handover.chunks(each)):
+            return f"the model must be a Torch module or a Paddle layer, not {type(each).__name__}"
+    return None if models else "the list of the model's chunks is empty"

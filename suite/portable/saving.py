@@ -57,7 +57,7 @@ class _Save:
             self._write_shards(tasks)
         else:
             write = partial(self._write_whole, tasks)
-            replicas.write_once(linked.given.job, self.target, self.offers, write)
+            replicas.write_once(linked, self.target, self.offers, write)
 
     def _make_offers(self) -> None:
         self.target, self.offers = Path(os.path.realpath(self.folder)), Offers(self.linked)

@@ -87,6 +87,7 @@ class Run(BaseRun):
     def wrap(self):
         self.model.square = torch.compile(self.model.square)
         self.model.conv = checkpoint_wrapper(self.model.conv)
+        self.model.batch_norm = nn.DataParallel(self.model.batch_norm)
         self.model = nn.DataParallel(self.model)
 
     def apply(self, name, inputs):

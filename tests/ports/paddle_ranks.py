@@ -10,6 +10,8 @@ from ports import jobs
 from trainers import fleet_layouts, fleet_ranks
 from trainers.fleet_ranks import size
 
+from sameloss.paddle_cases.backend.live.optimizers import unwrap
+
 
 class Rank(jobs.BaseRank):
     def start(self, job):
@@ -50,6 +52,15 @@ class Rank(jobs.BaseRank):
             with paddle.no_grad():
                 self.model._layer.shared_layers["embed"].tokens(self._batch(0)[0])
             self.model.get_all_parameters()
+
+    def unwrap(self):
+        """Keep the layer and the optimizer that the wrappers were made from."""
+        self.wrappers = self.model, self.optimizer
+        (self.model,) = self.model.children()
+        self.optimizer = unwrap(self.optimizer)
+
+    def overlap(self):
+        self.optimizer._set_broadcast_overlap(True, self.model, 1)
 
     def _batch(self, step):
         replicas, replica = size("dp") * size("sharding"), 0

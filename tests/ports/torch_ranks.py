@@ -1,5 +1,7 @@
 """A rank of Torch's jobs. The model is that of trainers/fleet_layouts.py, with the same names."""
 
+import gc
+import socket
 import sys
 from collections import OrderedDict
 from datetime import timedelta
@@ -113,6 +115,26 @@ class Rank(jobs.BaseRank):
         torch.manual_seed(self.rank)
         layers = nn.ModuleDict({names[self.rank]: nn.Linear(2, 2)})
         self.model, self.optimizer, self.mapping = [layers] if in_list else layers, None, None
+
+    def pass_nothing(self):
+        self.model = []
+
+    def freeze(self):
+        gc.freeze()
+
+    def tie_two_chunks(self):
+        """As the first rank of a V schedule has them."""
+        whole = build()
+        self.model, self.optimizer, self.mapping = [whole[:1], whole[1:]], adamw(whole), None
+
+    def lose_the_store(self):
+        """As if the rank that served it had ended."""
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = listener.getsockname()
+        server = dist.TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
+        client = dist.TCPStore(*address, timeout=timedelta(seconds=5))
+        del server
+        dist.distributed_c10d._get_default_store = lambda: client
 
     def add_buffer(self, name):
         layer = self.chunks[0].get_submodule("module" if self._is_ddp else "")

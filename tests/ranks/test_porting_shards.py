@@ -262,7 +262,11 @@ def test_a_torch_pipeline_is_given_as_stages_or_modules_and_its_copies_tie_again
 )
 def test_no_stage_of_a_torch_pipeline_is_lost_in_silence(job, layout, form, tmp_path):
     save = ("outcome", "save", tmp_path / "a", {"mapping": None})
-    _, found, loads = job(f"torch {layout}", ("pass_as", form), save, ("outcome", "load", SAMPLE))
+    load = ("outcome", "load", SAMPLE)
+    _, found, loads, _, frozen = job(
+        f"torch {layout}", ("pass_as", form), save, load, ("freeze",), save
+    )
+    assert frozen == found
     assert all("pass the schedule or all the rank's stages" in text for _, text in found)
     assert all("left over" in text for _, text in loads)
     assert not list(tmp_path.iterdir())
@@ -277,9 +281,107 @@ def test_a_model_that_is_split_by_hand_is_saved_only_from_a_list(job, tmp_path):
         *[("split_by_hand", "ab", True), ("save", tmp_path / "listed")],
     )
     (error,) = filter(None, bare)
+    assert not (tmp_path / "bare").exists()
     assert error[1].endswith("pass that part in a list: [model]")
     assert "the replicas of a.weight differ" in error_of(alike)
     assert len(values(tmp_path / "listed")) == 4
+
+
+@pytest.mark.slow
+def test_no_part_of_a_model_takes_the_place_of_the_whole(job, tmp_path):
+    whole, new = tmp_path / "whole", tmp_path / "new"
+    *_, over_whole, fresh = job(
+        "torch dp3",
+        *[("split_by_hand", "aba", False), ("outcome", "save", tmp_path / "again"), ("barrier",)],
+        *[("split_by_hand", "abc", True), ("save", whole), ("split_by_hand", "abc", False)],
+        *[("outcome", "save", whole), ("outcome", "save", new)],
+    )
+    assert all("which this rank's model lacks" in text for _, text in over_whole)
+    assert len(values(whole)) == 6
+    assert ["was removed" in text for _, text in filter(None, fresh)] == [True, True]
+    assert list(tmp_path.iterdir()) == [whole]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_ranks_take_turns_at_a_folder_without_step_counts(job, framework, tmp_path):
+    def save(name):
+        return "outcome", "save", tmp_path / name, {"optimizer": None}
+
+    results = job(
+        f"{framework} dp2",
+        *[("only", 0, *save("all")), ("only", 0, *save("turns")), ("train", 1, 1)],
+        *[("only", 1, *save("all")), ("barrier",), ("only", 0, *save("all"))],
+        *[("only", 1, *save("turns")), ("only", 0, *save("right"))],
+    )
+    assert {outcome for each in results for outcome in each} == {None}
+    assert bits(tmp_path / "all") == bits(tmp_path / "turns") == bits(tmp_path / "right")
+
+
+@pytest.mark.slow
+def test_a_rank_whose_values_differ_at_the_same_step_leaves_the_first_save(job, tmp_path):
+    *_, (_, (_, text)) = job(
+        "torch dp2",
+        *[("train", 1, 1), ("only", 0, "save", tmp_path / "a"), ("only", 1, "drift")],
+        *[("only", 0, "save", tmp_path / "b"), ("barrier",)],
+        ("only", 1, "outcome", "save", tmp_path / "a"),
+    )
+    assert "the two are not replicas" in text
+    assert bits(tmp_path / "a") == bits(tmp_path / "b")
+
+
+@pytest.mark.slow
+def test_ranks_save_after_the_store_has_ended(job, tmp_path):
+    *_, parts = job(
+        "torch dp3",
+        *[("train", 1, 1), ("save", tmp_path / "right"), ("lose_the_store",)],
+        *[("only", 1, "save", tmp_path / "one"), ("barrier",), ("save", tmp_path / "all")],
+        *[("split_by_hand", "abc", False), ("outcome", "save", tmp_path / "parts")],
+    )
+    assert bits(tmp_path / "one") == bits(tmp_path / "all") == bits(tmp_path / "right")
+    assert len([*filter(None, parts)]) == 2
+    assert len([*tmp_path.iterdir()]) == 4
+
+
+@pytest.mark.slow
+def test_all_ranks_hear_of_a_list_with_no_model(job, tmp_path):
+    *_, saves, loads = job(
+        "torch dp2",
+        *[("split_by_hand", "ab", True), ("only", 1, "pass_nothing")],
+        *[("outcome", "save", tmp_path / "a"), ("outcome", "load", SAMPLE)],
+    )
+    assert error_of(saves + loads) == "on rank 1: the list of the model's chunks is empty"
+
+
+@pytest.mark.slow
+def test_a_tie_across_the_chunks_of_one_rank_keeps_both_names(job, tmp_path):
+    job("torch", ("tie_two_chunks",), ("load", SAMPLE), ("save", tmp_path / "a"))
+    about, _ = portable_model.read(tmp_path / "a")
+    assert about.tied == {"head.table": "shared_layers.embed.tokens.weight"}
+    assert bits(tmp_path / "a") == bits(SAMPLE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["dp2 stage2", "sharding2", "sharding2 v2 main_grad"])
+def test_the_optimizer_inside_a_sharder_does_not_pass_for_a_whole_one(job, layout, tmp_path):
+    _, _, (save, _), loads, weights = job(
+        f"paddle {layout}",
+        *[("train", 1, 1), ("unwrap",), ("only", 0, "outcome", "save", tmp_path / "a")],
+        *[("outcome", "load", SAMPLE), ("outcome", "save", tmp_path / "b", {"optimizer": None})],
+    )
+    assert error_of([save, *loads]).startswith("the optimizer is sharded by ")
+    assert weights == (None, None)
+    assert list(tmp_path.iterdir()) == [tmp_path / "b"]
+
+
+@pytest.mark.slow
+def test_a_sharder_counts_although_its_optimizer_is_not_passed(job, tmp_path):
+    save = ("outcome", "save", tmp_path / "a", {"optimizer": None})
+    _, wrapped, _, bare = job("paddle dp2 stage2", ("overlap",), save, ("unwrap",), save)
+    assert error_of(wrapped + bare).endswith("a broadcast that overlaps the next pass")
+    load = ("outcome", "load", SAMPLE, {"optimizer": None})
+    _, found = job("paddle dp2 stage2 half", ("unwrap",), load)
+    assert "would overwrite the weights" in error_of(found)
 
 
 @pytest.mark.slow

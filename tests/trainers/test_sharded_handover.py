@@ -76,3 +76,19 @@ def test_there_and_back_keeps_the_losses_and_lost_moments_show(tmp_path):
         share = norm([losses - straight[first - 1 : first + 2]]) / original.bounds["losses"]
         print(f"without the moments of {folder}, the gap over the bound is {share:.0f}")
         assert share > 100
+
+
+@pytest.mark.parametrize("stage", ["1", "2"])
+def test_no_weights_are_loaded_under_the_masters_of_zero(stage, tmp_path):
+    python = f"{os.environ['LIBRARIES']}/trainers-torch/bin/python"
+    variables = {
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "LOCAL_RANK": "0",
+    }
+    command = [python, "-m", "trainers.with_libraries.load_under_zero", tmp_path, stage]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=200
+    )
+    assert "load before deepspeed.initialize" in done.stdout, done.stderr
+    assert "DeepSpeedZeroOptimizer is sharded" in done.stdout

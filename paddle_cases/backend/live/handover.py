@@ -14,6 +14,7 @@ from sameloss.paddle_cases.backend.live import models, tensors
 from sameloss.paddle_cases.backend.live.access import access as access
 from sameloss.paddle_cases.backend.live.adapters import pipeline, sharding, tensor_parallel
 from sameloss.paddle_cases.backend.live.optimizers import chain, unwrap
+from sameloss.suite.live.instances import instances
 from sameloss.suite.live.protocol import Adapter, Part
 
 ADAPTERS: Sequence[Adapter] = (
@@ -31,6 +32,7 @@ OPTIONS = {
     "_broadcast_overlap": "a broadcast that overlaps the next pass",
     "_all_gather_overlap_forward": "an all-gather that overlaps the next pass",
 }
+PARAMETER_LISTS = ("_origin_parameter_list", "_parameter_list", "_local_params")  # of sharders
 
 
 def chunks(model: Any) -> list[Any]:
@@ -47,14 +49,22 @@ def is_split(model: Any, optimizers: Sequence[Any]) -> bool:
 
 
 def prepare(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
-    sharders = _sharders(layers, optimizers)
+    sharders, every = _sharders(layers, optimizers), _all_sharders(layers)
+    # The state is split, but the caller may be alone, so no collective can gather it.
+    hidden = set(map(id, map(unwrap, optimizers))) - set(map(id, map(unwrap, sharders)))
+    for each in every:
+        require(
+            id(unwrap(each)) not in hidden or paddle.distributed.get_world_size() == 1,
+            f"the optimizer is sharded by {type(each).__name__}: on every rank, pass the one that "
+            "fleet.distributed_optimizer or group_sharded_parallel returned",
+        )
     slicers = [layer for layer in layers if isinstance(layer, models.STAGE3)]
     own = (each for layer in layers for each in layer._parameters.values())
     require(
         slicers or not any(hasattr(each, "fw_storage") for each in own),
         "the model is sharded by stage 3: pass the one that group_sharded_parallel returned",
     )
-    for each in (*sharders, *slicers):
+    for each in (*sharders, *every, *slicers):
         settings = vars(each)
         options = [words for name, words in OPTIONS.items() if settings.get(name)]
         if settings.get("tensor_fusion") and settings.get("fuse_optimizer"):
@@ -63,6 +73,7 @@ def prepare(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
             not options,
             f"a hand-over does not carry {type(each).__name__} with {' or '.join(options)}",
         )
+    for each in (*sharders, *slicers):
         if isinstance(each, models.STAGE1_V2):
             _fill_slices(each)
         elif isinstance(each, models.STAGE3):
@@ -92,13 +103,15 @@ def has_extra_state(layer: Any) -> bool:
     return False  # Paddle's layers have no such thing
 
 
-def keeps_masters(layer: Any) -> bool:
-    if isinstance(layer, models.STAGE3):
-        held = [layer._optim]
-    else:
-        held = vars(layer).get("_sharding_optimizers", ())
-    inner = filter(None, map(unwrap, held))
-    return any(getattr(each, "_multi_precision", False) and each._master_weights for each in inner)
+def overwriter(layers: Sequence[Any], optimizers: Sequence[Any]) -> str | None:
+    held = [layer._optim for layer in layers if isinstance(layer, models.STAGE3)]
+    inner = () if optimizers else filter(None, map(unwrap, (*held, *_all_sharders(layers))))
+    if any(getattr(each, "_multi_precision", False) and each._master_weights for each in inner):
+        return (
+            "the optimizer's master weights: "
+            "pass the optimizer too, or load before you shard the model"
+        )
+    return None
 
 
 def rounded(values: Array, like: Any) -> Array:
@@ -111,6 +124,16 @@ def _sharders(layers: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
     known = [each for layer in layers for each in vars(layer).get("_sharding_optimizers", ())]
     wrappers = (wrapper for each in (*optimizers, *known) for wrapper in chain(each))
     return [w for w in wrappers if isinstance(w, models.SHARDERS) and id(unwrap(w)) in inner]
+
+
+def _all_sharders(layers: Sequence[Any]) -> list[Any]:
+    """All that shard the optimizers of these layers, whether or not the user has passed them."""
+    own = {id(each) for layer in layers for each in layer._parameters.values()}
+    return [
+        sharder
+        for sharder in instances(*models.SHARDERS)
+        if any(id(p) in own for name in PARAMETER_LISTS for p in vars(sharder).get(name) or ())
+    ]
 
 
 def _fill_slices(sharder: Any) -> None:

@@ -1,6 +1,5 @@
 """Which of Torch's objects `save_portable` and `load_portable` take, and how they are split."""
 
-import gc
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from torch import nn
 
 from sameloss.common.arrays import Array
 from sameloss.common.errors import require
+from sameloss.suite.live.instances import instances
 from sameloss.suite.live.protocol import Adapter, Part
 from sameloss.torch_cases.backend.live import models, tensors
 from sameloss.torch_cases.backend.live.access import access as access
@@ -18,6 +18,8 @@ from sameloss.torch_cases.backend.live.adapters.classes import is_from
 
 ADAPTERS: Sequence[Adapter] = [dtensor.place]
 MEGATRON_AXES = ("tensor", "pipeline", "expert")
+# Under these names, DeepSpeed's optimizers list the parameters of which they step on copies.
+COPIED_GROUPS = ("bit16_groups", "bf16_groups", "fp16_groups")
 
 
 def chunks(model: Any) -> list[Any]:
@@ -49,12 +51,10 @@ def stages(chunks: Sequence[Any]) -> set[tuple[int, int]]:
     """A stage's module looks like a whole model. Only the stage knows it, so this finds those."""
     if pipelining.PACKAGE not in sys.modules:  # noqa: TID251 (never import a new one)
         return set()
-    kind = torch.distributed.pipelining.stage._PipelineStageBase
     own = {id(layer) for chunk in chunks for layer in chunk.modules()}
-    every = (each for each in gc.get_objects() if issubclass(type(each), kind))
     return {
         (stage.stage_index, stage.num_stages)
-        for stage in every
+        for stage in instances(torch.distributed.pipelining.stage._PipelineStageBase)
         if hasattr(stage, "submod") and not own.isdisjoint(map(id, stage.submod.modules()))
     }
 
@@ -71,8 +71,18 @@ def has_extra_state(layer: Any) -> bool:
     return is_defined and layer.get_extra_state() is not None
 
 
-def keeps_masters(layer: Any) -> bool:
-    return False
+def overwriter(layers: Sequence[Any], optimizers: Sequence[Any]) -> str | None:
+    if not (base := sys.modules.get("deepspeed.runtime.base_optimizer")):  # noqa: TID251 (as above)
+        return None
+    own = {id(each) for layer in layers for each in layer._parameters.values()}
+    for wrapper in instances(base.DeepSpeedOptimizer):
+        groups = (group for name in COPIED_GROUPS for group in vars(wrapper).get(name, ()))
+        if any(id(each) in own for group in groups for each in group):
+            return (
+                "the master weights of DeepSpeed's ZeRO or mixed precision: "
+                "load before deepspeed.initialize"
+            )
+    return None
 
 
 def rounded(values: Array, like: Any) -> Array:
