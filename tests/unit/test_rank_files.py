@@ -137,6 +137,13 @@ def test_a_model_that_a_trainer_saved_twice_counts_once(sample, command):
     assert (found["status"], found["parameters"], found["step"]) == ("whole", 91, 3)
 
 
+def test_megatrons_common_file_in_another_format_is_damage(sample, command):
+    shutil.make_archive((folder := sample("megatron-bf16")) / "x", "zip", SAMPLES / "fleet/stage3")
+    (folder / "x.zip").replace(folder / "common.pt")
+    status, _, error = command("inspect", folder)
+    assert (status, "common.pt is damaged" in error) == (2, True), error
+
+
 def test_megatrons_pointer_names_the_latest_checkpoint(sample, command):
     run = sample("megatron-bf16", "run/iter_0000002").parent
     (pointer := run / "latest_checkpointed_iteration.txt").write_text("2")

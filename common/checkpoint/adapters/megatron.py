@@ -45,6 +45,8 @@ def join(files: RankFiles) -> None:
             for name in (COMMON, CONFIG):
                 if not (folder / name).exists():
                     raise CheckpointError(f"{folder / name} is missing: the save is unfinished")
+            if folder / COMMON not in files.parts:  # its damage made it look like another format
+                raise CheckpointError(f"{folder / COMMON} is damaged: it is no file of torch.save")
             files.writer = "Megatron"
             _rename(folder, files)
 
@@ -85,7 +87,7 @@ def _rename(folder: Path, files: RankFiles) -> None:
         )
         rest.unset.update(_possible_padding(rest))
     else:
-        common = files.parts.get(folder / COMMON, Contents())
+        common = files.parts[folder / COMMON]
         files.whole(folder, OPTIMIZER).add(_optimizer(rest, common, model))
     files.whole(folder, REST).add(rest)
 
