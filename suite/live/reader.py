@@ -7,6 +7,7 @@ from typing import Any
 
 from sameloss.common.arrays import Array
 from sameloss.suite.live import protocol
+from sameloss.suite.live.handover import Exchange, Handover
 from sameloss.suite.live.pieces import padded, spread
 
 
@@ -19,8 +20,8 @@ class Reader:
     process: protocol.Process
     hooks: protocol.Hooks
     tracing: protocol.Tracing
-    handover: protocol.Handover
-    exchange: Callable[[Sequence[Any]], protocol.Exchange]  # on the device of those layers
+    handover: Handover
+    exchange: Callable[[Sequence[Any]], Exchange]  # on the device of those layers
     adapters: Sequence[protocol.Adapter] = ()  # in the order in which they place shards
 
     def gradient(self, tensor: Any) -> Any:

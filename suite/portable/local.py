@@ -11,8 +11,9 @@ from sameloss.common.state.keys import Role
 from sameloss.common.state.regions import Region
 from sameloss.common.state.wrappers import plain_name
 from sameloss.suite.backend import FRAMEWORKS, backend_for
+from sameloss.suite.live.handover import OptimizerAccess
 from sameloss.suite.live.holdings import Holdings
-from sameloss.suite.live.protocol import ModelTensor, OptimizerAccess, Part
+from sameloss.suite.live.protocol import ModelTensor, Part
 from sameloss.suite.live.reader import Reader
 from sameloss.suite.portable.outline import Report, WholeTensor
 from sameloss.suite.portable.ranks import Ranks

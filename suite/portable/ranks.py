@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from sameloss.common.errors import CheckpointError, UsageError
 from sameloss.common.wording import abridged
-from sameloss.suite.live.protocol import Exchange
+from sameloss.suite.live.handover import Exchange
 
 T = TypeVar("T")
 U = TypeVar("U")

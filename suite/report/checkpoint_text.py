@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"(?<![A-Za-z\d])\d+(?!\d)")
 
 def say(line: str = "") -> None:
     """Print a line safely: names from files may hold what a terminal obeys or cannot encode."""
-    indent, encoding = line[: len(line) - len(line.lstrip(" "))], sys.stdout.encoding
+    indent, encoding = line[: len(line) - len(line.lstrip(" "))], sys.stdout.encoding or "utf-8"
     text = line if line.isprintable() else indent + one_line(line)
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 

@@ -13,8 +13,8 @@ from sameloss.common.errors import UsageError, require
 from sameloss.common.state.dtypes import HALVES, dtype_of
 from sameloss.common.state.slots import ACCUMULATORS, NO_COUNT, POWERS, powers_after, steps_of
 from sameloss.paddle_cases.backend.live import models, optimizers, tensors
+from sameloss.suite.live.handover import places
 from sameloss.suite.live.pieces import padded
-from sameloss.suite.live.protocol import places
 
 KINDS = {SGD: "SGD", Momentum: "SGD with momentum", Adam: "Adam", AdamW: "AdamW"}
 NAMES = ACCUMULATORS | {"max_exp_avg_sq": "moment2_max"}

@@ -11,7 +11,7 @@ from sameloss.common.arrays import Array
 from sameloss.common.errors import UsageError, require
 from sameloss.common.state.dtypes import dtype_of
 from sameloss.common.state.slots import TORCH_SLOTS
-from sameloss.suite.live.protocol import places
+from sameloss.suite.live.handover import places
 from sameloss.torch_cases.backend.live import optimizers, tensors
 from sameloss.torch_cases.backend.live.adapters import deepspeed
 from sameloss.torch_cases.backend.live.adapters.classes import is_from
