@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -34,6 +35,8 @@ def check_all(out, command, scratch):
         path, loaded = out / note.stem.replace(":", "/"), json.loads(note.read_text())
         check_contents(path, loaded, command)
         _check_damage(path, loaded["facts"], command, scratch / note.stem / path.name)
+        if loaded["facts"].get("writer") and "optimizer" in loaded["facts"].get("state", ()):
+            _check_conversion(path, command, scratch / note.stem / "converted")
 
 
 def check_joined(note):
@@ -75,6 +78,13 @@ def check_contents(path, loaded, command):
         assert found[fact] == facts[fact], (path, fact)
     assert found["format"].startswith(facts.get("writer", "")), path
     return found
+
+
+def _check_conversion(path, command, target):
+    """A trainer's checkpoint needs no mapping, and brings its optimizer's state."""
+    status, output, error = command("convert", path, target)
+    assert status == 0 and re.search(r"with the state of [1-9]", output), (path, output, error)
+    assert command("diff", path, target)[0] == 0, path
 
 
 def _check_damage(path, facts, command, copy):
