@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import re
 import shutil
 import subprocess
 from pathlib import Path
