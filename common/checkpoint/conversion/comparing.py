@@ -24,11 +24,14 @@ from sameloss.common.wording import abridged
 
 def are_models(old: Checkpoint, new: Checkpoint) -> bool:
     """A portable model has names of its own, so it is compared with the other's model."""
-    terms = [
-        a and (a.as_saved and (a.as_saved, a.framework), a.numbering)
-        for a in (old.about, new.about)
-    ]
-    return terms[0] != terms[1]
+    return _terms(old) != _terms(new)
+
+
+def _terms(checkpoint: Checkpoint) -> object:
+    """Two portable models that leave the same things open can be compared as they are stored."""
+    if not (about := checkpoint.about):
+        return None
+    return about.as_saved, about.framework if about.as_saved else "", about.numbering
 
 
 def compare_models(
@@ -154,11 +157,8 @@ def _drop_what_does_not_pair(models: list[SavedModel], has_obstacle: bool) -> li
 
 def _tie_alike(models: list[SavedModel]) -> None:
     """A tied tensor is compared under each name that the other side has for it."""
-    wanted = [
-        {name for name in model.weights if name in other.weights}
-        for model, other in (models, models[::-1])
-    ]
-    for model, shared in zip(models, wanted, strict=True):
+    shared = models[0].weights.keys() & models[1].weights.keys()
+    for model in models:
         paired = set(map(model.first_name, shared))
         kept = [n for n in model.weights if n in shared or not (n in model.tied or n in paired)]
         states = {name: model.slots.get(model.first_name(name)) for name in kept}
