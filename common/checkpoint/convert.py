@@ -43,7 +43,8 @@ def convert(
             "its codes and scales"
         )
     target = Path(os.path.realpath(target))
-    _require_free(source.resolve(), target, overwrite)
+    prepare_target(source.resolve(), target)
+    _require_replaceable(target, overwrite)
     manifest.check_sizes(source)
     # Hashing releases the GIL, so the source is verified while it is converted. The target is
     # put in place only if that went well.
@@ -71,17 +72,13 @@ def convert(
     return manifest
 
 
-def require_apart(source: Path, target: Path) -> None:
+def prepare_target(source: Path, target: Path) -> None:
+    """Refuse a target whose writing could harm other files, and undo a killed replacement."""
     touched = (target, aside(target), displaced(target))
     if any(map(source.is_relative_to, touched)) or target.is_relative_to(source):
         raise CheckpointError(f"the target {target} overlaps the source {source}")
-
-
-def _require_free(source: Path, target: Path, overwrite: bool) -> None:
-    require_apart(source, target)
     portable.require_own_leftovers(target)
     recover(target)
-    _require_replaceable(target, overwrite)
 
 
 def _require_replaceable(target: Path, overwrite: bool) -> None:

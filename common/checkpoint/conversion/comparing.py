@@ -69,22 +69,23 @@ def _extracted(checkpoints: list[Checkpoint], storage: Storage) -> list[Extracte
     keys = {"model": storage.model, "optimizer": storage.optimizer}
     given: list[dict[str, Any]] = [{}, {}]
     for field, key in keys.items():
-        for side in _narrowed([has_key(each.contents, key or "") for each in checkpoints]):
+        for side in _sides_in_need([has_key(each.contents, key or "") for each in checkpoints]):
             given[side][field] = key
     bare = [_extract(each, Storage(**own)) for each, own in zip(checkpoints, given, strict=True)]
     if not (storage.owners or storage.transposed):
         return bare
-    for side in _narrowed([bool(each.model.numbering) for each in bare]):
+    for side in _sides_in_need([bool(each.model.numbering) for each in bare]):
         given[side]["owners"] = storage.owners
     models = [each.model for each in bare]
     doubts = [(bool(m.as_saved), m.framework != origin.TORCH) for m in models]
-    sides = _narrowed([each == max(doubts) for each in doubts])
+    sides = _sides_in_need([each == max(doubts) for each in doubts])
     for side in sides if max(doubts)[1] else sides[-1:]:  # of two of Torch's, one lies otherwise
         given[side]["transposed"] = storage.transposed
     return [_extract(each, Storage(**own)) for each, own in zip(checkpoints, given, strict=True)]
 
 
-def _narrowed(needs: list[bool]) -> list[int]:
+def _sides_in_need(needs: list[bool]) -> list[int]:
+    """Both, if neither is: then what does not fit is reported."""
     return [side for side, is_needed in enumerate(needs) if is_needed or not any(needs)]
 
 
@@ -101,11 +102,11 @@ def _remapped(models: list[SavedModel], rules: Rules) -> list[SavedModel]:
     errors = []
     for side in (1, 0):
         try:
-            found = {side: remapped(models[side], rules)}
+            found = {side: remapped(models[side], rules)[0]}
         except UsageError as error:
             errors.append(str(error))
             continue
-        found[1 - side] = remapped(models[1 - side], rules.without_renaming())
+        found[1 - side] = remapped(models[1 - side], rules.without_renaming())[0]
         return [found[0], found[1]]
     reasons = " For the old one: ".join(f"{each}." for each in dict.fromkeys(errors))
     raise CheckpointError(f"the mapping does not fit either model: {reasons[:-1]}")

@@ -13,13 +13,12 @@ from sameloss.common.checkpoint.conversion.extracting import extract
 from sameloss.common.checkpoint.conversion.remapping import remapped, require_oriented
 from sameloss.common.checkpoint.conversion.saved_model import SavedModel
 from sameloss.common.checkpoint.conversion.verifying import verifying_aside
-from sameloss.common.checkpoint.convert import require_apart
+from sameloss.common.checkpoint.convert import prepare_target
 from sameloss.common.checkpoint.formats.contents import StoredTensor
 from sameloss.common.checkpoint.formats.views import Advance, Start
 from sameloss.common.checkpoint.inspection.opened import Checkpoint
 from sameloss.common.checkpoint.mapping.rules import Rules
 from sameloss.common.checkpoint.mapping.storage import TABLE
-from sameloss.common.checkpoint.store import recover
 from sameloss.common.errors import CheckpointError, UsageError
 
 PORTABLE, SAFETENSORS = "portable", "safetensors"
@@ -41,9 +40,7 @@ def convert_model(
     if errors := checkpoint.damage or checkpoint.refused or checkpoint.unusable:
         raise CheckpointError(errors[0])
     target = Path(os.path.realpath(target))
-    require_apart(checkpoint.path.resolve(), target)
-    portable.require_own_leftovers(target)
-    recover(target)
+    prepare_target(checkpoint.path.resolve(), target)
     _require_free(target, form, overwrite)
     try:
         found = _planned(checkpoint, form, rules)
@@ -75,12 +72,10 @@ def _planned(checkpoint: Checkpoint, form: str, rules: Rules) -> Converted:
             f"{found.obstacle}. For the weights alone, pass --to {SAFETENSORS}, or a mapping with "
             f'{TABLE}.optimizer = ""'
         )
-    new = remapped(model, rules)
+    new, dropped = remapped(model, rules)
     if not new.weights:
         raise CheckpointError("the mapping leaves no weights")
-    matches, _ = rules.apply({name: each.shape for name, each in model.weights.items()})
-    kept = {n for m in matches for n in m.own if any(each in new.weights for each in m.stored)}
-    left_out.update(name for name in model.weights if name not in kept)
+    left_out.update(dropped)
     for key, tensor in (new.weights | new.slots_by_key()).items():
         if tensor.dtype not in tensorfile.ALL_CODES:
             raise CheckpointError(f"{key} is {tensor.dtype}, which safetensors files cannot hold")

@@ -12,8 +12,8 @@ from sameloss.common.errors import UsageError, require
 from sameloss.common.wording import abridged
 
 
-def remapped(model: SavedModel, rules: Rules) -> SavedModel:
-    """Raises UsageError if the rules do not fit."""
+def remapped(model: SavedModel, rules: Rules) -> tuple[SavedModel, list[str]]:
+    """Also return the weights that the rules drop. Raises UsageError if they do not fit."""
     matches, problems = rules.apply({name: each.shape for name, each in model.weights.items()})
     require(not problems, abridged(problems, 3, ", and"))
     new = SavedModel(model.framework, {}, optimizer=model.optimizer)
@@ -42,7 +42,8 @@ def remapped(model: SavedModel, rules: Rules) -> SavedModel:
         renamed = {m.own[0]: m.stored[0] for m in matches if m.stored[0] in new.weights}
         order = [renamed[name] for name in numbering.order if name in renamed]
         new.slots, new.numbering = model.slots, replace(numbering, order=order)
-    return new
+    kept = {n for m in matches if any(each in new.weights for each in m.stored) for n in m.own}
+    return new, [name for name in model.weights if name not in kept]
 
 
 def _arranged(
